@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+import kvoffload as kv
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.paged import PagedKV
 from kvoffload.transfer.pinning import pin
@@ -64,3 +65,46 @@ def test_loads_from_several_threads_land_after_queued_work(engine):
         list(pool.map(lambda first: sink(first, host[first : first + 4]), range(0, BLOCKS, 4)))
     host[:] = 0
     assert (cache == torch.arange(BLOCKS, device="cuda")[:, None]).all()
+
+
+def test_a_refusal_to_pin_does_not_fail_the_engines_next_kernel(engine, caplog):
+    cache, _, _, host = engine
+    pin(host)()  # it is pinned already
+    assert "Could not page-lock" in caplog.text
+    assert cache.add_(1).sum().item() == cache.numel()
+    assert torch.from_numpy(host).is_pinned()
+
+
+def test_pages_beyond_32_bit_offsets():
+    blocks, wanted = 5 << 14, [0, (5 << 14) - 1, 4 << 14]
+    layers = [torch.zeros(blocks, PAGE + 1, dtype=torch.uint8, device="cuda")[:, 1:] for _ in range(2)]
+    pages = PagedKV(layers, blocks)
+    copier, host = Copier([pages]), noise(3 * pages.block_bytes).numpy().reshape(3, -1)
+    copier.sink(pages, wanted)(0, host)
+    assert np.array_equal(torch.cat([layer[wanted] for layer in layers], dim=1).cpu().numpy(), host)
+    copier.save(pages, wanted, again := np.zeros_like(host))()
+    assert np.array_equal(again, host)
+
+
+@pytest.mark.parametrize("ram_size", [0, "64MiB"])
+def test_blocks_that_a_cuda_graph_overwrites_in_every_step_come_back_from_the_store(engine, tmp_path, ram_size):
+    cache, pages, copier, _ = engine
+    namespace = kv.Namespace("m", "ab", 4, (pages.block_bytes,), "uint8")
+    chains = [namespace.chain([step] * 16) for step in range(15)]
+    pattern, step_value = noise(cache[:, :4].numel()).cuda().view(4, 4, PAGE), cache.new_zeros(())
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        torch.cuda._sleep(HALF_A_SECOND // 100)
+        cache[:, :4] = pattern + step_value.add_(1)
+
+    with kv.Store(tmp_path, ram_size=ram_size) as store:
+        for chain in chains:
+            graph.replay()
+            buffer = store.reserve(namespace, 0, 4)
+            store.submit_save(chain, 0, 0, buffer, copier.save(pages, range(4), buffer.array))
+        assert store.flush()
+        loads = []
+        for step, chain in enumerate(chains, start=1):
+            loads.append(store.submit_load(chain, 0, 0, 4, copier.sink(pages, range(4 * step, 4 * step + 4))))
+            graph.replay()
+        assert [(load.wait(), load.tiers) for load in loads] == [(4, {"ram" if ram_size else "disk": 4})] * 15
+    assert [step for step in range(1, 16) if not cache[:, 4 * step : 4 * step + 4].equal(pattern + step)] == []
