@@ -19,3 +19,10 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["C", "Python"])
+def routines(request, monkeypatch):
+    """Runs a test as installed, and as on a machine with no compiler."""
+    if request.param == "Python":
+        monkeypatch.setattr("kvoffload.native._releasing_gil", None)

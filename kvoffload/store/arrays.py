@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from kvoffload import native
 from kvoffload.errors import InputError
 from kvoffload.keys import Part
 from kvoffload.keys.part import dtype_name
@@ -33,14 +34,14 @@ class Blocks:
     def copy_out(self, first: int, rows: Bytes) -> None:
         source = self._data[first : first + len(rows)]
         if isinstance(source, np.ndarray):
-            np.copyto(rows.view(source.dtype).reshape(source.shape), source)
+            native.copy(rows.view(source.dtype).reshape(source.shape), source)
         else:
             self._as_tensor(rows).copy_(source)
 
     def copy_in(self, first: int, rows: Bytes) -> None:
         target = self._data[first : first + len(rows)]
         if isinstance(target, np.ndarray):
-            np.copyto(target, rows.view(target.dtype).reshape(target.shape))
+            native.copy(target, rows.view(target.dtype).reshape(target.shape))
         else:
             assert self._torch is not None
             with self._torch.inference_mode():  # which is per thread, and the only mode that may write any tensor
@@ -55,7 +56,7 @@ class Blocks:
         return np.frombuffer(view, np.uint8).reshape(count, part.block_bytes)
 
     def _from_tensor(self, tensor: Any) -> Any:
-        """numpy copies on the calling thread alone, where torch would wake the engine's own thread pool."""
+        """As an array it is copied on the calling thread alone, where torch would wake the engine's own thread pool."""
         torch = self._torch
         assert torch is not None
         if tensor.device.type != "cpu":

@@ -56,7 +56,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     parent: _Hash | None = None
     hashes: bytes
     checksums: bytes  # eight bytes a block
-    payload_checksum: bytes  # of all blocks at once, which checks a whole pack in one call
+    payload_checksum: bytes  # optional and not read, but older readers need the field
     codec: Literal["raw", "zstd"] = "raw"
     ends: tuple[_Size, ...] = ()  # where each compressed block ends in the payload
     tenant: _Id | None = None

@@ -2,16 +2,17 @@
 
 import os
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import xxhash
 
+from kvoffload import native
 from kvoffload.keys import Chain
 from kvoffload.store import codec
 from kvoffload.store.arena import Bytes
 from kvoffload.store.header import PACK_BYTES, Header, encode_head, label
-from kvoffload.units import KIB, MIB
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,6 @@ def build_pack(chain: Chain, part: int, start: int, blocks: Bytes, *, compress: 
     compressed = codec.compress(blocks, dtype) if compress and blocks.size <= PACK_BYTES else None
     payload, ends = compressed or (blocks.reshape(-1), ())
     tokens = (chain.block_tokens(start, stop) if keep_tokens and not chain.tenant else None) or b""
-    seeds = [_seed(namespace.id, part, block_hash) for block_hash in hashes]
     header = Header(
         id=os.urandom(16).hex(),
         key_schema=namespace.key_schema,
@@ -46,8 +46,8 @@ def build_pack(chain: Chain, part: int, start: int, blocks: Bytes, *, compress: 
         root=chain.hashes[0],
         parent=chain.hashes[start - 1] if start else None,
         hashes=b"".join(hashes),
-        checksums=b"".join(map(_checksum, blocks, seeds)),
-        payload_checksum=_checksum(blocks.reshape(-1), seeds[-1]) if len(blocks) > 1 else b"",
+        checksums=_checksums(blocks, namespace.id, part, hashes),
+        payload_checksum=b"",
         codec="zstd" if ends else "raw",
         ends=ends,
         tenant=chain.tenant,
@@ -75,30 +75,14 @@ def sound_blocks(header: Header, first: int, stored: Bytes, out: Bytes | None = 
         room = np.empty(count * header.block_bytes, np.uint8) if out is None else out[: count * header.block_bytes]
         ends = [end - skipped for end in header.ends[first : first + count]]
         blocks = codec.expand(stored, ends, header.dtype, room.reshape(count, header.block_bytes))
-
-    def seed(position: int) -> int:
-        return _seed(header.namespace, header.part, header.hash_at(position))
-
-    is_whole = 1 < len(blocks) == header.blocks
-    if is_whole and _checksum(blocks.reshape(-1), seed(header.blocks - 1)) == header.payload_checksum:
+    hashes = map(header.hash_at, range(first, first + len(blocks)))
+    found, expected = _checksums(blocks, header.namespace, header.part, hashes), header.checksums[8 * first :]
+    if expected.startswith(found):
         return blocks
-    for position, block in enumerate(blocks, start=first):
-        if _checksum(block, seed(position)) != header.checksums[8 * position : 8 * position + 8]:
-            return blocks[: position - first]
-    return blocks
+    return blocks[: next(at for at in range(len(blocks)) if not expected.startswith(found[: 8 * at + 8]))]
 
 
-def _seed(namespace: str, part: int, block_hash: bytes) -> int:
-    """Ties a checksum to the key and the part, so that sound bytes in the wrong place fail it too."""
-    return xxhash.xxh3_64_intdigest(namespace.encode() + block_hash, part)
-
-
-def _checksum(data: Bytes, seed: int) -> bytes:
-    view = data.data
-    if not 64 * KIB < len(view) <= MIB:
-        return xxhash.xxh3_64_digest(view, seed)
-    # xxhash lets go of the GIL above 64 KiB, and beside a busy thread getting it back takes far longer than hashing.
-    hasher = xxhash.xxh3_64(seed=seed)
-    for offset in range(0, len(view), 64 * KIB):
-        hasher.update(view[offset : offset + 64 * KIB])
-    return hasher.digest()
+def _checksums(blocks: Bytes, namespace: str, part: int, hashes: Iterable[bytes]) -> bytes:
+    """The seeds tie a checksum to the key and the part, so that sound bytes in the wrong place fail it too."""
+    prefix = namespace.encode()
+    return native.hash_blocks(blocks, [xxhash.xxh3_64_intdigest(prefix + block_hash, part) for block_hash in hashes])

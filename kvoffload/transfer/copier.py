@@ -1,11 +1,12 @@
 """Moves runs of blocks between paged tensors and host arrays, in the right order with the engine's own work."""
 
 import functools
+import itertools
 import threading
 import types
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +19,8 @@ Blocks = NDArray[np.uint8]
 BlockIds = Sequence[int] | NDArray[np.int64]
 
 STAGING_BYTES = 256 << 20
-_CHUNKS_PER_STAGING = 8  # a chunk takes long enough on the bus to hide the calls that queue it
+_CHUNKS_PER_STAGING = 16  # a chunk is as large as a pack
+_LANES = 2  # while one scatters a chunk, the other keeps the bus busy
 
 _set_aside: dict[torch.device, torch.Tensor] = {}
 
@@ -26,7 +28,8 @@ _set_aside: dict[torch.device, torch.Tensor] = {}
 def set_staging_aside(device: torch.device) -> None:
     """Take the next `Copier`'s staging now, before an engine gives all free memory to its own cache."""
     with torch.inference_mode(False):
-        staging = torch.empty(STAGING_BYTES + STAGING_BYTES // _CHUNKS_PER_STAGING, dtype=torch.uint8, device=device)
+        size = STAGING_BYTES + _LANES * STAGING_BYTES // _CHUNKS_PER_STAGING
+        staging = torch.empty(size, dtype=torch.uint8, device=device)
     _set_aside[staging.device] = staging
 
 
@@ -34,7 +37,7 @@ class Copier:
     """Saves and loads for the KV groups of one device.
 
     An accelerator's blocks pass through `staging_bytes` of its memory for saves and an eighth of that for loads (more
-    if one block is larger than that eighth), all allocated here. Host tensors are copied directly. `backend` supplies
+    if one block is larger than a sixteenth), all allocated here. Host tensors are copied directly. `backend` supplies
     streams and events, and defaults to torch's module for the device.
     """
 
@@ -102,39 +105,47 @@ class _Direct:
     """For an engine on the CPU, where every operation has finished when it returns."""
 
     def save(self, pages: PagedKV, ids: NDArray[np.int64], host: torch.Tensor) -> Callable[[], None]:
-        if len(ids):
-            pages.gather(ids, host)
+        pages.move_on_host(ids, host, into_pages=False)
         return lambda: None
 
     def mark(self) -> Any:
         return None
 
     def load(self, pages: PagedKV, ids: NDArray[np.int64], host: torch.Tensor, after: Any) -> None:
-        if len(ids):
-            pages.scatter(ids, host)
+        pages.move_on_host(ids, host, into_pages=True)
 
     def drain(self) -> None:
         pass
 
 
+class _Lane(NamedTuple):
+    """One stream runs its work in order, so its inbox is free again for whatever is queued next."""
+
+    stream: Any
+    inbox: torch.Tensor
+    lock: threading.Lock
+
+
 class _Staged:
-    """For an accelerator: blocks are packed in its memory, and cross the bus on a side stream for each direction."""
+    """For an accelerator: blocks are packed in its memory, and cross the bus on side streams."""
 
     def __init__(self, backend: Any, device: torch.device, ring_bytes: int, chunk_bytes: int) -> None:
         self._backend = backend
         self._device = device
         self._chunk_bytes = chunk_bytes
         self._save_stream = backend.Stream(device)
-        self._load_stream = backend.Stream(device, priority=-1)  # a request waits for it
+        size = ring_bytes + _LANES * chunk_bytes
         with torch.inference_mode(False):
             staging = _set_aside.pop(device, None)
-            if staging is None or len(staging) < ring_bytes + chunk_bytes:
+            if staging is None or len(staging) < size:
                 del staging
-                staging = torch.empty(ring_bytes + chunk_bytes, dtype=torch.uint8, device=device)
-            self._ring, self._inbox = staging[:ring_bytes], staging[ring_bytes : ring_bytes + chunk_bytes]
+                staging = torch.empty(size, dtype=torch.uint8, device=device)
+            self._ring, inboxes = staging[:ring_bytes], staging[ring_bytes:size].split(chunk_bytes)
+        # A request waits for a load, so its streams go first.
+        self._lanes = [_Lane(backend.Stream(device, priority=-1), inbox, threading.Lock()) for inbox in inboxes]
+        self._turns = itertools.cycle(self._lanes)
         self._ring_head = 0  # counts on past the ring's end, as do the starts below
         self._leaving: deque[tuple[int, Any]] = deque()  # (start, event of its copy to the host), oldest first
-        self._inbox_lock = threading.Lock()
 
     def save(self, pages: PagedKV, ids: NDArray[np.int64], host: torch.Tensor) -> Callable[[], None]:
         compute = self._backend.current_stream(self._device)
@@ -160,27 +171,29 @@ class _Staged:
     def load(self, pages: PagedKV, ids: NDArray[np.int64], host: torch.Tensor, after: Any) -> None:
         # Waiting here and not on the stream keeps a long forward pass from holding up loads that began before it.
         self._wait(after)
-        with self._backend.device(self._device):
+        lane = next(self._turns)
+        with self._backend.device(self._device), self._backend.stream(lane.stream):
             try:
-                # One stream runs its work in order, so the inbox is free again for whatever is queued next.
-                with self._inbox_lock, self._backend.stream(self._load_stream):
-                    for chunk_ids, chunk in self._chunks(pages, ids, host):
-                        staged = self._inbox[: len(chunk)]
+                for chunk_ids, chunk in self._chunks(pages, ids, host):
+                    staged = _slice(lane.inbox, 0, len(chunk))
+                    scatter = pages.prepare_scatter(chunk_ids, staged)
+                    with lane.lock:
                         staged.copy_(chunk, non_blocking=True)
-                        pages.scatter(chunk_ids, staged)
+                        scatter()
             finally:  # even after an error, nothing may land once the caller has moved on
-                self._wait(self._record(self._load_stream))
+                self._record(lane.stream).synchronize()
 
     def drain(self) -> None:
         self._save_stream.synchronize()
-        self._load_stream.synchronize()
+        for lane in self._lanes:
+            lane.stream.synchronize()
 
     def _chunks(
         self, pages: PagedKV, ids: NDArray[np.int64], host: torch.Tensor
     ) -> Iterator[tuple[NDArray[np.int64], torch.Tensor]]:
         step = self._chunk_bytes // pages.block_bytes
         for first in range(0, len(ids), step):
-            yield ids[first : first + step], host[first * pages.block_bytes : (first + step) * pages.block_bytes]
+            yield ids[first : first + step], _slice(host, first * pages.block_bytes, step * pages.block_bytes)
 
     def _claim(self, nbytes: int, compute: Any) -> int:
         """Take the ring's next bytes. If they still hold an earlier save, the stream waits for it, not the host."""
@@ -206,6 +219,11 @@ class _Staged:
         event = self._backend.Event(blocking=True) if self._device.type == "cuda" else self._backend.Event()
         event.record(stream)
         return event
+
+
+def _slice(flat: torch.Tensor, start: int, nbytes: int) -> torch.Tensor:
+    """Each call into torch costs a turn of the GIL, and usually all of it is wanted."""
+    return flat if not start and nbytes >= len(flat) else flat[start : start + nbytes]
 
 
 def _aligned(nbytes: int) -> int:

@@ -6,13 +6,14 @@ number of blocks, so a restarted engine with another capacity reads what this on
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvoffload import native
 from kvoffload.errors import InputError, KVOffloadError
 
 WIDEST_WORD = 16
@@ -94,6 +95,10 @@ class _Region:
         inner = (math.prod(self._packed_shape[axis + 1 :]) for axis in range(len(self._packed_shape)))
         self._packed_strides = (place.stride // word, *inner)
         self._packed_offset = place.start // word
+        self.on_host = None
+        if device.type == "cpu" and len(sizes) == 1:
+            layers = np.array(addresses, np.uintp)
+            self.on_host = native.HostPages(layers, num_blocks, page.block_stride, page.nbytes, *place)
 
     def index(self, block_ids: NDArray[np.int64]) -> torch.Tensor:
         """The row of each block's page in each layer."""
@@ -105,7 +110,8 @@ class _Region:
 
     def within(self, packed: torch.Tensor, blocks: int) -> torch.Tensor:
         """This region's pages among packed blocks."""
-        words = packed[: len(packed) - len(packed) % self.rows.itemsize].view(self.rows.dtype)
+        spare = len(packed) % self.rows.itemsize
+        words = (packed[:-spare] if spare else packed).view(self.rows.dtype)
         offset = int(words.storage_offset()) + self._packed_offset
         return words.as_strided((blocks, *self._packed_shape), self._packed_strides, offset)
 
@@ -170,8 +176,26 @@ class PagedKV:
 
     def scatter(self, ids: NDArray[np.int64], packed: torch.Tensor) -> None:
         """The reverse of `gather`."""
+        self.prepare_scatter(ids, packed)()
+
+    def prepare_scatter(self, ids: NDArray[np.int64], packed: torch.Tensor) -> Callable[[], None]:
+        """The part of `scatter` that does not read `packed`. Call the result on the same stream for the rest."""
         if self.device.type != "cpu" and torch.are_deterministic_algorithms_enabled():
             # That mode's kernel copies the whole destination out and back, over whatever the engine wrote meanwhile.
             raise KVOffloadError("KV cannot be loaded onto a GPU while torch.use_deterministic_algorithms is on.")
-        for region in self._regions:
-            region.rows.index_put_((region.index(ids.reshape(-1)),), region.within(packed, ids.size))
+        steps = [(r.rows, r.index(ids.reshape(-1)), r.within(packed, ids.size)) for r in self._regions]
+
+        def finish() -> None:
+            for rows, index, pages in steps:
+                rows.index_put_((index,), pages)
+
+        return finish
+
+    def move_on_host(self, ids: NDArray[np.int64], packed: torch.Tensor, *, into_pages: bool) -> None:
+        """`scatter` or `gather` for tensors in host memory, by the fastest means there is."""
+        regions = [region.on_host for region in self._regions if region.on_host]
+        if native.is_built() and len(regions) == len(self._regions):
+            for region in regions:
+                region.move(ids, packed.numpy(), into_pages=into_pages)
+        elif len(ids):
+            (self.scatter if into_pages else self.gather)(ids, packed)

@@ -79,14 +79,14 @@ def test_a_load_lands_after_queued_work_on_its_blocks_and_before_it_returns():
 
 def test_a_load_that_fails_midway_leaves_nothing_queued(monkeypatch):
     cache, pages, device, copier = engine()
-    scatter = pages.scatter
+    prepare = pages.prepare_scatter
 
     def fail_at_the_second_chunk(ids, packed):
         if ids[0, 0]:
             raise RuntimeError("out of memory")
-        scatter(ids, packed)
+        return prepare(ids, packed)
 
-    monkeypatch.setattr(pages, "scatter", fail_at_the_second_chunk)
+    monkeypatch.setattr(pages, "prepare_scatter", fail_at_the_second_chunk)
     incoming = host_for(pages, 4) + 5
     with device, pytest.raises(RuntimeError, match="out of memory"):
         copier.sink(pages, range(4))(0, incoming)

@@ -4,7 +4,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -22,7 +22,7 @@ def separate_layers(*kinds):
     return make
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     order=st.permutations(range(4)),
     dtype=st.sampled_from([torch.uint8, torch.float8_e4m3fn, torch.bfloat16, torch.float32]),
@@ -31,7 +31,7 @@ def separate_layers(*kinds):
     padding=st.sampled_from([0, 1, 16]),
     engine_blocks=st.integers(1, 2),
 )
-def test_any_strided_cache_moves_exactly_its_blocks(order, dtype, sizes, split, padding, engine_blocks):
+def test_any_strided_cache_moves_exactly_its_blocks(routines, order, dtype, sizes, split, padding, engine_blocks):
     layers, heads, tokens, width = sizes
 
     def make(num_blocks, seed):
@@ -44,14 +44,22 @@ def test_any_strided_cache_moves_exactly_its_blocks(order, dtype, sizes, split, 
     assert pages.block_bytes == engine_blocks * split * math.prod(sizes) * dtype.itemsize
 
 
-def test_layers_of_different_shapes_in_allocations_of_their_own():
+@pytest.mark.parametrize("width", [100, 4099, 1 << 14])
+def test_moves_large_enough_to_bypass_the_cpus_cache(routines, width):
+    blocks = (1 << 20) // (10 * width) + 2
+    ids = np.random.default_rng(0).permutation(min(blocks, 400) * 2).reshape(2, -1).tolist()
+    layers = 5 * -(-blocks // 400)
+    check_move(separate_layers(*[(torch.uint8, width)] * layers), *ids)
+
+
+def test_layers_of_different_shapes_in_allocations_of_their_own(routines):
     make = separate_layers((torch.bfloat16, 64), (torch.uint8, 33), (torch.bfloat16, 64), (torch.uint8, 33))
     pages = check_move(make, [3, 1, 0], [0, 2, 4])
     assert pages.dtype == "uint8"
     assert [kind["layers"] for kind in pages.layout] == [2, 2]
 
 
-def test_stored_bytes_are_engine_blocks_then_layers_then_memory_order():
+def test_stored_bytes_are_engine_blocks_then_layers_then_memory_order(routines):
     cache = torch.arange(24, dtype=torch.uint8).view(2, 3, 2, 2)  # layer, block, token, head
     pages = PagedKV([cache[1].transpose(1, 2), cache[0].transpose(1, 2)], 3, engine_blocks=2)
     host = host_for(pages, 1)
@@ -65,7 +73,9 @@ def test_a_layer_that_reuses_anothers_kv_is_stored_once():
     assert PagedKV([layer, layer[:]], 4).block_bytes == 32
 
 
-def test_the_number_of_torch_calls_grows_with_neither_layers_nor_blocks():
+def test_the_number_of_torch_calls_grows_with_neither_layers_nor_blocks(monkeypatch):
+    monkeypatch.setattr("kvoffload.native._releasing_gil", None)
+
     class Count(TorchDispatchMode):
         calls = 0
 
@@ -98,7 +108,7 @@ def test_a_cache_made_in_inference_mode_is_filled_from_another_thread_in_pieces(
 
 @pytest.mark.parametrize("columns", [slice(1, 33), slice(0, 64, 2)], ids=["misaligned", "strided"])
 @pytest.mark.parametrize("blocks", [0, 1, 2])
-def test_awkward_host_arrays(columns, blocks):
+def test_awkward_host_arrays(routines, columns, blocks):
     layer = noise(4 * 32).view(4, 32)
     pages = PagedKV([layer], 4)
     copier, host = Copier([pages]), np.zeros((blocks, 64), np.uint8)[:, columns]

@@ -213,7 +213,7 @@ def test_a_copy_that_raises_fails_no_request(warm_store, right_tokens):
         def fail(*args):
             raise RuntimeError("the device said no")
 
-        PagedKV.gather = PagedKV.scatter = fail
+        PagedKV.gather = PagedKV.prepare_scatter = PagedKV.move_on_host = fail
 
     with Engine(tiny_model(), warm_store) as engine:
         engine.call(break_copies)

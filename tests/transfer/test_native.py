@@ -1,0 +1,87 @@
+"""The C routines beside numpy and xxhash. `test_paged.py` has them move pages."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+import xxhash
+
+from kvoffload import native
+from tests.rig.environment import ROOT
+from tests.transfer.support import noise
+
+STREAMED = 1 << 20
+
+
+@pytest.mark.skipif(not (os.environ.get("CI") or shutil.which("cc")), reason="no C compiler")
+def test_the_install_built_them_and_xxhash_lends_its_function():
+    assert native.is_built() and native._xxh3
+
+
+@pytest.mark.parametrize("size", [0, 1, STREAMED - 1, STREAMED, STREAMED + 77])
+@pytest.mark.parametrize(("target_offset", "source_offset"), [(0, 0), (1, 0), (63, 5), (64, 33)])
+def test_a_copy_changes_its_target_and_nothing_around_it(routines, size, target_offset, source_offset):
+    actual, source = noise(size + 200).numpy(), noise(size + 200, seed=1).numpy()[source_offset:][:size]
+    expected = actual.copy()
+    expected[target_offset:][:size] = source
+    native.copy(actual[target_offset:][:size], source)
+    assert np.array_equal(actual, expected)
+
+
+@pytest.mark.parametrize(
+    "sides",
+    [
+        lambda data: (data[::2], data[1::2]),
+        lambda data: (data[9:], data[:-9]),
+        lambda data: (data.reshape(4, -1), data[:STREAMED].copy()),
+        lambda data: (data.view("<u2"), data.view(">u2").copy()),
+    ],
+    ids=["strided", "overlapping", "broadcast", "byte order"],
+)
+def test_copies_that_are_not_bytes_in_a_row_are_numpys(sides):
+    actual, expected = noise(4 * STREAMED).numpy(), noise(4 * STREAMED).numpy()
+    native.copy(*sides(actual))
+    np.copyto(*sides(expected))
+    assert np.array_equal(actual, expected)
+
+
+def test_a_read_only_target_is_refused():
+    with pytest.raises(ValueError, match="read-only"):
+        native.copy(np.frombuffer(bytes(4), np.uint8), np.ones(4, np.uint8))
+
+
+@pytest.mark.parametrize("block_bytes", [1, 16, 240, 241, 1 << 16, (1 << 16) + 1, STREAMED + 1])
+@pytest.mark.parametrize("step", [1, 2])
+def test_checksums_are_xxhashs(routines, block_bytes, step):
+    blocks, seeds = noise(3 * block_bytes * step).numpy()[::step].reshape(3, -1), [0, 7, 2**64 - 1]
+    expected = [xxhash.xxh3_64_digest(block.tobytes(), seed) for block, seed in zip(blocks, seeds, strict=True)]
+    assert native.hash_blocks(blocks, seeds) == b"".join(expected)
+    assert native.hash_blocks(blocks[:0], []) == b""
+    with pytest.raises(ValueError, match="3 blocks cannot have 2 seeds"):
+        native.hash_blocks(blocks, seeds[:2])
+
+
+@pytest.mark.skipif(not native.is_built(), reason="no C routines")
+@pytest.mark.parametrize(("ids", "size", "cause"), [([0, 4], 32, "outside"), ([-1], 32, "outside"), ([0, 1], 31, "32")])
+def test_no_page_is_moved_beyond_either_sides_memory(ids, size, cause):
+    layer = np.zeros((4, 16), np.uint8)
+    pages = native.HostPages(np.array([layer.ctypes.data], np.uintp), 4, 16, 16, 0, 16)
+    with pytest.raises(ValueError, match=cause):
+        pages.move(np.array(ids), np.ones(size, np.uint8), into_pages=True)
+    assert not layer.any()
+
+
+@pytest.mark.parametrize("compiler", ["cc", "false", "no-such-compiler"])
+def test_a_wheel_has_them_if_they_compile_and_is_pure_otherwise(tmp_path, compiler):
+    command = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"CC": compiler}, check=True, capture_output=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+    check = [sys.executable, "-c", "from kvoffload import native; print(native.is_built())"]
+    compiles = compiler == "cc" and bool(shutil.which("cc"))
+    assert subprocess.check_output(check, cwd=tmp_path / "site", text=True).strip() == str(compiles)
+    assert wheel.name.endswith("-any.whl") != compiles
