@@ -11,6 +11,7 @@ from kvoffload.store.arena import Bytes, aligned_bytes
 from kvoffload.store.counters import Counters
 from kvoffload.store.disk import DiskTier
 from kvoffload.store.files import is_damage
+from kvoffload.store.gil import prompt_switching
 from kvoffload.store.pool import Pool
 from kvoffload.store.ram import RamTier
 from kvoffload.store.saves import Saves
@@ -118,6 +119,7 @@ class Loads:
         on_end = functools.partial(self._ended, chain, hit_blocks / max(1, stop - start))
         load = Load(start, stop, sink, self._disk.settings.load_timeout, on_end)
         self._under_way.add(load)
+        prompt_switching.begin(load)
         if not refusal and self._pool.is_stuck(self._disk.settings.load_timeout):
             refusal = "timeout"  # no reader would come for it before its deadline
         if refusal or start == stop or self._pool.backlog() > _MAX_QUEUED_READS:
@@ -203,6 +205,7 @@ class Loads:
 
     def _ended(self, chain: Chain, hits_per_block: float, load: Load) -> None:
         self._under_way.discard(load)
+        prompt_switching.end(load)
         if load.shortfall not in (None, "cancelled"):
             self._counters.add(f"miss.{load.shortfall}")
         if load.tiers:
