@@ -17,14 +17,14 @@ from pathlib import Path
 
 import cloudpickle
 
-from tests.rig.environment import engine_environment
+from tests.rig.environment import ON_GPU, engine_environment
 
 DEADLINE_SECONDS = 500
 PRELOADED = (
     "vllm.entrypoints.llm",
     "vllm.entrypoints.cli.main",
     "vllm.entrypoints.cli.serve",
-    "vllm.v1.worker.cpu_worker",
+    "vllm.v1.worker.gpu_worker" if ON_GPU else "vllm.v1.worker.cpu_worker",
     "vllm.model_executor.models.llama",
     "transformers.models.llama.modeling_llama",
 )

@@ -5,16 +5,21 @@ import os
 import sys
 import types
 
-from tests.rig.environment import has_real_kernels
+from tests.rig.environment import ON_GPU, has_real_kernels
 
 
 def register():
     from vllm.model_executor.models import registry
-    from vllm.platforms.cpu import CpuPlatform
-    from vllm.platforms.interface import CpuArchEnum
 
     # vLLM inspects a model class in a new interpreter so as not to initialise CUDA, which costs a second import.
     registry._run_in_subprocess = lambda inspect: inspect()
+    if not ON_GPU:
+        _fit_to_the_cpu()
+
+
+def _fit_to_the_cpu():
+    from vllm.platforms.cpu import CpuPlatform
+    from vllm.platforms.interface import CpuArchEnum
 
     # The CPU platform insists on spawn for the sake of OpenMP. With one thread, fork (the GPU default) is safe.
     check_config = CpuPlatform.check_and_update_config
