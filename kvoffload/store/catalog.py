@@ -45,6 +45,8 @@ class Change:
 
     def cut(self, entry: Entry, keep: int) -> None:
         """`entry` must come from this transaction."""
+        if entry.used_after(self.tables.totals.clock - 1) > keep:
+            self.tables.totals.tip = b""  # so that the next use walks the chain from its root, and meets the gap
         self.tables.replace(entry, entry.cut(keep))
         self.settle(entry.key, entry.header.id)
 
@@ -146,9 +148,13 @@ class Catalog:
                 journal.add(change.unsettled)
                 for pack_id in change.added:
                     self.files.publish(pack_id)
-        finally:
+                lengths = journal.lengths(tables)
+        except BaseException:
             with contextlib.suppress(IndexLostError):
                 self._settle(journal)
+            raise
+        journal.settle(lengths)
+        self.stuck_bytes = journal.stuck_bytes
         return result
 
     def _settle(self, journal: Journal) -> None:

@@ -12,7 +12,7 @@ from kvoffload.store.arena import Bytes, aligned_bytes
 from kvoffload.store.catalog import Catalog, Change
 from kvoffload.store.counters import Counters
 from kvoffload.store.entry import Entry, Stretch
-from kvoffload.store.eviction import Cut, Plan, record_use, time_of_use
+from kvoffload.store.eviction import Cut, Plan, continues_last_use, record_use, time_of_use
 from kvoffload.store.header import PAGE_BYTES, Header, round_up
 from kvoffload.store.pace import CodecTrials, Gate, Rate
 from kvoffload.store.pack import Pack, build_pack, sound_blocks
@@ -90,6 +90,17 @@ class DiskTier:
 
         self.catalog.change(stamp)
 
+    def keep(self, chain: Chain, part: int, start: int, stop: int) -> int:
+        """Records a save of blocks that are here already. Returns where the part runs out, up to `stop`."""
+
+        def stamp(change: Change) -> int:
+            search, continues = self._search_for_save(change.tables, chain, start)
+            missing = search.first_missing(part, start, stop)
+            record_use(change.tables, search.needed(stop), time_of_use(change.tables, chain, stop, continues))
+            return missing
+
+        return self.catalog.change(stamp)
+
     def pack(self, chain: Chain, part: int, start: int, blocks: Bytes) -> Pack:
         settings, dtype = self.settings, chain.namespace.parts[part].dtype
         rate = self.read_rate.bytes_per_second() or self.write_rate.bytes_per_second()
@@ -143,18 +154,25 @@ class DiskTier:
         servable, bars = Servable(self.catalog.records, self.settings.ttl, self._damaged), self.bars
         return servable if bars is None else lambda entry: 0 if bars(entry.header) else servable(entry)
 
+    def _search_for_save(self, tables: Tables, chain: Chain, start: int) -> tuple[Search, bool]:
+        """With whether it continues the last use, whose packs need no second look."""
+        search = Search(tables, chain, self._servable())
+        if continues := continues_last_use(tables, chain):
+            search.skip_used(tables.totals.clock, start)
+        return search, continues
+
     def _commit(self, change: Change, chain: Chain, pack: Pack) -> tuple[int, list[Cut]]:
         header, tables = pack.header, change.tables
         stop = header.depth + header.blocks
         # Again under the lock, which a purge takes after it has written its tombstone.
         self._refuse_if_purged(pack)
-        search = Search(tables, chain, self._servable())
+        search, continues = self._search_for_save(tables, chain, header.depth)
         missing = search.first_missing(header.part, header.depth, stop)
         if missing != header.depth:
             return missing, []
         if not header.depth or header.checkpoint or header.namespace != self._last_described:
             self._describe(chain.namespace, tables)
-        used_at = time_of_use(tables, chain, stop)
+        used_at = time_of_use(tables, chain, stop, continues)
         record_use(tables, search.needed(stop), used_at)
         change.add(Entry(header, len(pack.head), (Stretch(header.blocks, used_at, 0),)))
         return missing, space.make_cuts(self._plan(tables, [header.tenant] if header.tenant else [], 0), change)

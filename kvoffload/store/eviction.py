@@ -58,13 +58,21 @@ def oldest_first(tables: Tables, scope: int | str) -> Iterator[Cohort]:
             yield Cohort(used_at, entries)
 
 
-def time_of_use(tables: Tables, chain: Chain, blocks: int) -> int:
+def continues_last_use(tables: Tables, chain: Chain) -> bool:
+    """The packs and ranks of one request share a time, or each of them would stamp all the others again.
+
+    No block with that time has been cut, so each of them still has its parents.
+    """
+    totals = tables.totals
+    is_same_chain = totals.tip_depth < len(chain) and chain.keys[totals.tip_depth] == totals.tip
+    return is_same_chain and 0 <= time.time_ns() - totals.clock < NS_PER_SECOND
+
+
+def time_of_use(tables: Tables, chain: Chain, blocks: int, continues: bool | None = None) -> int:
     """The time to stamp on a use of the chain's first `blocks` blocks, later than any other chain's."""
-    totals, now = tables.totals, time.time_ns()
-    # The packs and ranks of one request share a time, or each of them would stamp all the others again.
-    continues = totals.tip_depth < len(chain) and chain.keys[totals.tip_depth] == totals.tip
-    if not (continues and 0 <= now - totals.clock < NS_PER_SECOND):
-        totals.clock, totals.tip_depth = max(now, totals.clock + 1), 0
+    totals = tables.totals
+    if not (continues_last_use(tables, chain) if continues is None else continues):
+        totals.clock, totals.tip_depth = max(time.time_ns(), totals.clock + 1), 0
     totals.tip_depth = max(totals.tip_depth, blocks - 1)
     totals.tip = chain.keys[totals.tip_depth]
     return totals.clock

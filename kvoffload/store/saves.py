@@ -160,12 +160,10 @@ class Saves:
         self._check_mode()
         self._sweep()
         # Earlier saves of this chain may not be indexed yet, so a gap before `start` counts only at the commit.
-        first = max(start, disk.search(chain, lambda search: search.first_missing(part, start, stop)))
+        first = disk.search(chain, lambda search: search.guess_missing(part, start, stop))
         if first == stop:
             wait_for_turn()
-            disk.touch(chain, stop)
-            # What was there may have been evicted while we waited.
-            first = max(start, disk.search(chain, lambda search: search.first_missing(part, start, stop)))
+            first = max(start, disk.keep(chain, part, start, stop))  # it may have been evicted while we waited
 
         def before_commit() -> None:
             wait_for_turn()

@@ -1,11 +1,11 @@
 """Finds a chain's blocks in the index, with one read per pack."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kvoffload.keys import Chain
 from kvoffload.store.entry import Entry, entry_key
-from kvoffload.store.header import CHECKPOINT_PACK_BLOCKS
+from kvoffload.store.header import CHECKPOINT_PACK_BLOCKS, PACK_BLOCKS, PACK_BYTES
 from kvoffload.store.tables import Tables
 
 
@@ -28,6 +28,24 @@ class Search:
         self._tables, self._chain, self._servable = tables, chain, servable
         self._parts = chain.namespace.parts
         self._found: dict[tuple[int, int], Run | None] = {}
+        self._walks_from: dict[int, int] = {}  # by part, where that is not the chain's first block
+
+    def skip_used(self, used_at: int, block: int) -> None:
+        """Begins each later walk at a pack shortly before `block` that was used at this time, where there is one.
+
+        The caller knows that such a pack has all its parents. A long prompt's packs then cost the same as a short's.
+        """
+        for part in range(len(self._parts)):
+            for run in self._shortly_before(part, block) or ():
+                if run.entry.stretches[0].used_at == used_at:
+                    self._walks_from[part] = run.start
+                    break
+
+    def guess_missing(self, part: int, start: int, stop: int) -> int:
+        """As `first_missing`, but it takes the blocks before `start` for granted."""
+        if (nearby := self._shortly_before(part, start + 1)) is not None:
+            self._walks_from[part] = next((run.start for run in nearby), start)
+        return max(start, self.first_missing(part, start, stop))
 
     def hit(self) -> int:
         """The most leading blocks for which every part has what it needs."""
@@ -52,7 +70,7 @@ class Search:
     def runs(self, part: int, start: int, stop: int) -> list[Run]:
         """The unbroken runs of this part from `start` towards `stop`."""
         is_sparse = self._parts[part].window is not None
-        runs, position = [], start if is_sparse else 0
+        runs, position = [], start if is_sparse else self._walks_from.get(part, 0)
         while position < stop and (run := self._covering(part, position) if is_sparse else self._pack(part, position)):
             if run.stop > start:
                 runs.append(Run(run.entry, max(position, start), min(run.stop, stop)))
@@ -76,6 +94,14 @@ class Search:
             return None
         blocks = min(entry.matching(self._chain.hashes), self._servable(entry))
         return Run(entry, depth, depth + blocks) if blocks else None
+
+    def _shortly_before(self, part: int, block: int) -> Iterator[Run] | None:
+        """The packs that begin within a pack's length before it, the nearest first. None if a walk takes less."""
+        spec = self._parts[part]
+        longest = max(1, min(PACK_BLOCKS, PACK_BYTES // spec.block_bytes))
+        if spec.window is not None or block <= longest**2:
+            return None
+        return filter(None, (self._pack(part, depth) for depth in reversed(range(block - longest, block))))
 
     def _covering(self, part: int, position: int) -> Run | None:
         for depth in range(position, max(-1, position - CHECKPOINT_PACK_BLOCKS), -1):

@@ -1,0 +1,69 @@
+"""A long prompt's packs are committed without a walk from its root each, and end up as they would with one."""
+
+import random
+
+import pytest
+
+from kvoffload.store import search
+from kvoffload.store.tables import Tables
+from tests.store import kit
+
+PACK = 2
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    """Packs of two blocks stand for packs of large ones, and the tests' saves count as close in time."""
+    monkeypatch.setattr(search, "PACK_BLOCKS", PACK)
+    monkeypatch.setattr("kvoffload.store.store.PACK_BLOCKS", PACK)
+    monkeypatch.setattr("kvoffload.store.eviction.NS_PER_SECOND", 10**12)
+    with kit.open_store(tmp_path / "store") as store:
+        yield store
+
+
+def index_reads(monkeypatch, work):
+    reads, entry = [], Tables.entry
+    with monkeypatch.context() as patch:
+        patch.setattr(Tables, "entry", lambda tables, key: reads.append(key) or entry(tables, key))
+        assert work()
+    return len(reads)
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_index_reads_grow_in_step_with_the_prompt(store, monkeypatch, is_stored):
+    short, long = kit.chain((1, 40)), kit.chain((2, 160))
+    assert not is_stored or (kit.save(store, short) and kit.save(store, long) and kit.save(store, kit.chain((3, 1))))
+    reads = [index_reads(monkeypatch, lambda chain=chain: kit.save(store, chain)) for chain in (short, long)]
+    assert reads[1] < 5 * reads[0]
+    assert kit.load(store, long) == 160
+    assert len({entry.stretches[0].used_at for entry in kit.entries(store.path) if entry.header.depth >= 40}) == 1
+    kit.check_store(store.path)
+
+
+def test_a_gap_made_since_the_last_pack_is_noticed_and_then_healed(store):
+    chain = kit.chain((1, 40))
+    assert kit.save(store, chain.head(30))
+    early = kit.entries(store.path)[2]
+    with kit.catalog_of(store.path, writable=True) as catalog:
+        catalog.change(lambda change: change.cut(early, 1))
+
+    assert not kit.save(store, chain, start=30)
+    assert store.counters.snapshot()["dropped_saves.no_parent"] == 5
+    assert kit.save(store, chain)
+    assert kit.load(store, chain) == 40
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_ranks_and_branches_in_any_order_leave_no_block_newer_than_its_parent(store, seed):
+    rng, saved = random.Random(seed), {}
+    chains = [kit.chain((1, shared), (2 + shared, 45 - shared), ns=kit.TWO_RANKS) for shared in (9, 21, 44)]
+    for _ in range(60):
+        chain, rank = rng.choice(chains[:1] * 4 + chains), rng.randrange(2)
+        held = saved.get((chain.keys[-1], rank), 0)
+        start = rng.choice([held, rng.randint(0, held)])
+        stop = min(45, start + rng.randint(1, 12))
+        assert kit.save(store, chain.head(stop), rank, start)
+        saved[chain.keys[-1], rank] = max(held, stop)
+    kit.check_store(store.path)
+    for chain in chains:
+        assert kit.load(store, chain) >= min(saved.get((chain.keys[-1], rank), 0) for rank in range(2))
