@@ -10,6 +10,7 @@ from typing import Any
 
 from kvoffload.errors import InputError, StoreError
 from kvoffload.settings import resolve
+from kvoffload.store.index import read_boot_id
 from kvoffload.store.store import Store
 from kvoffload.units import MIB, format_size
 from kvoffload_vllm.groups import UnsupportedError
@@ -61,12 +62,8 @@ def _limit_files(root: Path) -> Iterator[Path]:
 
 def place_of(folder: Path) -> str:
     """Equal for two processes exactly when this path is the same folder of the same running system to both."""
-    try:
-        system = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        system = socket.gethostname()
     status = folder.stat()
-    return f"{system}:{status.st_dev}:{status.st_ino}"
+    return f"{read_boot_id() or socket.gethostname()}:{status.st_dev}:{status.st_ino}"
 
 
 def log_through_vllm() -> None:

@@ -177,7 +177,7 @@ def _seal_of(status: os.stat_result) -> bytes:
     )
 
 
-def _read_boot_id() -> str:
+def read_boot_id() -> str:
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
@@ -192,5 +192,5 @@ def _drop_inherited_mappings() -> None:
     _mappings.clear()
 
 
-_BOOT_ID = _read_boot_id()
+_BOOT_ID = read_boot_id()
 os.register_at_fork(after_in_child=_drop_inherited_mappings)

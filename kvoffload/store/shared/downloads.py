@@ -4,6 +4,7 @@ import functools
 import threading
 from collections.abc import Callable
 
+from kvoffload import native
 from kvoffload.errors import DamageError
 from kvoffload.keys import Chain
 from kvoffload.store.disk import DiskTier
@@ -89,7 +90,7 @@ class _Keeper:
             self._saves.drop("queue_full")
             return piece
         staged = buffer.array
-        staged[:] = piece.blocks
+        native.copy(staged, piece.blocks)
         with self._lock:
             self._waiting[piece.start] = (dated(self._chain, piece.header), buffer)
             while (start := self._next) in self._waiting:
