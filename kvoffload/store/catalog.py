@@ -46,7 +46,7 @@ class Change:
     def cut(self, entry: Entry, keep: int) -> None:
         """`entry` must come from this transaction."""
         if entry.used_after(self.tables.totals.clock - 1) > keep:
-            self.tables.totals.tip = b""  # so that the next use walks the chain from its root, and meets the gap
+            self.tables.totals.is_unbroken = False  # so that the next use walks from the root, and meets the gap
         self.tables.replace(entry, entry.cut(keep))
         self.settle(entry.key, entry.header.id)
 

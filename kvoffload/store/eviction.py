@@ -65,14 +65,14 @@ def continues_last_use(tables: Tables, chain: Chain) -> bool:
     """
     totals = tables.totals
     is_same_chain = totals.tip_depth < len(chain) and chain.keys[totals.tip_depth] == totals.tip
-    return is_same_chain and 0 <= time.time_ns() - totals.clock < NS_PER_SECOND
+    return is_same_chain and totals.is_unbroken and 0 <= time.time_ns() - totals.clock < NS_PER_SECOND
 
 
 def time_of_use(tables: Tables, chain: Chain, blocks: int, continues: bool | None = None) -> int:
     """The time to stamp on a use of the chain's first `blocks` blocks, later than any other chain's."""
     totals = tables.totals
     if not (continues_last_use(tables, chain) if continues is None else continues):
-        totals.clock, totals.tip_depth = max(time.time_ns(), totals.clock + 1), 0
+        totals.clock, totals.tip_depth, totals.is_unbroken = max(time.time_ns(), totals.clock + 1), 0, True
     totals.tip_depth = max(totals.tip_depth, blocks - 1)
     totals.tip = chain.keys[totals.tip_depth]
     return totals.clock

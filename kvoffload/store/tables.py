@@ -45,6 +45,7 @@ class Totals(msgspec.Struct):
     clock: int = 0  # the latest time of use, which never goes back
     tip: bytes = b""  # the last key of the chain that was used then
     tip_depth: int = 0
+    is_unbroken: bool = False  # no block used at that time has been cut; older releases drop it when they write
 
 
 class Tables:

@@ -2,9 +2,11 @@
 
 import random
 
+import msgspec
 import pytest
 
 from kvoffload.store import search
+from kvoffload.store.catalog import Change
 from kvoffload.store.tables import Tables
 from tests.store import kit
 
@@ -40,12 +42,20 @@ def test_index_reads_grow_in_step_with_the_prompt(store, monkeypatch, is_stored)
     kit.check_store(store.path)
 
 
-def test_a_gap_made_since_the_last_pack_is_noticed_and_then_healed(store):
+def cut_as_an_older_release(change, entry, keep):
+    """It knows nothing of `is_unbroken`, so it leaves the field out."""
+    change.cut(entry, keep)
+    totals, change.tables._totals = msgspec.structs.asdict(change.tables.totals), None
+    change.tables._put(b"m", {name: totals[name] for name in ("disk_bytes", "clock", "tip", "tip_depth")})
+
+
+@pytest.mark.parametrize("cut", [Change.cut, cut_as_an_older_release])
+def test_a_gap_made_since_the_last_pack_is_noticed_and_then_healed(store, cut):
     chain = kit.chain((1, 40))
     assert kit.save(store, chain.head(30))
     early = kit.entries(store.path)[2]
     with kit.catalog_of(store.path, writable=True) as catalog:
-        catalog.change(lambda change: change.cut(early, 1))
+        catalog.change(lambda change: cut(change, early, 1))
 
     assert not kit.save(store, chain, start=30)
     assert store.counters.snapshot()["dropped_saves.no_parent"] == 5
