@@ -13,7 +13,7 @@ PROMPT_SECONDS = 0.0001
 
 class _PromptSwitching:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal's handler may close a store
         self._users: set[object] = set()
         self._usual = self._ours = sys.getswitchinterval()
 
@@ -34,7 +34,7 @@ class _PromptSwitching:
     def forget_after_fork(self) -> None:
         if self._users:
             self._restore()
-        self._lock, self._users = threading.Lock(), set()
+        self._lock, self._users = threading.RLock(), set()
 
     def _restore(self) -> None:
         if sys.getswitchinterval() == self._ours:  # or the program has set one of its own meanwhile

@@ -118,14 +118,18 @@ class Loads:
         """With a `refusal`, the load ends at once for that reason."""
         on_end = functools.partial(self._ended, chain, hit_blocks / max(1, stop - start))
         load = Load(start, stop, sink, self._disk.settings.load_timeout, on_end)
-        self._under_way.add(load)
-        prompt_switching.begin(load)
-        if not refusal and self._pool.is_stuck(self._disk.settings.load_timeout):
-            refusal = "timeout"  # no reader would come for it before its deadline
-        if refusal or start == stop or self._pool.backlog() > _MAX_QUEUED_READS:
-            load._stop_at(start, refusal or "queue_full")
-        else:
-            self._run(load, start, lambda: self._plan(load, chain, part, start, stop))
+        try:
+            prompt_switching.begin(load)  # before `close` can see the load, and end it
+            self._under_way.add(load)
+            if not refusal and self._pool.is_stuck(self._disk.settings.load_timeout):
+                refusal = "timeout"  # no reader would come for it before its deadline
+            if refusal or start == stop or self._pool.backlog() > _MAX_QUEUED_READS:
+                load._stop_at(start, refusal or "queue_full")
+            else:
+                self._run(load, start, lambda: self._plan(load, chain, part, start, stop))
+        except BaseException:  # after an interrupt, nobody has the load to end it
+            load.cancel()
+            raise
         return load
 
     def is_busy(self) -> bool:

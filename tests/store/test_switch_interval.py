@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from kvoffload.store.gil import PROMPT_SECONDS
+from kvoffload.store import gil
 from tests.store.kit import chain, kv_for
 
 
@@ -33,7 +33,7 @@ def test_it_is_short_until_the_last_load_ends_and_then_as_it_was(held_load, seco
     before = sys.getswitchinterval()
     end_one, end_other = held_load(), held_load()
     assert end_one() == 2
-    assert sys.getswitchinterval() == pytest.approx(min(before, PROMPT_SECONDS))
+    assert sys.getswitchinterval() == pytest.approx(min(before, gil.PROMPT_SECONDS))
     assert end_other() == 2
     assert sys.getswitchinterval() == before
 
@@ -51,3 +51,22 @@ def test_a_child_forked_during_a_load_has_the_usual_one(held_load):
     if not (child := os.fork()):
         os._exit(sys.getswitchinterval() != before)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_an_interrupt_while_a_load_starts_leaves_it_as_it_was(store, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    before = sys.getswitchinterval()
+    monkeypatch.setattr("kvoffload.store.loads.Loads._run", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        store.submit_load(chain((1, 2)), 0, 0, 2, print)
+    assert sys.getswitchinterval() == before
+
+
+def test_a_signals_handler_may_end_a_load_while_another_begins(monkeypatch):
+    before, set_interval = sys.getswitchinterval(), gil._set_interval
+    monkeypatch.setattr(gil, "_set_interval", lambda to: gil.prompt_switching.end("other") or set_interval(to))
+    gil.prompt_switching.begin("load")
+    gil.prompt_switching.end("load")
+    assert sys.getswitchinterval() == before
