@@ -28,17 +28,16 @@ _set_aside: dict[torch.device, torch.Tensor] = {}
 def set_staging_aside(device: torch.device) -> None:
     """Take the next `Copier`'s staging now, before an engine gives all free memory to its own cache."""
     with torch.inference_mode(False):
-        size = STAGING_BYTES + _LANES * STAGING_BYTES // _CHUNKS_PER_STAGING
-        staging = torch.empty(size, dtype=torch.uint8, device=device)
+        staging = torch.empty(_with_lanes(STAGING_BYTES), dtype=torch.uint8, device=device)
     _set_aside[staging.device] = staging
 
 
 class Copier:
     """Saves and loads for the KV groups of one device.
 
-    An accelerator's blocks pass through `staging_bytes` of its memory for saves and an eighth of that for loads (more
-    if one block is larger than a sixteenth), all allocated here. Host tensors are copied directly. `backend` supplies
-    streams and events, and defaults to torch's module for the device.
+    An accelerator's blocks pass through `staging_bytes` of its memory for saves and an eighth of that for loads, all
+    allocated here. Large blocks shift the shares, and need more only if three do not fit. Host tensors are copied
+    directly. `backend` supplies streams and events, and defaults to torch's module for the device.
     """
 
     def __init__(self, groups: Sequence[PagedKV], staging_bytes: int = STAGING_BYTES, backend: Any = None) -> None:
@@ -52,7 +51,7 @@ class Copier:
         else:
             largest = max(pages.block_bytes for pages in groups)
             chunk_bytes = _aligned(max(staging_bytes // _CHUNKS_PER_STAGING, largest))
-            ring_bytes = _aligned(max(staging_bytes, chunk_bytes))
+            ring_bytes = _aligned(max(_with_lanes(staging_bytes) - _LANES * chunk_bytes, chunk_bytes))
             self._path = _Staged(backend or torch.get_device_module(device), device, ring_bytes, chunk_bytes)
 
     def save(self, pages: PagedKV, block_ids: BlockIds, host: Blocks) -> Callable[[], None]:
@@ -219,6 +218,10 @@ class _Staged:
         event = self._backend.Event(blocking=True) if self._device.type == "cuda" else self._backend.Event()
         event.record(stream)
         return event
+
+
+def _with_lanes(staging_bytes: int) -> int:
+    return staging_bytes + _LANES * staging_bytes // _CHUNKS_PER_STAGING
 
 
 def _slice(flat: torch.Tensor, start: int, nbytes: int) -> torch.Tensor:

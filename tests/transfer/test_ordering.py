@@ -124,9 +124,10 @@ def test_a_read_only_array_is_loaded_from_where_it_is(monkeypatch):
     assert cache[0, :, 0].tolist() == [5] * 4 + [0] * 12
 
 
-def test_staging_that_was_set_aside_is_all_that_a_copier_takes(monkeypatch):
-    cache = torch.ones(2, BLOCKS, 16, dtype=torch.uint8)
-    pages, host = PagedKV(list(cache), BLOCKS), np.zeros((1, 32), np.uint8)
+@pytest.mark.parametrize("block_bytes", [32, 17 << 20, 96 << 20])
+def test_staging_that_was_set_aside_is_all_that_a_copier_takes(monkeypatch, block_bytes):
+    cache = torch.ones(2, 1, block_bytes // 2, dtype=torch.uint8)
+    pages, host = PagedKV(list(cache), 1), np.zeros((1, block_bytes), np.uint8)
     set_staging_aside(cache.device)
     with monkeypatch.context() as full:
         full.delattr(torch, "empty")
