@@ -30,6 +30,7 @@ class Arena:
         self._free = [(0, self.size)]  # (start, stop), in order
         # Finalizers run wherever the last reference dies, perhaps under our own lock, so they only append here.
         self._returned: collections.deque[tuple[int, int]] = collections.deque()
+        self._untouched = 0  # nothing from here on has been handed out yet
         self._lock = threading.Lock()
 
     def whole(self) -> Bytes:
@@ -45,9 +46,25 @@ class Arena:
                 return None
             start, stop = self._free[place]
             self._free[place : place + 1] = [(start + length, stop)] if start + length < stop else []
+            self._untouched = max(self._untouched, start + length)
         array = np.frombuffer(self._memory, np.uint8, size, start)
         weakref.finalize(array, self._returned.append, (start, start + length)).atexit = False
         return array
+
+    def touch_ahead(self, size: int) -> None:
+        """Faults in the first `size` bytes of the last gap, which takes longer than copying into them will."""
+        with self._lock:
+            self._merge_returned()
+            start, stop = self._free[-1] if self._free else (0, 0)
+            first, last = max(start, self._untouched), start + round_up(size)
+            if first >= last or stop - last < size:  # meanwhile, others must still find room
+                return
+            self._free[-1:] = [gap for gap in ((start, first), (last, stop)) if gap[0] < gap[1]]
+            self._untouched = last
+        try:
+            self.whole()[first:last].fill(0)
+        finally:
+            self._returned.append((first, last))
 
     def _merge_returned(self) -> None:
         while self._returned:

@@ -120,10 +120,8 @@ class Preload:
             self._disk.counters.add("bytes.preloaded", loaded.nbytes)
 
     def _touch_staging(self, stored_bytes: int) -> None:
-        """The first loads get these pages, and faulting them in would take longer than reading into them."""
-        size = min(stored_bytes, READERS * PACK_BYTES, self._disk.settings.staging_size // 4)
-        if size and (array := self._ram.arena.take(size)) is not None:
-            array.fill(0)
+        """The first loads get these pages."""
+        self._ram.arena.touch_ahead(min(stored_bytes, READERS * PACK_BYTES, self._disk.settings.staging_size // 4))
 
     def _allocate(self, size: int) -> Bytes:
         if (array := self._ram.arena.take(size)) is None:

@@ -19,6 +19,7 @@ from kvoffload.store.ram import RamTier
 
 STALL_SECONDS = 30.0  # a caller that chose to wait gives up when nothing has finished for this long
 _WRITERS = 6
+_SAVES_AHEAD = 4
 _MAX_QUEUED_TASKS = 4096
 _SECONDS_BETWEEN_SWEEPS = 1.0
 
@@ -178,6 +179,9 @@ class Saves:
                 missing = disk.add(chain, pack, before_commit)
             if missing == first:
                 self._ram.put(pack.header.id, 0, blocks[first - start :])
+                # While the RAM tier grows, each save takes new pages, and an engine's own thread is the first to write.
+                if self._ram.used + blocks.size < self._ram.capacity and self._may_write():
+                    self._pool.submit(functools.partial(self._ram.arena.touch_ahead, _SAVES_AHEAD * blocks.size))
                 return
             if missing < start:
                 raise SaveDroppedError("no_parent")

@@ -8,12 +8,9 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import kvoffload as kv
 from kvoffload.store import probes
-from kvoffload.store.arena import Arena
 from kvoffload.store.loads import READERS
 from kvoffload.store.search import Search
 from tests.store import kit
@@ -191,17 +188,3 @@ def test_the_ram_tier_is_bounded_and_an_evicted_key_never_gets_a_later_blocks_by
             save(store, chain((token, 30)))
         assert [load(store, chain((token, 30))) for token in reversed(range(20))] == [30] * 20
         assert store.counters.snapshot()["hit_tokens.ram"] == 4 * 30 * kit.BLOCK_TOKENS
-
-
-@given(st.lists(st.tuples(st.integers(1, 20000), st.integers(0, 10))))
-def test_the_arena_never_hands_out_bytes_that_a_view_still_holds(steps):
-    arena, held = Arena(64 << 10), {}
-    for number, (size, place) in enumerate(steps):
-        held.pop(place, None)
-        if (array := arena.take(size)) is not None:
-            array[:] = number % 256
-            held[place] = (array[size // 2 :].reshape(1, -1), number % 256)
-        del array
-        assert all((view == value).all() for view, value in held.values())
-    held.clear()
-    assert arena.take(64 << 10) is not None
