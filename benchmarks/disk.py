@@ -113,7 +113,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", action="store_true", help="needs the environment that scripts/benchmark makes")
     parser.add_argument("--mib", type=int, default=512)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--block-kib", type=int, nargs="+", default=[64, 256, 2048])
     arguments, report = parser.parse_args(), Report()
     with (

@@ -59,7 +59,7 @@ def with_turns(report: Report, model: str, store: Path, count: int, turns: list[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOLLM)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=60, help="with no reuse, where the cost is less than the noise")
     parser.add_argument("--conversations", type=int, default=8)
     parser.add_argument("--turns", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=192, help="of a first turn; later ones add a quarter of that")

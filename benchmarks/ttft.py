@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument("--model", default=SMOLLM)
     parser.add_argument("--tokens", type=int, default=2000)
     parser.add_argument("--block-size", type=int, default=32, help="32 is the CPU's nearest to a GPU's 16")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     arguments, report = parser.parse_args(), Report()
     bench = Bench(arguments.tokens, arguments.block_size)
     sizes = {
