@@ -31,6 +31,7 @@ class Arena:
         # Finalizers run wherever the last reference dies, perhaps under our own lock, so they only append here.
         self._returned: collections.deque[tuple[int, int]] = collections.deque()
         self._untouched = 0  # nothing from here on has been handed out yet
+        self._is_touching = False  # the last gap then begins beyond those pages
         self._lock = threading.Lock()
 
     def whole(self) -> Bytes:
@@ -57,14 +58,15 @@ class Arena:
             self._merge_returned()
             start, stop = self._free[-1] if self._free else (0, 0)
             first, last = max(start, self._untouched), start + round_up(size)
-            if first >= last or stop - last < size:  # meanwhile, others must still find room
+            if self._is_touching or first >= last or stop - last < size:  # others must still find room meanwhile
                 return
             self._free[-1:] = [gap for gap in ((start, first), (last, stop)) if gap[0] < gap[1]]
-            self._untouched = last
+            self._untouched, self._is_touching = last, True
         try:
             self.whole()[first:last].fill(0)
         finally:
             self._returned.append((first, last))
+            self._is_touching = False
 
     def _merge_returned(self) -> None:
         while self._returned:

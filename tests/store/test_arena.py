@@ -22,6 +22,15 @@ def test_touching_ahead_writes_only_pages_that_nobody_has_had_and_gives_them_bac
     assert arena.take(16 * PAGE) is not None
 
 
+def test_touches_that_overlap_in_time_do_not_add_up(monkeypatch):
+    arena = Arena(16 * PAGE)
+    pages = arena.whole()
+    pages.fill(9)
+    monkeypatch.setattr(arena, "whole", lambda: arena.touch_ahead(2 * PAGE) or pages)
+    arena.touch_ahead(2 * PAGE)
+    assert pages[::PAGE].tolist() == [0, 0] + [9] * 14
+
+
 def test_saves_keep_their_bytes_while_pages_are_touched_ahead(tmp_path):
     rng = random.Random(0)
     chains = [kit.chain((token, rng.randint(1, 30))) for token in range(60)]
