@@ -18,7 +18,7 @@ from msgspec import Meta
 from kvoffload.errors import DamageError
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.keys.namespace import MAX_PARTS
-from kvoffload.keys.part import DTYPE_BYTES
+from kvoffload.keys.part import DTYPE_BYTES, Part
 from kvoffload.store.layout import FORMAT_VERSION
 from kvoffload.units import GIB, KIB, MIB
 
@@ -101,6 +101,12 @@ class Header(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 def label(text: str) -> str:
     """A name as a header holds it."""
     return text[:MAX_LABEL_LENGTH].encode(errors="replace").decode()
+
+
+def longest_pack(part: Part, pack_bytes: int = PACK_BYTES) -> int:
+    """The most blocks of this part that one pack holds."""
+    most = PACK_BLOCKS if part.window is None else CHECKPOINT_PACK_BLOCKS
+    return max(1, min(most, pack_bytes // part.block_bytes))
 
 
 def round_up(size: int) -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kvoffload.keys import Chain
 from kvoffload.store.entry import Entry, entry_key
-from kvoffload.store.header import CHECKPOINT_PACK_BLOCKS, PACK_BLOCKS, PACK_BYTES
+from kvoffload.store.header import CHECKPOINT_PACK_BLOCKS, longest_pack
 from kvoffload.store.tables import Tables
 
 
@@ -98,7 +98,7 @@ class Search:
     def _shortly_before(self, part: int, block: int) -> Iterator[Run] | None:
         """The packs that begin within a pack's length before it, the nearest first. None if a walk takes less."""
         spec = self._parts[part]
-        longest = max(1, min(PACK_BLOCKS, PACK_BYTES // spec.block_bytes))
+        longest = longest_pack(spec)
         if spec.window is not None or block <= longest**2:
             return None
         return filter(None, (self._pack(part, depth) for depth in reversed(range(block - longest, block))))

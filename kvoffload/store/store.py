@@ -17,7 +17,7 @@ from kvoffload.store import opening
 from kvoffload.store.arrays import Blocks
 from kvoffload.store.catalog import Catalog
 from kvoffload.store.counters import Counters
-from kvoffload.store.header import CHECKPOINT_PACK_BLOCKS, MAX_BLOCK_BYTES, PACK_BLOCKS, PACK_BYTES, PAGE_BYTES
+from kvoffload.store.header import MAX_BLOCK_BYTES, PACK_BYTES, PAGE_BYTES, longest_pack
 from kvoffload.store.loads import Load, Sink
 from kvoffload.store.runtime import Runtime
 from kvoffload.store.saves import STALL_SECONDS, Buffer
@@ -139,15 +139,12 @@ class Store:
     def run_blocks(self, namespace: Namespace, part: int) -> int:
         """The most blocks that one buffer takes."""
         spec, settings = namespace.parts[part], self.settings
-        pack_bytes = min(PACK_BYTES, settings.disk_size // 16, settings.staging_size // 4)
-        most = PACK_BLOCKS if spec.window is None else CHECKPOINT_PACK_BLOCKS
-        return max(1, min(most, pack_bytes // spec.block_bytes))
+        return longest_pack(spec, min(PACK_BYTES, settings.disk_size // 16, settings.staging_size // 4))
 
     def reserve(self, namespace: Namespace, part: int, blocks: int) -> Buffer | None:
         """Staging for `submit_save`, or None when the save is dropped and counted."""
         spec, saves = namespace.parts[part], self._runtime.saves
-        most = PACK_BLOCKS if spec.window is None else CHECKPOINT_PACK_BLOCKS
-        if not 0 < blocks <= max(1, min(most, PACK_BYTES // spec.block_bytes)):
+        if not 0 < blocks <= longest_pack(spec):
             raise InputError(f"a buffer takes from 1 to {self.run_blocks(namespace, part)} blocks, not {blocks}")
         buffer = saves.reserve(blocks, spec.block_bytes, saves.max_queued_bytes) if self.mode == "on" else None
         if buffer is None:

@@ -5,7 +5,6 @@ import random
 import msgspec
 import pytest
 
-from kvoffload.store import search
 from kvoffload.store.catalog import Change
 from kvoffload.store.tables import Tables
 from tests.store import kit
@@ -16,8 +15,7 @@ PACK = 2
 @pytest.fixture
 def store(tmp_path, monkeypatch):
     """Packs of two blocks stand for packs of large ones, and the tests' saves count as close in time."""
-    monkeypatch.setattr(search, "PACK_BLOCKS", PACK)
-    monkeypatch.setattr("kvoffload.store.store.PACK_BLOCKS", PACK)
+    monkeypatch.setattr("kvoffload.store.header.PACK_BLOCKS", PACK)
     monkeypatch.setattr("kvoffload.store.eviction.NS_PER_SECOND", 10**12)
     with kit.open_store(tmp_path / "store") as store:
         yield store
