@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 import kvoffload as kv
-from benchmarks.measure import Report, busy_python_thread, ratios, seconds
+from benchmarks.measure import Report, ratios, seconds, seconds_beside_a_busy_thread
 from kvoffload.store.arena import Arena
 
 OURS, VLLM, VLLM_SPREAD, LMCACHE = "kvoffload", "vLLM", "vLLM as 16 requests", "LMCache"
@@ -84,8 +84,7 @@ def measure(root: Path, tiers: dict, blocks: torch.Tensor, out: torch.Tensor, ro
                             seconds(functools.partial(read_raw, packs, out, threads))
                         )
                     times["again", "load"].append(seconds(load))
-                    with busy_python_thread():
-                        times["busy", "load"].append(seconds(load))
+                    times["busy", "load"].append(seconds_beside_a_busy_thread(load))
             shutil.rmtree(root / "peer")
     return {key: values[1:] for key, values in times.items()}
 

@@ -19,7 +19,7 @@ import torch
 
 import kvoffload as kv
 from benchmarks.disk import read_raw
-from benchmarks.measure import Report, busy_python_thread, interleaved, ratios, seconds
+from benchmarks.measure import Report, interleaved, ratios, seconds, seconds_beside_a_busy_thread
 from kvoffload.store.arena import Arena
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.paged import PagedKV
@@ -103,14 +103,8 @@ def copies(report: Report, bench: Bench, repeats: int) -> None:
 
 
 def beside_a_busy_thread(report: Report, bench: Bench, tier: str, repeats: int) -> None:
-    def alone() -> float:
-        return seconds(lambda: bench.load(tier, BUSY_BLOCKS))
-
-    def busy() -> float:
-        with busy_python_thread():
-            return alone()
-
-    times = interleaved({"alone": alone, "busy": busy}, repeats)
+    load = functools.partial(bench.load, tier, BUSY_BLOCKS)
+    times = interleaved({"alone": lambda: seconds(load), "busy": lambda: seconds_beside_a_busy_thread(load)}, repeats)
     name = f"Time of a 512 MiB load from {'the RAM tier' if tier == 'ram' else tier} beside a busy Python thread"
     report.ratio(name, ratios(times["busy"], times["alone"]), at_most=BUSY_TARGET)
 

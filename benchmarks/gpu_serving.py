@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.measure import Report, interleaved, ratios
-from benchmarks.traffic import Served, compare_conversations, conversations, serve
+from benchmarks.traffic import NO_REUSE_TARGET, Served, compare_conversations, conversations, serve
 from tests.rig import ON_GPU, Engine, run_forked
 from tests.vllm_connector.support import counters, settle, worker_connector
 
@@ -42,7 +42,6 @@ ENGINE = {
     "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
 }
 SETTINGS = {"weights_id": "random", "ram_size": "16GiB", "disk_size": "32GiB"}
-NO_REUSE_TARGET = 0.97
 
 _seeds = itertools.count()
 

@@ -1,6 +1,5 @@
 """Timing side by side: contenders take turns within one run, and results are medians with their spread."""
 
-import contextlib
 import json
 import os
 import statistics
@@ -8,7 +7,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 
@@ -61,9 +60,8 @@ def drop_from_page_cache(folder: Path) -> None:
             os.close(descriptor)
 
 
-@contextlib.contextmanager
-def busy_python_thread() -> Iterator[None]:
-    """Stands for an engine's loop, which holds the GIL whenever it can."""
+def seconds_beside_a_busy_thread(work: Callable[[], object]) -> float:
+    """The thread stands for an engine's loop, which holds the GIL whenever it can."""
     running = True
 
     def spin() -> None:
@@ -73,7 +71,7 @@ def busy_python_thread() -> Iterator[None]:
     thread = threading.Thread(target=spin)
     thread.start()
     try:
-        yield
+        return seconds(work)
     finally:
         running = False
         thread.join()

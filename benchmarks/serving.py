@@ -11,11 +11,10 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.measure import Report, interleaved, ratios
-from benchmarks.traffic import Served, compare_conversations, conversations, serve
+from benchmarks.traffic import NO_REUSE_TARGET, Served, compare_conversations, conversations, serve
 from tests.rig import BLOCK, SMOLLM, Engine, tiny_model
 from tests.vllm_connector.support import counters
 
-NO_REUSE_TARGET = 0.97
 CLIENTS = 2
 ANSWER_TOKENS = 8
 KV_BYTES = 256 << 20

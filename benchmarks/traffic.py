@@ -12,6 +12,8 @@ from benchmarks.measure import Report, ratios
 from tests.rig.engine import to_vllm
 from tests.vllm_connector.support import settle
 
+NO_REUSE_TARGET = 0.97
+
 Conversation = list[list[int]]  # what the user says in each turn
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import kvoffload as kv
-from benchmarks.measure import Report, busy_python_thread, interleaved, ratios, seconds
+from benchmarks.measure import Report, interleaved, ratios, seconds, seconds_beside_a_busy_thread
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.paged import PagedKV
 
@@ -52,15 +52,11 @@ def measure(report: Report, block_bytes: int, nbytes: int, repeats: int) -> None
         if not np.array_equal(plain_target, source):
             sys.exit("the pages do not hold the bytes that were saved")
 
-        def load_beside_a_busy_thread() -> float:
-            with busy_python_thread():
-                return seconds(load)
-
         contenders = {
             "memcpy": lambda: seconds(lambda: np.copyto(plain_target, source)),
             "gather": lambda: seconds(gather),
             "load": lambda: seconds(load),
-            "busy": load_beside_a_busy_thread,
+            "busy": lambda: seconds_beside_a_busy_thread(load),
         }
         times = interleaved(contenders, repeats)
 
