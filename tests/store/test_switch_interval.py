@@ -1,19 +1,17 @@
-import os
 import sys
 import threading
 
 import pytest
 
 from kvoffload.store import gil
-from tests.store.kit import chain, kv_for
+from tests.store.kit import chain, fork, join, save
 
 
 @pytest.fixture
 def held_load(store):
     """Starts a load that goes on until the call that it returns."""
     usual, prompt, ends = sys.getswitchinterval(), chain((1, 2)), []
-    store.save(prompt, kv_for(prompt))
-    store.flush()
+    assert save(store, prompt)
 
     def start():
         gate = threading.Event()
@@ -48,9 +46,11 @@ def test_one_that_the_program_sets_meanwhile_stays(held_load):
 def test_a_child_forked_during_a_load_has_the_usual_one(held_load):
     before = sys.getswitchinterval()
     held_load()
-    if not (child := os.fork()):
-        os._exit(sys.getswitchinterval() != before)
-    assert os.waitpid(child, 0)[1] == 0
+
+    def check():
+        assert sys.getswitchinterval() == before
+
+    assert join(fork(check)) == 0
 
 
 def test_an_interrupt_while_a_load_starts_leaves_it_as_it_was(store, monkeypatch):

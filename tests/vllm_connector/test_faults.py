@@ -210,7 +210,7 @@ def test_a_copy_that_raises_fails_no_request(warm_store, right_tokens):
     def break_copies(llm):
         from kvoffload.transfer.paged import PagedKV
 
-        def fail(*args):
+        def fail(*args, **kwargs):
             raise RuntimeError("the device said no")
 
         PagedKV.gather = PagedKV.prepare_scatter = PagedKV.move_on_host = fail
