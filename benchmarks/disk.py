@@ -19,7 +19,7 @@ import torch
 
 import kvoffload as kv
 from benchmarks.measure import Report, ratios, seconds, seconds_beside_a_busy_thread
-from kvoffload.store.arena import Arena
+from kvoffload.store.ram.arena import Arena
 
 OURS, VLLM, VLLM_SPREAD, LMCACHE = "kvoffload", "vLLM", "vLLM as 16 requests", "LMCache"
 SAVE_TARGETS = {64: 2.0, 2048: 1.0}

@@ -20,7 +20,7 @@ import torch
 import kvoffload as kv
 from benchmarks.disk import read_raw
 from benchmarks.measure import Report, interleaved, ratios, seconds, seconds_beside_a_busy_thread
-from kvoffload.store.arena import Arena
+from kvoffload.store.ram.arena import Arena
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.paged import PagedKV
 from kvoffload.transfer.pinning import pin

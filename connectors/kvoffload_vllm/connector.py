@@ -25,12 +25,12 @@ from kvoffload.store.store import Store
 from kvoffload_vllm.groups import UnsupportedError
 from kvoffload_vllm.identity.worker import WorkerIdentity
 from kvoffload_vllm.messages import Handshake, Rank, Report, Step
-from kvoffload_vllm.preload import start_preload
-from kvoffload_vllm.scheduler import SchedulerSide
+from kvoffload_vllm.scheduler.side import SchedulerSide
 from kvoffload_vllm.startup import log_through_vllm, open_store, place_of
 from kvoffload_vllm.telemetry.prometheus import PromMetrics
 from kvoffload_vllm.telemetry.stats import Stats, StatsTap
-from kvoffload_vllm.worker import WorkerSide
+from kvoffload_vllm.worker.preload import start_preload
+from kvoffload_vllm.worker.side import WorkerSide
 
 logger = logging.getLogger("kvoffload.vllm")
 

@@ -16,7 +16,7 @@ import typer
 
 from kvoffload import settings
 from kvoffload.errors import InputError
-from kvoffload.store.catalog import Catalog
+from kvoffload.store.disk.catalog import Catalog
 from kvoffload.store.opening import open_existing
 
 EXIT_FAILED = 1

@@ -13,7 +13,7 @@ from kvoffload.cli import common
 from kvoffload.cli.selectors import places
 from kvoffload.errors import InputError, KVOffloadError
 from kvoffload.maintenance.purge import Match, Purge, apply_purge, plan_purge
-from kvoffload.store.catalog import Catalog
+from kvoffload.store.disk.catalog import Catalog
 from kvoffload.store.records import Tombstone
 from kvoffload.units import format_size
 

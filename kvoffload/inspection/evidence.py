@@ -11,12 +11,12 @@ import msgspec
 from kvoffload.inspection.listing import moment
 from kvoffload.inspection.tree import Span, kept_tokens
 from kvoffload.keys import Chain
-from kvoffload.store.catalog import Catalog
+from kvoffload.store.disk.catalog import Catalog
+from kvoffload.store.disk.search import Search
+from kvoffload.store.disk.tables import LiveTables
 from kvoffload.store.entry import Entry, entry_key
-from kvoffload.store.header import Header
-from kvoffload.store.search import Search
-from kvoffload.store.serving import Servable
-from kvoffload.store.tables import LiveTables
+from kvoffload.store.format.header import Header
+from kvoffload.store.policy.visibility import Servable
 from kvoffload.warmup.prompt import common_length
 
 _MOST_SIBLINGS = 256  # whose kept tokens are read; the most recently used come first

@@ -11,8 +11,8 @@ from kvoffload.inspection.differences import differences
 from kvoffload.inspection.evidence import Evidence, Reason, absence
 from kvoffload.inspection.stats import lasting_settings, stored_adapters
 from kvoffload.keys import KEY_SCHEMA, Chain, Lora, Namespace
-from kvoffload.store.catalog import Catalog
-from kvoffload.store.tables import LiveTables
+from kvoffload.store.disk.catalog import Catalog
+from kvoffload.store.disk.tables import LiveTables
 from kvoffload.warmup.chains import Chains, chain_of
 from kvoffload.warmup.prompt import Encoded, Prompt
 

@@ -10,11 +10,11 @@ import msgspec
 from kvoffload.inspection import tree
 from kvoffload.inspection.stats import NamespaceAmount, namespace_amounts
 from kvoffload.keys.hashing import HASH_BYTES
-from kvoffload.store.catalog import Catalog
+from kvoffload.store.disk.catalog import Catalog
+from kvoffload.store.disk.tables import LiveTables, Usage
 from kvoffload.store.entry import Entry
-from kvoffload.store.header import Header
+from kvoffload.store.format.header import Header
 from kvoffload.store.records import Pin
-from kvoffload.store.tables import LiveTables, Usage
 from kvoffload.units import NS_PER_SECOND
 
 

@@ -4,9 +4,9 @@ import time
 
 from kvoffload.inspection.stats import lasting_settings
 from kvoffload.keys import Chain
-from kvoffload.store.catalog import Catalog
 from kvoffload.store.counters import Counters
-from kvoffload.store.disk import DiskTier
+from kvoffload.store.disk.catalog import Catalog
+from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.shared import records
 from kvoffload.store.shared.finding import Finding
 from kvoffload.store.shared.link import Link

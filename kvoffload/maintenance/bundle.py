@@ -18,9 +18,9 @@ from kvoffload.errors import DamageError, InputError
 from kvoffload.keys import Chain, Lora, Namespace
 from kvoffload.keys.hashing import TOKEN_BYTES
 from kvoffload.maintenance.carry.ends import Reading, Segment
-from kvoffload.store.arena import Bytes, aligned_bytes
-from kvoffload.store.header import PAGE_BYTES, PREAMBLE, Header, decode_head, head_length
-from kvoffload.store.pack import build_pack, sound_blocks
+from kvoffload.store.format.buffers import Bytes, aligned_bytes
+from kvoffload.store.format.header import PAGE_BYTES, PREAMBLE, Header, decode_head, head_length
+from kvoffload.store.format.pack import build_pack, sound_blocks
 from kvoffload.units import MIB
 
 _FORMAT = 1

@@ -17,10 +17,10 @@ from kvoffload.maintenance.carry.ends import Progress, Route
 from kvoffload.maintenance.carry.ledger import Ledger, Side
 from kvoffload.maintenance.carry.local import LocalTier
 from kvoffload.maintenance.carry.report import Report
-from kvoffload.store.catalog import Catalog
-from kvoffload.store.layout import Layout
+from kvoffload.store.disk.catalog import Catalog
+from kvoffload.store.disk.layout import Layout
+from kvoffload.store.disk.tables import Tables
 from kvoffload.store.opening import open_or_create
-from kvoffload.store.tables import Tables
 
 ORIGIN = "bundle"
 

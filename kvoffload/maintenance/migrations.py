@@ -10,8 +10,8 @@ from kvoffload.errors import KVOffloadError
 from kvoffload.keys import KEY_SCHEMA
 from kvoffload.maintenance.carry.ends import Progress
 from kvoffload.maintenance.carry.report import Report
-from kvoffload.store.catalog import Catalog
-from kvoffload.store.tables import Tables
+from kvoffload.store.disk.catalog import Catalog
+from kvoffload.store.disk.tables import Tables
 from kvoffload.units import format_size
 
 _GROUP = "kvoffload.migrations"

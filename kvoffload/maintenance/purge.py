@@ -12,13 +12,13 @@ from pathlib import Path
 from kvoffload.errors import DamageError, InputError
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.maintenance.counting import count_blocks
-from kvoffload.store import space
-from kvoffload.store.catalog import Catalog, Change
+from kvoffload.store.disk import space
+from kvoffload.store.disk.catalog import Catalog, Change
+from kvoffload.store.disk.files import is_damage
+from kvoffload.store.disk.layout import allocated_bytes
 from kvoffload.store.entry import Entry
-from kvoffload.store.eviction import Cut
-from kvoffload.store.files import is_damage
-from kvoffload.store.header import Header
-from kvoffload.store.layout import allocated_bytes
+from kvoffload.store.format.header import Header
+from kvoffload.store.policy.eviction import Cut
 from kvoffload.store.records import Pin, PurgeField, Purges, Tombstone
 from kvoffload.store.shared.lineage import built_upon
 

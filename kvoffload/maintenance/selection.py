@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from kvoffload.errors import InputError, suggestion
 from kvoffload.keys import Namespace
-from kvoffload.store.catalog import Catalog
-from kvoffload.store.tables import Tables
+from kvoffload.store.disk.catalog import Catalog
+from kvoffload.store.disk.tables import Tables
 
 
 def namespace_ids(catalog: Catalog) -> set[str]:

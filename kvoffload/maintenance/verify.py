@@ -16,15 +16,15 @@ import lmdb
 from kvoffload.errors import DamageError
 from kvoffload.maintenance.leftovers import Leftover, find_leftovers, remove_leftovers
 from kvoffload.settings import Settings
-from kvoffload.store.catalog import Catalog, Change
 from kvoffload.store.counters import Counters
-from kvoffload.store.disk import DiskTier
+from kvoffload.store.disk.catalog import Catalog, Change
+from kvoffload.store.disk.files import is_damage
+from kvoffload.store.disk.index import Index
+from kvoffload.store.disk.layout import Layout
+from kvoffload.store.disk.search import Run
+from kvoffload.store.disk.tables import LiveTables, Tables
+from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.entry import Entry
-from kvoffload.store.files import is_damage
-from kvoffload.store.index import Index
-from kvoffload.store.layout import Layout
-from kvoffload.store.search import Run
-from kvoffload.store.tables import LiveTables, Tables
 
 _READERS = 4
 

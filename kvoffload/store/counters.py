@@ -9,8 +9,8 @@ from collections import Counter
 import msgspec
 
 from kvoffload.errors import DamageError
-from kvoffload.store.catalog import Catalog
-from kvoffload.store.layout import Layout, read_small_file
+from kvoffload.store.disk.catalog import Catalog
+from kvoffload.store.disk.layout import Layout, read_small_file
 from kvoffload.units import MIB
 
 _SECONDS_BETWEEN_WARNINGS = 60

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from kvoffload.store.header import Header, round_up
+from kvoffload.store.format.header import Header, round_up
 
 
 class Stretch(NamedTuple):

@@ -9,8 +9,8 @@ from pathlib import Path
 from kvoffload import settings as settings_module
 from kvoffload.errors import InputError, StoreError
 from kvoffload.settings import ENV_PREFIX, SETTINGS_FILE
-from kvoffload.store.catalog import Catalog
-from kvoffload.store.layout import Layout
+from kvoffload.store.disk.catalog import Catalog
+from kvoffload.store.disk.layout import Layout
 
 _log = logging.getLogger("kvoffload")
 

@@ -15,9 +15,9 @@ from blake3 import blake3
 from kvoffload.errors import DamageError, InputError
 from kvoffload.keys import Chain, Namespace
 from kvoffload.keys.hashing import HASH_BYTES
+from kvoffload.store.disk.layout import Layout, read_small_file
 from kvoffload.store.entry import Entry
-from kvoffload.store.header import Header
-from kvoffload.store.layout import Layout, read_small_file
+from kvoffload.store.format.header import Header
 from kvoffload.units import MIB, NS_PER_SECOND
 
 MAX_RECORD_BYTES = 16 * MIB

@@ -14,13 +14,14 @@ from kvoffload.errors import InputError, StoreError
 from kvoffload.keys import Chain, Namespace, Part
 from kvoffload.settings import Settings, combine, layers
 from kvoffload.store import opening
-from kvoffload.store.arrays import Blocks
-from kvoffload.store.catalog import Catalog
 from kvoffload.store.counters import Counters
-from kvoffload.store.header import MAX_BLOCK_BYTES, PACK_BYTES, PAGE_BYTES, longest_pack
+from kvoffload.store.disk.catalog import Catalog
+from kvoffload.store.format.header import MAX_BLOCK_BYTES, PACK_BYTES, PAGE_BYTES, longest_pack
 from kvoffload.store.loads import Load, Sink
-from kvoffload.store.runtime import Runtime
-from kvoffload.store.saves import STALL_SECONDS, Buffer
+from kvoffload.store.pipeline.arrays import Blocks
+from kvoffload.store.pipeline.runtime import Runtime
+from kvoffload.store.pipeline.saves import STALL_SECONDS
+from kvoffload.store.saves import Buffer
 from kvoffload.units import format_size
 
 _WAITING_QUEUE_BYTES = 8 * PACK_BYTES  # keeps the writers busy; a longer queue would only touch more memory

@@ -12,9 +12,9 @@ from kvoffload.maintenance.selection import select_namespaces
 from kvoffload.maintenance.shared import inventory
 from kvoffload.maintenance.shared.heat import Heat, Stage
 from kvoffload.settings import Settings
-from kvoffload.store.catalog import Catalog
 from kvoffload.store.counters import Counters
-from kvoffload.store.disk import DiskTier, SaveDroppedError
+from kvoffload.store.disk.catalog import Catalog
+from kvoffload.store.disk.tier import DiskTier, SaveDroppedError
 from kvoffload.store.opening import open_or_create, required_path
 from kvoffload.store.shared import names
 from kvoffload.store.shared.link import Link

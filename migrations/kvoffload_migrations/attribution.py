@@ -14,7 +14,7 @@ from kvoffload.errors import InputError
 from kvoffload.keys import KEY_SCHEMA, Chain
 from kvoffload.maintenance.carry.ends import Segment
 from kvoffload.maintenance.carry.ledger import Ledger, Side, Tip
-from kvoffload.store.header import PACK_BLOCKS, Header
+from kvoffload.store.format.header import PACK_BLOCKS, Header
 from kvoffload.warmup.chains import Chains
 from kvoffload.warmup.prompt import Problem, Prompt
 from kvoffload_migrations.old_hash import OldHash, candidates

@@ -16,7 +16,7 @@ from kvoffload.errors import InputError
 from kvoffload.keys import Namespace
 from kvoffload.keys.part import DTYPE_BYTES
 from kvoffload.maintenance.carry.ends import Lane
-from kvoffload.store.arena import Bytes, aligned_bytes
+from kvoffload.store.format.buffers import Bytes, aligned_bytes
 
 _AXES = "ELHTNSD"
 _PAGE_AXES = ("T", "H", "N", "SD")  # of vLLM's view of a layer

@@ -16,8 +16,8 @@ from kvoffload.maintenance.carry.proof import Prover
 from kvoffload.maintenance.carry.report import Report
 from kvoffload.maintenance.migrations import Finding
 from kvoffload.maintenance.selection import by_short_id
-from kvoffload.store.catalog import Catalog
-from kvoffload.store.tables import Tables
+from kvoffload.store.disk.catalog import Catalog
+from kvoffload.store.disk.tables import Tables
 from kvoffload.units import GIB, MIB
 from kvoffload_migrations.compatibility import route_between
 

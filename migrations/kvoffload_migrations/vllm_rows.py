@@ -14,9 +14,9 @@ import numpy as np
 from kvoffload.errors import InputError
 from kvoffload.keys import Namespace
 from kvoffload.maintenance.carry.ends import Reading, Route, Segment
-from kvoffload.store.arena import Bytes, aligned_bytes
-from kvoffload.store.files import is_damage
-from kvoffload.store.header import PACK_BLOCKS, PAGE_BYTES, round_up
+from kvoffload.store.disk.files import is_damage
+from kvoffload.store.format.buffers import Bytes, aligned_bytes
+from kvoffload.store.format.header import PACK_BLOCKS, PAGE_BYTES, round_up
 from kvoffload_migrations.pages import Share, lanes_between, shares_of
 from kvoffload_migrations.vllm_folder import Folder, Group
 

@@ -62,7 +62,7 @@ def test_filesystems(path, examine, monkeypatch):
     monkeypatch.delattr(os, "O_DIRECT")
     checks = examine()
     assert (checks["filesystem"]["status"], checks["direct_io"]["status"]) == ("warning", "warning")
-    monkeypatch.setattr("kvoffload.store.layout.filesystem_type", lambda root: "nfs4")
+    monkeypatch.setattr("kvoffload.store.disk.layout.filesystem_type", lambda root: "nfs4")
     assert "network filesystem" in examine(code=1)["store"]["finding"]
 
 

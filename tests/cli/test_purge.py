@@ -9,8 +9,8 @@ import pytest
 
 import kvoffload as kv
 from kvoffload.keys import tenant_digest
-from kvoffload.store.files import PackFiles
-from kvoffload.store.layout import Layout
+from kvoffload.store.disk.files import PackFiles
+from kvoffload.store.disk.layout import Layout
 from tests.cli.support import SQL, all_bytes, hit, ids
 from tests.store.kit import (
     NS,

@@ -13,7 +13,7 @@ import pytest
 import xxhash
 
 from kvoffload.maintenance.carry.report import REASONS, Report
-from kvoffload.store.header import decode_head
+from kvoffload.store.format.header import decode_head
 from tests.migration.kit import compute, engine_namespace, served
 from tests.migration.test_import import NS, PROMPTS, SAMPLE, prepare
 from tests.store.kit import BLOCK_TOKENS

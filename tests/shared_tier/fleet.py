@@ -3,8 +3,8 @@
 import contextlib
 import itertools
 
-from kvoffload.store.header import decode_head
-from kvoffload.store.shared.storage import open_storage
+from kvoffload.store.format.header import decode_head
+from kvoffload.store.shared.opening import open_storage
 from tests.store import kit
 
 # Cells of 8 blocks, as a real model has, would take 2 MiB blocks. These make cells of 32.

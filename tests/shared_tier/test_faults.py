@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from kvoffload.store.disk import DiskTier
-from kvoffload.store.pool import Pool
+from kvoffload.store.disk.tier import DiskTier
+from kvoffload.store.pipeline.threads import Pool
 from kvoffload.store.shared import lookups, uploads
 from kvoffload.store.shared.folder import Folder
 from kvoffload.store.shared.link import Link

@@ -12,7 +12,8 @@ import kvoffload as kv
 from kvoffload.settings import resolve
 from kvoffload.store.shared.bucket import RETRIES
 from kvoffload.store.shared.link import Link
-from kvoffload.store.shared.storage import SharedError, open_storage
+from kvoffload.store.shared.opening import open_storage
+from kvoffload.store.shared.storage import SharedError
 from tests.shared_tier.fleet import WIDE, Fleet, counts, probe
 from tests.shared_tier.proxy import s3_error
 from tests.shared_tier.seaweed import READER, WRITER, s3_environment

@@ -247,5 +247,5 @@ def test_auto_compresses_when_the_link_is_slower_than_the_codec():
 def test_a_store_without_a_shared_tier_does_not_even_import_it(tmp_path):
     code = "import sys, kvoffload; kvoffload.Store(sys.argv[1]).close(); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True).stdout.split()
-    assert "kvoffload.store.runtime" in modules
+    assert "kvoffload.store.pipeline.runtime" in modules
     assert not [name for name in modules if name.startswith(("obstore", "kvoffload.store.shared"))]

@@ -3,7 +3,7 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvoffload.store.arena import Arena
+from kvoffload.store.ram.arena import Arena
 from tests.store import kit
 
 PAGE = 4096

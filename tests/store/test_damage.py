@@ -14,9 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvoffload as kv
-from kvoffload.store import codec, index, records
-from kvoffload.store.header import PREAMBLE, decode_head
-from kvoffload.store.pack import build_pack, sound_blocks
+from kvoffload.store import records
+from kvoffload.store.disk import index
+from kvoffload.store.format import codec
+from kvoffload.store.format.header import PREAMBLE, decode_head
+from kvoffload.store.format.pack import build_pack, sound_blocks
 from tests.store import kit
 from tests.store.kit import BLOCK_BYTES, chain, check_store, flip, load, open_store, pack_path, save
 

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import kvoffload as kv
-from kvoffload.store import probes
-from kvoffload.store.loads import READERS
-from kvoffload.store.search import Search
+from kvoffload.store.disk.search import Search
+from kvoffload.store.pipeline import probes
+from kvoffload.store.pipeline.loads import READERS
 from tests.store import kit
 from tests.store.kit import BLOCK_BYTES, NS, chain, kv_for, load, open_store, save, wait_for
 

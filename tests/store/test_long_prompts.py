@@ -5,8 +5,8 @@ import random
 import msgspec
 import pytest
 
-from kvoffload.store.catalog import Change
-from kvoffload.store.tables import Tables
+from kvoffload.store.disk.catalog import Change
+from kvoffload.store.disk.tables import Tables
 from tests.store import kit
 
 PACK = 2
@@ -15,8 +15,8 @@ PACK = 2
 @pytest.fixture
 def store(tmp_path, monkeypatch):
     """Packs of two blocks stand for packs of large ones, and the tests' saves count as close in time."""
-    monkeypatch.setattr("kvoffload.store.header.PACK_BLOCKS", PACK)
-    monkeypatch.setattr("kvoffload.store.eviction.NS_PER_SECOND", 10**12)
+    monkeypatch.setattr("kvoffload.store.format.header.PACK_BLOCKS", PACK)
+    monkeypatch.setattr("kvoffload.store.policy.eviction.NS_PER_SECOND", 10**12)
     with kit.open_store(tmp_path / "store") as store:
         yield store
 

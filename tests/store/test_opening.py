@@ -9,7 +9,7 @@ import torch
 
 import kvoffload as kv
 from kvoffload import settings
-from kvoffload.store import layout
+from kvoffload.store.disk import layout
 from kvoffload.units import parse_duration, parse_size
 from tests.store import kit
 from tests.store.kit import BLOCK_BYTES, chain, load, open_store, save, wait_for

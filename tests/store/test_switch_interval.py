@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from kvoffload.store import gil
+from kvoffload.store.pipeline import gil
 from tests.store.kit import chain, fork, join, save
 
 
@@ -58,7 +58,7 @@ def test_an_interrupt_while_a_load_starts_leaves_it_as_it_was(store, monkeypatch
         raise KeyboardInterrupt
 
     before = sys.getswitchinterval()
-    monkeypatch.setattr("kvoffload.store.loads.Loads._run", interrupt)
+    monkeypatch.setattr("kvoffload.store.pipeline.loads.Loads._run", interrupt)
     with pytest.raises(KeyboardInterrupt):
         store.submit_load(chain((1, 2)), 0, 0, 2, print)
     assert sys.getswitchinterval() == before

@@ -15,11 +15,13 @@ import numpy as np
 import xxhash
 
 import kvoffload as kv
-from kvoffload.store import header, records, tables
+from kvoffload.store import records
+from kvoffload.store.disk import tables
+from kvoffload.store.disk.journal import Item
+from kvoffload.store.disk.layout import Layout
 from kvoffload.store.entry import Entry, Stretch
-from kvoffload.store.journal import Item
-from kvoffload.store.layout import Layout
-from kvoffload.store.pack import build_pack, sound_blocks
+from kvoffload.store.format import header
+from kvoffload.store.format.pack import build_pack, sound_blocks
 
 CHAIN = kv.Namespace("m", "ab", 2, (64,), "bfloat16", {"a": [1]}).chain(range(6), lora=kv.Lora("a", "aa"))
 PACK = build_pack(CHAIN, 0, 0, np.ones((3, 128), np.uint8), compress=True, keep_tokens=False)

@@ -22,8 +22,8 @@ import kvoffload as kv
 from kvoffload.maintenance.gc import apply_gc, plan_gc
 from kvoffload.maintenance.verify import repair, verify
 from kvoffload.settings import Settings
-from kvoffload.store.files import PackFiles
-from kvoffload.store.layout import Layout
+from kvoffload.store.disk.files import PackFiles
+from kvoffload.store.disk.layout import Layout
 from kvoffload.store.store import Store  # noqa: F401  (imported once, before the forks)
 from tests.store import kit
 

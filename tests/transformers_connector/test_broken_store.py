@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from kvoffload import InputError, Store
-from kvoffload.store.files import PackFiles
+from kvoffload.store.disk.files import PackFiles
 from kvoffload_transformers import CachedModel
 from kvoffload_transformers.layout import Layout
 from tests.transformers_connector.tiny import hit, prompt

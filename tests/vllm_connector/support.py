@@ -74,8 +74,8 @@ def from_store(engine, prompt, max_tokens=8):
 
 def packs(store):
     """Each pack's header and path, in order of part and depth."""
-    from kvoffload.store.files import PackFiles
-    from kvoffload.store.layout import Layout
+    from kvoffload.store.disk.files import PackFiles
+    from kvoffload.store.disk.layout import Layout
 
     files = PackFiles(Layout(store))
     found = [(files.read_head(pack_id)[0], files.path(pack_id)) for pack_id in files.ids()]

@@ -4,8 +4,8 @@ import pytest
 
 from kvoffload import InputError
 from kvoffload.units import GIB, MIB
-from kvoffload_vllm import pace
 from kvoffload_vllm.groups import Group
+from kvoffload_vllm.scheduler import cost_model as pace
 from kvoffload_vllm.startup import check_memory, memory_limit
 
 

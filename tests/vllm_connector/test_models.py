@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvoffload.store.layout import Layout
+from kvoffload.store.disk.layout import Layout
 from kvoffload.store.records import Records
 from tests.rig import BLOCK, Engine, Prompt, Server, random_tokens, tiny_model, variations
 from tests.vllm_connector.support import (

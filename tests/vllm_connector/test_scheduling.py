@@ -7,7 +7,7 @@ import pytest
 
 from kvoffload.maintenance.purge import apply_purge
 from kvoffload.store.counters import lifetime_counts
-from kvoffload.store.layout import Layout
+from kvoffload.store.disk.layout import Layout
 from kvoffload.store.opening import open_existing, set_lasting
 from tests.rig import BLOCK, Engine, Prompt, Server, connector_config, random_tokens, tiny_model, variations, wait_until
 from tests.rig.engine import generate, scheduler_of, to_vllm
@@ -247,7 +247,7 @@ def test_saves_that_are_queued_survive_sleep(tmp_path, right_tokens):
         llm.wake_up()
 
     with Engine(tiny_model(), tmp_path) as engine:
-        engine.call(hold_up, "disk.DiskTier", "pack")
+        engine.call(hold_up, "disk.tier.DiskTier", "pack")
         engine.ask(PROMPT)
         engine.call(sleep_and_lose_the_kv)
         assert outcome(from_store(engine, PROMPT)) == (FULL_HIT, right_tokens)

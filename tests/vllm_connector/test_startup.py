@@ -6,7 +6,7 @@ import types
 
 import pytest
 
-from kvoffload.store.layout import Layout
+from kvoffload.store.disk.layout import Layout
 from kvoffload.store.records import Records
 from tests.rig import Engine, tiny_model
 from tests.vllm_connector.support import FULL_HIT, PROMPT, outcome, packs, warnings_in

@@ -9,7 +9,7 @@ import pytest
 
 import kvoffload as kv
 from kvoffload.store.counters import lifetime_counts
-from kvoffload.store.layout import Layout
+from kvoffload.store.disk.layout import Layout
 from kvoffload.warmup import warm
 from kvoffload.warmup.clock import Clock
 from kvoffload_vllm.warming.offline import _running, _store_and_flags

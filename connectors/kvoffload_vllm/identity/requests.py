@@ -2,22 +2,34 @@
 
 import time
 from array import array
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from kvoffload.keys.namespace import Chain, Namespace
 from kvoffload.keys.tags import Lora, Media
+from kvoffload_vllm.identity.adapter_ledger import AdapterLedger
 from kvoffload_vllm.identity.adapters import Claim, reads_fused_experts
-from kvoffload_vllm.identity.refusals import Refusal
-
-if TYPE_CHECKING:
-    from kvoffload_vllm.identity.scheduler import SchedulerIdentity
+from kvoffload_vllm.identity.embeds import EmbedsLedger
+from kvoffload_vllm.identity.media import MediaLedger
+from kvoffload_vllm.identity.refusals import Refusal, Refusals
 
 _AMBIGUOUS = Refusal("embeds_ambiguous", "the engine's own cache cannot tell a token from an embedding in this prompt")
 _STREAMING = Refusal("streaming_input", "a streamed prompt is cut and extended while it runs")
 
 
+class EngineIdentity(Protocol):
+    """What the scheduler knows of the engine, and of all its requests' adapters, media and embeddings."""
+
+    lookahead: int
+    current: Namespace | None
+    refusal: Refusal | None
+    refusals: Refusals
+    adapters: AdapterLedger
+    media: MediaLedger
+    embeds: EmbedsLedger
+
+
 class RequestIdentity:
-    def __init__(self, engine: "SchedulerIdentity", request: Any, deadline: float) -> None:
+    def __init__(self, engine: EngineIdentity, request: Any, deadline: float) -> None:
         self.claim: Claim | None = None
         self._engine = engine
         self._request = request

@@ -19,7 +19,7 @@ from typing import Any
 
 from kvoffload.errors import InputError
 from kvoffload.settings import resolve
-from kvoffload.store.layout import Layout
+from kvoffload.store.disk.layout import Layout
 from kvoffload.store.opening import required_path
 from kvoffload.warmup.clock import Clock
 from kvoffload.warmup.engines import Engine, EngineError

@@ -13,7 +13,7 @@ from kvoffload.maintenance.carry.ends import Destination, Progress, Route, Sourc
 from kvoffload.maintenance.carry.ledger import CARRIED, PRESENT, Ledger, Piece
 from kvoffload.maintenance.carry.planning import Planner, origin_after
 from kvoffload.maintenance.carry.report import Report
-from kvoffload.store.disk import SaveDroppedError
+from kvoffload.store.disk.tier import SaveDroppedError
 
 _PIECES_AT_ONCE = 4
 

@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 import msgspec
 
 from kvoffload.keys import Chain, Namespace
-from kvoffload.store.arena import Bytes
-from kvoffload.store.header import Header
+from kvoffload.store.format.buffers import Bytes
+from kvoffload.store.format.header import Header
 
 Progress = Callable[[int, int], None]
 

@@ -10,16 +10,16 @@ from kvoffload import settings
 from kvoffload.errors import DamageError, InputError
 from kvoffload.keys import Chain, Namespace
 from kvoffload.maintenance.carry.ends import Reading, Segment
-from kvoffload.store import space
-from kvoffload.store.arena import Bytes
-from kvoffload.store.catalog import Catalog, Change
 from kvoffload.store.counters import Counters
-from kvoffload.store.disk import DiskTier, SaveDroppedError
+from kvoffload.store.disk import space
+from kvoffload.store.disk.catalog import Catalog, Change
+from kvoffload.store.disk.files import is_damage
+from kvoffload.store.disk.search import Run
+from kvoffload.store.disk.tier import DiskTier, SaveDroppedError
 from kvoffload.store.entry import Entry, Stretch
-from kvoffload.store.files import is_damage
-from kvoffload.store.header import Header
-from kvoffload.store.search import Run
-from kvoffload.store.serving import Servable
+from kvoffload.store.format.buffers import Bytes
+from kvoffload.store.format.header import Header
+from kvoffload.store.policy.visibility import Servable
 from kvoffload.store.shared.durability import sync_filesystem
 from kvoffload.units import KIB
 

@@ -9,7 +9,7 @@ import msgspec
 from kvoffload.keys.hashing import HASH_BYTES, TOKEN_BYTES
 from kvoffload.maintenance.carry.ends import Destination, Lane, Route
 from kvoffload.maintenance.carry.ledger import CARRIED, PRESENT, Ledger, Piece, Place, Side, Tip
-from kvoffload.store.header import CHECKPOINT_PACK_BLOCKS, MAX_LABEL_LENGTH, PACK_BLOCKS, PACK_BYTES, round_up
+from kvoffload.store.format.header import CHECKPOINT_PACK_BLOCKS, MAX_LABEL_LENGTH, PACK_BLOCKS, PACK_BYTES, round_up
 
 _HEADER_BYTES = 512  # without its blocks and its adapter
 _HEADER_BYTES_PER_BLOCK = HASH_BYTES + 8

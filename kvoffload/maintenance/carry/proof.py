@@ -12,7 +12,7 @@ from kvoffload.keys import Namespace, Part
 from kvoffload.maintenance.carry.ends import Route, Source
 from kvoffload.maintenance.carry.ledger import Ledger, Place, Side
 from kvoffload.maintenance.carry.report import Proof
-from kvoffload.store.arena import Bytes
+from kvoffload.store.format.buffers import Bytes
 
 SAMPLE_BLOCKS = 128
 # What other kernels, batch shapes and orders of summation can explain. Unrelated values are 1.4 apart.

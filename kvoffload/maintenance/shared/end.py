@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from kvoffload.keys import Chain, Namespace
 from kvoffload.maintenance.carry.ends import Reading, Segment
 from kvoffload.maintenance.shared import inventory
-from kvoffload.store.arena import Bytes
-from kvoffload.store.disk import SaveDroppedError
+from kvoffload.store.disk.tier import SaveDroppedError
 from kvoffload.store.entry import Entry, Stretch
-from kvoffload.store.header import Header
+from kvoffload.store.format.buffers import Bytes
+from kvoffload.store.format.header import Header
 from kvoffload.store.records import Purges
 from kvoffload.store.shared import names, records
 from kvoffload.store.shared.link import Link

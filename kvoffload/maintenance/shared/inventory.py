@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from kvoffload.errors import DamageError, InputError
-from kvoffload.store.catalog import Catalog, Change
+from kvoffload.store.disk.catalog import Catalog, Change
+from kvoffload.store.disk.layout import Layout
 from kvoffload.store.entry import Entry
-from kvoffload.store.header import Header
-from kvoffload.store.layout import Layout
+from kvoffload.store.format.header import Header
 from kvoffload.store.shared import names, records
 from kvoffload.store.shared.link import Link
 from kvoffload.store.shared.reading import head_bytes, read_entry, read_header

@@ -2,8 +2,8 @@
 
 import math
 
-from kvoffload.store import codec
-from kvoffload.store.arena import Bytes
+from kvoffload.store.format import codec
+from kvoffload.store.format.buffers import Bytes
 from kvoffload.units import MIB
 
 

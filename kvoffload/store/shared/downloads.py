@@ -7,11 +7,12 @@ from collections.abc import Callable
 from kvoffload import native
 from kvoffload.errors import DamageError
 from kvoffload.keys import Chain
-from kvoffload.store.disk import DiskTier
-from kvoffload.store.header import PACK_BYTES
+from kvoffload.store.disk.tier import DiskTier
+from kvoffload.store.format.header import PACK_BYTES
 from kvoffload.store.loads import Load
-from kvoffload.store.pool import Pool
-from kvoffload.store.saves import Buffer, Saves
+from kvoffload.store.pipeline.saves import Saves
+from kvoffload.store.pipeline.threads import Pool
+from kvoffload.store.saves import Buffer
 from kvoffload.store.shared import names
 from kvoffload.store.shared.reading import Piece, Reader
 from kvoffload.store.shared.storage import SharedError

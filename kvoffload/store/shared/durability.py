@@ -4,7 +4,7 @@ import ctypes
 import os
 from pathlib import Path
 
-from kvoffload.store.layout import open_folder
+from kvoffload.store.disk.layout import open_folder
 
 
 def sync_filesystem(folder: Path) -> None:

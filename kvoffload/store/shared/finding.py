@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from kvoffload.keys import Chain
-from kvoffload.store.disk import DiskTier
-from kvoffload.store.search import Search
+from kvoffload.store.disk.search import Search
+from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.shared import names
 from kvoffload.store.shared.link import REQUESTS_AT_ONCE
 from kvoffload.store.shared.reading import Reader

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kvoffload.errors import DamageError
-from kvoffload.store.layout import Layout, open_regular
+from kvoffload.store.disk.layout import Layout, open_regular
 from kvoffload.store.shared.durability import sync_filesystem
 from kvoffload.store.shared.names import INCOMING
 from kvoffload.store.shared.storage import ROOT, Listed, SharedError, Slice

@@ -9,8 +9,8 @@ import msgspec
 
 from kvoffload.keys import KEY_SCHEMA
 from kvoffload.keys.hashing import HASH_BYTES
-from kvoffload.store.catalog import Catalog
-from kvoffload.store.header import PackId
+from kvoffload.store.disk.catalog import Catalog
+from kvoffload.store.format.header import PackId
 from kvoffload.store.shared import names, records
 from kvoffload.store.shared.link import Link
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kvoffload.store.catalog import Catalog
+from kvoffload.store.disk.catalog import Catalog
 from kvoffload.store.entry import Entry
 
 

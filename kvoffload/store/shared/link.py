@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from kvoffload.store.counters import Counters
-from kvoffload.store.pace import Rate
-from kvoffload.store.pool import Pool
-from kvoffload.store.shared.storage import Listed, SharedError, Slice, open_storage
+from kvoffload.store.pipeline.cost_model import Rate
+from kvoffload.store.pipeline.threads import Pool
+from kvoffload.store.shared.opening import open_storage
+from kvoffload.store.shared.storage import Listed, SharedError, Slice
 
 REQUESTS_AT_ONCE = 32
 FAILURES_TO_TRIP = 3

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from kvoffload.errors import KVOffloadError
 from kvoffload.keys import Chain
-from kvoffload.store.disk import DiskTier
-from kvoffload.store.pool import Pool
+from kvoffload.store.disk.tier import DiskTier
+from kvoffload.store.pipeline.threads import Pool
 from kvoffload.store.shared.finding import Finding
 from kvoffload.store.shared.reading import Reader
 from kvoffload.store.shared.recent import Recent

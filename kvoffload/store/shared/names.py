@@ -14,7 +14,7 @@ import re
 from typing import NamedTuple
 
 from kvoffload.keys import Chain, Namespace, Part
-from kvoffload.store.header import PACK_BLOCKS, PACK_BYTES, Header
+from kvoffload.store.format.header import PACK_BLOCKS, PACK_BYTES, Header
 
 PACKS, NAMESPACES, TOMBSTONES, NODES, HOT, INCOMING = "packs", "namespaces", "tombstones", "nodes", "hot", "incoming"
 PURGES = "purges"

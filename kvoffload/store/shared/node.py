@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from kvoffload.errors import DamageError
-from kvoffload.store.catalog import Catalog
-from kvoffload.store.layout import Layout, read_small_file
+from kvoffload.store.disk.catalog import Catalog
+from kvoffload.store.disk.layout import Layout, read_small_file
 from kvoffload.store.records import MAX_RECORD_BYTES
 
 if TYPE_CHECKING:

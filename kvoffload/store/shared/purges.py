@@ -4,14 +4,14 @@ import functools
 import time
 from collections.abc import Collection, Sequence
 
-from kvoffload.store.catalog import Catalog, Change
+from kvoffload.store.disk.catalog import Catalog, Change
+from kvoffload.store.disk.space import CUTS_PER_CHANGE
 from kvoffload.store.entry import Entry
-from kvoffload.store.header import Header
+from kvoffload.store.format.header import Header
 from kvoffload.store.records import Purges, Tombstone
 from kvoffload.store.shared import names, records
 from kvoffload.store.shared.lineage import built_upon
 from kvoffload.store.shared.link import Link
-from kvoffload.store.space import CUTS_PER_CHANGE
 
 SECONDS_BETWEEN_LISTINGS = 600.0  # in case a purge died between its tombstones and its stamp
 

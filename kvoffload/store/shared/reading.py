@@ -8,11 +8,11 @@ import numpy as np
 
 from kvoffload.errors import DamageError
 from kvoffload.keys import Chain
-from kvoffload.store.arena import Bytes
+from kvoffload.store.disk.search import Run
 from kvoffload.store.entry import Entry, Stretch
-from kvoffload.store.header import PACK_BLOCKS, Header, decode_head, head_length, round_up
-from kvoffload.store.pack import sound_blocks
-from kvoffload.store.search import Run
+from kvoffload.store.format.buffers import Bytes
+from kvoffload.store.format.header import PACK_BLOCKS, Header, decode_head, head_length, round_up
+from kvoffload.store.format.pack import sound_blocks
 from kvoffload.store.shared import names
 from kvoffload.store.shared.link import Link
 from kvoffload.store.shared.recent import Recent

@@ -1,11 +1,10 @@
 """What the shared tier needs from a bucket or a folder."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from kvoffload.errors import InputError, StoreError
-from kvoffload.store.layout import FORMAT_VERSION
+from kvoffload.errors import StoreError
+from kvoffload.store.format.header import FORMAT_VERSION
 
 # Everything lies under this name, so that another format, or anybody else's files, can share the prefix.
 ROOT = f"kvoffload-{FORMAT_VERSION}"
@@ -47,21 +46,3 @@ class Storage(Protocol):
 
     def sync(self) -> None:
         """Makes all that was created survive a loss of power."""
-
-
-def open_storage(url: str, *, create: bool = False, mount: str | None = None) -> Storage:
-    """`url` is a checked `shared` setting. Nothing is requested yet.
-
-    With `create`, a missing folder will be made, unless its filesystem was seen at `mount` and is not there now.
-    """
-    scheme, _, place = url.partition("://")
-    if scheme == "file":
-        from kvoffload.store.shared.folder import Folder
-
-        return Folder(Path(place), create=create, mount=mount)
-    try:
-        from kvoffload.store.shared.bucket import Bucket
-    except ModuleNotFoundError:
-        raise InputError("an s3:// tier needs obstore: pip install 'kvoffload[s3]'") from None
-    bucket, _, prefix = place.partition("/")
-    return Bucket(bucket, prefix)

@@ -8,10 +8,10 @@ import time
 import msgspec
 
 from kvoffload.errors import KVOffloadError
-from kvoffload.store.disk import DiskTier
+from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.entry import Entry
-from kvoffload.store.pool import Pool
-from kvoffload.store.saves import STALL_SECONDS, Saves
+from kvoffload.store.pipeline.saves import STALL_SECONDS, Saves
+from kvoffload.store.pipeline.threads import Pool
 from kvoffload.store.shared import hot, names, records
 from kvoffload.store.shared.downloads import Downloads
 from kvoffload.store.shared.lineage import blocks_of

@@ -12,9 +12,9 @@ import numpy as np
 
 from kvoffload.errors import DamageError
 from kvoffload.keys import Chain
-from kvoffload.store.arena import Bytes
-from kvoffload.store.disk import DiskTier
-from kvoffload.store.pool import Pool
+from kvoffload.store.disk.tier import DiskTier
+from kvoffload.store.format.buffers import Bytes
+from kvoffload.store.pipeline.threads import Pool
 from kvoffload.store.shared import names
 from kvoffload.store.shared.reading import REMEMBER_SECONDS
 from kvoffload.store.shared.recent import Recent

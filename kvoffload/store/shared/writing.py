@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kvoffload.keys import Chain
-from kvoffload.store.arena import Bytes
 from kvoffload.store.entry import Entry, Stretch
-from kvoffload.store.header import Header, encode_head
-from kvoffload.store.pack import Pack, build_pack
+from kvoffload.store.format.buffers import Bytes
+from kvoffload.store.format.header import Header, encode_head
+from kvoffload.store.format.pack import Pack, build_pack
 from kvoffload.store.shared import names, records
 from kvoffload.store.shared.compression import Compression
 from kvoffload.store.shared.reading import REMEMBER_SECONDS, Reader

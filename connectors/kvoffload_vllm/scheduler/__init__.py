@@ -1,0 +1,1 @@
+"""The connector in the scheduler: it decides what the workers load and save."""

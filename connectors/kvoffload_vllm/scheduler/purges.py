@@ -1,0 +1,75 @@
+"""Carries a purge of the store on into the engine's own prefix cache."""
+
+import contextlib
+import threading
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from kvoffload.errors import KVOffloadError
+from kvoffload.keys import Chain
+from kvoffload.store.disk.layout import Layout
+from kvoffload.store.format.header import label
+from kvoffload.store.records import PurgeField, Records, Tombstone
+
+POLL_SECONDS = 0.25
+
+Labels = Mapping[PurgeField, str | None]
+
+
+def labels_of(chain: Chain) -> Labels:
+    """What a purge may choose this chain by. Every request that shares one of its blocks has the same."""
+    return {
+        "namespace": chain.namespace.id,
+        "root": chain.hashes[0].hex(),
+        "tenant": chain.tenant,
+        "adapter": label(chain.lora.name) if chain.lora else None,
+        "adapter_digest": label(chain.lora.digest) if chain.lora else None,
+    }
+
+
+class Purged:
+    """Some tombstones, filed by the fields that they name, since one command may leave thousands."""
+
+    def __init__(self, tombstones: Iterable[Tombstone]) -> None:
+        self._values: defaultdict[tuple[PurgeField, ...], set[tuple[str | None, ...]]] = defaultdict(set)
+        for tombstone in tombstones:
+            # A load does not tell which migration its blocks came from, so it may have been any.
+            names = tuple(name for name in tombstone.match if name != "origin")
+            self._values[names].add(tuple(tombstone.match[name] for name in names))
+
+    def may_cover(self, labels: Labels | None) -> bool:
+        """KV with no labels may be anyone's."""
+        return labels is None or any(tuple(map(labels.get, names)) in found for names, found in self._values.items())
+
+
+EVERYTHING = Purged([Tombstone({}, 0)])
+
+
+class PurgeWatch:
+    """Reads the store's tombstones on a thread of its own, since the disk may hang."""
+
+    def __init__(self, store: Path) -> None:
+        self._tombstones = Records(Layout(store)).tombstones
+        self._new: deque[Tombstone] = deque()
+        self._closing = threading.Event()
+        self._seen: set[str] = set()
+        self._poll()
+        self._new.clear()
+        threading.Thread(target=self._run, name="kvoffload-purges", daemon=True).start()
+
+    def take_new(self) -> Purged | None:
+        return Purged(self._new.popleft() for _ in range(len(self._new))) if self._new else None
+
+    def close(self) -> None:
+        self._closing.set()
+
+    def _run(self) -> None:
+        while not self._closing.wait(POLL_SECONDS):
+            self._poll()
+
+    def _poll(self) -> None:
+        with contextlib.suppress(OSError, KVOffloadError):  # the store reports its own faults
+            found = self._tombstones.all()
+            self._new.extend([tombstone for name, tombstone in found.items() if name not in self._seen])
+            self._seen = set(found)

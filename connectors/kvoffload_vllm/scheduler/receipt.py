@@ -1,0 +1,28 @@
+"""Tells a client that asks which keys its request had, so that `kvoffload warm` need not guess the namespace."""
+
+from typing import Any
+
+from kvoffload.keys import Namespace
+from kvoffload.warmup.engines import RECEIPT_FIELD
+from kvoffload_vllm.scheduler.request_state import Tracked
+
+
+def receipt(tracked: Tracked, namespace: Namespace, lookahead: int, saves: bool) -> dict[str, Any] | None:
+    """For the reply's `kv_transfer_params`. It holds digests and sizes, and nothing of the config or of the store."""
+    request = tracked.request
+    if not isinstance(request.kv_transfer_params, dict) or request.kv_transfer_params.get(RECEIPT_FIELD) is not True:
+        return None
+    chain = tracked.identity.chain(request.num_prompt_tokens)
+    if chain is None:
+        return {RECEIPT_FIELD: None}
+    return {
+        RECEIPT_FIELD: {
+            "namespace": namespace.id,
+            "block_tokens": namespace.block_tokens,
+            "block_bytes": sum(part.block_bytes for part in namespace.parts),
+            "lookahead": lookahead,
+            "lora": {"name": chain.lora.name, "digest": chain.lora.digest} if chain.lora else None,
+            "saves": saves,
+            "hashes": b"".join(chain.hashes).hex(),
+        }
+    }

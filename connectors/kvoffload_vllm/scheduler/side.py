@@ -1,0 +1,257 @@
+"""The scheduler's side of the connector: it follows each request, and tells the workers what to load and save."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from kvoffload.keys import Chain
+from kvoffload.store.store import Store
+from kvoffload_vllm import versions
+from kvoffload_vllm.geometry import parts_and_geometry
+from kvoffload_vllm.groups import UnsupportedError, read_groups
+from kvoffload_vllm.identity.scheduler import SchedulerIdentity
+from kvoffload_vllm.messages import Handshake, Report, Step, Transfer
+from kvoffload_vllm.scheduler.loading import Loading
+from kvoffload_vllm.scheduler.provenance import Origin, Provenance
+from kvoffload_vllm.scheduler.purges import EVERYTHING, PurgeWatch
+from kvoffload_vllm.scheduler.receipt import receipt
+from kvoffload_vllm.scheduler.request_state import Attempt, Tracked, requested_mode
+from kvoffload_vllm.scheduler.saving import Saving
+from kvoffload_vllm.startup import place_of
+from kvoffload_vllm.telemetry.events import Announcer
+from kvoffload_vllm.telemetry.stats import StatsTap
+
+logger = logging.getLogger("kvoffload.vllm")
+
+
+class SchedulerSide:
+    def __init__(
+        self, config: Any, cache_config: Any, manager: Any, store: Store, tap: StatsTap, handshakes: Sequence[Handshake]
+    ) -> None:
+        """Raises `UnsupportedError` if this engine cannot be served."""
+        _check_workers(config.parallel_config, store, handshakes)
+        self._groups = read_groups(config, cache_config, manager)
+        parts, geometry = parts_and_geometry(handshakes, self._groups)
+        self._block_tokens = self._groups[0].engine_tokens * self._groups[0].span
+        self._store = store
+        self._count = store.counters.add
+        self._manager = manager
+        self._identity = SchedulerIdentity(config, self._count)
+        reports = [handshake.identity for handshake in handshakes]
+        self.namespace = self._identity.namespace(reports, self._block_tokens, parts, {"geometry": geometry})
+        self.announcer = Announcer.if_enabled(
+            manager, self.namespace, lambda chain: 0 if self._identity.refusal else store.lookup(chain)
+        )
+        self._provenance = Provenance(manager.block_pool)
+        self._loading = Loading(store, tap, self._groups, self._provenance)
+        self._saving = Saving(config, manager, self._groups, self._provenance)
+        self._purges = PurgeWatch(store.path)
+        self._requests: dict[str, Tracked] = {}
+        self._loads: list[Transfer] = []
+        self._speculates = config.speculative_config is not None
+        self._leaks_adapters = versions.leaks_adapters(config)
+        self._computed_steps = 0
+        self._was_off = store.mode == "off"
+        self._is_broken = False
+
+    def close(self) -> None:
+        self._purges.close()
+        if self.announcer:
+            self.announcer.close()
+
+    def add(self, request: Any) -> None:
+        with self._guarded():
+            self._follow_operator()  # here too, since an idle engine takes no steps
+            identity, mode = self._identity.admit(request), requested_mode(request)
+            self._requests[request.request_id] = Tracked(request, identity, mode, Attempt(time.time_ns()))
+
+    def look_up(self, request: Any, local_tokens: int) -> int | None:
+        """The engine asks whenever a request is about to start from nothing: new, preempted or after a failed load."""
+        if self._is_broken:
+            return 0
+        with self._guarded():
+            tracked = self._requests[request.request_id]
+            tracked.attempt = Attempt(time.time_ns(), local=local_tokens // self._block_tokens)
+            if "off" not in (tracked.mode, self._store.mode):
+                return self._loading.look_up(tracked)
+            tracked.attempt.miss_reason = "bypass.request" if tracked.mode == "off" else "bypass.mode_off"
+        return 0
+
+    def allocated(self, request: Any, blocks: Any, tokens: int) -> None:
+        if tokens and self.namespace:
+            # The request now waits for a report, so after a fault the workers get a load that fails.
+            load = Transfer(request.request_id, Chain(self.namespace, ()), None, [])
+            with self._guarded():
+                load = self._loading.begin(self._requests[request.request_id], blocks.blocks, tokens)
+            self._loads.append(load)
+
+    def plan_step(self, output: Any) -> Step:
+        saves: list[Transfer] = []
+        if not self._is_broken:
+            with self._guarded():
+                saves = self._plan_saves(output)
+        loads, self._loads = self._loads, []
+        step = Step(
+            self._lightened(loads), self._lightened(saves), not output.num_scheduled_tokens, self._computed_steps
+        )
+        self._computed_steps += not step.is_idle
+        return step
+
+    def _plan_saves(self, output: Any) -> list[Transfer]:
+        self._follow_blocks(output)
+        may_save = self._store.mode == "on"
+        saves = self._saving.take_leftovers(may_save)
+        is_leaking = self._leaks_adapters and any(
+            self._requests[request_id].request.lora_request for request_id in output.num_scheduled_tokens
+        )
+        # In the order of scheduling, since a request may start from blocks that this step fills for an earlier one.
+        for request_id, scheduled in output.num_scheduled_tokens.items():
+            tracked = self._requests[request_id]
+            attempt = tracked.attempt
+            if not attempt.is_running:
+                self._start(tracked)
+            elif attempt.prefill:
+                self._time_prefill(tracked)
+            if is_leaking and attempt.origin and not tracked.request.lora_request:
+                attempt.origin, attempt.cursors = None, []
+                self._count("bypass.adapter_leak")
+            if attempt.origin:
+                attempt.origin.filled_tokens = tracked.request.num_computed_tokens + scheduled
+            if may_save and attempt.cursors and (save := self._saving.of_running(tracked, scheduled)):
+                saves.append((tracked, save))
+        if self.announcer:
+            for tracked, save in saves:
+                self.announcer.offer(tracked.request, save.chain)
+        return [save for _, save in saves]
+
+    def _follow_blocks(self, output: Any) -> None:
+        for copy in output.kv_cache_block_copies or ():
+            self._provenance.copy(copy.src_block_id, copy.dst_block_id)
+        cached = output.scheduled_cached_reqs
+        for request_id, new_blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
+            if new_blocks and (origin := self._requests[request_id].attempt.origin):
+                for ids in new_blocks:
+                    self._provenance.claim(ids, origin)
+        # A rejected draft leaves its KV where that of the last token belongs.
+        for request_id in (output.preempted_req_ids or ()) if self._speculates else ():
+            if (tracked := self._requests.get(request_id)) and (origin := tracked.attempt.origin):
+                origin.filled_tokens = min(origin.filled_tokens, tracked.request.num_tokens - 1)
+
+    def hear(self, report: Report | None, finished_loads: set[str]) -> None:
+        with self._guarded():
+            self._hear(report, finished_loads)
+            self._follow_operator()
+
+    def _hear(self, report: Report | None, finished_loads: set[str]) -> None:
+        if report:
+            self._identity.hear(report.news)
+            for end in report.load_ends:
+                if tracked := self._requests.get(end.request_id):
+                    tracked.attempt.load_ends.append(end)
+            for dropped in report.dropped:
+                if tracked := self._requests.get(dropped.request_id):
+                    self._saving.dropped(tracked, dropped)
+        for request_id in finished_loads:
+            if (tracked := self._requests.get(request_id)) and tracked.attempt.is_loading:
+                self._loading.end(tracked)
+
+    def _follow_operator(self) -> None:
+        """The engine's own cache holds what was loaded, so a purge and the off switch must reach it too."""
+        if purged := self._purges.take_new():
+            self._provenance.evict(purged)
+        is_off = self._store.mode == "off"
+        if is_off and not self._was_off:
+            self._provenance.evict(EVERYTHING)
+        self._was_off = is_off
+
+    def receipt(self, request: Any) -> dict[str, Any] | None:
+        if self.namespace and (tracked := self._requests.get(request.request_id)):
+            with self._guarded():
+                return receipt(tracked, self.namespace, self._identity.lookahead, self._store.mode == "on")
+        return None
+
+    def finished(self, request: Any) -> None:
+        tracked = self._requests.pop(request.request_id, None)
+        if tracked and tracked.attempt.is_running and request.num_computed_tokens and not self._is_broken:
+            with self._guarded():
+                self._time_prefill(tracked)
+                if (origin := tracked.attempt.origin) and origin.is_purged:  # it has cached more blocks since
+                    self._manager.evict_blocks(set().union(*self._manager.get_block_ids(request.request_id)))
+                elif tracked.attempt.cursors:
+                    self._saving.request_finished(tracked)
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """A fault here must not stop the engine, and after one nothing that we know of its blocks can be trusted."""
+        try:
+            yield
+        except Exception:
+            self._count("errors.scheduler")
+            if not self._is_broken:
+                logger.exception("kvoffload has failed, and this engine serves uncached until it is restarted.")
+            self._is_broken = True
+
+    def _start(self, tracked: Tracked) -> None:
+        """A request's first step. What it counts as computed came from the engine's cache or from a connector."""
+        request, attempt = tracked.request, tracked.attempt
+        cached = request.num_computed_tokens
+        attempt.is_running = True
+        attempt.prefill = None if request.num_output_tokens else (time.monotonic(), request.num_tokens - cached)
+        if not request.num_preemptions:
+            self._count_outcome(tracked)
+        if attempt.hit and not attempt.loaded:
+            self._store.touch(attempt.hit)
+        if attempt.hit and self.announcer:
+            self.announcer.offer(request, attempt.hit)
+
+        tables = self._manager.get_blocks(request.request_id).blocks
+        computed_at = self._provenance.oldest(tables, self._groups, cached)
+        if computed_at is None:
+            self._count("bypass.foreign_prefix")
+            return
+        attempt.origin = Origin(attempt.began_at, cached, tracked.labels)
+        attempt.computed_at = min(computed_at, attempt.began_at)
+        for group, table in zip(self._groups, tables, strict=True):
+            own = table[cached // group.engine_tokens :]
+            self._provenance.take_over([block.block_id for block in own], attempt.origin)
+        if tracked.mode == "on":
+            self._saving.begin(tracked, tables)
+
+    def _count_outcome(self, tracked: Tracked) -> None:
+        """A request that the engine's own cache served in full is neither a hit nor a miss."""
+        request, attempt = tracked.request, tracked.attempt
+        wanted = (request.num_tokens - 1) // self._block_tokens - attempt.local
+        if attempt.miss_reason:
+            self._count(attempt.miss_reason)
+        if wanted > 0 and not (attempt.miss_reason or "").startswith("bypass."):
+            self._count("requests.hit" if attempt.loaded else "requests.miss")
+            self._count("prompt_tokens.looked_up", wanted * self._block_tokens)
+
+    def _time_prefill(self, tracked: Tracked) -> None:
+        if tracked.attempt.prefill and tracked.request.num_output_tokens:
+            (began, tokens), tracked.attempt.prefill = tracked.attempt.prefill, None
+            self._loading.pace.computed(tokens, time.monotonic() - began)
+
+    def _lightened(self, transfers: list[Transfer]) -> list[Transfer]:
+        """Tokens go to the workers only if they are to be stored."""
+        if self._store.settings.keep_tokens:
+            return transfers
+        return [transfer._replace(chain=replace(transfer.chain, tokens=None)) for transfer in transfers]
+
+
+def _check_workers(parallel: Any, store: Store, handshakes: Sequence[Handshake]) -> None:
+    if problem := next((handshake.problem for handshake in handshakes if handshake.problem), None):
+        raise UnsupportedError(problem)
+    ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+    if len(handshakes) != ranks:
+        raise UnsupportedError(
+            f"one scheduler must drive all {ranks} ranks, and {len(handshakes)} reported to this one"
+        )
+    if strangers := sum(handshake.place != place_of(store.path) for handshake in handshakes):
+        raise UnsupportedError(
+            f"{store.path} is another folder to {strangers} of the {ranks} workers than to the scheduler, as it is "
+            "on another host, and all processes of an engine must share one local store"
+        )

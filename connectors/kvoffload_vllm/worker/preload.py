@@ -1,0 +1,39 @@
+"""Starts a worker's preload at once, though the scheduler names the namespace only with the first request."""
+
+import json
+from typing import Any
+
+from kvoffload.keys import Namespace
+from kvoffload.store.disk.layout import Layout
+from kvoffload.store.records import Records
+from kvoffload.store.store import Store
+from kvoffload_vllm.identity.files import in_background
+from kvoffload_vllm.messages import Handshake
+
+
+def start_preload(store: Store, handshake: Handshake) -> None:
+    """Choosing the wrong namespace would only waste RAM, since blocks there are reached through the index alone."""
+
+    def preload() -> None:
+        for namespace in Records(Layout(store.path)).namespaces().values():
+            if _agrees(namespace, handshake):
+                ours = [index for index, part in enumerate(namespace.parts) if part.rank == handshake.rank.stored]
+                store.preload(namespace, parts=ours)
+
+    if not (handshake.problem or handshake.identity.refusal):
+        in_background(preload)
+
+
+def _agrees(namespace: Namespace, handshake: Handshake) -> bool:
+    """Whether all that this rank reports is so in the namespace, for its first rank or for another."""
+    first: dict[str, Any] = namespace.traits | {"weights": namespace.weights}
+    ranks = [first, *(first | difference for difference in first.get("other_ranks", ()))]
+    pages = first.get("geometry", {})
+    return any(_within(handshake.identity.traits, traits) for traits in ranks) and all(
+        _within(described, pages.get(f"stage{handshake.rank.stage}_group{group}", {}))
+        for group, described in handshake.geometry.items()
+    )
+
+
+def _within(reported: dict[str, Any], stored: dict[str, Any]) -> bool:
+    return all(stored.get(name) == value for name, value in json.loads(json.dumps(reported)).items())

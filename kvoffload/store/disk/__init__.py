@@ -1,0 +1,1 @@
+"""The disk tier: pack files, and the index over them."""

@@ -1,0 +1,202 @@
+"""The index kept in step with the pack files: read it, change both together, and rebuild it when it is lost."""
+
+import contextlib
+import logging
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import lmdb
+
+from kvoffload.errors import DamageError, StoreError
+from kvoffload.store.disk.files import PackFiles
+from kvoffload.store.disk.index import Index, IndexLostError
+from kvoffload.store.disk.journal import Item, Journal
+from kvoffload.store.disk.layout import Layout, allocated_bytes
+from kvoffload.store.disk.locks import LOCK_SECONDS, FileLock
+from kvoffload.store.disk.rebuild import fill_index
+from kvoffload.store.disk.tables import LiveTables, Tables
+from kvoffload.store.entry import Entry
+from kvoffload.store.records import Records
+from kvoffload.units import KIB
+
+_Result = TypeVar("_Result")
+_log = logging.getLogger(__name__)
+
+
+class Change:
+    """One transaction. Entries added or cut through it take their files with them."""
+
+    def __init__(self, tables: Tables) -> None:
+        self.tables = tables
+        self.added: list[str] = []
+        self.unsettled: list[Item] = []
+
+    def add(self, entry: Entry) -> None:
+        """Indexes a pack that lies in `incoming`, in place of any under the same key."""
+        if replaced := self.tables.entry(entry.key):
+            self.settle(replaced.key, replaced.header.id)
+        self.tables.replace(replaced, entry)
+        self.settle(entry.key, entry.header.id)
+        self.added.append(entry.header.id)
+
+    def cut(self, entry: Entry, keep: int) -> None:
+        """`entry` must come from this transaction."""
+        if entry.used_after(self.tables.totals.clock - 1) > keep:
+            self.tables.totals.is_unbroken = False  # so that the next use walks from the root, and meets the gap
+        self.tables.replace(entry, entry.cut(keep))
+        self.settle(entry.key, entry.header.id)
+
+    def settle(self, key: bytes, pack_id: str) -> None:
+        """Has the file cut or deleted afterwards, to match whatever the index then holds under `key`."""
+        self.unsettled.append(Item(key, pack_id))
+
+
+class Catalog:
+    def __init__(self, layout: Layout, *, writable: bool) -> None:
+        self.layout, self.writable = layout, writable
+        self.files = PackFiles(layout)
+        self.records = Records(layout)
+        self.index = Index(layout, writable=writable)
+        self.write_lock = FileLock(layout, layout.write_lock, writable=writable)
+        self.stuck_bytes = 0
+        self._private = _PrivateIndex(self)
+        # Threads queue here in order, where on the flock they would poll.
+        self._writer = threading.Lock()
+
+    def read(self, query: Callable[[Tables], _Result], timeout: float = LOCK_SECONDS) -> _Result:
+        """Runs a query on a snapshot of the index. Commits wait for it, so keep it short."""
+        with contextlib.suppress(IndexLostError), self.index.read(timeout) as tables:
+            return query(tables)
+        if not self.writable:
+            with self._private.current().read(timeout) as tables:
+                return query(tables)
+        self.change(lambda change: None, timeout)
+        with self.index.read(timeout) as tables:
+            return query(tables)
+
+    def entries(self) -> Iterator[Entry]:
+        """Every entry, a few per snapshot, so that memory is bounded and no writer waits for a slow consumer."""
+        return LiveTables(self.read).entries()
+
+    def change(self, edit: Callable[[Change], _Result], timeout: float = LOCK_SECONDS) -> _Result:
+        """Runs `edit` in a transaction. If the index turns out to be lost, it runs again on a rebuilt one."""
+        with self._journal(timeout) as journal:
+            try:
+                journal.load()
+                return self._change(journal, edit)
+            except DamageError as error:
+                self._rebuild(journal, str(error))
+                return self._change(journal, edit)
+
+    def rebuild(self) -> None:
+        with self._journal(LOCK_SECONDS) as journal:
+            self._rebuild(journal, None)
+
+    def compact(self) -> None:
+        """LMDB never gives pages back, so an index that is mostly empty is made anew."""
+        if allocated_bytes(self.index.path) > 4 * self.read(Tables.used_bytes) + 256 * KIB:
+            self.rebuild()
+
+    def await_changes(self) -> None:
+        """Returns once every change that was under way has ended. A reader may call it too."""
+        with contextlib.suppress(FileNotFoundError), self.write_lock.held(shared=True):
+            pass
+
+    def overhead_bytes(self) -> int:
+        """What the store allocates besides indexed packs: the index, their folder, and undeletable files."""
+        return allocated_bytes(self.index.path) + allocated_bytes(self.layout.packs) + self.stuck_bytes
+
+    def close(self) -> None:
+        self.index.close()
+        self._private.close()
+
+    def fill(self, index: Index) -> list[str]:
+        """Replaces `index` with one derived from the packs. Returns the files that it leaves out."""
+        useless: list[str] = []
+
+        def fill(environment: lmdb.Environment) -> None:
+            with self.index.salvage() as old:
+                useless.extend(fill_index(environment, self.files, self.records.tombstones.summary(), old))
+
+        index.replace(fill)
+        return useless
+
+    @contextlib.contextmanager
+    def _journal(self, timeout: float) -> Iterator[Journal]:
+        if not self.writable:
+            raise StoreError(f"the store at {self.layout.root} is read-only")
+        if not self._writer.acquire(timeout=timeout):
+            raise StoreError(f"an earlier change to the store at {self.layout.root} does not end")
+        try:
+            if not self.layout.marker.exists():
+                self.layout.restore()
+            with self.write_lock.held(timeout=timeout) as lock:
+                yield Journal(lock, self.files)
+        finally:
+            self._writer.release()
+
+    def _change(self, journal: Journal, edit: Callable[[Change], _Result]) -> _Result:
+        self._settle(journal)
+        try:
+            with self.index.write() as tables:
+                change = Change(tables)
+                result = edit(change)
+                journal.add(change.unsettled)
+                for pack_id in change.added:
+                    self.files.publish(pack_id)
+                lengths = journal.lengths(tables)
+        except BaseException:
+            with contextlib.suppress(IndexLostError):
+                self._settle(journal)
+            raise
+        journal.settle(lengths)
+        self.stuck_bytes = journal.stuck_bytes
+        return result
+
+    def _settle(self, journal: Journal) -> None:
+        if journal:
+            with self.index.read() as tables:
+                lengths = journal.lengths(tables)
+            journal.settle(lengths)
+        self.stuck_bytes = journal.stuck_bytes
+
+    def _rebuild(self, journal: Journal, why: str | None) -> None:
+        started = time.monotonic()
+        self.layout.restore()
+        journal.restart([Item(b"", pack_id) for pack_id in self.fill(self.index)])
+        self._settle(journal)
+        if why and self.files.ids():
+            _log.warning("rebuilt the index of %s in %.1f s: %s", self.layout.root, time.monotonic() - started, why)
+
+
+class _PrivateIndex:
+    """For a reader that finds the index lost and may not write: an index of its own, in a temporary folder."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._lock = threading.Lock()
+        self._built: tuple[tempfile.TemporaryDirectory[str], Index] | None = None
+        self._packs_changed_at = 0
+
+    def current(self) -> Index:
+        packs = self._catalog.layout.packs
+        changed_at = packs.stat().st_mtime_ns if packs.exists() else 0
+        with self._lock:
+            if self._built is None or changed_at != self._packs_changed_at:
+                folder = tempfile.TemporaryDirectory(prefix="kvoffload-index-")
+                layout = Layout(Path(folder.name))
+                layout.make_folder(layout.index)
+                index = Index(layout, writable=True)
+                self._catalog.fill(index)
+                self.close()
+                self._built, self._packs_changed_at = (folder, index), changed_at
+            return self._built[1]
+
+    def close(self) -> None:
+        if self._built is not None:
+            self._built[0].cleanup()
+            self._built = None

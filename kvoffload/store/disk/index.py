@@ -1,0 +1,196 @@
+"""The LMDB file behind the index, opened without LMDB's own locks.
+
+Those go by pid and need a writable mount. Ours are two flocks: writers take turns on the write lock, and readers share
+the read lock, which a writer takes alone only while it commits. So every reader is on the latest snapshot, whose pages
+a writer never reuses.
+
+The read lock's file holds a seal: the size and times of the index file after the last commit, and the boot it was made
+in. Whatever else touches the file, and a reboot that may have lost unsynced pages, breaks the seal. An unsealed file is
+never read, since LMDB answers a damaged one with SIGBUS.
+"""
+
+import contextlib
+import errno
+import os
+import resource
+import stat
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import lmdb
+
+from kvoffload.errors import DamageError, StoreError
+from kvoffload.store.disk.layout import Layout
+from kvoffload.store.disk.locks import LOCK_SECONDS, FairLock, FileLock
+from kvoffload.store.disk.tables import Tables
+
+_MAP_BYTES = 2**36  # address space only; a fixed map never has to follow another process's growth
+_SEAL_BYTES = 160
+
+
+class IndexLostError(DamageError):
+    """The index is missing or cannot be trusted, and must be rebuilt from the packs."""
+
+
+# By device and inode. py-lmdb opens a file once per process, so all stores share it for as long as anything holds it.
+_mappings: weakref.WeakValueDictionary[tuple[int, int], lmdb.Environment] = weakref.WeakValueDictionary()
+_mappings_lock = threading.Lock()
+
+
+class Index:
+    def __init__(self, layout: Layout, *, writable: bool) -> None:
+        self.path = layout.index / "data.mdb"
+        self._layout = layout
+        self._read_lock = FairLock(
+            *(FileLock(layout, p, writable=writable) for p in (layout.read_lock, layout.queue_lock))
+        )
+        self._mapping: lmdb.Environment | None = None  # keeps the file open between transactions
+
+    @contextlib.contextmanager
+    def read(self, timeout: float = LOCK_SECONDS) -> Iterator[Tables]:
+        """A snapshot. Commits wait for it, so keep it short."""
+        with self._damage_as_lost(), self._read_lock.held(shared=True, timeout=timeout) as lock:
+            mapping = self._sealed_mapping(lock)
+            with mapping.begin() as transaction:
+                yield Tables(transaction)
+
+    @contextlib.contextmanager
+    def write(self) -> Iterator[Tables]:
+        """A transaction that commits at the end. The caller holds the write lock."""
+        with self._damage_as_lost():
+            with self._read_lock.held(shared=True) as lock:
+                mapping = self._sealed_mapping(lock)
+            transaction = mapping.begin(write=True)
+            try:
+                yield (tables := Tables(transaction))
+                tables.finish()
+                with self._read_lock.held() as lock:
+                    self._sealed_mapping(lock)
+                    try:
+                        transaction.commit()
+                    except lmdb.Error as error:
+                        # The last snapshot is intact, and a full disk is no reason to rebuild.
+                        code = errno.ENOSPC if isinstance(error, lmdb.DiskError) else errno.EIO
+                        raise OSError(code, f"cannot write the index: {error}") from None
+                    finally:
+                        self._seal(lock)
+            finally:
+                transaction.abort()
+
+    def is_sealed(self) -> bool:
+        try:
+            with self.read():
+                return True
+        except IndexLostError:
+            return False
+
+    def distrust(self) -> None:
+        with contextlib.suppress(OSError), self._read_lock.held() as lock:
+            os.pwrite(lock, bytes(_SEAL_BYTES), 0)
+
+    @contextlib.contextmanager
+    def salvage(self) -> Iterator[Tables | None]:
+        """The unsealed index, if a walk of its pages that cannot crash finds them sound."""
+        import lmdb.verify
+
+        try:
+            is_sound = stat.S_ISREG(self.path.lstat().st_mode) and not lmdb.verify.verify(str(self.path), subdir=False)
+            mapping = self._map(self.path.lstat()) if is_sound else None
+            transaction = mapping.begin() if mapping else None
+        except Exception:  # whatever a damaged file does to the walk, there is nothing to salvage
+            transaction = None
+        with transaction or contextlib.nullcontext():
+            yield Tables(transaction) if transaction else None
+
+    def replace(self, fill: Callable[[lmdb.Environment], None]) -> None:
+        """Swaps in a new generation, filled by `fill`. The caller holds the write lock."""
+        fresh = self.path.with_name("rebuilt.mdb")
+        fresh.unlink(missing_ok=True)
+        os.close(self._layout.create_file(fresh))
+        try:
+            with _open(fresh, readonly=False) as environment:
+                fill(environment)
+            with self._read_lock.held() as lock:
+                fresh.replace(self.path)
+                self._seal(lock)
+        except lmdb.Error as error:
+            raise OSError(f"cannot write the index: {error}") from None
+        finally:
+            fresh.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        self._mapping = None
+
+    @contextlib.contextmanager
+    def _damage_as_lost(self) -> Iterator[None]:
+        try:
+            yield
+        except IndexLostError:
+            raise
+        except (lmdb.MemoryError, lmdb.MapResizedError, lmdb.MapFullError) as error:
+            raise StoreError(f"the index does not fit this process's memory: {error}") from None
+        except (lmdb.Error, DamageError) as error:
+            self.distrust()
+            raise IndexLostError(f"the index is damaged: {error}") from None
+        except FileNotFoundError as error:
+            if Path(error.filename or "") in (self.path, self._layout.read_lock, self._layout.queue_lock):
+                raise IndexLostError("the index is missing") from None
+            raise
+
+    def _sealed_mapping(self, lock: int) -> lmdb.Environment:
+        status = self.path.lstat()
+        if os.pread(lock, _SEAL_BYTES, 0) != _seal_of(status):
+            raise IndexLostError("the index was changed from outside, or the machine has restarted")
+        return self._map(status)
+
+    def _seal(self, lock: int) -> None:
+        os.pwrite(lock, _seal_of(self.path.lstat()), 0)
+
+    def _map(self, status: os.stat_result) -> lmdb.Environment:
+        identity = (status.st_dev, status.st_ino)
+        with _mappings_lock:
+            if (mapping := _mappings.get(identity)) is None:
+                may_write = os.access(self.path, os.W_OK, effective_ids=True)
+                mapping = _mappings[identity] = _open(self.path, readonly=not may_write)
+            self._mapping = mapping
+            return mapping
+
+
+def _open(path: Path, *, readonly: bool) -> lmdb.Environment:
+    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]  # batch schedulers set one
+    size = _MAP_BYTES if address_space == resource.RLIM_INFINITY else min(_MAP_BYTES, address_space >> 25 << 20)
+    try:
+        return lmdb.open(
+            str(path), size, subdir=False, readonly=readonly, lock=False, sync=False, metasync=False, readahead=False
+        )
+    except (lmdb.InvalidError, lmdb.CorruptedError, lmdb.VersionMismatchError):
+        raise
+    except lmdb.Error as error:  # our trouble, and no reason for every other process to rebuild
+        raise StoreError(f"cannot open the index: {error}") from None
+
+
+def _seal_of(status: os.stat_result) -> bytes:
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {_BOOT_ID}".encode().ljust(
+        _SEAL_BYTES
+    )
+
+
+def read_boot_id() -> str:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return ""
+
+
+def _drop_inherited_mappings() -> None:
+    global _mappings_lock
+    _mappings_lock = threading.Lock()
+    for mapping in list(_mappings.values()):
+        mapping.close()
+    _mappings.clear()
+
+
+_BOOT_ID = read_boot_id()
+os.register_at_fork(after_in_child=_drop_inherited_mappings)

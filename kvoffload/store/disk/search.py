@@ -1,0 +1,121 @@
+"""Finds a chain's blocks in the index, with one read per pack."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from kvoffload.keys import Chain
+from kvoffload.store.disk.tables import Tables
+from kvoffload.store.entry import Entry, entry_key
+from kvoffload.store.format.header import CHECKPOINT_PACK_BLOCKS, longest_pack
+
+
+class Run(NamedTuple):
+    """Blocks [start, stop) of a chain, all in one pack."""
+
+    entry: Entry
+    start: int
+    stop: int
+
+    @property
+    def positions(self) -> tuple[int, int]:
+        """The same range, counted within the pack."""
+        return self.start - self.entry.header.depth, self.stop - self.entry.header.depth
+
+
+class Search:
+    def __init__(self, tables: Tables, chain: Chain, servable: Callable[[Entry], int]) -> None:
+        """`servable` says how many leading blocks of a pack may be served."""
+        self._tables, self._chain, self._servable = tables, chain, servable
+        self._parts = chain.namespace.parts
+        self._found: dict[tuple[int, int], Run | None] = {}
+        self._walks_from: dict[int, int] = {}  # by part, where that is not the chain's first block
+
+    def skip_used(self, used_at: int, block: int) -> None:
+        """Begins each later walk at a pack shortly before `block` that was used at this time, where there is one.
+
+        The caller knows that such a pack has all its parents. A long prompt's packs then cost the same as a short's.
+        """
+        for part in range(len(self._parts)):
+            for run in self._shortly_before(part, block) or ():
+                if run.entry.stretches[0].used_at == used_at:
+                    self._walks_from[part] = run.start
+                    break
+
+    def guess_missing(self, part: int, start: int, stop: int) -> int:
+        """As `first_missing`, but it takes the blocks before `start` for granted."""
+        if (nearby := self._shortly_before(part, start + 1)) is not None:
+            self._walks_from[part] = next((run.start for run in nearby), start)
+        return max(start, self.first_missing(part, start, stop))
+
+    def hit(self) -> int:
+        """The most leading blocks for which every part has what it needs."""
+        blocks = len(self._chain)
+        for index, part in enumerate(self._parts):
+            if part.window is None:
+                blocks = self.first_missing(index, 0, blocks)
+        windows = [(index, part.window) for index, part in enumerate(self._parts) if part.window is not None]
+        agreed = None
+        while blocks != agreed:
+            agreed = blocks
+            for index, window in windows:
+                blocks = self._deepest_checkpoint(index, window, blocks)
+        return blocks
+
+    def first_missing(self, part: int, start: int, stop: int) -> int:
+        """Where this part runs out, up to `stop`. A full-attention part may run out before `start`."""
+        start = 0 if self._parts[part].window is None else start
+        runs = self.runs(part, start, stop)
+        return runs[-1].stop if runs else start
+
+    def runs(self, part: int, start: int, stop: int) -> list[Run]:
+        """The unbroken runs of this part from `start` towards `stop`."""
+        is_sparse = self._parts[part].window is not None
+        runs, position = [], start if is_sparse else self._walks_from.get(part, 0)
+        while position < stop and (run := self._covering(part, position) if is_sparse else self._pack(part, position)):
+            if run.stop > start:
+                runs.append(Run(run.entry, max(position, start), min(run.stop, stop)))
+            position = run.stop
+        return runs
+
+    def needed(self, blocks: int) -> list[Run]:
+        """The runs of all parts that a hit of this many blocks reads, as far as they exist."""
+        starts = [0 if part.window is None else max(0, blocks - part.window) for part in self._parts]
+        return [run for part, start in enumerate(starts) for run in self.runs(part, start, blocks)]
+
+    def _pack(self, part: int, depth: int) -> Run | None:
+        """The run in the pack that begins at this block, as it was when this search first asked."""
+        if (part, depth) not in self._found:
+            self._found[part, depth] = self._read_pack(part, depth)
+        return self._found[part, depth]
+
+    def _read_pack(self, part: int, depth: int) -> Run | None:
+        entry = self._tables.entry(entry_key(self._chain.hashes[depth], self._chain.namespace.id, part))
+        if entry is None or (entry.header.depth, entry.header.block_bytes) != (depth, self._parts[part].block_bytes):
+            return None
+        blocks = min(entry.matching(self._chain.hashes), self._servable(entry))
+        return Run(entry, depth, depth + blocks) if blocks else None
+
+    def _shortly_before(self, part: int, block: int) -> Iterator[Run] | None:
+        """The packs that begin within a pack's length before it, the nearest first. None if a walk takes less."""
+        spec = self._parts[part]
+        longest = longest_pack(spec)
+        if spec.window is not None or block <= longest**2:
+            return None
+        return filter(None, (self._pack(part, depth) for depth in reversed(range(block - longest, block))))
+
+    def _covering(self, part: int, position: int) -> Run | None:
+        for depth in range(position, max(-1, position - CHECKPOINT_PACK_BLOCKS), -1):
+            if (run := self._pack(part, depth)) and run.stop > position:
+                return run
+        return None
+
+    def _deepest_checkpoint(self, part: int, window: int, blocks: int) -> int:
+        present = bytearray(blocks)
+        for depth in reversed(range(blocks)):
+            if run := self._pack(part, depth):
+                stop = min(run.stop, blocks)
+                present[depth:stop] = b"\1" * (stop - depth)
+                if window <= blocks - depth and (start := present.rfind(b"\1" * window, depth)) >= 0:
+                    return start + window
+        # A hit shorter than the window needs only the blocks that it has.
+        return len(present) - len(present.lstrip(b"\1"))

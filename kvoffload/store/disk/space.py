@@ -1,0 +1,72 @@
+"""Keeps a store within its size, its tenants within their share, and the filesystem above its floor of free space."""
+
+import errno
+import functools
+import shutil
+import time
+from collections.abc import Sequence
+
+from kvoffload.settings import Settings
+from kvoffload.store.disk.catalog import Catalog, Change
+from kvoffload.store.disk.tables import Tables
+from kvoffload.store.policy.eviction import Cut, Plan, Policy, oldest_first, stale_then_least_recent
+from kvoffload.units import GIB, NS_PER_SECOND
+
+CUTS_PER_CHANGE = 256  # bounds how long one writer holds the lock
+
+
+def free_space_shortfall(catalog: Catalog, settings: Settings) -> int:
+    """How far the filesystem is below the floor; negative when it is above."""
+    disk = shutil.disk_usage(catalog.layout.root)
+    return (min(GIB, disk.total // 20) if settings.min_free is None else settings.min_free) - disk.free
+
+
+def plan_limits(
+    plan: Plan,
+    catalog: Catalog,
+    tables: Tables,
+    settings: Settings,
+    *,
+    tenants: Sequence[str] = (),
+    incoming_bytes: int = 0,
+    policy: Policy = stale_then_least_recent,
+) -> None:
+    """Adds to a plan what the settings call for. `incoming_bytes` are about to be written."""
+    if settings.ttl:
+        plan.expire(tables, time.time_ns() - int(settings.ttl * NS_PER_SECOND), "expired")
+    for tenant in tenants if settings.tenant_share < 1 else ():
+        planned = sum(cut.disk_bytes for cut in plan.cuts if cut.entry.header.tenant == tenant)
+        held = sum(row.disk_bytes for row in tables.usage(tenant)) - planned
+        plan.free(held - int(settings.tenant_share * settings.disk_size), oldest_first(tables, tenant), "tenant_share")
+    allocated = tables.totals.disk_bytes + catalog.overhead_bytes()
+    excess = max(allocated - settings.disk_size, free_space_shortfall(catalog, settings) + incoming_bytes)
+    plan.free(excess - plan.disk_bytes, policy(tables), "size")
+
+
+def make_cuts(cuts: Sequence[Cut], change: Change) -> list[Cut]:
+    """Makes the cuts that still apply, and returns them. Blocks used since the plan was made stay."""
+    made = []
+    for cut in cuts:
+        if entry := change.tables.holding(cut.entry, cut.keep):
+            planned_use = next(stretch.used_at for stretch in cut.entry.stretches if stretch.end > cut.keep)
+            if entry.used_after(planned_use) <= cut.keep:
+                change.cut(entry, cut.keep)
+                made.append(Cut(entry, entry.blocks, cut.keep, cut.reason))
+    return made
+
+
+def apply_cuts(catalog: Catalog, cuts: Sequence[Cut]) -> list[Cut]:
+    """Carries out a plan of any size, a few cuts per transaction."""
+    made = []
+    for start in range(0, len(cuts), CUTS_PER_CHANGE):
+        batch = cuts[start : start + CUTS_PER_CHANGE]
+        try:
+            made += catalog.change(functools.partial(make_cuts, batch))
+        except OSError as error:
+            if error.errno != errno.ENOSPC and shutil.disk_usage(catalog.layout.root).free:
+                raise
+            # Even unindexing needs space, so here the files go first. A missing file is a miss.
+            for cut in batch:
+                catalog.files.trim(cut.entry.header.id, cut.entry.file_bytes(cut.keep))
+            made += catalog.change(functools.partial(make_cuts, batch))
+    return made

@@ -1,0 +1,232 @@
+"""The index's tables within one LMDB transaction. They touch no pack file.
+
+p + first hash + namespace + part     -> Entry    one row a pack; a chain that branches starts a new pack
+s + key schema + used_at + entry key  -> nothing  one row for each distinct time in an entry
+t + tenant + used_at + entry key      -> nothing  the same again for salted packs
+u + tenant + namespace + part + ...   -> Usage    running totals
+m                                     -> Totals
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+import lmdb
+import msgspec
+import xxhash
+
+from kvoffload.errors import DamageError
+from kvoffload.store.entry import Entry
+from kvoffload.store.format.header import Header
+
+_Record = TypeVar("_Record")
+_ROWS_PER_SNAPSHOT = 512
+_NO_TENANT = "00" * 16
+
+
+class Usage(msgspec.Struct):
+    namespace: str
+    key_schema: int
+    part: int
+    checkpoint: bool
+    block_tokens: int
+    tenant: str | None
+    adapter: str | None
+    adapter_digest: str | None
+    packs: int = 0
+    blocks: int = 0
+    raw_bytes: int = 0
+    stored_bytes: int = 0  # of the blocks alone
+    disk_bytes: int = 0  # with headers, in whole pages
+
+
+class Totals(msgspec.Struct):
+    disk_bytes: int = 0
+    clock: int = 0  # the latest time of use, which never goes back
+    tip: bytes = b""  # the last key of the chain that was used then
+    tip_depth: int = 0
+    is_unbroken: bool = False  # no block used at that time has been cut; older releases drop it when they write
+
+
+class Tables:
+    def __init__(self, transaction: lmdb.Transaction) -> None:
+        self._transaction = transaction
+        self._totals: Totals | None = None
+        self._changed_usage: dict[bytes, Usage] = {}
+
+    @property
+    def totals(self) -> Totals:
+        if self._totals is None:
+            self._totals = self._get(b"m", Totals) or Totals()
+        return self._totals
+
+    def entry(self, key: bytes) -> Entry | None:
+        return self._get(b"p" + key, Entry)
+
+    def holding(self, entry: Entry, position: int) -> Entry | None:
+        """The present state of an entry read earlier, if that very pack still has a block at `position`."""
+        current = self.entry(entry.key)
+        return current if current and current.header.id == entry.header.id and position < current.blocks else None
+
+    def entries(self, prefix: bytes = b"") -> Iterator[Entry]:
+        """In key order. With a block's hash as `prefix`: the packs that begin with it, in any namespace."""
+        for key, value in self._rows(b"p" + prefix):
+            yield unseal(key, value, Entry)
+
+    def usage(self, tenant: str | None = None) -> list[Usage]:
+        prefix = b"u" + bytes.fromhex(tenant or "")
+        rows = {key: unseal(key, value, Usage) for key, value in self._rows(prefix)}
+        rows |= {key: row for key, row in self._changed_usage.items() if key.startswith(prefix)}
+        return [row for row in rows.values() if row.packs]
+
+    def key_schemas(self) -> list[int]:
+        schemas = [0]
+        while row := next(self._rows(b"s", b"s" + (schemas[-1] + 1).to_bytes(5, "big")), None):
+            schemas.append(int.from_bytes(row[0][1:6], "big"))
+        return schemas[1:]
+
+    def by_age(self, scope: int | str) -> Iterator[tuple[int, bytes]]:
+        """(time of use, entry key) for a key schema or a tenant, the least recent first."""
+        prefix = _age_prefix(scope)
+        for key, _ in self._rows(prefix):
+            yield int.from_bytes(key[len(prefix) : len(prefix) + 8], "big"), key[len(prefix) + 8 :]
+
+    def used_bytes(self) -> int:
+        """Of the index file's pages, those that hold something."""
+        pages = self._transaction.stat()
+        return pages["psize"] * (pages["branch_pages"] + pages["leaf_pages"] + pages["overflow_pages"])
+
+    def disagreement(self) -> str | None:
+        """How the derived rows differ from the entries, if they do."""
+        ages, blocks, disk_bytes = 0, 0, 0
+        for entry in self.entries():
+            rows = _age_rows(entry)
+            if any(self._transaction.get(row) is None for row in rows):
+                return "a pack is missing from the eviction order"
+            ages, blocks, disk_bytes = ages + len(rows), blocks + entry.blocks, disk_bytes + entry.disk_bytes()
+        if ages != sum(1 for table in (b"s", b"t") for _ in self._rows(table)):
+            return "the eviction order lists packs that are gone"
+        if (blocks, disk_bytes) != (sum(row.blocks for row in self.usage()), self.totals.disk_bytes):
+            return "its totals differ from its entries"
+        return None
+
+    def replace(self, old: Entry | None, new: Entry | None) -> None:
+        """Adds, changes or removes the entry under one key."""
+        if old == new:
+            return
+        if new is not None:
+            self._put(b"p" + new.key, new)
+        elif old is not None:
+            self._transaction.delete(b"p" + old.key)
+        old_rows, new_rows = _age_rows(old), _age_rows(new)
+        for row in old_rows - new_rows:
+            self._transaction.delete(row)
+        for row in new_rows - old_rows:
+            self._transaction.put(row, b"")
+        if not (old and new and (old.header.id, old.blocks) == (new.header.id, new.blocks)):
+            self._account(old, -1)
+            self._account(new, +1)
+
+    def finish(self) -> None:
+        """Writes the running totals, before the commit."""
+        for key, row in self._changed_usage.items():
+            if row.packs:
+                self._put(key, row)
+            else:
+                self._transaction.delete(key)
+        if self._totals is not None and self._totals != self._get(b"m", Totals):
+            self._put(b"m", self._totals)
+
+    def _account(self, entry: Entry | None, sign: int) -> None:
+        if entry is None:
+            return
+        header, key = entry.header, _usage_key(entry.header)
+        row = self._changed_usage.get(key) or self._get(key, Usage) or msgspec.convert(_describe(header), Usage)
+        row.packs += sign
+        row.blocks += sign * entry.blocks
+        row.raw_bytes += sign * entry.blocks * header.block_bytes
+        row.stored_bytes += sign * header.payload_bytes(entry.blocks)
+        row.disk_bytes += sign * entry.disk_bytes()
+        self.totals.disk_bytes += sign * entry.disk_bytes()
+        self._changed_usage[key] = row
+
+    def _rows(self, prefix: bytes, start: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
+        cursor = self._transaction.cursor()
+        if cursor.set_range(max(start, prefix)):
+            for key, value in cast(Iterator[tuple[bytes, bytes]], cursor):
+                if not key.startswith(prefix):
+                    return
+                yield key, value
+
+    def _get(self, key: bytes, kind: type[_Record]) -> _Record | None:
+        value = self._transaction.get(key)
+        return None if value is None else unseal(key, bytes(value), kind)
+
+    def _put(self, key: bytes, record: object) -> None:
+        self._transaction.put(key, seal(key, record))
+
+
+class LiveTables(Tables):
+    """For long reads. Each step takes a snapshot of its own, so no writer waits, and steps may see different states."""
+
+    def __init__(self, read: Callable[[Callable[[Tables], Any]], Any]) -> None:
+        self._read = read
+        self._totals, self._changed_usage = None, {}
+
+    def _rows(self, prefix: bytes, start: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
+        def page(tables: Tables) -> list[tuple[bytes, bytes]]:
+            rows = list(itertools.islice(tables._rows(prefix, start), _ROWS_PER_SNAPSHOT))
+            for key, value in rows:
+                if value:
+                    _check(key, value)  # within the snapshot, where damage leads to a rebuild
+            return rows
+
+        while rows := self._read(page):
+            yield from rows
+            start = rows[-1][0] + b"\0"
+
+    def _get(self, key: bytes, kind: type[_Record]) -> _Record | None:
+        return cast(_Record | None, self._read(lambda tables: tables._get(key, kind)))
+
+
+def seal(key: bytes, record: object) -> bytes:
+    """A record under a checksum that covers its key too. LMDB itself returns an altered value without a word."""
+    encoded = msgspec.msgpack.encode(record)
+    return xxhash.xxh3_64_digest(key + encoded) + encoded
+
+
+def unseal(key: bytes, value: bytes, kind: type[_Record]) -> _Record:
+    _check(key, value)
+    try:
+        return msgspec.msgpack.decode(value[8:], type=kind)
+    except (ValueError, msgspec.MsgspecError, RecursionError) as error:
+        raise DamageError(f"a record of the index is malformed: {error}") from None
+
+
+def _check(key: bytes, value: bytes) -> None:
+    if xxhash.xxh3_64_digest(key + value[8:]) != value[:8]:
+        raise DamageError("a record of the index fails its checksum")
+
+
+def _age_prefix(scope: int | str) -> bytes:
+    return b"s" + scope.to_bytes(5, "big") if isinstance(scope, int) else b"t" + bytes.fromhex(scope)
+
+
+def _age_rows(entry: Entry | None) -> set[bytes]:
+    if entry is None:
+        return set()
+    key, header = entry.key, entry.header
+    prefixes = [_age_prefix(scope) for scope in (header.key_schema, header.tenant) if scope is not None]
+    return {prefix + stretch.used_at.to_bytes(8, "big") + key for prefix in prefixes for stretch in entry.stretches}
+
+
+def _describe(header: Header) -> dict[str, object]:
+    names = ("namespace", "key_schema", "part", "checkpoint", "block_tokens", "tenant", "adapter", "adapter_digest")
+    return {name: getattr(header, name) for name in names}
+
+
+def _usage_key(header: Header) -> bytes:
+    rest = xxhash.xxh3_128_digest(msgspec.msgpack.encode(_describe(header)))
+    return (
+        b"u" + bytes.fromhex((header.tenant or _NO_TENANT) + header.namespace) + header.part.to_bytes(2, "big") + rest
+    )

@@ -1,0 +1,1 @@
+"""The bytes of a pack: bytes in, bytes out, and no file."""

@@ -1,0 +1,1 @@
+"""Lookups, loads and saves across the tiers, and their threads."""

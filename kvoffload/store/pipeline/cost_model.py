@@ -1,0 +1,61 @@
+"""Measures a tier's speed, and decides from it whether compression saves time."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+from kvoffload.store.format import codec
+from kvoffload.store.format.buffers import Bytes
+from kvoffload.units import MIB
+
+_MIN_SAMPLE_BYTES = MIB  # smaller transfers measure latency, which compression does not change
+_WINDOW_BYTES = 256 * MIB
+_FASTER_THAN_ANY_CODEC = 800 * MIB
+_SECONDS_BETWEEN_TRIALS = 60
+
+
+class Rate:
+    """Recent bytes per second over the time in which at least one transfer was under way."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._active = 0
+        self._since = self._bytes = self._seconds = 0.0
+
+    @contextlib.contextmanager
+    def timing(self, size: int) -> Iterator[None]:
+        if size < _MIN_SAMPLE_BYTES:
+            yield
+            return
+        self._step(+1, 0)
+        try:
+            yield
+        finally:
+            self._step(-1, size)
+
+    def bytes_per_second(self) -> float | None:
+        return self._bytes / self._seconds if self._bytes >= 32 * MIB else None
+
+    def _step(self, change: int, size: int) -> None:
+        with self._lock:
+            now = time.perf_counter()
+            self._seconds += now - self._since if self._active else 0
+            self._active, self._since, self._bytes = self._active + change, now, self._bytes + size
+            if self._bytes > _WINDOW_BYTES:
+                self._bytes, self._seconds = self._bytes / 2, self._seconds / 2
+
+
+class CodecTrials:
+    """Tries the codec now and then, on real blocks, and only when a tier is slow enough for it to have a chance."""
+
+    def __init__(self) -> None:
+        self._trials: dict[str, tuple[float, codec.Trial | None]] = {}
+
+    def pays(self, tier_rate: float | None, blocks: Bytes, dtype: str) -> bool:
+        if tier_rate is None or tier_rate > _FASTER_THAN_ANY_CODEC or blocks.size < _MIN_SAMPLE_BYTES:
+            return False
+        if dtype not in self._trials or time.monotonic() - self._trials[dtype][0] > _SECONDS_BETWEEN_TRIALS:
+            self._trials[dtype] = (time.monotonic(), codec.try_on(blocks, dtype))
+        trial = self._trials[dtype][1]
+        return trial is not None and trial.saved_bytes / tier_rate > trial.seconds

@@ -1,0 +1,135 @@
+"""Fills the RAM tier with a namespace's pinned and hottest blocks. It takes only what live traffic leaves idle."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from kvoffload.errors import DamageError
+from kvoffload.store.disk.search import Run
+from kvoffload.store.disk.tier import DiskTier
+from kvoffload.store.entry import Entry
+from kvoffload.store.format.buffers import Bytes
+from kvoffload.store.format.header import PACK_BYTES, round_up
+from kvoffload.store.pipeline.loads import READERS
+from kvoffload.store.policy.visibility import Servable
+from kvoffload.store.ram.tier import RamTier
+
+_PAUSE_SECONDS = 0.005
+_ENTRIES_BETWEEN_PAUSES = 128  # the scan holds the GIL, which the engine's loop needs
+
+
+class _Stretch(NamedTuple):
+    """Sorts hottest first, and a prefix before what follows it."""
+
+    is_unpinned: bool
+    fewer_hits: int
+    earlier_use: int
+    depth: int
+    key: bytes
+    end: int
+    block_bytes: int
+
+
+class _Stopped(Exception):
+    """The store is closing, or the tier has no room to spare."""
+
+
+class Preload:
+    def __init__(self, disk: DiskTier, ram: RamTier, is_loading: Callable[[], bool], closing: threading.Event) -> None:
+        self._disk, self._ram, self._is_loading, self._closing = disk, ram, is_loading, closing
+        self._threads: list[threading.Thread] = []
+
+    def start(self, namespace_id: str, parts: Collection[int]) -> None:
+        if self._disk.settings.mode != "off":
+            thread = threading.Thread(
+                target=self._run, args=(namespace_id, parts), name="kvoffload-preload", daemon=True
+            )
+            thread.start()
+            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+
+    def wait(self, timeout: float) -> None:
+        ends_at = time.monotonic() + timeout
+        for thread in self._threads:
+            thread.join(max(0.0, ends_at - time.monotonic()))
+
+    def _run(self, namespace_id: str, parts: Collection[int]) -> None:
+        try:
+            stretches = self._stretches(namespace_id, parts)
+            with contextlib.suppress(_Stopped):
+                for key, blocks in self._choose(stretches).items():
+                    self._give_way()
+                    self._load(key, blocks)
+            self._give_way()
+            self._touch_staging(sum(stretch.end * stretch.block_bytes for stretch in stretches))
+        except _Stopped:
+            pass
+        except Exception as error:
+            if not self._closing.is_set():
+                self._disk.counters.warn("errors.preload", f"preloading stopped: {error}")
+
+    def _stretches(self, namespace_id: str, parts: Collection[int]) -> list[_Stretch]:
+        catalog, found = self._disk.catalog, []
+        pins, servable = catalog.records.pins.summary(), Servable(catalog.records, self._disk.settings.ttl, {})
+        for number, whole in enumerate(catalog.entries(), 1):
+            if number % _ENTRIES_BETWEEN_PAUSES == 0:
+                time.sleep(_PAUSE_SECONDS)
+                self._give_way()
+            header = whole.header
+            if (
+                header.namespace != namespace_id
+                or header.part not in parts
+                or not (entry := whole.cut(servable(whole)))
+            ):
+                continue
+            pinned = entry.cut(pins.within(entry))
+            for is_unpinned, stretches in ((False, pinned.stretches if pinned else ()), (True, entry.stretches)):
+                found += [
+                    _Stretch(is_unpinned, -it.hits, -it.used_at, header.depth, entry.key, it.end, header.block_bytes)
+                    for it in stretches
+                ]
+        return found
+
+    def _choose(self, stretches: list[_Stretch]) -> dict[bytes, int]:
+        """How many leading blocks of each pack to load, in the order to load them."""
+        chosen: dict[bytes, int] = {}
+        room = self._ram.capacity - self._ram.used
+        for stretch in sorted(stretches):
+            room += round_up(chosen.get(stretch.key, 0) * stretch.block_bytes)
+            wanted = max(stretch.end, chosen.get(stretch.key, 0))
+            if blocks := min(wanted, room // stretch.block_bytes):
+                chosen[stretch.key] = blocks
+            room -= round_up(blocks * stretch.block_bytes)
+            if blocks < wanted or room <= 0:
+                break
+        return chosen
+
+    def _load(self, key: bytes, blocks: int) -> None:
+        entry: Entry | None = self._disk.catalog.read(lambda tables: tables.entry(key))
+        if entry is None or self._ram.holds(entry.header.id):
+            return
+        depth = entry.header.depth
+        try:
+            loaded = self._disk.read(Run(entry, depth, depth + min(blocks, entry.blocks)), self._allocate)
+        except (OSError, DamageError):
+            return  # evicted meanwhile, or damage that a load will find and repair
+        if len(loaded):
+            if not self._ram.offer(entry.header.id, loaded):
+                raise _Stopped
+            self._disk.counters.add("bytes.preloaded", loaded.nbytes)
+
+    def _touch_staging(self, stored_bytes: int) -> None:
+        """The first loads get these pages."""
+        self._ram.arena.touch_ahead(min(stored_bytes, READERS * PACK_BYTES, self._disk.settings.staging_size // 4))
+
+    def _allocate(self, size: int) -> Bytes:
+        if (array := self._ram.arena.take(size)) is None:
+            raise _Stopped
+        return array
+
+    def _give_way(self) -> None:
+        while self._is_loading() and not self._closing.is_set():
+            time.sleep(_PAUSE_SECONDS)
+        if self._closing.is_set():
+            raise _Stopped

@@ -1,0 +1,1 @@
+"""Which blocks may be served, and which are evicted first."""
