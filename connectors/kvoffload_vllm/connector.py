@@ -136,7 +136,9 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def update_connector_output(self, connector_output: Any) -> None:
         if self.scheduler:
-            self.scheduler.hear(connector_output.kv_connector_worker_meta, connector_output.finished_recving or set())
+            self.scheduler.apply_report(
+                connector_output.kv_connector_worker_meta, connector_output.finished_recving or set()
+            )
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         if not self.scheduler:

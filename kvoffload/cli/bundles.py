@@ -7,7 +7,7 @@ from typing import IO, Annotated
 
 import typer
 
-from kvoffload.cli import carrying, common
+from kvoffload.cli import common, copying
 from kvoffload.errors import InputError
 from kvoffload.maintenance.selection import select_namespaces
 
@@ -17,7 +17,7 @@ def export(
     store: common.StoreOption = None,
     namespace: Annotated[list[str] | None, typer.Option(metavar="ID", help="Only this namespace.")] = None,
     model: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this model's namespaces.")] = None,
-    hottest: carrying.HottestOption = None,
+    hottest: copying.HottestOption = None,
     dry_run: common.DryRunOption = False,
     as_json: common.JsonOption = False,
 ) -> None:
@@ -29,7 +29,7 @@ def export(
     """
     from kvoffload.maintenance.bundling import export_bundle, written_whole
 
-    size, is_piped = carrying.hottest_bytes(hottest), file == "-" and not dry_run
+    size, is_piped = copying.hottest_bytes(hottest), file == "-" and not dry_run
     if is_piped and sys.stdout.isatty():
         raise InputError("a bundle is not for a terminal: name a file, or redirect standard output")
     with common.opened(store) as catalog, contextlib.ExitStack() as stack:
@@ -37,7 +37,7 @@ def export(
         stream = None if dry_run else sys.stdout.buffer if is_piped else stack.enter_context(written_whole(Path(file)))
         progress = stack.enter_context(common.progress("Exporting"))
         report = export_bundle(catalog, stream, namespace_ids=chosen, hottest=size, progress=progress)
-    carrying.conclude(report, "export", dry_run=dry_run, as_json=as_json, to_stderr=is_piped or file == "/dev/stdout")
+    copying.conclude(report, "export", dry_run=dry_run, as_json=as_json, to_stderr=is_piped or file == "/dev/stdout")
 
 
 def import_(
@@ -59,7 +59,7 @@ def import_(
     root, name = common.store_path(store), "standard input" if file == "-" else file
     with _reading(file) as stream, common.progress("Importing") as progress:
         report = import_bundle(root, stream, name, dry_run=dry_run, progress=progress)
-    carrying.conclude(report, "import", dry_run=dry_run, as_json=as_json)
+    copying.conclude(report, "import", dry_run=dry_run, as_json=as_json)
 
 
 def _reading(file: str) -> contextlib.AbstractContextManager[IO[bytes]]:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvoffload.cli import carrying, common
+from kvoffload.cli import common, copying
 from kvoffload.errors import InputError
 from kvoffload.units import format_size
 
 if TYPE_CHECKING:
-    from kvoffload.maintenance.carry.ends import Tier
+    from kvoffload.maintenance.copy.ends import Tier
     from kvoffload.maintenance.migrations import Plan
 
 app = typer.Typer(rich_markup_mode=None)
@@ -134,7 +134,7 @@ def rehome(
     new: Annotated[str, typer.Argument(metavar="NEW", help="The new engine's namespace.")],
     store: common.StoreOption = None,
     shared: common.SharedOption = None,
-    hottest: carrying.HottestOption = None,
+    hottest: copying.HottestOption = None,
     delete_source: Annotated[
         bool, typer.Option("--delete-source", help="Delete all of OLD on the way, which also makes room.")
     ] = False,
@@ -148,9 +148,9 @@ def rehome(
       kvoffload migrate rehome 3f2a 9c41 --store /var/cache/kv --hottest 50GiB
     """
     from kvoffload.maintenance import migrations
-    from kvoffload.maintenance.carry.local import LocalTier
+    from kvoffload.maintenance.copy.local import LocalTier
 
-    size = carrying.hottest_bytes(hottest)
+    size = copying.hottest_bytes(hottest)
     with ExitStack() as stack:
         tier: Tier
         if shared is None:
@@ -168,4 +168,4 @@ def _run(planning: AbstractContextManager["Plan"], verb: str, dry_run: bool, as_
         if not dry_run:
             plan.apply(progress)
         report = plan.report()
-    carrying.conclude(report, verb, dry_run=dry_run, as_json=as_json)
+    copying.conclude(report, verb, dry_run=dry_run, as_json=as_json)

@@ -58,7 +58,7 @@ def simulate(
     if plot is not None:
         common.check_output(plot)
     problems: list[Problem] = []
-    with open_traffic(trace, block_tokens, model) as traffic, recorded(_sound(traffic.requests, problems)) as recording:
+    with open_traffic(trace, block_tokens, model) as traffic, recorded(_valid(traffic.requests, problems)) as recording:
         if not recording.requests:
             raise InputError(str(problems[0]) if problems else f"{trace} holds no requests")
         size = traffic.block_tokens
@@ -94,7 +94,7 @@ def _capacity(word: str, token_bytes: int | None) -> float | int:
     return size // token_bytes
 
 
-def _sound(items: Iterable[Request | Problem], problems: list[Problem]) -> Iterator[Request]:
+def _valid(items: Iterable[Request | Problem], problems: list[Problem]) -> Iterator[Request]:
     with common.progress("Reading"):
         for item in items:
             if isinstance(item, Problem):

@@ -16,7 +16,7 @@ from kvoffload.store.disk.search import Search
 from kvoffload.store.disk.tables import LiveTables
 from kvoffload.store.entry import Entry, entry_key
 from kvoffload.store.format.header import Header
-from kvoffload.store.policy.visibility import Servable
+from kvoffload.store.policy.visibility import Visibility
 from kvoffload.warmup.prompt import common_length
 
 _MOST_SIBLINGS = 256  # whose kept tokens are read; the most recently used come first
@@ -37,14 +37,14 @@ class Evidence:
     def __init__(self, catalog: Catalog, ttl: float, is_purged: Callable[[Header], bool] | None = None) -> None:
         """`is_purged` is for a store whose fleet may have purges that it has not yet heard of."""
         self._catalog, self._tables = catalog, LiveTables(catalog.read)
-        self._servable = Servable(catalog.records, ttl, {})
+        self._visible = Visibility(catalog.records, ttl, {})
         self._is_purged = is_purged or catalog.records.tombstones.summary().cover
 
     def hit(self, chain: Chain) -> int:
         """As the store's own lookup, less what is missing from the files. Checksums are left to `verify`."""
 
         def usable(entry: Entry) -> int:
-            return 0 if self._is_purged(entry.header) else min(self._servable(entry), self._on_disk(entry))
+            return 0 if self._is_purged(entry.header) else min(self._visible(entry), self._on_disk(entry))
 
         return Search(self._tables, chain, usable).hit()
 

@@ -108,7 +108,7 @@ def _read_digest(stamp: Stamp) -> bytes | None:
 
 
 class _Memos:
-    """One small file for each path: its digest, then a seal over that digest and the stamp."""
+    """One small file for each path: its digest, then a checksum of that digest and the stamp."""
 
     def __init__(self, given: str | os.PathLike[str] | None) -> None:
         self._given = None if given is None else Path(given).absolute()
@@ -170,5 +170,5 @@ class _Memos:
 
     @staticmethod
     def _sealed(stamp: Stamp, digest: bytes) -> bytes:
-        sealed = ascii(tuple(stamp)).encode() + digest
-        return digest + blake3(sealed, derive_key_context="kvoffload fingerprint memo 1").digest()
+        checked = ascii(tuple(stamp)).encode() + digest
+        return digest + blake3(checked, derive_key_context="kvoffload fingerprint memo 1").digest()

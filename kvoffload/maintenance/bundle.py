@@ -17,10 +17,10 @@ import xxhash
 from kvoffload.errors import DamageError, InputError
 from kvoffload.keys import Chain, Lora, Namespace
 from kvoffload.keys.hashing import TOKEN_BYTES
-from kvoffload.maintenance.carry.ends import Reading, Segment
+from kvoffload.maintenance.copy.ends import Reading, Segment
 from kvoffload.store.format.buffers import Bytes, aligned_bytes
 from kvoffload.store.format.header import PAGE_BYTES, PREAMBLE, Header, decode_head, head_length
-from kvoffload.store.format.pack import build_pack, sound_blocks
+from kvoffload.store.format.pack import build_pack, valid_blocks
 from kvoffload.units import MIB
 
 _FORMAT = 1
@@ -114,7 +114,7 @@ class BundleReader:
         length = os.preadv(descriptor, [stored.data], segment.offset + len(head) + header.payload_bytes(first))
         out = None if header.codec == "raw" else aligned_bytes((stop - first) * header.block_bytes)
         is_whole = len(tokens) == TOKEN_BYTES * header.blocks * header.block_tokens
-        return Reading(sound_blocks(header, first, stored[:length], out), tokens=tokens if is_whole else b"")
+        return Reading(valid_blocks(header, first, stored[:length], out), tokens=tokens if is_whole else b"")
 
     def _read_manifest(self) -> dict[str, Namespace]:
         try:

@@ -12,11 +12,11 @@ from typing import IO
 from kvoffload.errors import InputError
 from kvoffload.keys import KEY_SCHEMA
 from kvoffload.maintenance.bundle import BundleReader, BundleWriter
-from kvoffload.maintenance.carry.carriage import Carriage
-from kvoffload.maintenance.carry.ends import Progress, Route
-from kvoffload.maintenance.carry.ledger import Ledger, Side
-from kvoffload.maintenance.carry.local import LocalTier
-from kvoffload.maintenance.carry.report import Report
+from kvoffload.maintenance.copy.block_table import BlockTable, Side
+from kvoffload.maintenance.copy.ends import Progress, Route
+from kvoffload.maintenance.copy.job import CopyJob
+from kvoffload.maintenance.copy.local import LocalTier
+from kvoffload.maintenance.copy.report import Report
 from kvoffload.store.disk.catalog import Catalog
 from kvoffload.store.disk.layout import Layout
 from kvoffload.store.disk.tables import Tables
@@ -46,16 +46,16 @@ def export_bundle(
                 left_out[reason, row.namespace, row.part] += row.blocks
     numbers = {namespace_id: number for number, namespace_id in enumerate(wanted)}
     writer = BundleWriter(stream, compress=tier.settings.compression == "zstd")
-    with contextlib.closing(Ledger()) as ledger:
+    with contextlib.closing(BlockTable()) as table:
         for segment in tier.segments(*wanted):
-            ledger.add(numbers[segment.header.namespace], Side.SOURCE, segment)
+            table.add(numbers[segment.header.namespace], Side.SOURCE, segment)
         routes = [Route.unchanged(namespace) for namespace in wanted.values()]
-        carriage = Carriage(ledger, routes, tier, writer, origin=None, hottest=hottest)
+        job = CopyJob(table, routes, tier, writer, origin=None, hottest=hottest)
         if stream is not None:
             writer.begin(list(wanted.values()))
-            carriage.apply(progress)
+            job.apply(progress)
             writer.end()
-        return _with_left_out(carriage.report(), left_out)
+        return _with_left_out(job.report(), left_out)
 
 
 def import_bundle(
@@ -69,7 +69,7 @@ def import_bundle(
         if not stat.S_ISREG(os.fstat(stream.fileno()).st_mode):
             nearest = next(folder for folder in (root, *root.parents) if folder.exists())
             spool = stack.enter_context(tempfile.TemporaryFile(dir=nearest if os.access(nearest, os.W_OK) else None))
-        reader, ledger = BundleReader(stream, name, spool), stack.enter_context(contextlib.closing(Ledger()))
+        reader, table = BundleReader(stream, name, spool), stack.enter_context(contextlib.closing(BlockTable()))
         current = [namespace for namespace in reader.namespaces.values() if namespace.key_schema == KEY_SCHEMA]
         numbers = {namespace.id: number for number, namespace in enumerate(current)}
         left_out = Counter[tuple[str, str, int]]()
@@ -77,17 +77,17 @@ def import_bundle(
             if (number := numbers.get(segment.header.namespace)) is None:
                 left_out["stale", segment.header.namespace, segment.header.part] += segment.blocks
             else:
-                ledger.add(number, Side.SOURCE, segment)
+                table.add(number, Side.SOURCE, segment)
 
         catalog = Catalog(layout, writable=False) if dry_run else open_or_create(root, "on")
         tier = LocalTier(stack.enter_context(contextlib.closing(catalog)))
         for segment in tier.segments(*numbers):
-            ledger.add(numbers[segment.header.namespace], Side.TARGET, segment)
-        carriage = Carriage(ledger, [Route.unchanged(namespace) for namespace in current], reader, tier, origin=ORIGIN)
+            table.add(numbers[segment.header.namespace], Side.TARGET, segment)
+        job = CopyJob(table, [Route.unchanged(namespace) for namespace in current], reader, tier, origin=ORIGIN)
         if not dry_run:
             tier.sweep()
-            carriage.apply(progress)
-        return _with_left_out(carriage.report(), left_out)
+            job.apply(progress)
+        return _with_left_out(job.report(), left_out)
 
 
 @contextlib.contextmanager

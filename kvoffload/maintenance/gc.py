@@ -14,7 +14,7 @@ from kvoffload.store.disk import space
 from kvoffload.store.disk.catalog import Catalog
 from kvoffload.store.disk.tables import LiveTables
 from kvoffload.store.entry import Entry
-from kvoffload.store.policy.eviction import Cut, Plan, stale_then_least_recent
+from kvoffload.store.policy.eviction import Plan, Truncation, stale_then_least_recent
 from kvoffload.units import NS_PER_SECOND
 
 _ANY_FULL_PART = -1
@@ -22,7 +22,7 @@ _ANY_FULL_PART = -1
 
 @dataclass(frozen=True)
 class GcPlan:
-    cuts: list[Cut]
+    cuts: list[Truncation]
     leftovers: list[Leftover]
 
     def totals(self) -> dict[str, int]:

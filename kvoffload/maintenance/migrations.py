@@ -8,8 +8,8 @@ from typing import Any, Protocol, cast
 
 from kvoffload.errors import KVOffloadError
 from kvoffload.keys import KEY_SCHEMA
-from kvoffload.maintenance.carry.ends import Progress
-from kvoffload.maintenance.carry.report import Report
+from kvoffload.maintenance.copy.ends import Progress
+from kvoffload.maintenance.copy.report import Report
 from kvoffload.store.disk.catalog import Catalog
 from kvoffload.store.disk.tables import Tables
 from kvoffload.units import format_size
@@ -37,7 +37,7 @@ class Migration(Protocol):
         """What it could do for this store, or why it can do nothing."""
 
     def plan(self, *arguments: Any, **options: Any) -> AbstractContextManager[Plan]:
-        """Changes nothing, and raises `InputError` if the migration cannot be shown to be sound."""
+        """Changes nothing, and raises `InputError` if the migration cannot be shown to be valid."""
 
 
 def load(name: str) -> Any:

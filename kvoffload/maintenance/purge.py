@@ -18,7 +18,7 @@ from kvoffload.store.disk.files import is_damage
 from kvoffload.store.disk.layout import allocated_bytes
 from kvoffload.store.entry import Entry
 from kvoffload.store.format.header import Header
-from kvoffload.store.policy.eviction import Cut
+from kvoffload.store.policy.eviction import Truncation
 from kvoffload.store.records import Pin, PurgeField, Purges, Tombstone
 from kvoffload.store.shared.lineage import built_upon
 
@@ -105,7 +105,7 @@ def _delete(catalog: Catalog, matches: Sequence[Match], progress: Callable[[int,
     purge = plan_purge(catalog, matches)
     # A cut spares what was used since it was planned, unless it was planned at the end of time.
     cuts = [
-        Cut(entry.used(entry.blocks, _END_OF_TIME), entry.blocks, 0, "purged")
+        Truncation(entry.used(entry.blocks, _END_OF_TIME), entry.blocks, 0, "purged")
         for entry in sorted(purge.entries, key=lambda entry: -entry.header.depth)
     ]
     for start in range(0, len(cuts), space.CUTS_PER_CHANGE):

@@ -34,7 +34,7 @@ class Damage:
     path: Path
     problem: str
     entry: Entry | None = None
-    sound_blocks: int = 0
+    valid_blocks: int = 0
 
 
 @dataclass
@@ -80,8 +80,8 @@ def repair(catalog: Catalog, findings: Findings) -> None:
 
     def drop(change: Change) -> None:
         for damage in findings.damage:
-            if damage.entry and (entry := change.tables.holding(damage.entry, damage.sound_blocks)):
-                change.cut(entry, damage.sound_blocks)
+            if damage.entry and (entry := change.tables.holding(damage.entry, damage.valid_blocks)):
+                change.cut(entry, damage.valid_blocks)
 
     catalog.records.replace_unreadable()
     catalog.change(drop)
@@ -90,22 +90,22 @@ def repair(catalog: Catalog, findings: Findings) -> None:
 
 
 def _check_pack(disk: DiskTier, entry: Entry, read_blocks: bool) -> Damage | None:
-    header, sound = entry.header, 0
+    header, valid = entry.header, 0
     try:
         on_disk, _, _, size = disk.catalog.files.read_head(header.id)
         if on_disk != header:
             raise DamageError("its header differs from the index")
-        sound, problem = min(entry.blocks, header.blocks_within(size - entry.payload_offset)), "it is cut short"
-        if read_blocks and sound and (passed := len(disk.read(Run(entry, header.depth, header.depth + sound)))) < sound:
-            sound, problem = passed, f"block {header.depth + passed} fails its checksum"
+        valid, problem = min(entry.blocks, header.blocks_within(size - entry.payload_offset)), "it is cut short"
+        if read_blocks and valid and (passed := len(disk.read(Run(entry, header.depth, header.depth + valid)))) < valid:
+            valid, problem = passed, f"block {header.depth + passed} fails its checksum"
     except (OSError, DamageError) as error:
         if not is_damage(error) or isinstance(error, PermissionError):
             raise
-        sound, problem = 0, "it is missing" if isinstance(error, FileNotFoundError) else str(error)
+        valid, problem = 0, "it is missing" if isinstance(error, FileNotFoundError) else str(error)
     # An engine may have evicted what we were reading.
-    if sound == entry.blocks or not disk.catalog.read(lambda tables: tables.holding(entry, sound)):
+    if valid == entry.blocks or not disk.catalog.read(lambda tables: tables.holding(entry, valid)):
         return None
-    return Damage(disk.catalog.files.path(header.id), problem, entry, sound)
+    return Damage(disk.catalog.files.path(header.id), problem, entry, valid)
 
 
 def _check_index(catalog: Catalog) -> list[Damage]:

@@ -150,7 +150,7 @@ class _Folder(Generic[_Record, _Summary]):
 class Records:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._last_sound: tuple[str, bytes] | None = None
+        self._last_valid: tuple[str, bytes] | None = None
         self.pins = _Folder(layout, layout.pins, Pin, PinnedBlocks, lambda path: None)
         self.tombstones = _Folder(layout, layout.tombstones, Tombstone, Purges, _purge_of_everything)
 
@@ -173,8 +173,8 @@ class Records:
         with contextlib.suppress(*_UNREADABLE):
             # Every new prompt asks, and comparing the bytes costs far less than parsing them.
             found = (namespace.id, read_small_file(path, MAX_RECORD_BYTES))
-            if found == self._last_sound or self.namespace(namespace.id):
-                self._last_sound = found
+            if found == self._last_valid or self.namespace(namespace.id):
+                self._last_valid = found
                 return False
         self._layout.replace_file(path, json.dumps(namespace.to_dict(), indent=1).encode(), durable=False)
         return True
@@ -193,7 +193,7 @@ class Records:
         return namespaces + self.pins.unreadable() + self.tombstones.unreadable()
 
     def replace_unreadable(self) -> None:
-        """Deletes them. A sound tombstone takes the place of each damaged one, and bars as much as that one did."""
+        """Deletes them. A valid tombstone takes the place of each damaged one, and bars as much as that one did."""
         for path in self.unreadable():
             if path.parent == self._layout.tombstones and (tombstone := _purge_of_everything(path)):
                 self.tombstones.add(tombstone)

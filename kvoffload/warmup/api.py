@@ -68,7 +68,7 @@ def warm(
         raise InputError("--from-shared takes no prompts, engine, --server, --from-namespace or --pin")
     if not isinstance(concurrency, int) or not 1 <= concurrency <= _MAX_CONCURRENCY:
         raise InputError(f"concurrency must be from 1 to {_MAX_CONCURRENCY}, not {concurrency!r}")
-    limit, patience = None if budget is None else parse_budget(budget), parse_duration(wait)
+    limit, timeout = None if budget is None else parse_budget(budget), parse_duration(wait)
     clock = Clock(None if deadline is None else parse_duration(deadline))
     name, report = None if model is None else os.fspath(model), Report(on_event, dry_run)
 
@@ -88,7 +88,7 @@ def warm(
                 catalog = open_existing(required_path(settings.store), writable=False)
                 hottest = Hottest(stack.enter_context(contextlib.closing(catalog)), from_namespace, settings.ttl)
             if server:
-                running = stack.enter_context(_connected(server, name, clock, patience))
+                running = stack.enter_context(_connected(server, name, clock, timeout))
             else:
                 running = stack.enter_context(
                     connector(engine or "vllm").start(str(name), engine_arguments, settings.store, clock)
@@ -137,13 +137,13 @@ def _readable(read: Iterator[Prompt | Problem]) -> Iterator[Prompt | Problem]:
 
 
 @contextlib.contextmanager
-def _connected(url: str, model: str | None, clock: Clock, patience: float) -> Iterator[Engine]:
+def _connected(url: str, model: str | None, clock: Clock, timeout: float) -> Iterator[Engine]:
     try:
         from kvoffload.warmup.client import Client, key_from_environment
         from kvoffload.warmup.server import Server
     except ModuleNotFoundError as error:
         raise InputError(f"warming through a server needs {error.name}: pip install 'kvoffload[warm]'") from None
-    with contextlib.closing(Client(url, key_from_environment(), clock, patience)) as client:
+    with contextlib.closing(Client(url, key_from_environment(), clock, timeout)) as client:
         yield Server(client, model)
 
 

@@ -34,21 +34,21 @@ class Refused(InputError):
 
 
 class Client:
-    """`patience` is how many seconds the server may stay down, or ask us to wait. `watch` may raise meanwhile."""
+    """`timeout` is how many seconds the server may stay down, or ask us to wait. `watch` may raise meanwhile."""
 
     def __init__(
         self,
         url: str,
         key: str | None,
         clock: Clock,
-        patience: float,
+        timeout: float,
         *,
         socket: str | None = None,
         watch: Callable[[], None] = lambda: None,
     ) -> None:
         root = _root_url(url)
         self._name = "the engine" if socket else f"the server at {root.scheme}://{root.netloc.decode()}{root.path}"
-        self._secrets, self._clock, self._patience, self._watch = [key, root.password], clock, patience, watch
+        self._secrets, self._clock, self._timeout, self._watch = [key, root.password], clock, timeout, watch
         self._resume_at = 0.0
         self._http = httpx.Client(
             base_url=root,
@@ -87,8 +87,8 @@ class Client:
             pause = FIRST_PAUSE_SECONDS * 2 ** max(0, failures - 1) * random.uniform(1, 1.5)
             if failures >= ATTEMPTS:
                 raise failure
-            if (is_down or asked is not None) and time.monotonic() + (asked or 0) - began > self._patience:
-                raise EngineError(f"{self._name} was not ready within {self._patience:g} s; {failure}")
+            if (is_down or asked is not None) and time.monotonic() + (asked or 0) - began > self._timeout:
+                raise EngineError(f"{self._name} was not ready within {self._timeout:g} s; {failure}")
             # A busy server is speaking to all of our threads.
             self._resume_at = max(self._resume_at, time.monotonic() + (asked or 0))
             self._clock.sleep(pause)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kvoffload.errors import DamageError, InputError, StoreError
 from kvoffload.keys import KEY_SCHEMA, Chain, Lora, Namespace
-from kvoffload.maintenance.carry.local import LocalTier
+from kvoffload.maintenance.copy.local import LocalTier
 from kvoffload.maintenance.selection import select_namespaces
 from kvoffload.maintenance.shared import inventory
 from kvoffload.maintenance.shared.heat import Heat, Stage

@@ -8,7 +8,7 @@ from kvoffload.keys.hashing import TOKEN_BYTES, unpack_tokens
 from kvoffload.maintenance.selection import select_namespaces
 from kvoffload.store.disk.catalog import Catalog
 from kvoffload.store.entry import Entry
-from kvoffload.store.policy.visibility import Servable
+from kvoffload.store.policy.visibility import Visibility
 from kvoffload.warmup.prefixes import Candidate
 from kvoffload.warmup.prompt import Prompt
 
@@ -28,10 +28,10 @@ class Hottest:
         """`name` begins a namespace's id."""
         (self.namespace_id,) = select_namespaces(catalog, [name])
         self._catalog = catalog
-        servable, pins = Servable(catalog.records, ttl, {}), catalog.records.pins.summary()
+        visible, pins = Visibility(catalog.records, ttl, {}), catalog.records.pins.summary()
         # Every part holds the tokens, and the first has no gaps unless all may. What was purged is not brought back.
         found = (it for it in catalog.entries() if (it.header.namespace, it.header.part) == (self.namespace_id, 0))
-        entries = [kept for entry in found if (kept := entry.cut(servable(entry)))]
+        entries = [kept for entry in found if (kept := entry.cut(visible(entry)))]
         if entries and not any(entry.header.has_tokens or entry.header.tenant for entry in entries):
             raise InputError(f"namespace {name} holds no token ids: its engine must run with keep_tokens")
         ends = [end for entry in entries for end in _ends(entry, pins.within(entry))]

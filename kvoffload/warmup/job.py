@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from kvoffload.errors import InputError
-from kvoffload.store.pipeline.threads import Pool
+from kvoffload.store.pipeline.threads import ThreadPool
 from kvoffload.warmup.clock import Clock
 from kvoffload.warmup.engines import Engine, EngineError, Keying
 from kvoffload.warmup.prompt import Problem
@@ -34,7 +34,7 @@ class Job:
         self._landed_blocks = 0
 
     def run(self, tasks: Iterable[Task]) -> None:
-        with contextlib.closing(Pool("warm", self._concurrency)) as pool:
+        with contextlib.closing(ThreadPool("warm", self._concurrency)) as pool:
             for task in tasks:
                 known = self._wait_for_turn(task)
                 if task.hashes is not None and task.keying and not task.hashes:
@@ -112,7 +112,7 @@ class Job:
             return
         began = time.time_ns()
         # The engine drops a save rather than wait for a busy disk, and makes it again when it is asked again.
-        for patience in LANDING_SECONDS:
+        for timeout in LANDING_SECONDS:
             computed = self._engine.compute(task.request)
             if task.keying is None or computed.hashes is None:
                 raise InputError("the engine does not cache it, and its log says why")
@@ -122,7 +122,7 @@ class Job:
                 return
             if hashes != task.hashes:
                 known = self._stored.blocks(namespace, hashes, written_before=began)
-            if (landed := self._stored.wait_for(namespace, hashes, patience, self._clock)) == len(hashes):
+            if (landed := self._stored.wait_for(namespace, hashes, timeout, self._clock)) == len(hashes):
                 self._count(task, hashes, known, computed.tokens)
                 return
         if self._stored.namespace(namespace) is None:

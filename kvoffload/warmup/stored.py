@@ -10,7 +10,7 @@ from kvoffload.settings import resolve
 from kvoffload.store.disk.search import Search
 from kvoffload.store.entry import Entry
 from kvoffload.store.opening import open_existing
-from kvoffload.store.policy.visibility import Servable
+from kvoffload.store.policy.visibility import Visibility
 from kvoffload.store.records import Pin
 from kvoffload.warmup.clock import Clock
 
@@ -43,17 +43,17 @@ class Stored:
         """How many leading blocks a request would hit. It does not count as use."""
         if (namespace := self.namespace(namespace_id)) is None:
             return 0
-        chain, servable = Chain(namespace, hashes), Servable(self._catalog.records, self._settings.ttl, {})
+        chain, visible = Chain(namespace, hashes), Visibility(self._catalog.records, self._settings.ttl, {})
 
         def older(entry: Entry) -> int:
-            return servable(entry) if entry.header.created_at < written_before else 0
+            return visible(entry) if entry.header.created_at < written_before else 0
 
         return self._catalog.read(lambda tables: Search(tables, chain, older).hit())
 
-    def wait_for(self, namespace_id: str, hashes: Hashes, patience: float, clock: Clock) -> int:
-        """The stored blocks once all are there, or once no more have come for `patience` seconds."""
+    def wait_for(self, namespace_id: str, hashes: Hashes, timeout: float, clock: Clock) -> int:
+        """The stored blocks once all are there, or once no more have come for `timeout` seconds."""
         most, grew_at = 0, time.monotonic()
-        while (blocks := self.blocks(namespace_id, hashes)) < len(hashes) and time.monotonic() < grew_at + patience:
+        while (blocks := self.blocks(namespace_id, hashes)) < len(hashes) and time.monotonic() < grew_at + timeout:
             if blocks > most:
                 most, grew_at = blocks, time.monotonic()
             clock.sleep(_POLL_SECONDS)

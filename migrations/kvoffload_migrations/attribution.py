@@ -12,8 +12,8 @@ import msgspec
 
 from kvoffload.errors import InputError
 from kvoffload.keys import KEY_SCHEMA, Chain
-from kvoffload.maintenance.carry.ends import Segment
-from kvoffload.maintenance.carry.ledger import Ledger, Side, Tip
+from kvoffload.maintenance.copy.block_table import BlockTable, Side, Tip
+from kvoffload.maintenance.copy.ends import Segment
 from kvoffload.store.format.header import PACK_BLOCKS, Header
 from kvoffload.warmup.chains import Chains
 from kvoffload.warmup.prompt import Problem, Prompt
@@ -32,10 +32,12 @@ class _File(NamedTuple):
 
 
 class Attribution(contextlib.AbstractContextManager["Attribution"]):
-    """Enters the files in the ledger as the source of route 0. Later requests count as more recent."""
+    """Enters the files in the table as the source of route 0. Later requests count as more recent."""
 
-    def __init__(self, ledger: Ledger, rows: Rows, chains: Chains, seeds: Iterable[str], *, keep_tokens: bool) -> None:
-        self._ledger, self._rows, self._chains, self._keep_tokens = ledger, rows, chains, keep_tokens
+    def __init__(
+        self, table: BlockTable, rows: Rows, chains: Chains, seeds: Iterable[str], *, keep_tokens: bool
+    ) -> None:
+        self._table, self._rows, self._chains, self._keep_tokens = table, rows, chains, keep_tokens
         self._target, self._old_hashes = rows.route.target, candidates(seeds)
         labels = (self._target.model.rstrip("/"), rows.folder.model.rstrip("/"))
         self._base_names = {None, *labels, *(label.rpartition("/")[2] for label in labels)}
@@ -84,9 +86,9 @@ class Attribution(contextlib.AbstractContextManager["Attribution"]):
         for old_hash, group in itertools.product(self._old_hashes, self._rows.groups):
             self._enter(chain, group, self._new_files(chain, tokens, old_hash, group))
         for depth in reversed(range(len(chain))):
-            holders = self._ledger.holders(0, chain.hashes[depth])
+            holders = self._table.holders(0, chain.hashes[depth])
             if place := next((place for (side, _), place in holders.items() if side == Side.SOURCE), None):
-                self._ledger.use(Tip(0, place.segment, place.position + 1), depth + 1, self.requests)
+                self._table.use(Tip(0, place.segment, place.position + 1), depth + 1, self.requests)
                 break
 
     def _new_files(self, chain: Chain, tokens: Sequence[int], old_hash: OldHash, group: int) -> Iterator[_File]:
@@ -100,7 +102,7 @@ class Attribution(contextlib.AbstractContextManager["Attribution"]):
         for start, name in zip(itertools.count(0, config.blocks_per_file), names):
             if not start and chained and not os.path.exists(folder.path(chained[0], name)):
                 return
-            if (Side.SOURCE, group) in self._ledger.holders(0, chain.hashes[start + config.blocks_per_file - 1]):
+            if (Side.SOURCE, group) in self._table.holders(0, chain.hashes[start + config.blocks_per_file - 1]):
                 continue
             try:
                 yield _File(start, name, max(0, os.stat(folder.path(group, name)).st_mtime_ns))
@@ -114,7 +116,7 @@ class Attribution(contextlib.AbstractContextManager["Attribution"]):
             run = [file for _, file in numbered]
             self.files_by_group[group] += len(run)
             for first in range(0, len(run), PACK_BLOCKS // per_file):
-                self._ledger.add(
+                self._table.add(
                     0, Side.SOURCE, self._segment(chain, group, run[first : first + PACK_BLOCKS // per_file])
                 )
             self.first_file = self.first_file or self._rows.folder.path(group, run[0].old_hash)

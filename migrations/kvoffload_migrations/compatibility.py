@@ -6,8 +6,8 @@ from typing import Any
 
 from kvoffload.errors import InputError
 from kvoffload.keys import KEY_SCHEMA, Namespace
-from kvoffload.maintenance.carry.ends import Lane, Route
-from kvoffload_migrations.pages import lanes_between, shares_of
+from kvoffload.maintenance.copy.ends import Conversion, Route
+from kvoffload_migrations.pages import conversions_between, shares_of
 
 # Traits that decide where values lie or how they are rounded, and not what they are. All others must be equal, since a
 # proof on one prompt cannot see what a setting does to a longer one.
@@ -45,10 +45,10 @@ def route_between(old: Namespace, new: Namespace) -> Route:
     windows = {part.group: part.window for part in new.parts}
     if windows != {part.group: part.window for part in old.parts}:
         raise InputError("their KV groups differ")
-    return Route(new, tuple(lane for group in windows for lane in _lanes(old, new, group)))
+    return Route(new, tuple(conversion for group in windows for conversion in _conversions(old, new, group)))
 
 
-def _lanes(old: Namespace, new: Namespace, group: int) -> list[Lane]:
+def _conversions(old: Namespace, new: Namespace, group: int) -> list[Conversion]:
     before, after = ([(at, part) for at, part in enumerate(ns.parts) if part.group == group] for ns in (old, new))
     try:
         sources, targets = shares_of(old, group), shares_of(new, group)
@@ -56,8 +56,8 @@ def _lanes(old: Namespace, new: Namespace, group: int) -> list[Lane]:
         # What cannot be rearranged, such as recurrent state, can still be copied.
         if [part for _, part in before] != [part for _, part in after]:
             raise
-        return [Lane((source,), (target,)) for (source, _), (target, _) in zip(before, after, strict=True)]
-    return lanes_between(sources, targets)
+        return [Conversion((source,), (target,)) for (source, _), (target, _) in zip(before, after, strict=True)]
+    return conversions_between(sources, targets)
 
 
 def _differences(first: Any, second: Any, path: str) -> Iterator[tuple[str, Any, Any]]:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from kvoffload.errors import InputError
 from kvoffload.keys import Namespace
 from kvoffload.keys.part import DTYPE_BYTES
-from kvoffload.maintenance.carry.ends import Lane
+from kvoffload.maintenance.copy.ends import Conversion
 from kvoffload.store.format.buffers import Bytes, aligned_bytes
 
 _AXES = "ELHTNSD"
@@ -74,7 +74,7 @@ def shares_of(namespace: Namespace, group: int) -> list[Share]:
     return shares
 
 
-def lanes_between(sources: Sequence[Share], targets: Sequence[Share]) -> list[Lane]:
+def conversions_between(sources: Sequence[Share], targets: Sequence[Share]) -> list[Conversion]:
     """The smallest sets of parts that can be converted on their own."""
     _require_same_content(sources, targets)
     groups: list[tuple[set[int], list[Share]]] = []
@@ -85,7 +85,7 @@ def lanes_between(sources: Sequence[Share], targets: Sequence[Share]) -> list[La
             needed, members = needed | group[0], group[1] + members
         groups.append((needed, members))
     return [
-        Lane(
+        Conversion(
             tuple(sorted(needed)),
             tuple(member.part for member in members),
             _Conversion([source for source in sources if source.part in needed], members),

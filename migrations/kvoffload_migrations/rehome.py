@@ -8,12 +8,12 @@ import msgspec
 
 from kvoffload.errors import InputError
 from kvoffload.keys import KEY_SCHEMA, Namespace
-from kvoffload.maintenance.carry.carriage import Carriage
-from kvoffload.maintenance.carry.ends import Progress, Tier
-from kvoffload.maintenance.carry.ledger import Ledger, Side
-from kvoffload.maintenance.carry.local import LocalTier
-from kvoffload.maintenance.carry.proof import Prover
-from kvoffload.maintenance.carry.report import Report
+from kvoffload.maintenance.copy.block_table import BlockTable, Side
+from kvoffload.maintenance.copy.ends import Progress, Tier
+from kvoffload.maintenance.copy.job import CopyJob
+from kvoffload.maintenance.copy.local import LocalTier
+from kvoffload.maintenance.copy.proof import Prover
+from kvoffload.maintenance.copy.report import Report
 from kvoffload.maintenance.migrations import Finding
 from kvoffload.maintenance.selection import by_short_id
 from kvoffload.store.disk.catalog import Catalog
@@ -53,9 +53,9 @@ def plan(
 ) -> Iterator["Rehoming"]:
     namespaces = tier.namespaces()
     old, new = (namespaces[by_short_id(short_id, namespaces)] for short_id in (old_id, new_id))
-    with contextlib.closing(Ledger()) as ledger:
+    with contextlib.closing(BlockTable()) as table:
         try:
-            rehoming = Rehoming(ledger, tier, old, new, hottest, delete_source)
+            rehoming = Rehoming(table, tier, old, new, hottest, delete_source)
         except InputError as error:
             raise InputError(f"cannot rehome {old.id[:12]} to {new.id[:12]}: {error}") from None
         yield rehoming
@@ -63,17 +63,17 @@ def plan(
 
 class Rehoming:
     def __init__(
-        self, ledger: Ledger, tier: Tier, old: Namespace, new: Namespace, hottest: int | None, delete_source: bool
+        self, table: BlockTable, tier: Tier, old: Namespace, new: Namespace, hottest: int | None, delete_source: bool
     ) -> None:
-        self._ledger, self._tier, self._old, self._new, self._moves = ledger, tier, old, new, delete_source
+        self._table, self._tier, self._old, self._new, self._moves = table, tier, old, new, delete_source
         route = route_between(old, new)
         self._source_bytes = 0
         for segment in tier.segments(old.id, new.id):
             is_old = segment.header.namespace == old.id
-            ledger.add(0, Side.SOURCE if is_old else Side.TARGET, segment)
+            table.add(0, Side.SOURCE if is_old else Side.TARGET, segment)
             self._source_bytes += is_old * segment.header.payload_bytes(segment.blocks)
 
-        prover = Prover(ledger, tier)
+        prover = Prover(table, tier)
         self._proof, self._witnesses = prover.prove(0, route, tier), prover.witnesses
         if self._proof.blocks and not self._proof.holds:
             raise InputError(
@@ -81,7 +81,7 @@ class Rehoming:
                 "that it does not declare: compute the KV again with `kvoffload warm`"
             )
         freed_bytes = self._source_bytes if delete_source else 0
-        self._carriage = Carriage(ledger, [route], tier, tier, origin=ORIGIN, hottest=hottest, freed_bytes=freed_bytes)
+        self._carriage = CopyJob(table, [route], tier, tier, origin=ORIGIN, hottest=hottest, freed_bytes=freed_bytes)
         self._deleted_up_to = -1
         if not self._proof.blocks and self._source_bytes:
             raise InputError(
@@ -119,11 +119,11 @@ class Rehoming:
                     catalog.records.pins.remove(pin.id)
 
     def _delete_up_to(self, piece: int) -> None:
-        numbers = self._ledger.source_segments(self._deleted_up_to, piece)
+        numbers = self._table.source_segments(self._deleted_up_to, piece)
         self._delete(number for number in numbers if number not in self._witnesses)
         self._deleted_up_to = piece
 
     def _delete(self, numbers: Iterable[int]) -> None:
-        segments = map(self._ledger.segment, numbers)
+        segments = map(self._table.segment, numbers)
         while batch := list(itertools.islice(segments, _SEGMENTS_PER_DELETE)):
             self._tier.delete(batch)

@@ -9,12 +9,12 @@ from pathlib import Path
 from kvoffload.errors import InputError
 from kvoffload.keys import KEY_SCHEMA, Namespace
 from kvoffload.maintenance.bundling import written_whole
-from kvoffload.maintenance.carry.carriage import Carriage
-from kvoffload.maintenance.carry.ends import Progress
-from kvoffload.maintenance.carry.ledger import CARRIED, PRESENT, Ledger, Side
-from kvoffload.maintenance.carry.local import LocalTier
-from kvoffload.maintenance.carry.proof import Prover
-from kvoffload.maintenance.carry.report import Proof, Report
+from kvoffload.maintenance.copy.block_table import CARRIED, PRESENT, BlockTable, Side
+from kvoffload.maintenance.copy.ends import Progress
+from kvoffload.maintenance.copy.job import CopyJob
+from kvoffload.maintenance.copy.local import LocalTier
+from kvoffload.maintenance.copy.proof import Prover
+from kvoffload.maintenance.copy.report import Proof, Report
 from kvoffload.maintenance.migrations import Finding
 from kvoffload.maintenance.selection import by_short_id
 from kvoffload.store.disk.catalog import Catalog
@@ -57,23 +57,23 @@ def plan(
     tier, rows = LocalTier(catalog), _choose(catalog, path, namespace_id)
     chains = Chains(catalog, tokenizer=tokenizer, arguments=engine_arguments)
     with (
-        contextlib.closing(Ledger()) as ledger,
-        Attribution(ledger, rows, chains, seeds, keep_tokens=tier.keeps_tokens()) as attribution,
+        contextlib.closing(BlockTable()) as table,
+        Attribution(table, rows, chains, seeds, keep_tokens=tier.keeps_tokens()) as attribution,
     ):
         attribution.read(read_prompts(list(logs)))
-        yield Import(ledger, tier, rows, attribution, warm_file, delete_source)
+        yield Import(table, tier, rows, attribution, warm_file, delete_source)
 
 
 class Import:
     def __init__(
-        self, ledger: Ledger, tier: LocalTier, rows: Rows, found: Attribution, warm_file: Path, delete_source: bool
+        self, table: BlockTable, tier: LocalTier, rows: Rows, found: Attribution, warm_file: Path, delete_source: bool
     ) -> None:
-        self._ledger, self._tier, self._found, self._warm_file = ledger, tier, found, warm_file
+        self._table, self._tier, self._found, self._warm_file = table, tier, found, warm_file
         self._deletes = delete_source
         self._deleted_bytes: int | None = None
         target, imported_before = rows.route.target, False
         for segment in tier.segments(target.id):
-            ledger.add(0, Side.TARGET, segment)
+            table.add(0, Side.TARGET, segment)
             imported_before |= ORIGIN in segment.header.origin.split("+")
         if not found.requests:
             raise InputError(f"the log gave no request: {'; '.join(found.problems[:3]) or 'it is empty'}")
@@ -85,7 +85,7 @@ class Import:
                 "such files cannot be attributed: compute them again with `kvoffload warm`"
             )
         self._rows, self._proof = self._prove(rows)
-        self._carriage = Carriage(ledger, [self._rows.route], self._rows, tier, origin=ORIGIN)
+        self._carriage = CopyJob(table, [self._rows.route], self._rows, tier, origin=ORIGIN)
         if not self._proof.blocks and self._carriage.report().blocks:
             raise InputError(
                 "there is no proof, since the engine has computed no block that the folder holds too: "
@@ -117,7 +117,7 @@ class Import:
             self._deleted_bytes = self._delete(dry_run=False)
 
     def _prove(self, rows: Rows) -> tuple[Rows, Proof]:
-        prover = Prover(self._ledger, self._tier)
+        prover = Prover(self._table, self._tier)
         readers = (Rows(rows.folder, rows.route.target, order) for order in ORDERS)
         best = min(readers, key=lambda rows: prover.prove(0, rows.route, rows, _BLOCKS_TO_FIND_THE_ORDER).error)
         proof = prover.prove(0, best.route, best)
@@ -137,9 +137,9 @@ class Import:
     def _delete(self, *, dry_run: bool) -> int:
         """The files whose blocks are in the store, the deepest first, so that what a kill leaves can still be found."""
         per_file, total = self._rows.config.blocks_per_file, 0
-        for segment in map(self._ledger.segment, self._ledger.source_segments()):
+        for segment in map(self._table.segment, self._table.source_segments()):
             for number, path in reversed(list(enumerate(self._rows.paths(segment), 1))):
-                fate = self._ledger.fate(0, segment.header.hash_at(number * per_file - 1))
+                fate = self._table.fate(0, segment.header.hash_at(number * per_file - 1))
                 if fate and fate.name in (CARRIED, PRESENT):
                     with contextlib.suppress(FileNotFoundError):
                         total += os.path.getsize(path)

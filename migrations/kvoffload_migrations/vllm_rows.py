@@ -13,11 +13,11 @@ import numpy as np
 
 from kvoffload.errors import InputError
 from kvoffload.keys import Namespace
-from kvoffload.maintenance.carry.ends import Reading, Route, Segment
+from kvoffload.maintenance.copy.ends import Reading, Route, Segment
 from kvoffload.store.disk.files import is_damage
 from kvoffload.store.format.buffers import Bytes, aligned_bytes
 from kvoffload.store.format.header import PACK_BLOCKS, PAGE_BYTES, round_up
-from kvoffload_migrations.pages import Share, lanes_between, shares_of
+from kvoffload_migrations.pages import Share, conversions_between, shares_of
 from kvoffload_migrations.vllm_folder import Folder, Group
 
 # With the axes of `pages`, and F for the blocks of one file. The last three keep K and V apart, as older backends did.
@@ -46,7 +46,9 @@ class Rows:
         self._slot_layers = max(len(layers) for layers, _ in self._targets)
         self._sources = [self._shares(number, *group) for number, group in enumerate(self._targets)]
         pairs = zip(self._sources, self._targets, strict=True)
-        self.route = Route(target, tuple(lane for old, (_, new) in pairs for lane in lanes_between(old, new)))
+        self.route = Route(
+            target, tuple(conversion for old, (_, new) in pairs for conversion in conversions_between(old, new))
+        )
         self.block_bytes = self._sources[0][0].nbytes * config.tp_size
         self.file_bytes = self.block_bytes * config.blocks_per_file
         if {shares[0].nbytes * config.tp_size for shares in self._sources} != {self.block_bytes}:
@@ -69,12 +71,12 @@ class Rows:
         paths = self.paths(segment)[first // per_file : -(-stop // per_file)]
         files = aligned_bytes(len(paths) * self.file_bytes).reshape(len(paths), self.file_bytes)
         faults = (self._read_file(path, file, group) for path, file in zip(paths, files, strict=True))
-        sound, fault = next(((at, fault) for at, fault in enumerate(faults) if fault), (len(paths), "damaged"))
+        valid, fault = next(((at, fault) for at, fault in enumerate(faults) if fault), (len(paths), "damaged"))
         # Blocks of one file are interleaved wherever F is not the outermost axis of a rank's slot.
         sizes = self._sources[group][0].sizes
         outer = self.config.tp_size * math.prod(sizes[axis] for axis in self._order.partition("F")[0])
-        blocks = files[:sound].reshape(sound, outer, per_file, self.block_bytes // outer).swapaxes(1, 2)
-        rows = blocks.reshape(sound * per_file, self.block_bytes)[first % per_file :][: stop - first]
+        blocks = files[:valid].reshape(valid, outer, per_file, self.block_bytes // outer).swapaxes(1, 2)
+        rows = blocks.reshape(valid * per_file, self.block_bytes)[first % per_file :][: stop - first]
         return Reading(rows, fault, segment.tokens)
 
     def _read_file(self, path: str, into: Bytes, group: int) -> str | None:

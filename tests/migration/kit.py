@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 import kvoffload as kv
-from kvoffload.maintenance.carry.local import LocalTier
+from kvoffload.maintenance.copy.local import LocalTier
 from kvoffload_migrations import rehome as rehome_migration
 from kvoffload_migrations.old_hash import ALGORITHMS, DEFAULT_SEED
 from tests.store.kit import BLOCK_TOKENS, catalog_of, open_store

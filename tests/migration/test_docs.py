@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import xxhash
 
-from kvoffload.maintenance.carry.report import REASONS, Report
+from kvoffload.maintenance.copy.report import REASONS, Report
 from kvoffload.store.format.header import decode_head
 from tests.migration.kit import compute, engine_namespace, served
 from tests.migration.test_import import NS, PROMPTS, SAMPLE, prepare

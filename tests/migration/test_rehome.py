@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvoffload as kv
-from kvoffload.maintenance.carry.local import LocalTier
+from kvoffload.maintenance.copy.local import LocalTier
 from kvoffload.maintenance.purge import apply_purge
 from kvoffload.store.records import Pin
 from kvoffload_migrations.compatibility import route_between
@@ -52,11 +52,17 @@ def namespaces_of(path):
 @given(arrangements, arrangements)
 def test_any_arrangement_converts_to_any_other(before, after):
     old, new = chain((1, 2), ns=engine_namespace(**before)), chain((1, 2), ns=engine_namespace(**after, device="new"))
-    lanes = route_between(old.namespace, new.namespace).lanes
-    assert sorted(part for lane in lanes for part in lane.targets) == list(range(len(new.namespace.parts)))
-    for lane in lanes:
-        converted = lane.convert([right_kv(old, part).reshape(2, -1).view(np.uint8) for part in lane.sources])
-        assert [blocks.tobytes() for blocks in converted] == [right_kv(new, part).tobytes() for part in lane.targets]
+    conversions = route_between(old.namespace, new.namespace).conversions
+    assert sorted(part for conversion in conversions for part in conversion.targets) == list(
+        range(len(new.namespace.parts))
+    )
+    for conversion in conversions:
+        converted = conversion.convert(
+            [right_kv(old, part).reshape(2, -1).view(np.uint8) for part in conversion.sources]
+        )
+        assert [blocks.tobytes() for blocks in converted] == [
+            right_kv(new, part).tobytes() for part in conversion.targets
+        ]
 
 
 @pytest.mark.parametrize("windows", [(None,), (None, 2), (2,)], ids=str)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from kvoffload.store.disk.tier import DiskTier
-from kvoffload.store.pipeline.threads import Pool
+from kvoffload.store.pipeline.threads import ThreadPool
 from kvoffload.store.shared import lookups, uploads
 from kvoffload.store.shared.folder import Folder
 from kvoffload.store.shared.link import Link
@@ -187,7 +187,7 @@ def test_a_check_that_fails_in_any_way_is_made_again(folder, quick_polls, monkey
 
 
 def test_a_request_that_gets_no_thread_fails_and_does_not_hang(folder, monkeypatch):
-    monkeypatch.setattr(Pool, "submit", lambda *arguments: False)
+    monkeypatch.setattr(ThreadPool, "submit", lambda *arguments: False)
     with pytest.raises(SharedError, match="no thread"):
         Link(folder.url).each(str, [1])
 

@@ -18,7 +18,7 @@ from kvoffload.store import records
 from kvoffload.store.disk import index
 from kvoffload.store.format import codec
 from kvoffload.store.format.header import PREAMBLE, decode_head
-from kvoffload.store.format.pack import build_pack, sound_blocks
+from kvoffload.store.format.pack import build_pack, valid_blocks
 from tests.store import kit
 from tests.store.kit import BLOCK_BYTES, chain, check_store, flip, load, open_store, pack_path, save
 
@@ -107,7 +107,7 @@ def test_a_flip_in_a_compressed_pack_never_yields_wrong_bytes(dtype, offset, bit
     pack = build_pack(prompt, 0, 0, blocks, compress=True, keep_tokens=False)
     stored, offset = pack.payload.copy(), offset % pack.payload.size
     stored[offset] ^= 1 << bit
-    served = sound_blocks(pack.header, 0, stored)
+    served = valid_blocks(pack.header, 0, stored)
     assert pack.header.codec == "zstd"
     assert len(served) >= pack.header.blocks_within(offset)
     assert np.array_equal(served, blocks[: len(served)])

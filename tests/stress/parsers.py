@@ -21,7 +21,7 @@ from kvoffload.store.disk.journal import Item
 from kvoffload.store.disk.layout import Layout
 from kvoffload.store.entry import Entry, Stretch
 from kvoffload.store.format import header
-from kvoffload.store.format.pack import build_pack, sound_blocks
+from kvoffload.store.format.pack import build_pack, valid_blocks
 
 CHAIN = kv.Namespace("m", "ab", 2, (64,), "bfloat16", {"a": [1]}).chain(range(6), lora=kv.Lora("a", "aa"))
 PACK = build_pack(CHAIN, 0, 0, np.ones((3, 128), np.uint8), compress=True, keep_tokens=False)
@@ -35,7 +35,7 @@ def use(entry):
     assert entry.used(1, 5).cut(1).disk_bytes() <= entry.disk_bytes()
     tables._age_rows(entry)
     tables._usage_key(entry.header)
-    sound_blocks(entry.header, 0, PACK.payload)
+    valid_blocks(entry.header, 0, PACK.payload)
 
 
 def pack_header(data):
@@ -46,15 +46,15 @@ def pack_header(data):
 
 
 def pack_payload(data):
-    assert (sound_blocks(PACK.header, 0, np.frombuffer(data, np.uint8)) == 1).all()
+    assert (valid_blocks(PACK.header, 0, np.frombuffer(data, np.uint8)) == 1).all()
 
 
 def index_entry(data):
-    use(tables.unseal(b"", xxhash.xxh3_64_digest(data) + data, Entry))
+    use(tables.decode_record(b"", xxhash.xxh3_64_digest(data) + data, Entry))
 
 
 def journal(data):
-    tables.unseal(b"", xxhash.xxh3_64_digest(data) + data, list[Item])
+    tables.decode_record(b"", xxhash.xxh3_64_digest(data) + data, list[Item])
 
 
 def small_file(data):

@@ -190,10 +190,10 @@ def test_loads_slower_than_computing_are_declined_until_the_tier_recovers(warm_s
         return time.monotonic() - began
 
     def set_trial_seconds(llm, seconds):
-        from kvoffload_vllm.scheduler import cost_model as pace
+        from kvoffload_vllm.scheduler import cost_model
 
-        pace.TRIAL_SECONDS = seconds
-        scheduler_of(llm).connector.scheduler._loading.pace.load_began()
+        cost_model.TRIAL_SECONDS = seconds
+        scheduler_of(llm).connector.scheduler._loading.cost_model.load_began()
 
     with Engine(tiny_model(), warm_store, settings=NO_RAM | {"load_timeout": "1h"}) as engine:
         engine.call(set_trial_seconds, 3600)

@@ -205,9 +205,9 @@ def test_several_ranks_save_only_what_all_of_them_loaded(tmp_path):
         identity = identity_of(ranks=2)
         who = identity.admit(request(lora_request=lora))
         wait_until(lambda: who.chain(16))  # noqa: B023
-        identity.hear([News(0, AdapterName.of(lora), who.claim.digest)])
+        identity.apply_news([News(0, AdapterName.of(lora), who.claim.digest)])
         assert who.chain(16, saving=True) is None
-        identity.hear([News(1, AdapterName.of(lora), second_rank or who.claim.digest)])
+        identity.apply_news([News(1, AdapterName.of(lora), second_rank or who.claim.digest)])
         assert bool(who.chain(16, saving=True)) == bool(who.chain(16)) == agreed
 
 

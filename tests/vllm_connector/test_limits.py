@@ -5,7 +5,7 @@ import pytest
 from kvoffload import InputError
 from kvoffload.units import GIB, MIB
 from kvoffload_vllm.groups import Group
-from kvoffload_vllm.scheduler import cost_model as pace
+from kvoffload_vllm.scheduler import cost_model
 from kvoffload_vllm.startup import check_memory, memory_limit
 
 
@@ -48,14 +48,14 @@ def test_a_stored_block_keeps_the_engine_blocks_that_a_hit_can_reach(reach, wind
 
 def test_slow_loads_in_a_row_are_declined_but_for_a_trial_now_and_then():
     now = 0.0
-    loads = pace.Pace(lambda: now)
+    loads = cost_model.CostModel(lambda: now)
     loads.computed(1000, 1.0)
     for seconds in (3, 3, 1.1, 3, 3):
         loads.load_ended(1000, seconds, timed_out=False)
         assert not loads.declines()
     loads.load_ended(1000, 3, timed_out=False)
     assert loads.declines()
-    now += pace.TRIAL_SECONDS
+    now += cost_model.TRIAL_SECONDS
     assert not loads.declines()
     loads.load_began()
     assert loads.declines()
@@ -64,9 +64,9 @@ def test_slow_loads_in_a_row_are_declined_but_for_a_trial_now_and_then():
 
 
 def test_before_any_prefill_is_measured_only_timeouts_are_slow():
-    loads = pace.Pace()
+    loads = cost_model.CostModel()
     loads.computed(3, 0.001)
     for timed_out in (False, True):
-        for _ in range(pace.SLOW_LOADS_TO_DECLINE):
+        for _ in range(cost_model.SLOW_LOADS_TO_DECLINE):
             loads.load_ended(1000, 9, timed_out)
         assert loads.declines() == timed_out

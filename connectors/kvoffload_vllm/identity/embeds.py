@@ -19,7 +19,7 @@ class Embeddings(NamedTuple):
     first_doubtful: int | None  # the first position that the engine's own cache may confuse
 
 
-class EmbedsLedger:
+class EmbedsDigests:
     """Knows whether some request has made every prompt with embeddings doubtful."""
 
     def __init__(self, hasher: Callable[[Callable[[], Embeddings], int], Future[Embeddings]]) -> None:

@@ -34,12 +34,12 @@ def in_background(function: Callable[[], _Result]) -> Future[_Result]:
 class Reading:
     """Create it before the engine opens `files`. If they are the same at the end, the digest is of what it read.
 
-    `patience` is how many seconds to wait for another process that is fingerprinting the same folder.
+    `timeout` is how many seconds to wait for another process that is fingerprinting the same folder.
     """
 
-    def __init__(self, folder: Path, files: Iterable[Path], memo_dir: Path | None, patience: float = 0) -> None:
+    def __init__(self, folder: Path, files: Iterable[Path], memo_dir: Path | None, timeout: float = 0) -> None:
         self.folder = folder
-        self._patience = patience
+        self._timeout = timeout
         self._files = sorted(files)
         self._memo_dir = memo_dir
         self._stamps = stamp_files(self._files)
@@ -63,16 +63,16 @@ class Reading:
     def _fingerprint(self) -> list[str]:
         # An index may name shards outside the folder, or in a hidden one.
         strays = [path for path, name in zip(self._files, self.names, strict=True) if "/." in f"/{name}"]
-        with _turn_at(self.folder, self._patience):
+        with _turn_at(self.folder, self._timeout):
             return [fingerprint(path, memo_dir=self._memo_dir) for path in (self.folder, *strays)]
 
 
 @contextlib.contextmanager
-def _turn_at(folder: Path, patience: float) -> Iterator[None]:
+def _turn_at(folder: Path, timeout: float) -> Iterator[None]:
     """Let one rank read the files while the others wait for its memos. Without the lock they only read more."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         while _is_taken(descriptor) and time.monotonic() < deadline:
             time.sleep(0.01)
         yield

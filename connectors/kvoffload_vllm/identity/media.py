@@ -24,7 +24,7 @@ _ENCODED_ELSEWHERE = Refusal("media_unknown", "media is encoded by another engin
 _REUSED = Refusal("media_id_reused", "one media id has stood for different content in this engine")
 
 
-class MediaLedger:
+class MediaDigests:
     def __init__(self, hasher: Hasher, encodes_here: bool) -> None:
         self._hasher = hasher
         self._encodes_here = encodes_here

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 from kvoffload.keys.namespace import Chain, Namespace
 from kvoffload.keys.tags import Lora, Media
-from kvoffload_vllm.identity.adapter_ledger import AdapterLedger
+from kvoffload_vllm.identity.adapter_digests import AdapterDigests
 from kvoffload_vllm.identity.adapters import Claim, reads_fused_experts
-from kvoffload_vllm.identity.embeds import EmbedsLedger
-from kvoffload_vllm.identity.media import MediaLedger
+from kvoffload_vllm.identity.embeds import EmbedsDigests
+from kvoffload_vllm.identity.media import MediaDigests
 from kvoffload_vllm.identity.refusals import Refusal, Refusals
 
 _AMBIGUOUS = Refusal("embeds_ambiguous", "the engine's own cache cannot tell a token from an embedding in this prompt")
@@ -23,9 +23,9 @@ class EngineIdentity(Protocol):
     current: Namespace | None
     refusal: Refusal | None
     refusals: Refusals
-    adapters: AdapterLedger
-    media: MediaLedger
-    embeds: EmbedsLedger
+    adapters: AdapterDigests
+    media: MediaDigests
+    embeds: EmbedsDigests
 
 
 class RequestIdentity:
@@ -80,7 +80,7 @@ class RequestIdentity:
         return self._chain if len(self._chain) == blocks else self._chain.head(blocks)
 
     def note_media(self) -> bool:
-        """Tell the ledger of items that it has not seen. Returns whether more may come."""
+        """Have the media items that are new hashed. Returns whether more may come."""
         for feature in self._request.mm_features[self._noted_media :]:
             self._engine.media.note(feature)
         self._noted_media = len(self._request.mm_features)
@@ -129,7 +129,7 @@ class RequestIdentity:
         return items, end
 
     def _embeddings(self) -> tuple[list[str | None] | None, int]:
-        """A digest or None for each block of the prompt, and the position at which they stop being sound."""
+        """A digest or None for each block of the prompt, and the position at which they stop being valid."""
         if self._embeds is None:
             return None, self._request.num_tokens
         if not self._embeds.done():

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from kvoffload.keys.namespace import Namespace
 from kvoffload.keys.part import Part
-from kvoffload_vllm.identity.adapter_ledger import AdapterLedger
-from kvoffload_vllm.identity.embeds import EmbedsLedger
-from kvoffload_vllm.identity.media import MediaLedger
+from kvoffload_vllm.identity.adapter_digests import AdapterDigests
+from kvoffload_vllm.identity.embeds import EmbedsDigests
+from kvoffload_vllm.identity.media import MediaDigests
 from kvoffload_vllm.identity.refusals import Count, Refusal, Refusals
 from kvoffload_vllm.identity.requests import RequestIdentity
 from kvoffload_vllm.identity.worker import News, Report
@@ -26,9 +26,9 @@ class SchedulerIdentity:
         self.current: Namespace | None = None
         self.refusal: Refusal | None = None  # of every request
         self.refusals = Refusals(count)
-        self.adapters = AdapterLedger(vllm_config.parallel_config.world_size)
-        self.media = MediaLedger(self._hash, getattr(vllm_config, "ec_transfer_config", None) is None)
-        self.embeds = EmbedsLedger(self._hash)
+        self.adapters = AdapterDigests(vllm_config.parallel_config.world_size)
+        self.media = MediaDigests(self._hash, getattr(vllm_config, "ec_transfer_config", None) is None)
+        self.embeds = EmbedsDigests(self._hash)
         self._model = str(vllm_config.model_config.served_model_name)
         self._streams: list[RequestIdentity] = []
         self._hasher = ThreadPoolExecutor(1, thread_name_prefix="kvoffload-hash")
@@ -53,10 +53,10 @@ class SchedulerIdentity:
         self.current = Namespace(self._model, merged.pop("weights"), block_tokens, traits=merged, parts=parts)
         return self.current
 
-    def hear(self, news: Iterable[News]) -> None:
+    def apply_news(self, news: Iterable[News]) -> None:
         for rank, adapter, found in news:
             if adapter is not None:
-                self.adapters.hear(rank, adapter, found)
+                self.adapters.apply_news(rank, adapter, found)
             elif isinstance(found, Refusal):
                 self._refuse_all(found)
 

@@ -116,7 +116,7 @@ class WorkerIdentity:
         return refusal is None
 
     def take_news(self) -> list[News]:
-        """For `SchedulerIdentity.hear`. Call it in every step."""
+        """For `SchedulerIdentity.apply_news`. Call it in every step."""
         news: dict[AdapterName | None, str | Refusal] = dict(self._adapters.take_news().items())
         if (refusal := self._failure or self.weights.check()) and not self._has_told_refusal:
             self._has_told_refusal = True

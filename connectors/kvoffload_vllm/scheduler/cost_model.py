@@ -24,7 +24,7 @@ class _Rate:
         return tokens * self._seconds / self._tokens if self._tokens else None
 
 
-class Pace:
+class CostModel:
     """After a few slow loads in a row, one load every few seconds is let through, and a fast one ends the matter."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:

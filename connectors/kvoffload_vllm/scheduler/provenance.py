@@ -14,7 +14,7 @@ from kvoffload_vllm.scheduler.purges import Labels, Purged
 
 
 @dataclass(eq=False)
-class Origin:
+class Producer:
     """One request's loading or computing. Compared by identity."""
 
     computed_at: int
@@ -28,10 +28,10 @@ class Origin:
 
 
 class Provenance:
-    """A block has an origin from the step that fills it until the engine hands it out again, and then none."""
+    """A block has a producer from the step that fills it until the engine hands it out again, and then none."""
 
     def __init__(self, pool: Any) -> None:
-        self._origins: dict[int, Origin] = {}
+        self._producers: dict[int, Producer] = {}
         self._pool = pool
         allocate = pool.get_new_blocks
 
@@ -39,32 +39,32 @@ class Provenance:
         def allocate_and_forget(*args: Any, **kwargs: Any) -> Any:
             blocks = allocate(*args, **kwargs)
             for block in blocks:
-                self._origins.pop(block.block_id, None)
+                self._producers.pop(block.block_id, None)
             return blocks
 
         pool.get_new_blocks = allocate_and_forget
 
-    def of(self, block_id: int) -> Origin | None:
-        return self._origins.get(block_id)
+    def of(self, block_id: int) -> Producer | None:
+        return self._producers.get(block_id)
 
-    def claim(self, block_ids: Iterable[int], origin: Origin) -> None:
-        """Blocks that already have an origin keep it."""
+    def claim(self, block_ids: Iterable[int], producer: Producer) -> None:
+        """Blocks that already have a producer keep it."""
         for block_id in block_ids:
-            self._origins.setdefault(block_id, origin)
+            self._producers.setdefault(block_id, producer)
 
-    def take_over(self, block_ids: Iterable[int], origin: Origin) -> None:
+    def take_over(self, block_ids: Iterable[int], producer: Producer) -> None:
         """For the blocks that a request starts to write to. The first may be its copy of a partly filled one."""
-        self._origins.update(dict.fromkeys(block_ids, origin))
+        self._producers.update(dict.fromkeys(block_ids, producer))
 
     def copy(self, source_id: int, destination_id: int) -> None:
-        if origin := self._origins.get(source_id):
-            self._origins.setdefault(destination_id, origin)
+        if producer := self._producers.get(source_id):
+            self._producers.setdefault(destination_id, producer)
 
     def evict(self, purged: Purged) -> None:
         """Take what a purge may cover out of the engine's prefix cache. Requests that hold those blocks run on."""
-        for origin in set(self._origins.values()):
-            origin.is_purged |= purged.may_cover(origin.labels)
-        kept = {block_id for block_id, origin in self._origins.items() if not origin.is_purged}
+        for producer in set(self._producers.values()):
+            producer.is_purged |= purged.may_cover(producer.labels)
+        kept = {block_id for block_id, producer in self._producers.items() if not producer.is_purged}
         cached = {block.block_id for block in self._pool.blocks if block.block_hash is not None}
         self._pool.evict_blocks(cached - kept)
 
@@ -75,8 +75,8 @@ class Provenance:
             size = group.engine_tokens
             for start, block in zip(range(0, tokens, size), table, strict=False):
                 if not block.is_null:
-                    origin = self._origins.get(block.block_id)
-                    if origin is None or origin.filled_tokens < min(start + size, tokens):
+                    producer = self._producers.get(block.block_id)
+                    if producer is None or producer.filled_tokens < min(start + size, tokens):
                         return None
-                    oldest = min(oldest, origin.computed_at)
+                    oldest = min(oldest, producer.computed_at)
         return oldest

@@ -4,15 +4,15 @@ from typing import Any
 
 from kvoffload.keys import Namespace
 from kvoffload.warmup.engines import RECEIPT_FIELD
-from kvoffload_vllm.scheduler.request_state import Tracked
+from kvoffload_vllm.scheduler.request_state import RequestState
 
 
-def receipt(tracked: Tracked, namespace: Namespace, lookahead: int, saves: bool) -> dict[str, Any] | None:
+def receipt(state: RequestState, namespace: Namespace, lookahead: int, saves: bool) -> dict[str, Any] | None:
     """For the reply's `kv_transfer_params`. It holds digests and sizes, and nothing of the config or of the store."""
-    request = tracked.request
+    request = state.request
     if not isinstance(request.kv_transfer_params, dict) or request.kv_transfer_params.get(RECEIPT_FIELD) is not True:
         return None
-    chain = tracked.identity.chain(request.num_prompt_tokens)
+    chain = state.identity.chain(request.num_prompt_tokens)
     if chain is None:
         return {RECEIPT_FIELD: None}
     return {

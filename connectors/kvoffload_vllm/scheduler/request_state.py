@@ -7,7 +7,7 @@ from kvoffload.keys import Chain
 from kvoffload.settings import MODES
 from kvoffload_vllm.identity.requests import RequestIdentity
 from kvoffload_vllm.messages import LoadEnd
-from kvoffload_vllm.scheduler.provenance import Origin
+from kvoffload_vllm.scheduler.provenance import Producer
 from kvoffload_vllm.scheduler.purges import Labels
 
 
@@ -25,7 +25,7 @@ class Attempt:
     load_ends: list[LoadEnd] = field(default_factory=list)
 
     is_running: bool = False
-    origin: Origin | None = None  # None while it runs: it stands on KV of unknown origin
+    producer: Producer | None = None  # None while it runs: it stands on KV of unknown origin
     computed_at: int = 0
     prefill: tuple[float, int] | None = None  # when it began, and its tokens
     cursors: list[int] = field(default_factory=list)  # for each group, the next block to save
@@ -40,7 +40,7 @@ class Probed(NamedTuple):
 
 
 @dataclass
-class Tracked:
+class RequestState:
     request: Any
     identity: RequestIdentity
     mode: str

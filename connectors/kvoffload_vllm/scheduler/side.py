@@ -15,10 +15,10 @@ from kvoffload_vllm.groups import UnsupportedError, read_groups
 from kvoffload_vllm.identity.scheduler import SchedulerIdentity
 from kvoffload_vllm.messages import Handshake, Report, Step, Transfer
 from kvoffload_vllm.scheduler.loading import Loading
-from kvoffload_vllm.scheduler.provenance import Origin, Provenance
+from kvoffload_vllm.scheduler.provenance import Producer, Provenance
 from kvoffload_vllm.scheduler.purges import EVERYTHING, PurgeWatch
 from kvoffload_vllm.scheduler.receipt import receipt
-from kvoffload_vllm.scheduler.request_state import Attempt, Tracked, requested_mode
+from kvoffload_vllm.scheduler.request_state import Attempt, RequestState, requested_mode
 from kvoffload_vllm.scheduler.saving import Saving
 from kvoffload_vllm.startup import place_of
 from kvoffload_vllm.telemetry.events import Announcer
@@ -49,7 +49,7 @@ class SchedulerSide:
         self._loading = Loading(store, tap, self._groups, self._provenance)
         self._saving = Saving(config, manager, self._groups, self._provenance)
         self._purges = PurgeWatch(store.path)
-        self._requests: dict[str, Tracked] = {}
+        self._requests: dict[str, RequestState] = {}
         self._loads: list[Transfer] = []
         self._speculates = config.speculative_config is not None
         self._leaks_adapters = versions.leaks_adapters(config)
@@ -66,18 +66,18 @@ class SchedulerSide:
         with self._guarded():
             self._follow_operator()  # here too, since an idle engine takes no steps
             identity, mode = self._identity.admit(request), requested_mode(request)
-            self._requests[request.request_id] = Tracked(request, identity, mode, Attempt(time.time_ns()))
+            self._requests[request.request_id] = RequestState(request, identity, mode, Attempt(time.time_ns()))
 
     def look_up(self, request: Any, local_tokens: int) -> int | None:
         """The engine asks whenever a request is about to start from nothing: new, preempted or after a failed load."""
         if self._is_broken:
             return 0
         with self._guarded():
-            tracked = self._requests[request.request_id]
-            tracked.attempt = Attempt(time.time_ns(), local=local_tokens // self._block_tokens)
-            if "off" not in (tracked.mode, self._store.mode):
-                return self._loading.look_up(tracked)
-            tracked.attempt.miss_reason = "bypass.request" if tracked.mode == "off" else "bypass.mode_off"
+            state = self._requests[request.request_id]
+            state.attempt = Attempt(time.time_ns(), local=local_tokens // self._block_tokens)
+            if "off" not in (state.mode, self._store.mode):
+                return self._loading.look_up(state)
+            state.attempt.miss_reason = "bypass.request" if state.mode == "off" else "bypass.mode_off"
         return 0
 
     def allocated(self, request: Any, blocks: Any, tokens: int) -> None:
@@ -109,22 +109,22 @@ class SchedulerSide:
         )
         # In the order of scheduling, since a request may start from blocks that this step fills for an earlier one.
         for request_id, scheduled in output.num_scheduled_tokens.items():
-            tracked = self._requests[request_id]
-            attempt = tracked.attempt
+            state = self._requests[request_id]
+            attempt = state.attempt
             if not attempt.is_running:
-                self._start(tracked)
+                self._start(state)
             elif attempt.prefill:
-                self._time_prefill(tracked)
-            if is_leaking and attempt.origin and not tracked.request.lora_request:
-                attempt.origin, attempt.cursors = None, []
+                self._time_prefill(state)
+            if is_leaking and attempt.producer and not state.request.lora_request:
+                attempt.producer, attempt.cursors = None, []
                 self._count("bypass.adapter_leak")
-            if attempt.origin:
-                attempt.origin.filled_tokens = tracked.request.num_computed_tokens + scheduled
-            if may_save and attempt.cursors and (save := self._saving.of_running(tracked, scheduled)):
-                saves.append((tracked, save))
+            if attempt.producer:
+                attempt.producer.filled_tokens = state.request.num_computed_tokens + scheduled
+            if may_save and attempt.cursors and (save := self._saving.of_running(state, scheduled)):
+                saves.append((state, save))
         if self.announcer:
-            for tracked, save in saves:
-                self.announcer.offer(tracked.request, save.chain)
+            for state, save in saves:
+                self.announcer.offer(state.request, save.chain)
         return [save for _, save in saves]
 
     def _follow_blocks(self, output: Any) -> None:
@@ -132,31 +132,31 @@ class SchedulerSide:
             self._provenance.copy(copy.src_block_id, copy.dst_block_id)
         cached = output.scheduled_cached_reqs
         for request_id, new_blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
-            if new_blocks and (origin := self._requests[request_id].attempt.origin):
+            if new_blocks and (producer := self._requests[request_id].attempt.producer):
                 for ids in new_blocks:
-                    self._provenance.claim(ids, origin)
+                    self._provenance.claim(ids, producer)
         # A rejected draft leaves its KV where that of the last token belongs.
         for request_id in (output.preempted_req_ids or ()) if self._speculates else ():
-            if (tracked := self._requests.get(request_id)) and (origin := tracked.attempt.origin):
-                origin.filled_tokens = min(origin.filled_tokens, tracked.request.num_tokens - 1)
+            if (state := self._requests.get(request_id)) and (producer := state.attempt.producer):
+                producer.filled_tokens = min(producer.filled_tokens, state.request.num_tokens - 1)
 
-    def hear(self, report: Report | None, finished_loads: set[str]) -> None:
+    def apply_report(self, report: Report | None, finished_loads: set[str]) -> None:
         with self._guarded():
-            self._hear(report, finished_loads)
+            self._apply_report(report, finished_loads)
             self._follow_operator()
 
-    def _hear(self, report: Report | None, finished_loads: set[str]) -> None:
+    def _apply_report(self, report: Report | None, finished_loads: set[str]) -> None:
         if report:
-            self._identity.hear(report.news)
+            self._identity.apply_news(report.news)
             for end in report.load_ends:
-                if tracked := self._requests.get(end.request_id):
-                    tracked.attempt.load_ends.append(end)
+                if state := self._requests.get(end.request_id):
+                    state.attempt.load_ends.append(end)
             for dropped in report.dropped:
-                if tracked := self._requests.get(dropped.request_id):
-                    self._saving.dropped(tracked, dropped)
+                if state := self._requests.get(dropped.request_id):
+                    self._saving.dropped(state, dropped)
         for request_id in finished_loads:
-            if (tracked := self._requests.get(request_id)) and tracked.attempt.is_loading:
-                self._loading.end(tracked)
+            if (state := self._requests.get(request_id)) and state.attempt.is_loading:
+                self._loading.end(state)
 
     def _follow_operator(self) -> None:
         """The engine's own cache holds what was loaded, so a purge and the off switch must reach it too."""
@@ -168,20 +168,20 @@ class SchedulerSide:
         self._was_off = is_off
 
     def receipt(self, request: Any) -> dict[str, Any] | None:
-        if self.namespace and (tracked := self._requests.get(request.request_id)):
+        if self.namespace and (state := self._requests.get(request.request_id)):
             with self._guarded():
-                return receipt(tracked, self.namespace, self._identity.lookahead, self._store.mode == "on")
+                return receipt(state, self.namespace, self._identity.lookahead, self._store.mode == "on")
         return None
 
     def finished(self, request: Any) -> None:
-        tracked = self._requests.pop(request.request_id, None)
-        if tracked and tracked.attempt.is_running and request.num_computed_tokens and not self._is_broken:
+        state = self._requests.pop(request.request_id, None)
+        if state and state.attempt.is_running and request.num_computed_tokens and not self._is_broken:
             with self._guarded():
-                self._time_prefill(tracked)
-                if (origin := tracked.attempt.origin) and origin.is_purged:  # it has cached more blocks since
+                self._time_prefill(state)
+                if (producer := state.attempt.producer) and producer.is_purged:  # it has cached more blocks since
                     self._manager.evict_blocks(set().union(*self._manager.get_block_ids(request.request_id)))
-                elif tracked.attempt.cursors:
-                    self._saving.request_finished(tracked)
+                elif state.attempt.cursors:
+                    self._saving.request_finished(state)
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -194,14 +194,14 @@ class SchedulerSide:
                 logger.exception("kvoffload has failed, and this engine serves uncached until it is restarted.")
             self._is_broken = True
 
-    def _start(self, tracked: Tracked) -> None:
+    def _start(self, state: RequestState) -> None:
         """A request's first step. What it counts as computed came from the engine's cache or from a connector."""
-        request, attempt = tracked.request, tracked.attempt
+        request, attempt = state.request, state.attempt
         cached = request.num_computed_tokens
         attempt.is_running = True
         attempt.prefill = None if request.num_output_tokens else (time.monotonic(), request.num_tokens - cached)
         if not request.num_preemptions:
-            self._count_outcome(tracked)
+            self._count_outcome(state)
         if attempt.hit and not attempt.loaded:
             self._store.touch(attempt.hit)
         if attempt.hit and self.announcer:
@@ -212,17 +212,17 @@ class SchedulerSide:
         if computed_at is None:
             self._count("bypass.foreign_prefix")
             return
-        attempt.origin = Origin(attempt.began_at, cached, tracked.labels)
+        attempt.producer = Producer(attempt.began_at, cached, state.labels)
         attempt.computed_at = min(computed_at, attempt.began_at)
         for group, table in zip(self._groups, tables, strict=True):
             own = table[cached // group.engine_tokens :]
-            self._provenance.take_over([block.block_id for block in own], attempt.origin)
-        if tracked.mode == "on":
-            self._saving.begin(tracked, tables)
+            self._provenance.take_over([block.block_id for block in own], attempt.producer)
+        if state.mode == "on":
+            self._saving.begin(state, tables)
 
-    def _count_outcome(self, tracked: Tracked) -> None:
+    def _count_outcome(self, state: RequestState) -> None:
         """A request that the engine's own cache served in full is neither a hit nor a miss."""
-        request, attempt = tracked.request, tracked.attempt
+        request, attempt = state.request, state.attempt
         wanted = (request.num_tokens - 1) // self._block_tokens - attempt.local
         if attempt.miss_reason:
             self._count(attempt.miss_reason)
@@ -230,10 +230,10 @@ class SchedulerSide:
             self._count("requests.hit" if attempt.loaded else "requests.miss")
             self._count("prompt_tokens.looked_up", wanted * self._block_tokens)
 
-    def _time_prefill(self, tracked: Tracked) -> None:
-        if tracked.attempt.prefill and tracked.request.num_output_tokens:
-            (began, tokens), tracked.attempt.prefill = tracked.attempt.prefill, None
-            self._loading.pace.computed(tokens, time.monotonic() - began)
+    def _time_prefill(self, state: RequestState) -> None:
+        if state.attempt.prefill and state.request.num_output_tokens:
+            (began, tokens), state.attempt.prefill = state.attempt.prefill, None
+            self._loading.cost_model.computed(tokens, time.monotonic() - began)
 
     def _lightened(self, transfers: list[Transfer]) -> list[Transfer]:
         """Tokens go to the workers only if they are to be stored."""

@@ -17,7 +17,7 @@ from kvoffload.keys import Media, Namespace
 from kvoffload.warmup.engines import as_input_error
 from kvoffload.warmup.prompt import Encoded, Prompt
 from kvoffload_vllm.identity.adapters import digest_on_disk
-from kvoffload_vllm.identity.media import MediaLedger
+from kvoffload_vllm.identity.media import MediaDigests
 
 
 def adapter_digest(path: str) -> str:
@@ -108,7 +108,7 @@ def _media(engine_input: Any) -> Iterator[Media]:
     """By the very code that the scheduler uses."""
     for modality, positions in engine_input.get("mm_placeholders", {}).items():
         for position, data in zip(positions, engine_input["mm_kwargs"][modality], strict=True):
-            ledger = MediaLedger(_at_once, encodes_here=True)
+            ledger = MediaDigests(_at_once, encodes_here=True)
             feature = SimpleNamespace(identifier="", data=data, modality=modality, mm_position=position)
             ledger.note(feature)
             if not isinstance(content := ledger.content(feature), str):

@@ -78,7 +78,7 @@ class WorkerSide:
             load.wait(IDLE_WAIT_SECONDS)
 
     def take_ended_loads(self, finished_requests: set[str]) -> list[LoadEnd]:
-        """Those that write to the engine's blocks no more. Each is reported once, aborted or not."""
+        """Return the loads that have stopped writing to the engine's blocks. Each is reported once."""
         ends = []
         for request_id, loading in self._loading.items():
             if request_id in finished_requests:

@@ -1,9 +1,9 @@
-"""The shared tier as either end of a carriage, for `migrate rehome`."""
+"""The shared tier as either end of a copy job, for `migrate rehome`."""
 
 from collections.abc import Callable, Iterator, Sequence
 
 from kvoffload.keys import Chain, Namespace
-from kvoffload.maintenance.carry.ends import Reading, Segment
+from kvoffload.maintenance.copy.ends import Reading, Segment
 from kvoffload.maintenance.shared import inventory
 from kvoffload.store.disk.tier import SaveDroppedError
 from kvoffload.store.entry import Entry, Stretch

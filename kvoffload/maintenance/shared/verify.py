@@ -35,7 +35,7 @@ def verify(link: Link, sample: float, progress: Callable[[int, int], None]) -> F
     for name in records.listed(link, names.NAMESPACES).keys() - records.read_namespaces(link).keys():
         findings.damage[names.record(names.NAMESPACES, name)] = "it does not describe its namespace"
 
-    purges, sound = Purges(tombstones.values()), []
+    purges, valid = Purges(tombstones.values()), []
     for item, found in inventory.scan(link):
         findings.packs += item.name.endswith(".pack")
         if isinstance(found, DamageError):
@@ -45,15 +45,15 @@ def verify(link: Link, sample: float, progress: Callable[[int, int], None]) -> F
         elif isinstance(found, Entry) and found.blocks < found.header.blocks:
             findings.damage[item.name] = "it is cut short"
         elif isinstance(found, Entry):
-            sound.append(found)
+            valid.append(found)
 
-    def count_sound(entry: Entry) -> int | None:
+    def count_valid(entry: Entry) -> int | None:
         """None if the pack has expired or been replaced since its header was read."""
         blocks = len(read_blocks(link, entry, 0, entry.blocks))
         return blocks if blocks == entry.blocks or is_current(link, entry) else None
 
-    chosen = random.sample(sound, math.ceil(sample * len(sound)))
-    for done, (entry, blocks) in enumerate(link.stream(count_sound, chosen, _PACKS_AT_ONCE), start=1):
+    chosen = random.sample(valid, math.ceil(sample * len(valid)))
+    for done, (entry, blocks) in enumerate(link.stream(count_valid, chosen, _PACKS_AT_ONCE), start=1):
         progress(done, len(chosen))
         if blocks is not None:
             findings.packs_read += 1
@@ -65,6 +65,6 @@ def verify(link: Link, sample: float, progress: Callable[[int, int], None]) -> F
 
 
 def repair(link: Link, findings: Findings) -> None:
-    """Deletes what is damaged or purged. A sound tombstone first takes the place of each damaged one."""
+    """Deletes what is damaged or purged. A valid tombstone first takes the place of each damaged one."""
     records.add_tombstones(link, [found for name, found in records.read_tombstones(link).items() if found.id != name])
     list(inventory.delete(link, [*findings.damage, *findings.leftovers]))

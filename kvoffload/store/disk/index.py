@@ -92,12 +92,12 @@ class Index:
 
     @contextlib.contextmanager
     def salvage(self) -> Iterator[Tables | None]:
-        """The unsealed index, if a walk of its pages that cannot crash finds them sound."""
+        """The unsealed index, if a walk of its pages that cannot crash finds them valid."""
         import lmdb.verify
 
         try:
-            is_sound = stat.S_ISREG(self.path.lstat().st_mode) and not lmdb.verify.verify(str(self.path), subdir=False)
-            mapping = self._map(self.path.lstat()) if is_sound else None
+            is_valid = stat.S_ISREG(self.path.lstat().st_mode) and not lmdb.verify.verify(str(self.path), subdir=False)
+            mapping = self._map(self.path.lstat()) if is_valid else None
             transaction = mapping.begin() if mapping else None
         except Exception:  # whatever a damaged file does to the walk, there is nothing to salvage
             transaction = None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from kvoffload.errors import DamageError
 from kvoffload.store.disk.files import PackFiles
 from kvoffload.store.disk.layout import allocated_bytes
-from kvoffload.store.disk.tables import Tables, seal, unseal
+from kvoffload.store.disk.tables import Tables, decode_record, encode_record
 from kvoffload.store.format.header import PackId
 from kvoffload.units import MIB
 
@@ -38,7 +38,7 @@ class Journal:
         length = int.from_bytes(os.pread(self._lock, 4, 0), "little")
         if length > _MAX_BYTES:
             raise DamageError("the journal claims an absurd size")
-        self._items = unseal(b"journal", os.pread(self._lock, length, 4), list[Item]) if length else []
+        self._items = decode_record(b"journal", os.pread(self._lock, length, 4), list[Item]) if length else []
         self._reported = {item.pack_id for item in self._items}
 
     def add(self, items: list[Item]) -> None:
@@ -67,7 +67,7 @@ class Journal:
 
     def restart(self, items: list[Item]) -> None:
         # Overwritten in place and never shortened, so that it needs no new space on a full disk.
-        record = seal(b"journal", items) if items else b""
+        record = encode_record(b"journal", items) if items else b""
         data = len(record).to_bytes(4, "little") + record
         if os.pwrite(self._lock, data, 0) < len(data):
             raise OSError("the disk took only part of the journal")

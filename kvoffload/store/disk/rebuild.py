@@ -18,7 +18,7 @@ _Item = TypeVar("_Item")
 
 
 def fill_index(environment: lmdb.Environment, files: PackFiles, purges: Purges, old: Tables | None) -> list[str]:
-    """Indexes every sound pack, with its history from the `old` index if there is one. Returns the other files."""
+    """Indexes every valid pack, with its history from the `old` index if there is one. Returns the other files."""
     useless: list[str] = []
     depths: dict[bytes, int] = {}
     for tables, pack_id in _in_transactions(environment, files.ids()):

@@ -23,9 +23,9 @@ class Run(NamedTuple):
 
 
 class Search:
-    def __init__(self, tables: Tables, chain: Chain, servable: Callable[[Entry], int]) -> None:
-        """`servable` says how many leading blocks of a pack may be served."""
-        self._tables, self._chain, self._servable = tables, chain, servable
+    def __init__(self, tables: Tables, chain: Chain, visible: Callable[[Entry], int]) -> None:
+        """`visible` says how many leading blocks of a pack may be served."""
+        self._tables, self._chain, self._visible = tables, chain, visible
         self._parts = chain.namespace.parts
         self._found: dict[tuple[int, int], Run | None] = {}
         self._walks_from: dict[int, int] = {}  # by part, where that is not the chain's first block
@@ -92,7 +92,7 @@ class Search:
         entry = self._tables.entry(entry_key(self._chain.hashes[depth], self._chain.namespace.id, part))
         if entry is None or (entry.header.depth, entry.header.block_bytes) != (depth, self._parts[part].block_bytes):
             return None
-        blocks = min(entry.matching(self._chain.hashes), self._servable(entry))
+        blocks = min(entry.matching(self._chain.hashes), self._visible(entry))
         return Run(entry, depth, depth + blocks) if blocks else None
 
     def _shortly_before(self, part: int, block: int) -> Iterator[Run] | None:

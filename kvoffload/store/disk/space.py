@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from kvoffload.settings import Settings
 from kvoffload.store.disk.catalog import Catalog, Change
 from kvoffload.store.disk.tables import Tables
-from kvoffload.store.policy.eviction import Cut, Plan, Policy, oldest_first, stale_then_least_recent
+from kvoffload.store.policy.eviction import Plan, Policy, Truncation, oldest_first, stale_then_least_recent
 from kvoffload.units import GIB, NS_PER_SECOND
 
 CUTS_PER_CHANGE = 256  # bounds how long one writer holds the lock
@@ -43,7 +43,7 @@ def plan_limits(
     plan.free(excess - plan.disk_bytes, policy(tables), "size")
 
 
-def make_cuts(cuts: Sequence[Cut], change: Change) -> list[Cut]:
+def make_cuts(cuts: Sequence[Truncation], change: Change) -> list[Truncation]:
     """Makes the cuts that still apply, and returns them. Blocks used since the plan was made stay."""
     made = []
     for cut in cuts:
@@ -51,11 +51,11 @@ def make_cuts(cuts: Sequence[Cut], change: Change) -> list[Cut]:
             planned_use = next(stretch.used_at for stretch in cut.entry.stretches if stretch.end > cut.keep)
             if entry.used_after(planned_use) <= cut.keep:
                 change.cut(entry, cut.keep)
-                made.append(Cut(entry, entry.blocks, cut.keep, cut.reason))
+                made.append(Truncation(entry, entry.blocks, cut.keep, cut.reason))
     return made
 
 
-def apply_cuts(catalog: Catalog, cuts: Sequence[Cut]) -> list[Cut]:
+def apply_cuts(catalog: Catalog, cuts: Sequence[Truncation]) -> list[Truncation]:
     """Carries out a plan of any size, a few cuts per transaction."""
     made = []
     for start in range(0, len(cuts), CUTS_PER_CHANGE):

@@ -71,11 +71,11 @@ class Tables:
     def entries(self, prefix: bytes = b"") -> Iterator[Entry]:
         """In key order. With a block's hash as `prefix`: the packs that begin with it, in any namespace."""
         for key, value in self._rows(b"p" + prefix):
-            yield unseal(key, value, Entry)
+            yield decode_record(key, value, Entry)
 
     def usage(self, tenant: str | None = None) -> list[Usage]:
         prefix = b"u" + bytes.fromhex(tenant or "")
-        rows = {key: unseal(key, value, Usage) for key, value in self._rows(prefix)}
+        rows = {key: decode_record(key, value, Usage) for key, value in self._rows(prefix)}
         rows |= {key: row for key, row in self._changed_usage.items() if key.startswith(prefix)}
         return [row for row in rows.values() if row.packs]
 
@@ -92,7 +92,7 @@ class Tables:
             yield int.from_bytes(key[len(prefix) : len(prefix) + 8], "big"), key[len(prefix) + 8 :]
 
     def used_bytes(self) -> int:
-        """Of the index file's pages, those that hold something."""
+        """Return the bytes of the index pages in use."""
         pages = self._transaction.stat()
         return pages["psize"] * (pages["branch_pages"] + pages["leaf_pages"] + pages["overflow_pages"])
 
@@ -160,10 +160,10 @@ class Tables:
 
     def _get(self, key: bytes, kind: type[_Record]) -> _Record | None:
         value = self._transaction.get(key)
-        return None if value is None else unseal(key, bytes(value), kind)
+        return None if value is None else decode_record(key, bytes(value), kind)
 
     def _put(self, key: bytes, record: object) -> None:
-        self._transaction.put(key, seal(key, record))
+        self._transaction.put(key, encode_record(key, record))
 
 
 class LiveTables(Tables):
@@ -189,13 +189,13 @@ class LiveTables(Tables):
         return cast(_Record | None, self._read(lambda tables: tables._get(key, kind)))
 
 
-def seal(key: bytes, record: object) -> bytes:
+def encode_record(key: bytes, record: object) -> bytes:
     """A record under a checksum that covers its key too. LMDB itself returns an altered value without a word."""
     encoded = msgspec.msgpack.encode(record)
     return xxhash.xxh3_64_digest(key + encoded) + encoded
 
 
-def unseal(key: bytes, value: bytes, kind: type[_Record]) -> _Record:
+def decode_record(key: bytes, value: bytes, kind: type[_Record]) -> _Record:
     _check(key, value)
     try:
         return msgspec.msgpack.decode(value[8:], type=kind)

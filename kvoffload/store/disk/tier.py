@@ -16,10 +16,10 @@ from kvoffload.store.disk.throttle import Throttle
 from kvoffload.store.entry import Entry, Stretch
 from kvoffload.store.format.buffers import Bytes, aligned_bytes
 from kvoffload.store.format.header import PAGE_BYTES, Header, round_up
-from kvoffload.store.format.pack import Pack, build_pack, sound_blocks
+from kvoffload.store.format.pack import Pack, build_pack, valid_blocks
 from kvoffload.store.pipeline.cost_model import CodecTrials, Rate
-from kvoffload.store.policy.eviction import Cut, Plan, continues_last_use, record_use, time_of_use
-from kvoffload.store.policy.visibility import Servable
+from kvoffload.store.policy.eviction import Plan, Truncation, continues_last_use, record_use, time_of_use
+from kvoffload.store.policy.visibility import Visibility
 
 _MAX_REMEMBERED_DAMAGE = 65536
 _Result = TypeVar("_Result")
@@ -45,11 +45,11 @@ class DiskTier:
         self.bars: Callable[[Header], bool] | None = None  # the shared tier's purges
 
     def search(self, chain: Chain, query: Callable[[Search], _Result]) -> _Result:
-        servable = self._servable()
-        return self.catalog.read(lambda tables: query(Search(tables, chain, servable)), self.settings.load_timeout)
+        visible = self._visible()
+        return self.catalog.read(lambda tables: query(Search(tables, chain, visible)), self.settings.load_timeout)
 
     def read(self, run: Run, allocate: Callable[[int], Bytes] = aligned_bytes) -> Bytes:
-        """The run's leading sound blocks, as [count, block_bytes]. The memory comes from `allocate`."""
+        """The run's leading valid blocks, as [count, block_bytes]. The memory comes from `allocate`."""
         entry, (first, stop) = run.entry, run.positions
         header = entry.header
         begin, end = (entry.payload_offset + header.payload_bytes(blocks) for blocks in (first, stop))
@@ -59,7 +59,7 @@ class DiskTier:
         length = self.catalog.files.read(header.id, page, pages.data, self._pacing(pages.size))
         self.counters.add("bytes.read", length)
         with self.core_gate.passing(length):
-            return sound_blocks(header, first, pages[begin - page : min(length, end - page)], out)
+            return valid_blocks(header, first, pages[begin - page : min(length, end - page)], out)
 
     def forget(self, entry: Entry, position: int) -> bool:
         """Drops a pack's blocks from a bad one on, so that the next save writes them again.
@@ -86,7 +86,7 @@ class DiskTier:
         """Records a use of as many of the first `blocks` blocks as are there."""
 
         def stamp(change: Change) -> None:
-            runs = Search(change.tables, chain, self._servable()).needed(blocks)
+            runs = Search(change.tables, chain, self._visible()).needed(blocks)
             record_use(change.tables, runs, time_of_use(change.tables, chain, blocks), hits)
 
         self.catalog.change(stamp)
@@ -129,7 +129,7 @@ class DiskTier:
     def enforce_limits(self, *, tenants: Sequence[str] = (), incoming_bytes: int = 0) -> None:
         """Evicts until the store is within its limits, or nothing more can go."""
 
-        def plan(tables: Tables) -> list[Cut]:
+        def plan(tables: Tables) -> list[Truncation]:
             return self._plan(tables, tenants, incoming_bytes)
 
         while (cuts := self.catalog.read(plan)) and (made := space.apply_cuts(self.catalog, cuts)):
@@ -151,18 +151,18 @@ class DiskTier:
         if lacking > 0:
             raise SaveDroppedError("disk_full")
 
-    def _servable(self) -> Callable[[Entry], int]:
-        servable, bars = Servable(self.catalog.records, self.settings.ttl, self._damaged), self.bars
-        return servable if bars is None else lambda entry: 0 if bars(entry.header) else servable(entry)
+    def _visible(self) -> Callable[[Entry], int]:
+        visible, bars = Visibility(self.catalog.records, self.settings.ttl, self._damaged), self.bars
+        return visible if bars is None else lambda entry: 0 if bars(entry.header) else visible(entry)
 
     def _search_for_save(self, tables: Tables, chain: Chain, start: int) -> tuple[Search, bool]:
         """With whether it continues the last use, whose packs need no second look."""
-        search = Search(tables, chain, self._servable())
+        search = Search(tables, chain, self._visible())
         if continues := continues_last_use(tables, chain):
             search.skip_used(tables.totals.clock, start)
         return search, continues
 
-    def _commit(self, change: Change, chain: Chain, pack: Pack) -> tuple[int, list[Cut]]:
+    def _commit(self, change: Change, chain: Chain, pack: Pack) -> tuple[int, list[Truncation]]:
         header, tables = pack.header, change.tables
         stop = header.depth + header.blocks
         # Again under the lock, which a purge takes after it has written its tombstone.
@@ -184,7 +184,7 @@ class DiskTier:
             self.catalog.records.remove_namespaces(lambda: {row.namespace for row in tables.usage()})
         self._last_described = namespace.id
 
-    def _plan(self, tables: Tables, tenants: Sequence[str], incoming_bytes: int) -> list[Cut]:
+    def _plan(self, tables: Tables, tenants: Sequence[str], incoming_bytes: int) -> list[Truncation]:
         plan = Plan(self.catalog.records.pins.summary(), space.CUTS_PER_CHANGE)
         space.plan_limits(plan, self.catalog, tables, self.settings, tenants=tenants, incoming_bytes=incoming_bytes)
         return plan.cuts
@@ -193,6 +193,6 @@ class DiskTier:
         if self.catalog.records.tombstones.summary().cover(pack.header):
             raise SaveDroppedError("purged")
 
-    def _count(self, cuts: Sequence[Cut]) -> None:
+    def _count(self, cuts: Sequence[Truncation]) -> None:
         for cut in cuts:
             self.counters.add(f"evicted_blocks.{cut.reason}", cut.blocks)

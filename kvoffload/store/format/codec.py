@@ -77,14 +77,14 @@ def _blocks_at_once(blocks: Bytes) -> int:
 
 
 def _split(blocks: Bytes, dtype: str) -> list[Bytes]:
-    """Planes with a row per block: the top bytes, the bytes below them, and any lower ones."""
+    """Pwords with a row per block: the top bytes, the bytes below them, and any lower ones."""
     if DTYPE_BYTES[dtype] == 1:
         return [blocks]
-    lanes = _lanes(blocks, dtype)
-    high = lanes[..., -1]
+    words = _words(blocks, dtype)
+    high = words[..., -1]
     if dtype in _ROTATED:
         high = (high << 1) | (high >> 15)
-    lower = np.ascontiguousarray(lanes[..., :-1]).reshape(len(blocks), -1).view(np.uint8)
+    lower = np.ascontiguousarray(words[..., :-1]).reshape(len(blocks), -1).view(np.uint8)
     return [(high >> 8).astype(np.uint8), high.astype(np.uint8), lower]
 
 
@@ -92,8 +92,8 @@ def _merge(top: Bytes, rest: Bytes, dtype: str, out: Bytes) -> None:
     if DTYPE_BYTES[dtype] == 1:
         out[:] = top
         return
-    lanes = _lanes(out, dtype)
-    high, second = lanes[..., -1], rest[:, : top.shape[1]]
+    words = _words(out, dtype)
+    high, second = words[..., -1], rest[:, : top.shape[1]]
     if dtype in _ROTATED:
         np.multiply(second, 0x8000, out=high, dtype=np.uint16)
         high |= second >> 1
@@ -101,8 +101,8 @@ def _merge(top: Bytes, rest: Bytes, dtype: str, out: Bytes) -> None:
     else:
         np.multiply(top, 0x100, out=high, dtype=np.uint16)
         high |= second
-    if lanes.shape[-1] > 1:
-        lanes[..., :-1] = rest[:, top.shape[1] :].view("<u2").reshape(*top.shape, -1)
+    if words.shape[-1] > 1:
+        words[..., :-1] = rest[:, top.shape[1] :].view("<u2").reshape(*top.shape, -1)
 
 
 def _joined(pieces: Sequence[Bytes]) -> Bytes:
@@ -115,7 +115,7 @@ def _joined(pieces: Sequence[Bytes]) -> Bytes:
     return joined
 
 
-def _lanes(data: Bytes, dtype: str) -> NDArray[Any]:
+def _words(data: Bytes, dtype: str) -> NDArray[Any]:
     """Each value as 16-bit words, the most significant last."""
     return data.view("<u2").reshape(*data.shape[:-1], -1, DTYPE_BYTES[dtype] // 2)
 
@@ -133,7 +133,7 @@ def _content_size(frame: Bytes) -> int:
 
 
 def _decompress(frames: Sequence[Bytes]) -> list[Bytes]:
-    """All frames in one call that lets go of the GIL once; after a failure, the sound ones before it."""
+    """All frames in one call that lets go of the GIL once; after a failure, the valid ones before it."""
     if not frames:
         return []
     try:

@@ -62,7 +62,7 @@ def build_pack(chain: Chain, part: int, start: int, blocks: Bytes, *, compress: 
     return Pack(header, encode_head(header, tokens), payload)
 
 
-def sound_blocks(header: Header, first: int, stored: Bytes, out: Bytes | None = None) -> Bytes:
+def valid_blocks(header: Header, first: int, stored: Bytes, out: Bytes | None = None) -> Bytes:
     """The leading blocks that pass their checksums, of stored bytes that begin at position `first` of the pack.
 
     Raw blocks stay where they are. Compressed ones are expanded into `out` if it is given.
@@ -83,6 +83,6 @@ def sound_blocks(header: Header, first: int, stored: Bytes, out: Bytes | None = 
 
 
 def _checksums(blocks: Bytes, namespace: str, part: int, hashes: Iterable[bytes]) -> bytes:
-    """The seeds tie a checksum to the key and the part, so that sound bytes in the wrong place fail it too."""
+    """The seeds tie a checksum to the key and the part, so that valid bytes in the wrong place fail it too."""
     prefix = namespace.encode()
     return native.hash_blocks(blocks, [xxhash.xxh3_64_intdigest(prefix + block_hash, part) for block_hash in hashes])

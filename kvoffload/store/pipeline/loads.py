@@ -14,7 +14,7 @@ from kvoffload.store.format.buffers import Bytes, aligned_bytes
 from kvoffload.store.loads import Load, Sink
 from kvoffload.store.pipeline.gil import prompt_switching
 from kvoffload.store.pipeline.saves import Saves
-from kvoffload.store.pipeline.threads import Pool
+from kvoffload.store.pipeline.threads import ThreadPool
 from kvoffload.store.ram.tier import RamTier
 
 READERS = 6
@@ -25,7 +25,7 @@ class Loads:
     def __init__(self, disk: DiskTier, ram: RamTier, saves: Saves) -> None:
         self._disk, self._ram, self._saves = disk, ram, saves
         self._counters: Counters = disk.counters
-        self._pool = Pool("load", READERS)
+        self._pool = ThreadPool("load", READERS)
         self._under_way: set[Load] = set()
         self.extend: Callable[[Load, Chain, int, int, int], None] | None = None  # takes over blocks that are not here
 
@@ -99,7 +99,7 @@ class Loads:
                 load._deliver(run.start, blocks, "disk")
 
     def _read(self, run: Run, allocate: Callable[[int], Bytes]) -> tuple[Bytes, str | None]:
-        """The sound leading blocks, and why they are not all of them."""
+        """The valid leading blocks, and why they are not all of them."""
         try:
             blocks = self._disk.read(run, allocate)
             why = "a block is cut short or fails its checksum"

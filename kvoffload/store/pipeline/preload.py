@@ -13,7 +13,7 @@ from kvoffload.store.entry import Entry
 from kvoffload.store.format.buffers import Bytes
 from kvoffload.store.format.header import PACK_BYTES, round_up
 from kvoffload.store.pipeline.loads import READERS
-from kvoffload.store.policy.visibility import Servable
+from kvoffload.store.policy.visibility import Visibility
 from kvoffload.store.ram.tier import RamTier
 
 _PAUSE_SECONDS = 0.005
@@ -71,17 +71,13 @@ class Preload:
 
     def _stretches(self, namespace_id: str, parts: Collection[int]) -> list[_Stretch]:
         catalog, found = self._disk.catalog, []
-        pins, servable = catalog.records.pins.summary(), Servable(catalog.records, self._disk.settings.ttl, {})
+        pins, visible = catalog.records.pins.summary(), Visibility(catalog.records, self._disk.settings.ttl, {})
         for number, whole in enumerate(catalog.entries(), 1):
             if number % _ENTRIES_BETWEEN_PAUSES == 0:
                 time.sleep(_PAUSE_SECONDS)
                 self._give_way()
             header = whole.header
-            if (
-                header.namespace != namespace_id
-                or header.part not in parts
-                or not (entry := whole.cut(servable(whole)))
-            ):
+            if header.namespace != namespace_id or header.part not in parts or not (entry := whole.cut(visible(whole))):
                 continue
             pinned = entry.cut(pins.within(entry))
             for is_unpinned, stretches in ((False, pinned.stretches if pinned else ()), (True, entry.stretches)):

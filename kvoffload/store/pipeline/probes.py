@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from kvoffload.keys import Chain
 from kvoffload.store.counters import Counters
-from kvoffload.store.pipeline.threads import Pool
+from kvoffload.store.pipeline.threads import ThreadPool
 
 _INLINE_SECONDS = 0.01
 _GIVE_UP_SECONDS = 2.0
@@ -24,7 +24,7 @@ class _Probe:
 class Probes:
     def __init__(self, lookup: Callable[[Chain], int], counters: Counters) -> None:
         self._lookup, self._counters = lookup, counters
-        self._pool = Pool("probe", 1)
+        self._pool = ThreadPool("probe", 1)
         self._pending: dict[tuple[str, bytes], _Probe] = {}
         self._unanswered: set[_Probe] = set()
         self._lock = threading.Lock()
@@ -33,15 +33,15 @@ class Probes:
         key, now = (chain.namespace.id, chain.hashes[-1]), time.monotonic()
         with self._lock:
             is_hung = self._pool.is_stuck(_GIVE_UP_SECONDS)
-            probe, patience = self._pending.pop(key, None), 0.0
+            probe, timeout = self._pending.pop(key, None), 0.0
             # An answer that lay uncollected is out of date.
             if probe is None or (probe.answered.is_set() and now - probe.asked_at > _GIVE_UP_SECONDS):
                 if is_hung or len(self._unanswered) >= _MAX_PENDING:
                     return self._give_up()
                 # Behind another slow lookup, waiting would only add up over the requests of a step.
-                patience = 0.0 if self._unanswered else _INLINE_SECONDS
+                timeout = 0.0 if self._unanswered else _INLINE_SECONDS
                 probe = self._start(chain)
-        if probe.answered.wait(patience):
+        if probe.answered.wait(timeout):
             return probe.blocks
         if is_hung or now - probe.asked_at > _GIVE_UP_SECONDS:
             return self._give_up()

@@ -13,7 +13,7 @@ from kvoffload.keys import Chain
 from kvoffload.store.disk.tier import DiskTier, SaveDroppedError
 from kvoffload.store.format.buffers import Bytes
 from kvoffload.store.format.header import PACK_BYTES
-from kvoffload.store.pipeline.threads import Pool
+from kvoffload.store.pipeline.threads import ThreadPool
 from kvoffload.store.ram.tier import RamTier
 from kvoffload.store.saves import Buffer
 
@@ -30,7 +30,7 @@ class Saves:
     def __init__(self, disk: DiskTier, ram: RamTier, max_queued_bytes: int) -> None:
         self._disk, self._ram, self._counters = disk, ram, disk.counters
         self.max_queued_bytes, self.queued_bytes = max_queued_bytes, 0
-        self._pool = Pool("save", _WRITERS)
+        self._pool = ThreadPool("save", _WRITERS)
         self._changed = threading.Condition()
         # A forgotten buffer's finalizer runs on any thread, under any lock, so it only appends here.
         self._given_back: collections.deque[int] = collections.deque()
@@ -126,8 +126,8 @@ class Saves:
         with self._changed:
             goal = self._issued
             while (finished := self._finished) < goal:
-                patience = STALL_SECONDS if deadline is None else deadline - time.monotonic()
-                if not self._changed.wait_for(lambda: self._finished > finished, patience):
+                left = STALL_SECONDS if deadline is None else deadline - time.monotonic()
+                if not self._changed.wait_for(lambda: self._finished > finished, left):
                     return False
             dropped_before, self._last_flush.dropped = getattr(self._last_flush, "dropped", 0), self._dropped
             return dropped_before == self._dropped

@@ -10,7 +10,7 @@ from collections.abc import Callable
 _log = logging.getLogger(__name__)
 
 
-class Pool:
+class ThreadPool:
     """Starts tasks in the order given. Its threads start with the first task."""
 
     def __init__(self, name: str, threads: int) -> None:

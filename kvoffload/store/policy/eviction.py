@@ -25,7 +25,7 @@ class Cohort(NamedTuple):
     entries: list[Entry]
 
 
-class Cut(NamedTuple):
+class Truncation(NamedTuple):
     """Leaves a pack with its first `keep` blocks, of the `had` that earlier cuts of the plan leave."""
 
     entry: Entry
@@ -87,7 +87,7 @@ class Plan:
     """Cuts chosen from the index, children before parents. Pinned blocks are spared."""
 
     def __init__(self, pinned: PinnedBlocks, max_cuts: int | None = None) -> None:
-        self.cuts: list[Cut] = []
+        self.cuts: list[Truncation] = []
         self.disk_bytes = 0
         self._pinned, self._max_cuts = pinned, max_cuts
         self._left: dict[str, int] = {}
@@ -99,7 +99,7 @@ class Plan:
     def cut(self, entry: Entry, keep: int, reason: str, *, spare_pinned: bool = True) -> None:
         keep = max(keep, self._pinned.within(entry) if spare_pinned else 0)
         if keep < self.left(entry):
-            self.cuts.append(Cut(entry, self.left(entry), keep, reason))
+            self.cuts.append(Truncation(entry, self.left(entry), keep, reason))
             self.disk_bytes += self.cuts[-1].disk_bytes
             self._left[entry.header.id] = keep
 

@@ -8,7 +8,7 @@ from kvoffload.store.records import Records
 from kvoffload.units import NS_PER_SECOND
 
 
-class Servable:
+class Visibility:
     """Made afresh for each search. Called with a pack's entry, it gives the number of leading blocks that may be."""
 
     def __init__(self, records: Records, ttl: float, damaged: Mapping[str, int]) -> None:

@@ -11,7 +11,7 @@ from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.format.header import PACK_BYTES
 from kvoffload.store.loads import Load
 from kvoffload.store.pipeline.saves import Saves
-from kvoffload.store.pipeline.threads import Pool
+from kvoffload.store.pipeline.threads import ThreadPool
 from kvoffload.store.saves import Buffer
 from kvoffload.store.shared import names
 from kvoffload.store.shared.reading import Piece, Reader
@@ -36,7 +36,7 @@ class Downloads:
         self._disk, self._saves, self._reader, self._is_up, self._confirm = disk, saves, reader, is_up, confirm
         # Each holds a pack, and perhaps its expansion, outside the arena.
         threads = max(2, min(MAX_DOWNLOADERS, disk.settings.staging_size // (4 * PACK_BYTES)))
-        self._pool = Pool("download", threads)
+        self._pool = ThreadPool("download", threads)
 
     def extend(self, load: Load, chain: Chain, part: int, start: int, stop: int) -> None:
         if not self._is_up() or self._pool.backlog() > _MAX_QUEUED_CELLS:
@@ -62,7 +62,7 @@ class Downloads:
                 position = piece.stop
         except DamageError:
             reason = "damaged"
-            # The object is deleted by now, so the engine's next lookup finds its sound blocks here or nowhere.
+            # The object is deleted by now, so the engine's next lookup finds its valid blocks here or nowhere.
             self._saves.flush(_SECONDS_TO_KEEP)
         except Exception as error:
             reason = "shared_down" if isinstance(error, SharedError) else "error"

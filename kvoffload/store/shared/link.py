@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from kvoffload.store.counters import Counters
 from kvoffload.store.pipeline.cost_model import Rate
-from kvoffload.store.pipeline.threads import Pool
+from kvoffload.store.pipeline.threads import ThreadPool
 from kvoffload.store.shared.opening import open_storage
 from kvoffload.store.shared.storage import Listed, SharedError, Slice
 
@@ -59,7 +59,7 @@ class Link:
         self.breaker = Breaker(url, self.counters)
         self.write_rate = Rate()
         self._storage = open_storage(url, create=create, mount=mount)
-        self._pool = Pool("shared-request", REQUESTS_AT_ONCE)
+        self._pool = ThreadPool("shared-request", REQUESTS_AT_ONCE)
 
     @property
     def mount(self) -> str | None:
@@ -118,8 +118,8 @@ class Link:
                 if not self._pool.submit(functools.partial(call, place)):
                     raise SharedError("no thread could be started for a request")
             while len(results) < len(items):
-                patience = None if deadline is None else max(0, deadline - time.monotonic())
-                place, results[place], failure = outcomes.get(timeout=patience)
+                timeout = None if deadline is None else max(0, deadline - time.monotonic())
+                place, results[place], failure = outcomes.get(timeout=timeout)
                 if failure is not None:
                     raise failure
         except queue.Empty:

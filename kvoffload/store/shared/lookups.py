@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from kvoffload.errors import KVOffloadError
 from kvoffload.keys import Chain
 from kvoffload.store.disk.tier import DiskTier
-from kvoffload.store.pipeline.threads import Pool
+from kvoffload.store.pipeline.threads import ThreadPool
 from kvoffload.store.shared.finding import Finding
 from kvoffload.store.shared.reading import Reader
 from kvoffload.store.shared.recent import Recent
@@ -30,7 +30,7 @@ class _Probe:
 class Lookups:
     def __init__(self, disk: DiskTier, reader: Reader, is_up: Callable[[], bool]) -> None:
         self._disk, self._reader, self._is_up = disk, reader, is_up
-        self._pool = Pool("shared-probe", _PROBERS)
+        self._pool = ThreadPool("shared-probe", _PROBERS)
         self._probes: Recent[_Probe] = Recent(_MAX_PROBES, _UNCOLLECTED_SECONDS)
         self._lock = threading.Lock()
 

@@ -41,8 +41,8 @@ class FleetPurges:
         if stamp == self._stamp and time.monotonic() < self._list_again_at:
             return []
         known = self._catalog.records.tombstones.all() | self.tombstones
-        sound = {name: tombstone for name, tombstone in known.items() if tombstone.id == name}
-        found = records.read_tombstones(self._link, sound)
+        valid = {name: tombstone for name, tombstone in known.items() if tombstone.id == name}
+        found = records.read_tombstones(self._link, valid)
         new = [tombstone for name, tombstone in found.items() if self.tombstones.get(name) != tombstone]
         self.tombstones, self.listed = self.tombstones | found, found.keys()
         self._summary = Purges(self.tombstones.values())

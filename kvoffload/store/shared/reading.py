@@ -12,7 +12,7 @@ from kvoffload.store.disk.search import Run
 from kvoffload.store.entry import Entry, Stretch
 from kvoffload.store.format.buffers import Bytes
 from kvoffload.store.format.header import PACK_BLOCKS, Header, decode_head, head_length, round_up
-from kvoffload.store.format.pack import sound_blocks
+from kvoffload.store.format.pack import valid_blocks
 from kvoffload.store.shared import names
 from kvoffload.store.shared.link import Link
 from kvoffload.store.shared.recent import Recent
@@ -68,14 +68,14 @@ def is_current(link: Link, entry: Entry) -> bool:
 
 
 def read_blocks(link: Link, entry: Entry, first: int, stop: int, first_bytes: Slice | None = None) -> Bytes:
-    """The leading sound blocks of positions [first, stop) of a pack. `first_bytes` may hold them already."""
+    """The leading valid blocks of positions [first, stop) of a pack. `first_bytes` may hold them already."""
     begin, end = (entry.payload_offset + entry.header.payload_bytes(blocks) for blocks in (first, stop))
     if first_bytes and len(first_bytes.data) >= end:
         stored = first_bytes.data[begin:end]
     else:
         found = link.read(names.pack_of(entry.header), begin, end)
         stored = found.data if found else memoryview(b"")
-    return sound_blocks(entry.header, first, np.frombuffer(stored, np.uint8))
+    return valid_blocks(entry.header, first, np.frombuffer(stored, np.uint8))
 
 
 class Reader:
@@ -111,7 +111,7 @@ class Reader:
         return min(start, stop)
 
     def pieces(self, chain: Chain, part: int, start: int, stop: int) -> Iterator[Piece]:
-        """Blocks [start, stop) of one cell, as far as they exist. After the sound ones, damage raises DamageError."""
+        """Blocks [start, stop) of one cell, as far as they exist. After the valid ones, damage raises DamageError."""
         spec = chain.namespace.parts[part]
         position = start
         while position < stop:
@@ -178,7 +178,7 @@ class Reader:
         return True
 
     def _discard(self, name: str, why: str) -> None:
-        """Deleting it lets the next node that computes these blocks upload sound ones."""
+        """Deleting it lets the next node that computes these blocks upload valid ones."""
         self.link.counters.warn("errors.damaged_shared_packs", f"{name} in {self.link.url}: {why}")
         if self.may_write():
             with contextlib.suppress(SharedError):

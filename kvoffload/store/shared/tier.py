@@ -11,7 +11,7 @@ from kvoffload.errors import KVOffloadError
 from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.entry import Entry
 from kvoffload.store.pipeline.saves import STALL_SECONDS, Saves
-from kvoffload.store.pipeline.threads import Pool
+from kvoffload.store.pipeline.threads import ThreadPool
 from kvoffload.store.shared import hot, names, records
 from kvoffload.store.shared.downloads import Downloads
 from kvoffload.store.shared.lineage import blocks_of
@@ -44,7 +44,7 @@ class SharedTier:
         self._in_touch_until = 0.0
         self._reported: set[str] | None = None
         self._report_again_at = 0.0
-        self._chores, self._doing_chores = Pool("shared-chores", 1), threading.Lock()
+        self._chores, self._doing_chores = ThreadPool("shared-chores", 1), threading.Lock()
         self._checked, self._closing = threading.Event(), threading.Event()
         disk.bars = self.purges.bars
         threading.Thread(target=self._keep_in_touch, name="kvoffload-shared", daemon=True).start()

@@ -14,7 +14,7 @@ from kvoffload.errors import DamageError
 from kvoffload.keys import Chain
 from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.format.buffers import Bytes
-from kvoffload.store.pipeline.threads import Pool
+from kvoffload.store.pipeline.threads import ThreadPool
 from kvoffload.store.shared import names
 from kvoffload.store.shared.reading import REMEMBER_SECONDS
 from kvoffload.store.shared.recent import Recent
@@ -59,7 +59,7 @@ class Uploads:
         self._queued: dict[_Key, _Job] = {}  # likewise
         self._running: dict[_Key, _Job] = {}  # by their first block
         self._changed = threading.Condition()
-        self._pool = Pool("upload", UPLOADERS)
+        self._pool = ThreadPool("upload", UPLOADERS)
         self._workers = self._finished = 0
         self._pause_seconds = self._paused_until = 0.0
 
@@ -91,8 +91,8 @@ class Uploads:
     def forget_confirmed(self) -> None:
         self._confirmed.clear()
 
-    def flush(self, deadline: float | None, patience: float) -> None:
-        """Waits for what is queued, but not through an outage or a pause, nor when nothing ends for `patience`."""
+    def flush(self, deadline: float | None, timeout: float) -> None:
+        """Waits for what is queued, but not through an outage or a pause, nor when nothing ends for `timeout`."""
         with self._changed:
             for job in self._queued.values():
                 job.due_at = 0.0
@@ -102,7 +102,7 @@ class Uploads:
             while self._is_up() and any(job.offered_at <= began for job in itertools.chain(*jobs)):
                 now = time.monotonic()
                 if finished != self._finished:
-                    finished, give_up = self._finished, min(now + patience, deadline or math.inf)
+                    finished, give_up = self._finished, min(now + timeout, deadline or math.inf)
                 if now >= give_up or self._paused_until > min(give_up, now + 1):
                     return
                 self._changed.wait(min(0.1, give_up - now))

@@ -9,19 +9,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from kvoffload.errors import StoreError
 from kvoffload.keys import Chain, Lora
 from kvoffload.keys.hashing import TOKEN_BYTES
-from kvoffload.maintenance.carry.ends import Destination, Progress, Route, Source
-from kvoffload.maintenance.carry.ledger import CARRIED, PRESENT, Ledger, Piece
-from kvoffload.maintenance.carry.planning import Planner, origin_after
-from kvoffload.maintenance.carry.report import Report
+from kvoffload.maintenance.copy.block_table import CARRIED, PRESENT, BlockTable, Piece
+from kvoffload.maintenance.copy.ends import Destination, Progress, Route, Source
+from kvoffload.maintenance.copy.planning import Planner, origin_after
+from kvoffload.maintenance.copy.report import Report
 from kvoffload.store.disk.tier import SaveDroppedError
 
 _PIECES_AT_ONCE = 4
 
 
-class Carriage:
+class CopyJob:
     def __init__(
         self,
-        ledger: Ledger,
+        table: BlockTable,
         routes: Sequence[Route],
         source: Source,
         destination: Destination,
@@ -31,14 +31,14 @@ class Carriage:
         freed_bytes: int = 0,
     ) -> None:
         """Makes the plan, and changes nothing. `freed_bytes` are those that the caller deletes on the way."""
-        self._ledger, self._routes, self._origin = ledger, routes, origin
+        self._table, self._routes, self._origin = table, routes, origin
         self._source, self._destination = source, destination
         room = None if (free := destination.room()) is None else free + freed_bytes
-        Planner(ledger, routes, destination, origin=origin, room=room, hottest=hottest).plan()
+        Planner(table, routes, destination, origin=origin, room=room, hottest=hottest).plan()
 
     def report(self) -> Report:
         """Of the plan, or after `apply` of what happened."""
-        totals = self._ledger.totals()
+        totals = self._table.totals()
         (blocks, size), (present, _) = totals.pop(CARRIED, (0, 0)), totals.pop(PRESENT, (0, 0))
         dropped = {reason: count for reason, (count, _) in totals.items()}
         return Report(blocks, size, present, dropped, [route.target.id for route in self._routes], self._origin)
@@ -47,7 +47,7 @@ class Carriage:
         """Every `bytes_between`, `pause` gets the number of the piece up to which all are published."""
         total, done, paused_at = self.report().bytes, 0, 0
         under_way: collections.deque[Future[int]] = collections.deque()
-        hashes_of = functools.lru_cache(1)(lambda tip: tuple(self._ledger.hashes(tip)[0]))
+        hashes_of = functools.lru_cache(1)(lambda tip: tuple(self._table.hashes(tip)[0]))
 
         def finish(leaving: int) -> None:
             nonlocal done
@@ -57,7 +57,7 @@ class Carriage:
 
         with ThreadPoolExecutor(_PIECES_AT_ONCE, "kvoffload-carry") as pool:
             previous = None
-            for number, piece in self._ledger.pieces():
+            for number, piece in self._table.pieces():
                 previous = pool.submit(self._carry, piece, hashes_of(piece.tip), previous)
                 under_way.append(previous)
                 finish(_PIECES_AT_ONCE - 1)
@@ -67,12 +67,12 @@ class Carriage:
                     paused_at = done
             finish(0)
         # The hottest went first, which would also make them the first to be evicted.
-        for tip, stop in self._ledger.coldest_paths() if done else ():
+        for tip, stop in self._table.coldest_paths() if done else ():
             self._destination.touch(Chain(self._routes[tip.route].target, hashes_of(tip)[:stop]))
 
     def _carry(self, piece: Piece, hashes: tuple[bytes, ...], previous: Future[int] | None) -> int:
         route, count = self._routes[piece.tip.route], piece.stop - piece.start
-        lane = route.lanes[piece.lane]
+        conversion = route.conversions[piece.conversion]
 
         def wait_for_previous() -> None:
             if previous is not None:
@@ -80,34 +80,36 @@ class Carriage:
 
         def wait_for_turn() -> None:
             wait_for_previous()
-            parent = self._ledger.fate(piece.tip.route, hashes[piece.start - 1]) if piece.start else None
+            parent = self._table.fate(piece.tip.route, hashes[piece.start - 1]) if piece.start else None
             if parent and parent.ends_chain:
                 raise SaveDroppedError("no_parent")
 
         readings = [
-            self._source.read(self._ledger.segment(place.segment), place.position, place.position + count)
+            self._source.read(self._table.segment(place.segment), place.position, place.position + count)
             for place in piece.sources
         ]
         shortest = min(readings, key=lambda reading: len(reading.blocks))
-        sound, reason = len(shortest.blocks), shortest.shortfall
-        if sound:
-            chain = self._chain(piece, hashes[: piece.start + sound], readings[0].tokens)
-            converted = dict(zip(lane.targets, lane.convert([r.blocks[:sound] for r in readings]), strict=True))
+        valid, reason = len(shortest.blocks), shortest.shortfall
+        if valid:
+            chain = self._chain(piece, hashes[: piece.start + valid], readings[0].tokens)
+            converted = dict(
+                zip(conversion.targets, conversion.convert([r.blocks[:valid] for r in readings]), strict=True)
+            )
             try:
                 for part in piece.targets:
                     self._destination.put(chain, part, piece.start, converted[part], wait_for_turn)
             except SaveDroppedError as dropped:
                 if dropped.reason == "disk_full":
                     raise StoreError("the filesystem is at its floor of free space: make room and run again") from None
-                sound, reason = 0, dropped.reason
+                valid, reason = 0, dropped.reason
         wait_for_previous()
-        self._ledger.lose(
-            piece.tip.route, hashes[piece.start + sound : piece.stop], reason, ends_chain=route.is_chained(lane)
+        self._table.lose(
+            piece.tip.route, hashes[piece.start + valid : piece.stop], reason, ends_chain=route.is_chained(conversion)
         )
         return count * sum(route.target.parts[part].block_bytes for part in piece.targets)
 
     def _chain(self, piece: Piece, hashes: tuple[bytes, ...], segment_tokens: bytes) -> Chain:
-        headers = [self._ledger.segment(place.segment).header for place in piece.sources]
+        headers = [self._table.segment(place.segment).header for place in piece.sources]
         first = headers[0]
         return Chain(
             self._routes[piece.tip.route].target,

@@ -13,7 +13,7 @@ from kvoffload_vllm.identity.files import in_background
 from kvoffload_vllm.identity.refusals import Refusal
 
 
-class AdapterLedger:
+class AdapterDigests:
     def __init__(self, ranks: int) -> None:
         self.memo_dir: Path | None = None
         self._ranks = ranks
@@ -34,7 +34,7 @@ class AdapterLedger:
             self._predictions[adapter] = in_background(lambda: digest_on_disk(adapter.path, fused, self.memo_dir))
         return adapter
 
-    def hear(self, rank: int, adapter: AdapterName, found: str | Refusal) -> None:
+    def apply_news(self, rank: int, adapter: AdapterName, found: str | Refusal) -> None:
         if isinstance(found, Refusal):
             self._refused.setdefault(adapter, found)
             return

@@ -11,7 +11,7 @@ import msgspec
 
 from kvoffload.errors import StoreError
 from kvoffload.keys.hashing import HASH_BYTES
-from kvoffload.maintenance.carry.ends import Lane, Segment
+from kvoffload.maintenance.copy.ends import Conversion, Segment
 
 CARRIED, PRESENT = "carried", "present"  # every other fate is a reason for dropping the block
 UNKNOWN_HASH = bytes(HASH_BYTES)
@@ -56,17 +56,17 @@ class Fate(NamedTuple):
 
 
 class Piece(msgspec.Struct, array_like=True):
-    """Blocks [start, stop) of a tip's chain in one lane: one read for each source part, one pack for each target."""
+    """Blocks [start, stop) of a tip's chain in one conversion: one read for each source part, one pack for each target."""
 
     tip: Tip
-    lane: int
+    conversion: int
     start: int
     stop: int
     sources: tuple[Place, ...]
     targets: tuple[int, ...]
 
 
-class Ledger:
+class BlockTable:
     """Routes go by their number. Any thread may call."""
 
     def __init__(self) -> None:
@@ -126,9 +126,11 @@ class Ledger:
         rows = self._in_order("SELECT route, segment, stop FROM tips ORDER BY used_at DESC, depth DESC")
         return (Tip(*row) for row in rows)
 
-    def overlap(self, route: int, lane: Lane, most: int) -> list[bytes]:
-        """A sample of blocks for which the source has all of a lane, and an engine has computed all of it."""
-        ends = [(Side.SOURCE, part) for part in lane.sources] + [(Side.TARGET, part) for part in lane.targets]
+    def overlap(self, route: int, conversion: Conversion, most: int) -> list[bytes]:
+        """A sample of blocks for which the source has all of a conversion, and an engine has computed all of it."""
+        ends = [(Side.SOURCE, part) for part in conversion.sources] + [
+            (Side.TARGET, part) for part in conversion.targets
+        ]
         wanted = ", ".join(f"({int(side)}, {part})" for side, part in ends)
         rows = self._run(
             f"SELECT hash FROM places WHERE route = ? AND (side, part) IN (VALUES {wanted}) "

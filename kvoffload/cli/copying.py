@@ -8,7 +8,7 @@ import msgspec
 import typer
 
 from kvoffload.cli import common
-from kvoffload.maintenance.carry.report import REASONS, Report
+from kvoffload.maintenance.copy.report import REASONS, Report
 from kvoffload.units import format_size, parse_size
 
 _PAST = {"export": "Exported", "import": "Imported", "rehome": "Rehomed"}

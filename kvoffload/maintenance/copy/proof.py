@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvoffload.keys import Namespace, Part
-from kvoffload.maintenance.carry.ends import Route, Source
-from kvoffload.maintenance.carry.ledger import Ledger, Place, Side
-from kvoffload.maintenance.carry.report import Proof
+from kvoffload.maintenance.copy.block_table import BlockTable, Place, Side
+from kvoffload.maintenance.copy.ends import Route, Source
+from kvoffload.maintenance.copy.report import Proof
 from kvoffload.store.format.buffers import Bytes
 
 SAMPLE_BLOCKS = 128
@@ -24,24 +24,24 @@ _Values = NDArray[np.floating[Any]]
 
 
 class Prover:
-    def __init__(self, ledger: Ledger, target: Source) -> None:
-        self._ledger, self._target = ledger, target
+    def __init__(self, table: BlockTable, target: Source) -> None:
+        self._table, self._target = table, target
         self.witnesses: set[int] = set()  # the source's segments that a proof has read
 
     def prove(self, number: int, route: Route, source: Source, most: int = SAMPLE_BLOCKS) -> Proof:
-        """It has no blocks unless every lane could be compared."""
+        """It has no blocks unless every conversion could be compared."""
         compared: set[bytes] = set()
         worst = Proof(0, 0.0, 0.0)
-        for lane in route.lanes:
-            gaps = [_Gap(route.target, route.target.parts[part]) for part in lane.targets]
-            for block_hash in self._ledger.overlap(number, lane, most):
-                holders = self._ledger.holders(number, block_hash)
-                places = [holders[Side.SOURCE, part] for part in lane.sources]
+        for conversion in route.conversions:
+            gaps = [_Gap(route.target, route.target.parts[part]) for part in conversion.targets]
+            for block_hash in self._table.overlap(number, conversion, most):
+                holders = self._table.holders(number, block_hash)
+                places = [holders[Side.SOURCE, part] for part in conversion.sources]
                 old = self._read(source, places)
-                new = self._read(self._target, [holders[Side.TARGET, part] for part in lane.targets])
+                new = self._read(self._target, [holders[Side.TARGET, part] for part in conversion.targets])
                 # Zeros agree in every layout.
                 if old and new and all(block.any() for block in new):
-                    for gap, converted, computed in zip(gaps, lane.convert(old), new, strict=True):
+                    for gap, converted, computed in zip(gaps, conversion.convert(old), new, strict=True):
                         gap.add(converted, computed)
                     compared.add(block_hash)
                     self.witnesses.update(place.segment for place in places)
@@ -52,7 +52,7 @@ class Prover:
         return Proof(len(compared), worst.error, worst.tolerance)
 
     def _read(self, end: Source, places: Sequence[Place]) -> list[Bytes]:
-        rows = [end.read(self._ledger.segment(at.segment), at.position, at.position + 1).blocks for at in places]
+        rows = [end.read(self._table.segment(at.segment), at.position, at.position + 1).blocks for at in places]
         return rows if all(len(row) for row in rows) else []
 
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import msgspec
 
 from kvoffload.keys.hashing import HASH_BYTES, TOKEN_BYTES
-from kvoffload.maintenance.carry.ends import Destination, Lane, Route
-from kvoffload.maintenance.carry.ledger import CARRIED, PRESENT, Ledger, Piece, Place, Side, Tip
+from kvoffload.maintenance.copy.block_table import CARRIED, PRESENT, BlockTable, Piece, Place, Side, Tip
+from kvoffload.maintenance.copy.ends import Conversion, Destination, Route
 from kvoffload.store.format.header import CHECKPOINT_PACK_BLOCKS, MAX_LABEL_LENGTH, PACK_BLOCKS, PACK_BYTES, round_up
 
 _HEADER_BYTES = 512  # without its blocks and its adapter
@@ -26,7 +26,7 @@ def origin_after(earlier: str, origin: str | None) -> str:
 class Planner:
     def __init__(
         self,
-        ledger: Ledger,
+        table: BlockTable,
         routes: Sequence[Route],
         destination: Destination,
         *,
@@ -35,7 +35,7 @@ class Planner:
         hottest: int | None,
     ) -> None:
         """`hottest` bounds the KV that is chosen, present or not, so that a second run chooses the same."""
-        self._ledger, self._routes, self._destination, self._origin = ledger, routes, destination, origin
+        self._table, self._routes, self._destination, self._origin = table, routes, destination, origin
         self._room = math.inf if room is None else room
         self._hottest = math.inf if hottest is None else hottest
         self._pack_bytes = PACK_BYTES if room is None else min(PACK_BYTES, max(room // 4, PACK_BYTES // 16))
@@ -43,45 +43,45 @@ class Planner:
         self._open: dict[int, Piece] = {}
 
     def plan(self) -> None:
-        for tip in self._ledger.hottest_tips():
-            last = self._ledger.segment(tip.segment).header.hash_at(tip.stop - 1)
-            if self._ledger.fate(tip.route, last) is None:
+        for tip in self._table.hottest_tips():
+            last = self._table.segment(tip.segment).header.hash_at(tip.stop - 1)
+            if self._table.fate(tip.route, last) is None:
                 self._plan_chain(tip)
 
     def _plan_chain(self, tip: Tip) -> None:
-        ledger, route = self._ledger, self._routes[tip.route]
-        hashes, known = ledger.hashes(tip)
-        start = bisect.bisect(range(len(hashes)), False, known, key=lambda at: not ledger.fate(tip.route, hashes[at]))
-        parent = ledger.fate(tip.route, hashes[start - 1]) if start > known else None
-        is_chained = any(map(route.is_chained, route.lanes))
+        table, route = self._table, self._routes[tip.route]
+        hashes, known = table.hashes(tip)
+        start = bisect.bisect(range(len(hashes)), False, known, key=lambda at: not table.fate(tip.route, hashes[at]))
+        parent = table.fate(tip.route, hashes[start - 1]) if start > known else None
+        is_chained = any(map(route.is_chained, route.conversions))
         inherited = parent.name if parent and parent.ends_chain else "no_parent" if known and is_chained else None
         decisions, stop = [], start
         for depth in range(start, len(hashes)):
-            holders = ledger.holders(tip.route, hashes[depth])
+            holders = table.holders(tip.route, hashes[depth])
             fate, size = (inherited, 0) if inherited else self._plan_block(tip, depth, holders)
             if fate in (CARRIED, PRESENT):
                 stop = depth + 1
             elif is_chained:
                 inherited = fate
             decisions.append((hashes[depth], fate, size, inherited is not None))
-        ledger.decide(tip.route, decisions)
+        table.decide(tip.route, decisions)
         while self._open:
-            ledger.add_piece(self._open.popitem()[1])
+            table.add_piece(self._open.popitem()[1])
         if stop > start:
-            ledger.add_path(tip, stop)
+            table.add_path(tip, stop)
 
     def _plan_block(self, tip: Tip, depth: int, holders: _Holders) -> tuple[str, int]:
         route, steps, chosen_bytes = self._routes[tip.route], [], 0
-        for number, lane in enumerate(route.lanes):
-            missing = tuple(part for part in lane.targets if (Side.TARGET, part) not in holders)
-            places = tuple(place for part in lane.sources if (place := holders.get((Side.SOURCE, part))))
-            is_whole = len(places) == len(lane.sources)
-            if missing and not is_whole and route.is_chained(lane):
+        for number, conversion in enumerate(route.conversions):
+            missing = tuple(part for part in conversion.targets if (Side.TARGET, part) not in holders)
+            places = tuple(place for part in conversion.sources if (place := holders.get((Side.SOURCE, part))))
+            is_whole = len(places) == len(conversion.sources)
+            if missing and not is_whole and route.is_chained(conversion):
                 return "incomplete", 0
             if is_whole or not missing:
-                chosen_bytes += sum(route.target.parts[part].block_bytes for part in lane.targets)
+                chosen_bytes += sum(route.target.parts[part].block_bytes for part in conversion.targets)
             if missing and is_whole:
-                steps.append(self._step(Piece(tip, number, depth, depth + 1, places, missing), lane))
+                steps.append(self._step(Piece(tip, number, depth, depth + 1, places, missing), conversion))
         if not chosen_bytes:
             return "incomplete", 0
         if any(piece.stop == piece.start + 1 and self._is_barred(piece) for piece, _ in steps):
@@ -96,26 +96,28 @@ class Planner:
         if self._room < 0:
             return "no_room", 0
         for piece, _ in steps:
-            if (earlier := self._open.get(piece.lane)) and earlier.start != piece.start:
-                self._ledger.add_piece(earlier)
-            self._open[piece.lane] = piece
+            if (earlier := self._open.get(piece.conversion)) and earlier.start != piece.start:
+                self._table.add_piece(earlier)
+            self._open[piece.conversion] = piece
         return CARRIED, sum(route.target.parts[part].block_bytes for piece, _ in steps for part in piece.targets)
 
-    def _step(self, block: Piece, lane: Lane) -> tuple[Piece, int]:
-        """The lane's open piece with this block added, or else the block alone; and the disk space that adds."""
-        route, piece = self._routes[block.tip.route], self._open.get(block.lane)
+    def _step(self, block: Piece, conversion: Conversion) -> tuple[Piece, int]:
+        """The conversion's open piece with this block added, or else the block alone; and the disk space that adds."""
+        route, piece = self._routes[block.tip.route], self._open.get(block.conversion)
         if piece is not None and (piece.stop, piece.targets) == (block.start, block.targets):
             blocks = piece.stop - piece.start
             widest = max(route.target.parts[part].block_bytes for part in piece.targets)
-            most = min(PACK_BLOCKS if route.is_chained(lane) else CHECKPOINT_PACK_BLOCKS, self._pack_bytes // widest)
+            most = min(
+                PACK_BLOCKS if route.is_chained(conversion) else CHECKPOINT_PACK_BLOCKS, self._pack_bytes // widest
+            )
             pairs = zip(piece.sources, block.sources, strict=True)
             if blocks < most and all((a.segment, a.position + blocks) == (b.segment, b.position) for a, b in pairs):
-                longer = Piece(piece.tip, piece.lane, piece.start, block.stop, piece.sources, piece.targets)
+                longer = Piece(piece.tip, piece.conversion, piece.start, block.stop, piece.sources, piece.targets)
                 return longer, self._disk_bytes(longer) - self._disk_bytes(piece)
         return block, self._disk_bytes(block)
 
     def _disk_bytes(self, piece: Piece) -> int:
-        header, blocks = self._ledger.segment(piece.sources[0].segment).header, piece.stop - piece.start
+        header, blocks = self._table.segment(piece.sources[0].segment).header, piece.stop - piece.start
         tokens = TOKEN_BYTES * header.block_tokens if self._keeps_tokens and header.has_tokens else 0
         labels = len(header.adapter or "") + len(header.adapter_digest or "") + len(header.tenant or "")
         head = round_up(_HEADER_BYTES + labels + blocks * (_HEADER_BYTES_PER_BLOCK + tokens))
@@ -128,5 +130,5 @@ class Planner:
             self._destination.bars(
                 msgspec.structs.replace(header, namespace=target.id, origin=origin_after(header.origin, self._origin))
             )
-            for header in (self._ledger.segment(place.segment).header for place in piece.sources)
+            for header in (self._table.segment(place.segment).header for place in piece.sources)
         )

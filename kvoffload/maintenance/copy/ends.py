@@ -1,4 +1,4 @@
-"""What a carriage needs from the place that blocks come from, and from the place that they go to."""
+"""What a copy job needs from the place that blocks come from, and from the place that they go to."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Segment(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Reading(NamedTuple):
-    blocks: Bytes  # the leading sound ones, a row each
+    blocks: Bytes  # the leading valid ones, a row each
     shortfall: str = "damaged"  # why there are fewer than were asked for, if there are
     tokens: bytes = b""  # of the whole segment, where they are kept
 
@@ -64,7 +64,7 @@ class Tier(Source, Destination, Protocol):
 
 
 @dataclass(frozen=True)
-class Lane:
+class Conversion:
     """Parts of a block at the source, and the parts of the target namespace that are made of them."""
 
     sources: tuple[int, ...]
@@ -75,12 +75,12 @@ class Lane:
 @dataclass(frozen=True)
 class Route:
     target: Namespace
-    lanes: tuple[Lane, ...]
+    conversions: tuple[Conversion, ...]
 
     @classmethod
     def unchanged(cls, target: Namespace) -> "Route":
-        return cls(target, tuple(Lane((part,), (part,)) for part in range(len(target.parts))))
+        return cls(target, tuple(Conversion((part,), (part,)) for part in range(len(target.parts))))
 
-    def is_chained(self, lane: Lane) -> bool:
+    def is_chained(self, conversion: Conversion) -> bool:
         """Whether its blocks are useless without their parents, as those of full attention are."""
-        return self.target.parts[lane.targets[0]].window is None
+        return self.target.parts[conversion.targets[0]].window is None

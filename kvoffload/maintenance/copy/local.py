@@ -1,4 +1,4 @@
-"""A store on local disk as either end of a carriage."""
+"""A store on local disk as either end of a copy job."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ import numpy as np
 from kvoffload import settings
 from kvoffload.errors import DamageError, InputError
 from kvoffload.keys import Chain, Namespace
-from kvoffload.maintenance.carry.ends import Reading, Segment
+from kvoffload.maintenance.copy.ends import Reading, Segment
 from kvoffload.store.counters import Counters
 from kvoffload.store.disk import space
 from kvoffload.store.disk.catalog import Catalog, Change
@@ -19,7 +19,7 @@ from kvoffload.store.disk.tier import DiskTier, SaveDroppedError
 from kvoffload.store.entry import Entry, Stretch
 from kvoffload.store.format.buffers import Bytes
 from kvoffload.store.format.header import Header
-from kvoffload.store.policy.visibility import Servable
+from kvoffload.store.policy.visibility import Visibility
 from kvoffload.store.shared.durability import sync_filesystem
 from kvoffload.units import KIB
 
@@ -43,9 +43,9 @@ class LocalTier:
         return self.catalog.records.namespaces()
 
     def segments(self, *namespace_ids: str) -> Iterator[Segment]:
-        servable, pins = Servable(self.catalog.records, self.settings.ttl, {}), self.catalog.records.pins.summary()
+        visible, pins = Visibility(self.catalog.records, self.settings.ttl, {}), self.catalog.records.pins.summary()
         for entry in self.catalog.entries() if self.catalog.layout.packs.exists() else ():
-            if entry.header.namespace in namespace_ids and (served := entry.cut(servable(entry))):
+            if entry.header.namespace in namespace_ids and (served := entry.cut(visible(entry))):
                 uses = [(stretch.end, stretch.used_at) for stretch in served.stretches]
                 uses += [(pinned, _PINNED)] if (pinned := pins.within(served)) else []
                 yield Segment(served.header, served.blocks, tuple(uses), served.payload_offset)
