@@ -20,8 +20,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-from kvoffload.store.counters import Counters
-from kvoffload.store.store import Store
+from kvoffload.store.store import Counters, Store
 from kvoffload_vllm.groups import UnsupportedError
 from kvoffload_vllm.identity.worker import WorkerIdentity
 from kvoffload_vllm.messages import Handshake, Rank, Report, Step

@@ -10,7 +10,7 @@ from typing import Any
 
 from kvoffload.errors import InputError, StoreError
 from kvoffload.settings import resolve
-from kvoffload.store.disk.index import read_boot_id
+from kvoffload.store.admin import read_boot_id
 from kvoffload.store.store import Store
 from kvoffload.units import MIB, format_size
 from kvoffload_vllm.groups import UnsupportedError

@@ -16,8 +16,7 @@ import typer
 
 from kvoffload import settings
 from kvoffload.errors import InputError
-from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.opening import open_existing
+from kvoffload.store.admin import Catalog, open_existing
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2

@@ -10,7 +10,7 @@ from kvoffload.cli.common import plain, short
 from kvoffload.cli.selectors import places
 from kvoffload.errors import InputError, KVOffloadError
 from kvoffload.inspection.explain import Explainer, Explanation
-from kvoffload.store.disk.catalog import Catalog
+from kvoffload.store.admin import Catalog
 
 if TYPE_CHECKING:
     from kvoffload.inspection.shared_view import SharedView

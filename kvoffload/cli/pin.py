@@ -13,7 +13,7 @@ from kvoffload.inspection.locating import pins_for
 from kvoffload.inspection.stats import lasting_settings, pinned_bytes
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.maintenance.selection import by_short_id
-from kvoffload.store.records import Pin
+from kvoffload.store.admin import Pin
 from kvoffload.units import format_size
 
 

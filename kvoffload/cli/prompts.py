@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from kvoffload.cli.selectors import ModelsOption, NamespacesOption, SaltFileOption, read_salts
 from kvoffload.errors import InputError
 from kvoffload.maintenance.selection import select_namespaces
-from kvoffload.store.disk.catalog import Catalog
+from kvoffload.store.admin import Catalog
 from kvoffload.warmup.chains import Chains
 from kvoffload.warmup.prompt import Prompt
 from kvoffload.warmup.reading import Source, require_prompts

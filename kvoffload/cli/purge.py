@@ -14,9 +14,7 @@ from kvoffload.inspection.locating import roots_of
 from kvoffload.inspection.stats import model_of
 from kvoffload.maintenance.purge import Match
 from kvoffload.maintenance.selection import select_namespaces
-from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.disk.tables import LiveTables
-from kvoffload.store.records import PurgeField
+from kvoffload.store.admin import Catalog, LiveTables, PurgeField
 from kvoffload.units import format_size
 
 _BY_PROMPT = (

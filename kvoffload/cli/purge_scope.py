@@ -13,12 +13,11 @@ from kvoffload.cli import common
 from kvoffload.cli.selectors import places
 from kvoffload.errors import InputError, KVOffloadError
 from kvoffload.maintenance.purge import Match, Purge, apply_purge, plan_purge
-from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.records import Tombstone
+from kvoffload.store.admin import Catalog, Tombstone
 from kvoffload.units import format_size
 
 if TYPE_CHECKING:
-    from kvoffload.store.shared.link import Link
+    from kvoffload.store.admin import Link
 
 
 class Outcome(NamedTuple):

@@ -13,11 +13,8 @@ from kvoffload import settings
 from kvoffload.errors import InputError
 from kvoffload.keys import tenant_digest
 from kvoffload.maintenance.selection import by_short_id
-from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.disk.layout import Layout
-from kvoffload.store.disk.tables import Tables
+from kvoffload.store.admin import Catalog, Layout, Tables, read_state
 from kvoffload.store.format.header import label
-from kvoffload.store.shared.node import read_state
 from kvoffload.units import MIB
 
 _MAX_FILE_BYTES = 16 * MIB

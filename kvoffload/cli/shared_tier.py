@@ -16,10 +16,8 @@ from kvoffload.maintenance.shared import verify as checks
 from kvoffload.maintenance.shared.end import SharedEnd
 from kvoffload.maintenance.shared.heat import Heat
 from kvoffload.settings import environment_values, parse_values
-from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.shared import records
-from kvoffload.store.shared.link import Link
-from kvoffload.store.shared.storage import ROOT, Listed
+from kvoffload.store.admin import ROOT, Catalog, Link, Listed
+from kvoffload.store.admin import shared_records as records
 from kvoffload.units import format_size
 
 

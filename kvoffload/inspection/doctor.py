@@ -17,10 +17,7 @@ from kvoffload.errors import InputError, KVOffloadError, StoreError
 from kvoffload.inspection import disk_speed
 from kvoffload.inspection.models import TokenSize, token_size
 from kvoffload.keys import KEY_SCHEMA
-from kvoffload.store.disk import space
-from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.disk.layout import Layout, filesystem_type
-from kvoffload.store.disk.tables import Tables
+from kvoffload.store.admin import Catalog, Layout, Tables, filesystem_type, space
 from kvoffload.units import MIB, format_size
 
 _ENGINE_HOOKS = "kvoffload.inspection"

@@ -11,12 +11,8 @@ import msgspec
 from kvoffload.inspection.listing import moment
 from kvoffload.inspection.tree import Span, kept_tokens
 from kvoffload.keys import Chain
-from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.disk.search import Search
-from kvoffload.store.disk.tables import LiveTables
-from kvoffload.store.entry import Entry, entry_key
+from kvoffload.store.admin import Catalog, Entry, LiveTables, Search, Visibility, entry_key
 from kvoffload.store.format.header import Header
-from kvoffload.store.policy.visibility import Visibility
 from kvoffload.warmup.prompt import common_length
 
 _MOST_SIBLINGS = 256  # whose kept tokens are read; the most recently used come first

@@ -11,8 +11,7 @@ from kvoffload.inspection.differences import differences
 from kvoffload.inspection.evidence import Evidence, Reason, absence
 from kvoffload.inspection.stats import lasting_settings, stored_adapters
 from kvoffload.keys import KEY_SCHEMA, Chain, Lora, Namespace
-from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.disk.tables import LiveTables
+from kvoffload.store.admin import Catalog, LiveTables
 from kvoffload.warmup.chains import Chains, chain_of
 from kvoffload.warmup.prompt import Encoded, Prompt
 

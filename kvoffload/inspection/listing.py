@@ -10,11 +10,8 @@ import msgspec
 from kvoffload.inspection import tree
 from kvoffload.inspection.stats import NamespaceAmount, namespace_amounts
 from kvoffload.keys.hashing import HASH_BYTES
-from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.disk.tables import LiveTables, Usage
-from kvoffload.store.entry import Entry
+from kvoffload.store.admin import Catalog, Entry, LiveTables, Pin, Usage
 from kvoffload.store.format.header import Header
-from kvoffload.store.records import Pin
 from kvoffload.units import NS_PER_SECOND
 
 

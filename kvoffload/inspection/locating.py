@@ -5,10 +5,7 @@ from collections.abc import Collection, Sequence
 from kvoffload.errors import InputError
 from kvoffload.inspection.stats import stored_adapters
 from kvoffload.maintenance.selection import described, namespace_ids
-from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.disk.search import Search
-from kvoffload.store.disk.tables import LiveTables
-from kvoffload.store.records import Pin
+from kvoffload.store.admin import Catalog, LiveTables, Pin, Search
 from kvoffload.warmup.chains import Chains, chain_of
 from kvoffload.warmup.prompt import Prompt
 

@@ -4,15 +4,8 @@ import time
 
 from kvoffload.inspection.stats import lasting_settings
 from kvoffload.keys import Chain
-from kvoffload.store.counters import Counters
-from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.disk.tier import DiskTier
-from kvoffload.store.shared import records
-from kvoffload.store.shared.finding import Finding
-from kvoffload.store.shared.link import Link
-from kvoffload.store.shared.purges import FleetPurges
-from kvoffload.store.shared.reading import Reader
-from kvoffload.store.shared.storage import SharedError
+from kvoffload.store.admin import Catalog, Counters, DiskTier, Finding, FleetPurges, Link, Reader, SharedError
+from kvoffload.store.admin import shared_records as records
 
 _SECONDS_PER_LOOKUP = 60.0
 

@@ -11,12 +11,18 @@ import lmdb
 
 from kvoffload.inspection.traces import Request
 from kvoffload.keys import KEY_SCHEMA, Chain, Namespace
-from kvoffload.store.disk.search import Search
-from kvoffload.store.disk.tables import Tables
-from kvoffload.store.entry import Entry, Stretch
+from kvoffload.store.admin import (
+    Entry,
+    PinnedBlocks,
+    Plan,
+    Search,
+    Stretch,
+    Tables,
+    record_use,
+    stale_then_least_recent,
+    time_of_use,
+)
 from kvoffload.store.format.header import PACK_BLOCKS, PAGE_BYTES, Header
-from kvoffload.store.policy.eviction import Plan, record_use, stale_then_least_recent, time_of_use
-from kvoffload.store.records import PinnedBlocks
 
 # A block is one page and a header is nothing, so that a capacity is an exact number of blocks.
 _NAMESPACE = Namespace("simulation", "00", 1, (PAGE_BYTES,), "uint8")

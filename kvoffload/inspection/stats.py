@@ -9,9 +9,7 @@ import msgspec
 from kvoffload.keys import KEY_SCHEMA, Lora
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.settings import Settings, file_values
-from kvoffload.store.counters import lifetime_counts
-from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.disk.tables import LiveTables, Usage
+from kvoffload.store.admin import Catalog, LiveTables, Usage, lifetime_counts
 
 _Key = TypeVar("_Key")
 

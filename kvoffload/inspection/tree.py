@@ -13,9 +13,7 @@ from kvoffload.errors import DamageError
 from kvoffload.inspection.scratch import scratch_database
 from kvoffload.keys.hashing import HASH_BYTES, TOKEN_BYTES, unpack_tokens
 from kvoffload.maintenance.selection import by_short_id
-from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.disk.tables import LiveTables, Usage
-from kvoffload.store.entry import Entry
+from kvoffload.store.admin import Catalog, Entry, LiveTables, Usage
 from kvoffload.store.format.header import Header
 
 

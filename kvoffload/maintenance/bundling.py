@@ -17,10 +17,7 @@ from kvoffload.maintenance.copy.ends import Progress, Route
 from kvoffload.maintenance.copy.job import CopyJob
 from kvoffload.maintenance.copy.local import LocalTier
 from kvoffload.maintenance.copy.report import Report
-from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.disk.layout import Layout
-from kvoffload.store.disk.tables import Tables
-from kvoffload.store.opening import open_or_create
+from kvoffload.store.admin import Catalog, Layout, Tables, open_or_create
 
 ORIGIN = "bundle"
 

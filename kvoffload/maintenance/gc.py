@@ -10,11 +10,7 @@ from kvoffload.keys import KEY_SCHEMA
 from kvoffload.maintenance.counting import count_blocks
 from kvoffload.maintenance.leftovers import Leftover, find_leftovers, remove_leftovers
 from kvoffload.settings import Settings
-from kvoffload.store.disk import space
-from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.disk.tables import LiveTables
-from kvoffload.store.entry import Entry
-from kvoffload.store.policy.eviction import Plan, Truncation, stale_then_least_recent
+from kvoffload.store.admin import Catalog, Entry, LiveTables, Plan, Truncation, space, stale_then_least_recent
 from kvoffload.units import NS_PER_SECOND
 
 _ANY_FULL_PART = -1

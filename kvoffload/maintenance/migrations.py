@@ -10,8 +10,7 @@ from kvoffload.errors import KVOffloadError
 from kvoffload.keys import KEY_SCHEMA
 from kvoffload.maintenance.copy.ends import Progress
 from kvoffload.maintenance.copy.report import Report
-from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.disk.tables import Tables
+from kvoffload.store.admin import Catalog, Tables
 from kvoffload.units import format_size
 
 _GROUP = "kvoffload.migrations"

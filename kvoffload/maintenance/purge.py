@@ -12,15 +12,21 @@ from pathlib import Path
 from kvoffload.errors import DamageError, InputError
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.maintenance.counting import count_blocks
-from kvoffload.store.disk import space
-from kvoffload.store.disk.catalog import Catalog, Change
-from kvoffload.store.disk.files import is_damage
-from kvoffload.store.disk.layout import allocated_bytes
-from kvoffload.store.entry import Entry
+from kvoffload.store.admin import (
+    Catalog,
+    Change,
+    Entry,
+    Pin,
+    PurgeField,
+    Purges,
+    Tombstone,
+    Truncation,
+    allocated_bytes,
+    built_upon,
+    is_damage,
+    space,
+)
 from kvoffload.store.format.header import Header
-from kvoffload.store.policy.eviction import Truncation
-from kvoffload.store.records import Pin, PurgeField, Purges, Tombstone
-from kvoffload.store.shared.lineage import built_upon
 
 Match = Mapping[PurgeField, str]
 """Selects the packs that have all of these values."""

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 
 from kvoffload.errors import InputError, suggestion
 from kvoffload.keys import Namespace
-from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.disk.tables import Tables
+from kvoffload.store.admin import Catalog, Tables
 
 
 def namespace_ids(catalog: Catalog) -> set[str]:

@@ -16,15 +16,19 @@ import lmdb
 from kvoffload.errors import DamageError
 from kvoffload.maintenance.leftovers import Leftover, find_leftovers, remove_leftovers
 from kvoffload.settings import Settings
-from kvoffload.store.counters import Counters
-from kvoffload.store.disk.catalog import Catalog, Change
-from kvoffload.store.disk.files import is_damage
-from kvoffload.store.disk.index import Index
-from kvoffload.store.disk.layout import Layout
-from kvoffload.store.disk.search import Run
-from kvoffload.store.disk.tables import LiveTables, Tables
-from kvoffload.store.disk.tier import DiskTier
-from kvoffload.store.entry import Entry
+from kvoffload.store.admin import (
+    Catalog,
+    Change,
+    Counters,
+    DiskTier,
+    Entry,
+    Index,
+    Layout,
+    LiveTables,
+    Run,
+    Tables,
+    is_damage,
+)
 
 _READERS = 4
 

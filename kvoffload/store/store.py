@@ -1,4 +1,4 @@
-"""The public face of the store."""
+"""The store's door for engines and programs. Maintenance uses `admin.py`."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ from kvoffload.store.pipeline.runtime import Runtime
 from kvoffload.store.pipeline.saves import STALL_SECONDS
 from kvoffload.store.saves import Buffer
 from kvoffload.units import format_size
+
+__all__ = ["Counters", "Load", "Store"]
 
 _WAITING_QUEUE_BYTES = 8 * PACK_BYTES  # keeps the writers busy; a longer queue would only touch more memory
 

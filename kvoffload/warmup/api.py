@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kvoffload.errors import InputError, KVOffloadError
 from kvoffload.settings import resolve
-from kvoffload.store.opening import open_existing, required_path
+from kvoffload.store.admin import open_existing, required_path
 from kvoffload.units import parse_duration
 from kvoffload.warmup.budget import Budget, parse_budget
 from kvoffload.warmup.clock import Clock, OutOfTime

@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from kvoffload.errors import InputError
 from kvoffload.keys import Chain, Lora, Namespace, fingerprint
-from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.disk.tables import Tables
+from kvoffload.store.admin import Catalog, Tables
 from kvoffload.warmup.engines import connector, encode_shared
 from kvoffload.warmup.prompt import Encoded, Prompt
 

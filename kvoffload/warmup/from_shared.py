@@ -12,16 +12,22 @@ from kvoffload.maintenance.selection import select_namespaces
 from kvoffload.maintenance.shared import inventory
 from kvoffload.maintenance.shared.heat import Heat, Stage
 from kvoffload.settings import Settings
-from kvoffload.store.counters import Counters
-from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.disk.tier import DiskTier, SaveDroppedError
-from kvoffload.store.opening import open_or_create, required_path
-from kvoffload.store.shared import names
-from kvoffload.store.shared.link import Link
-from kvoffload.store.shared.node import edit_state
-from kvoffload.store.shared.purges import FleetPurges
-from kvoffload.store.shared.reading import Piece, Reader, head_bytes
-from kvoffload.store.shared.writing import dated
+from kvoffload.store.admin import (
+    Catalog,
+    Counters,
+    DiskTier,
+    FleetPurges,
+    Link,
+    Piece,
+    Reader,
+    SaveDroppedError,
+    dated,
+    edit_state,
+    head_bytes,
+    names,
+    open_or_create,
+    required_path,
+)
 from kvoffload.warmup.budget import Budget
 from kvoffload.warmup.clock import Clock
 from kvoffload.warmup.report import Planned, Report

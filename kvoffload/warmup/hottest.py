@@ -6,9 +6,7 @@ from typing import NamedTuple
 from kvoffload.errors import DamageError, InputError
 from kvoffload.keys.hashing import TOKEN_BYTES, unpack_tokens
 from kvoffload.maintenance.selection import select_namespaces
-from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.entry import Entry
-from kvoffload.store.policy.visibility import Visibility
+from kvoffload.store.admin import Catalog, Entry, Visibility
 from kvoffload.warmup.prefixes import Candidate
 from kvoffload.warmup.prompt import Prompt
 

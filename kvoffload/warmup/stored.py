@@ -7,11 +7,7 @@ from kvoffload.errors import InputError
 from kvoffload.keys import Chain, Namespace
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.settings import resolve
-from kvoffload.store.disk.search import Search
-from kvoffload.store.entry import Entry
-from kvoffload.store.opening import open_existing
-from kvoffload.store.policy.visibility import Visibility
-from kvoffload.store.records import Pin
+from kvoffload.store.admin import Entry, Pin, Search, Visibility, open_existing
 from kvoffload.warmup.clock import Clock
 
 Hashes = tuple[bytes, ...]

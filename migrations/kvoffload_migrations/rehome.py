@@ -16,8 +16,7 @@ from kvoffload.maintenance.copy.proof import Prover
 from kvoffload.maintenance.copy.report import Report
 from kvoffload.maintenance.migrations import Finding
 from kvoffload.maintenance.selection import by_short_id
-from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.disk.tables import Tables
+from kvoffload.store.admin import Catalog, Tables
 from kvoffload.units import GIB, MIB
 from kvoffload_migrations.compatibility import route_between
 

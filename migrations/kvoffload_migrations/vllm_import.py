@@ -17,7 +17,7 @@ from kvoffload.maintenance.copy.proof import Prover
 from kvoffload.maintenance.copy.report import Proof, Report
 from kvoffload.maintenance.migrations import Finding
 from kvoffload.maintenance.selection import by_short_id
-from kvoffload.store.disk.catalog import Catalog
+from kvoffload.store.admin import Catalog
 from kvoffload.warmup.chains import Chains
 from kvoffload.warmup.reading import read_prompts
 from kvoffload_migrations.attribution import ORIGIN, Attribution

@@ -14,7 +14,7 @@ import numpy as np
 from kvoffload.errors import InputError
 from kvoffload.keys import Namespace
 from kvoffload.maintenance.copy.ends import Reading, Route, Segment
-from kvoffload.store.disk.files import is_damage
+from kvoffload.store.admin import is_damage
 from kvoffload.store.format.buffers import Bytes, aligned_bytes
 from kvoffload.store.format.header import PACK_BLOCKS, PAGE_BYTES, round_up
 from kvoffload_migrations.pages import Share, conversions_between, shares_of

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from kvoffload.errors import KVOffloadError
-from kvoffload.store.disk.layout import Layout
+from kvoffload.store.admin import Layout
 from kvoffload_vllm.identity.adapters import AdapterName, Adapters, Claim
 from kvoffload_vllm.identity.refusals import Count, Refusal, Refusals
 from kvoffload_vllm.identity.traits import engine_traits, why_not_causal

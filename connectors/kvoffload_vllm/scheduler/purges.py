@@ -8,9 +8,8 @@ from pathlib import Path
 
 from kvoffload.errors import KVOffloadError
 from kvoffload.keys import Chain
-from kvoffload.store.disk.layout import Layout
+from kvoffload.store.admin import Layout, PurgeField, Records, Tombstone
 from kvoffload.store.format.header import label
-from kvoffload.store.records import PurgeField, Records, Tombstone
 
 POLL_SECONDS = 0.25
 

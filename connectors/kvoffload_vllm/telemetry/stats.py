@@ -7,7 +7,7 @@ from typing import Literal
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorStats
 
-from kvoffload.store.counters import Counters
+from kvoffload.store.store import Counters
 
 Timing = Literal["lookup", "load", "save"]
 

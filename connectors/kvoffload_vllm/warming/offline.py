@@ -19,8 +19,7 @@ from typing import Any
 
 from kvoffload.errors import InputError
 from kvoffload.settings import resolve
-from kvoffload.store.disk.layout import Layout
-from kvoffload.store.opening import required_path
+from kvoffload.store.admin import Layout, required_path
 from kvoffload.warmup.clock import Clock
 from kvoffload.warmup.engines import Engine, EngineError
 from kvoffload_vllm.warming.encoding import require_vllm

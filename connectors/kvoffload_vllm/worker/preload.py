@@ -4,8 +4,7 @@ import json
 from typing import Any
 
 from kvoffload.keys import Namespace
-from kvoffload.store.disk.layout import Layout
-from kvoffload.store.records import Records
+from kvoffload.store.admin import Layout, Records
 from kvoffload.store.store import Store
 from kvoffload_vllm.identity.files import in_background
 from kvoffload_vllm.messages import Handshake

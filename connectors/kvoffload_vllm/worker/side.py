@@ -9,8 +9,7 @@ import torch
 
 from kvoffload.errors import InputError
 from kvoffload.keys import Chain
-from kvoffload.store.loads import Load
-from kvoffload.store.store import Store
+from kvoffload.store.store import Load, Store
 from kvoffload.transfer.copier import Blocks, Copier
 from kvoffload.transfer.paged import PagedKV
 from kvoffload_vllm import versions

@@ -56,7 +56,7 @@ class Fate(NamedTuple):
 
 
 class Piece(msgspec.Struct, array_like=True):
-    """Blocks [start, stop) of a tip's chain in one conversion: one read for each source part, one pack for each target."""
+    """Blocks [start, stop) of a tip's chain in one conversion: a read for each source, a pack for each target."""
 
     tip: Tip
     conversion: int

@@ -13,7 +13,7 @@ from kvoffload.maintenance.copy.block_table import CARRIED, PRESENT, BlockTable,
 from kvoffload.maintenance.copy.ends import Destination, Progress, Route, Source
 from kvoffload.maintenance.copy.planning import Planner, origin_after
 from kvoffload.maintenance.copy.report import Report
-from kvoffload.store.disk.tier import SaveDroppedError
+from kvoffload.store.admin import SaveDroppedError
 
 _PIECES_AT_ONCE = 4
 

@@ -10,17 +10,22 @@ from kvoffload import settings
 from kvoffload.errors import DamageError, InputError
 from kvoffload.keys import Chain, Namespace
 from kvoffload.maintenance.copy.ends import Reading, Segment
-from kvoffload.store.counters import Counters
-from kvoffload.store.disk import space
-from kvoffload.store.disk.catalog import Catalog, Change
-from kvoffload.store.disk.files import is_damage
-from kvoffload.store.disk.search import Run
-from kvoffload.store.disk.tier import DiskTier, SaveDroppedError
-from kvoffload.store.entry import Entry, Stretch
+from kvoffload.store.admin import (
+    Catalog,
+    Change,
+    Counters,
+    DiskTier,
+    Entry,
+    Run,
+    SaveDroppedError,
+    Stretch,
+    Visibility,
+    is_damage,
+    space,
+    sync_filesystem,
+)
 from kvoffload.store.format.buffers import Bytes
 from kvoffload.store.format.header import Header
-from kvoffload.store.policy.visibility import Visibility
-from kvoffload.store.shared.durability import sync_filesystem
 from kvoffload.units import KIB
 
 _PINNED = 2**62  # later than any use

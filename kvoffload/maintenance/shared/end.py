@@ -5,17 +5,23 @@ from collections.abc import Callable, Iterator, Sequence
 from kvoffload.keys import Chain, Namespace
 from kvoffload.maintenance.copy.ends import Reading, Segment
 from kvoffload.maintenance.shared import inventory
-from kvoffload.store.disk.tier import SaveDroppedError
-from kvoffload.store.entry import Entry, Stretch
+from kvoffload.store.admin import (
+    POLL_SECONDS,
+    Entry,
+    Link,
+    Purges,
+    Reader,
+    Recent,
+    SaveDroppedError,
+    Stretch,
+    Writer,
+    is_current,
+    names,
+    read_blocks,
+)
+from kvoffload.store.admin import shared_records as records
 from kvoffload.store.format.buffers import Bytes
 from kvoffload.store.format.header import Header
-from kvoffload.store.records import Purges
-from kvoffload.store.shared import names, records
-from kvoffload.store.shared.link import Link
-from kvoffload.store.shared.reading import Reader, is_current, read_blocks
-from kvoffload.store.shared.recent import Recent
-from kvoffload.store.shared.tier import POLL_SECONDS
-from kvoffload.store.shared.writing import Writer
 
 
 class SharedEnd:

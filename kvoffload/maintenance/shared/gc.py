@@ -7,9 +7,8 @@ from collections.abc import Callable, Collection
 
 from kvoffload.keys import KEY_SCHEMA
 from kvoffload.maintenance.shared import inventory
-from kvoffload.store.shared import names, records
-from kvoffload.store.shared.link import Link
-from kvoffload.store.shared.storage import Listed
+from kvoffload.store.admin import Link, Listed, names
+from kvoffload.store.admin import shared_records as records
 
 UPLOAD_SECONDS = 3600  # what has lain in `incoming` for longer belongs to a dead writer
 SILENT_NODE_SECONDS = 30 * 86400

@@ -9,14 +9,20 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from kvoffload.errors import DamageError, InputError
-from kvoffload.store.disk.catalog import Catalog, Change
-from kvoffload.store.disk.layout import Layout
-from kvoffload.store.entry import Entry
+from kvoffload.store.admin import (
+    Catalog,
+    Change,
+    Entry,
+    Layout,
+    Link,
+    Listed,
+    head_bytes,
+    names,
+    read_entry,
+    read_header,
+)
+from kvoffload.store.admin import shared_records as records
 from kvoffload.store.format.header import Header
-from kvoffload.store.shared import names, records
-from kvoffload.store.shared.link import Link
-from kvoffload.store.shared.reading import head_bytes, read_entry, read_header
-from kvoffload.store.shared.storage import Listed
 
 NAMES_PER_DELETE = 1000
 _ENTRIES_PER_CHANGE = 4096

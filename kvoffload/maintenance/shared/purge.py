@@ -10,10 +10,8 @@ from kvoffload.errors import DamageError
 from kvoffload.maintenance import purge as local
 from kvoffload.maintenance.purge import Match, Purge
 from kvoffload.maintenance.shared import inventory
-from kvoffload.store.entry import Entry
-from kvoffload.store.records import Purges, Tombstone
-from kvoffload.store.shared import hot, names, records
-from kvoffload.store.shared.link import Link
+from kvoffload.store.admin import Entry, Link, Purges, Tombstone, hot, names
+from kvoffload.store.admin import shared_records as records
 
 _END_OF_TIME = 2**63 - 1
 

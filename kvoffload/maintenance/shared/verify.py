@@ -7,11 +7,8 @@ from dataclasses import dataclass, field
 
 from kvoffload.errors import DamageError
 from kvoffload.maintenance.shared import inventory
-from kvoffload.store.entry import Entry
-from kvoffload.store.records import Purges
-from kvoffload.store.shared import names, records
-from kvoffload.store.shared.link import Link
-from kvoffload.store.shared.reading import is_current, read_blocks
+from kvoffload.store.admin import Entry, Link, Purges, is_current, names, read_blocks
+from kvoffload.store.admin import shared_records as records
 
 _PACKS_AT_ONCE = 16
 

@@ -1,0 +1,139 @@
+"""The store's door for maintenance, inspection, warmup and migrations. Engines and programs use `store.py`.
+
+Code outside `store/` imports only these two and `format/`, so this is all that it relies on.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from kvoffload.store.counters import Counters, lifetime_counts
+from kvoffload.store.disk import space
+from kvoffload.store.disk.catalog import Catalog, Change
+from kvoffload.store.disk.files import is_damage
+from kvoffload.store.disk.index import Index, read_boot_id
+from kvoffload.store.disk.layout import ASIDE_SUFFIX, Layout, allocated_bytes, filesystem_type, read_small_file
+from kvoffload.store.disk.search import Run, Search
+from kvoffload.store.disk.tables import LiveTables, Tables, Usage
+from kvoffload.store.entry import Entry, Stretch, entry_key
+from kvoffload.store.opening import open_existing, open_or_create, required_path, set_lasting
+from kvoffload.store.pipeline.threads import ThreadPool
+from kvoffload.store.policy.eviction import Plan, Truncation, record_use, stale_then_least_recent, time_of_use
+from kvoffload.store.policy.visibility import Visibility
+from kvoffload.store.records import Pin, PinnedBlocks, PurgeField, Purges, Records, Tombstone
+
+if TYPE_CHECKING:
+    from kvoffload.store.disk.tier import DiskTier, SaveDroppedError
+    from kvoffload.store.shared import hot, names
+    from kvoffload.store.shared import records as shared_records
+    from kvoffload.store.shared.durability import sync_filesystem
+    from kvoffload.store.shared.finding import Finding
+    from kvoffload.store.shared.lineage import built_upon
+    from kvoffload.store.shared.link import Link
+    from kvoffload.store.shared.node import edit_state, read_state
+    from kvoffload.store.shared.purges import FleetPurges
+    from kvoffload.store.shared.reading import (
+        Piece,
+        Reader,
+        head_bytes,
+        is_current,
+        read_blocks,
+        read_entry,
+        read_header,
+    )
+    from kvoffload.store.shared.recent import Recent
+    from kvoffload.store.shared.storage import ROOT, Listed, SharedError
+    from kvoffload.store.shared.tier import POLL_SECONDS
+    from kvoffload.store.shared.writing import Writer, dated
+
+__all__ = [
+    "ASIDE_SUFFIX",
+    "POLL_SECONDS",
+    "ROOT",
+    "Catalog",
+    "Change",
+    "Counters",
+    "DiskTier",
+    "Entry",
+    "Finding",
+    "FleetPurges",
+    "Index",
+    "Layout",
+    "Link",
+    "Listed",
+    "LiveTables",
+    "Piece",
+    "Pin",
+    "PinnedBlocks",
+    "Plan",
+    "PurgeField",
+    "Purges",
+    "Reader",
+    "Recent",
+    "Records",
+    "Run",
+    "SaveDroppedError",
+    "Search",
+    "SharedError",
+    "Stretch",
+    "Tables",
+    "ThreadPool",
+    "Tombstone",
+    "Truncation",
+    "Usage",
+    "Visibility",
+    "Writer",
+    "allocated_bytes",
+    "built_upon",
+    "dated",
+    "edit_state",
+    "entry_key",
+    "filesystem_type",
+    "head_bytes",
+    "hot",
+    "is_current",
+    "is_damage",
+    "lifetime_counts",
+    "names",
+    "open_existing",
+    "open_or_create",
+    "read_blocks",
+    "read_boot_id",
+    "read_entry",
+    "read_header",
+    "read_small_file",
+    "read_state",
+    "record_use",
+    "required_path",
+    "set_lasting",
+    "shared_records",
+    "space",
+    "stale_then_least_recent",
+    "sync_filesystem",
+    "time_of_use",
+]
+
+# Imported on first use, so that commands which only read the index start without numpy.
+_LAZY_MODULES = {"shared_records": "shared.records", "hot": "shared.hot", "names": "shared.names"}
+_LAZY_NAMES = {
+    "disk.tier": ("DiskTier", "SaveDroppedError"),
+    "shared.durability": ("sync_filesystem",),
+    "shared.finding": ("Finding",),
+    "shared.lineage": ("built_upon",),
+    "shared.link": ("Link",),
+    "shared.node": ("edit_state", "read_state"),
+    "shared.purges": ("FleetPurges",),
+    "shared.reading": ("Piece", "Reader", "head_bytes", "is_current", "read_blocks", "read_entry", "read_header"),
+    "shared.recent": ("Recent",),
+    "shared.storage": ("Listed", "ROOT", "SharedError"),
+    "shared.tier": ("POLL_SECONDS",),
+    "shared.writing": ("Writer", "dated"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_MODULES:
+        return importlib.import_module(f"kvoffload.store.{_LAZY_MODULES[name]}")
+    for module, exported in _LAZY_NAMES.items():
+        if name in exported:
+            return getattr(importlib.import_module(f"kvoffload.store.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
