@@ -15,8 +15,8 @@ import kvoffload as kv
 from benchmarks.measure import Report, interleaved, ratios, seconds
 from kvoffload.store.shared.downloads import MAX_DOWNLOADERS
 from kvoffload.units import MIB
-from tests.shared_tier.proxy import Proxy
-from tests.shared_tier.seaweed import BUCKET, WEED, Seaweed, s3_environment
+from tests.store.shared.proxy import Proxy
+from tests.store.shared.seaweed import BUCKET, WEED, Seaweed, s3_environment
 
 # Llama-3-8B in bfloat16: 2 MiB a block.
 NAMESPACE = kv.Namespace("llama-8b", "ab", 16, (32, 2, 8, 16, 128), "bfloat16")

@@ -14,11 +14,11 @@ from kvoffload.store.shared.bucket import RETRIES
 from kvoffload.store.shared.link import Link
 from kvoffload.store.shared.opening import open_storage
 from kvoffload.store.shared.storage import SharedError
-from tests.shared_tier.fleet import WIDE, Fleet, counts, probe
-from tests.shared_tier.proxy import s3_error
-from tests.shared_tier.seaweed import READER, WRITER, s3_environment
 from tests.store import kit
 from tests.store.kit import chain, load, save
+from tests.store.shared.fleet import WIDE, Fleet, counts, probe
+from tests.store.shared.proxy import s3_error
+from tests.store.shared.seaweed import READER, WRITER, s3_environment
 
 slow = pytest.mark.slow
 

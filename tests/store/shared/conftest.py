@@ -6,9 +6,9 @@ import pytest
 
 from kvoffload.store.shared import tier
 from tests.cli.conftest import Cli
-from tests.shared_tier.fleet import Fleet
-from tests.shared_tier.proxy import Proxy
-from tests.shared_tier.seaweed import BUCKET, WEED, Seaweed, s3_environment
+from tests.store.shared.fleet import Fleet
+from tests.store.shared.proxy import Proxy
+from tests.store.shared.seaweed import BUCKET, WEED, Seaweed, s3_environment
 
 
 @pytest.fixture(scope="session")

@@ -12,9 +12,9 @@ import pytest
 import kvoffload as kv
 from kvoffload.store.shared import uploads
 from kvoffload.store.shared.compression import Compression
-from tests.shared_tier.fleet import WIDE, counts, probe
 from tests.store import kit
 from tests.store.kit import BLOCK_TOKENS, HYBRID, TWO_RANKS, chain, load, save
+from tests.store.shared.fleet import WIDE, counts, probe
 
 SLIDING = kit.namespace(parts=[kit.part(window=12)])
 RECURRENT = kit.namespace(parts=[kit.part(rank=0, window=1), kit.part(rank=1, window=1)])

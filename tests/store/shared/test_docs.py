@@ -9,10 +9,10 @@ import pytest
 
 import kvoffload as kv
 from kvoffload.store.shared import names, tier
-from tests.shared_tier.seaweed import READER, s3_environment
 from tests.store import kit
+from tests.store.shared.seaweed import READER, s3_environment
 
-PAGE = (Path(__file__).parents[2] / "docs/shared-tier.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs/shared-tier.md").read_text()
 LLAMA_8B = kv.Part(block_shape=(32, 2, 8, 16, 128), dtype="bfloat16")
 GET_PRICE, PUT_PRICE, REPLICAS, DAY = 0.4e-6, 5e-6, 1000, 86400
 

@@ -10,9 +10,9 @@ from kvoffload.keys import tenant_digest
 from kvoffload.store.shared import records
 from kvoffload.store.shared.folder import Folder
 from kvoffload.store.shared.storage import SharedError
-from tests.shared_tier.fleet import counts
 from tests.store import kit
 from tests.store.kit import HYBRID, chain, load, save, wait_for
+from tests.store.shared.fleet import counts
 
 
 def secret(**more):

@@ -17,11 +17,11 @@ from kvoffload.store.shared import lookups, uploads
 from kvoffload.store.shared.folder import Folder
 from kvoffload.store.shared.link import Link
 from kvoffload.store.shared.storage import SharedError
-from tests.shared_tier.fleet import counts, probe
 from tests.store import kit
 from tests.store.kit import BLOCK_BYTES, chain, load, save
+from tests.store.shared.fleet import counts, probe
 
-REPOSITORY = Path(__file__).parents[2]
+REPOSITORY = Path(__file__).parents[3]
 PROMPT = chain((1, 256), (2, 20))  # two packs
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from kvoffload import fingerprint
 from tests.rig import Engine, has_real_kernels, random_tokens, tiny_model
-from tests.vllm_connector.identity_support import HIT, TOKENS, ask_once, assert_refused, copy_of, packs, uncached
+from tests.vllm_connector.identity.support import HIT, TOKENS, ask_once, assert_refused, copy_of, packs, uncached
 
 pytestmark = pytest.mark.engine
 

@@ -7,8 +7,8 @@ import pytest
 
 from tests.rig import BLOCK, Engine, random_tokens, tiny_model, wait_until
 from tests.rig.engine import scheduler_of
-from tests.shared_tier.seaweed import s3_environment
 from tests.store.kit import entries
+from tests.store.shared.seaweed import s3_environment
 
 pytestmark = pytest.mark.engine
 

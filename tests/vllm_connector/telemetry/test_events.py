@@ -13,7 +13,7 @@ from PIL import Image
 
 from kvoffload import Namespace
 from tests.rig import BLOCK, Engine, Prompt, Server, random_tokens, tiny_adapter, tiny_model, wait_until
-from tests.vllm_connector.identity_support import HIT, TOKENS
+from tests.vllm_connector.identity.support import HIT, TOKENS
 
 
 class Router:

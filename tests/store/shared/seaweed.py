@@ -11,7 +11,7 @@ import subprocess
 import time
 from pathlib import Path
 
-WEED = Path(__file__).parents[2] / ".venv-tools/seaweedfs/bin/weed"
+WEED = Path(__file__).parents[3] / ".venv-tools/seaweedfs/bin/weed"
 BUCKET = "kvcache"
 WRITER = ("dummy-writer-id", "dummy-writer-secret")
 READER = ("dummy-reader-id", "dummy-reader-secret")

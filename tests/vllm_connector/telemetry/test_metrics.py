@@ -7,9 +7,9 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.rig import Server, random_tokens, tiny_model, wait_until
-from tests.vllm_connector.identity_support import HIT, TOKENS, uncached
+from tests.vllm_connector.identity.support import HIT, TOKENS, uncached
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[3] / "docs"
 
 
 def scrape(server):

@@ -8,7 +8,7 @@ from PIL import Image
 
 from kvoffload_vllm.versions import installed
 from tests.rig import BLOCK, Engine, Prompt, has_real_kernels, random_tokens, tiny_adapter, tiny_model
-from tests.vllm_connector.identity_support import HIT, TOKENS, ask_once, assert_refused, copy_of, uncached
+from tests.vllm_connector.identity.support import HIT, TOKENS, ask_once, assert_refused, copy_of, uncached
 from tests.vllm_connector.support import look_up_in_step
 
 pytestmark = pytest.mark.engine
