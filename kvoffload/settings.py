@@ -75,6 +75,10 @@ def _size_of_at_least(minimum_mib: int) -> Callable[[object], int]:
     return parse
 
 
+def _disk_size(value: object) -> int:
+    return 0 if parse_size(value) == 0 else _size_of_at_least(1)(value)
+
+
 def _timeout(value: object) -> float:
     if (seconds := parse_duration(value)) == 0:
         raise InputError("it must be longer than zero")
@@ -95,7 +99,9 @@ def _about(parse: Callable[[object], object], meaning: str) -> dict[str, object]
 @dataclass(frozen=True)
 class Settings:
     store: Path | None = field(default=None, metadata=_about(_path, "the store's folder"))
-    disk_size: int = field(default=100 * GIB, metadata=_about(_size_of_at_least(1), "the most the store may allocate"))
+    disk_size: int = field(
+        default=100 * GIB, metadata=_about(_disk_size, "the most the store may allocate; 0 is RAM only")
+    )
     min_free: int | None = field(default=None, metadata=_about(parse_size, "space to leave free on the filesystem"))
     ram_size: int = field(default=GIB, metadata=_about(parse_size, "the RAM tier, over all ranks of an engine"))
     staging_size: int = field(default=GIB, metadata=_about(_size_of_at_least(1), "RAM for saves and loads under way"))
@@ -108,7 +114,7 @@ class Settings:
     load_timeout: float = field(default=10.0, metadata=_about(_timeout, "seconds after which a load is a miss"))
     ttl: float = field(default=0.0, metadata=_about(parse_duration, "how long an unused block is kept; 0 is for ever"))
     tenant_share: float = field(
-        default=1.0, metadata=_about(parse_share, "the most of disk_size that one salt may take")
+        default=1.0, metadata=_about(parse_share, "the most of each tier that one salt may take")
     )
 
 
@@ -148,7 +154,26 @@ def file_values(store: Path) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         unseen = ", with plain spaces where it has no-break ones" if "\xa0" in text else ""
         raise InputError(f'{path}: {error}; settings are written like disk_size = "200GiB"{unseen}') from None
-    return parse_values(values, str(path))
+    return _lasting_values(values, str(path))
+
+
+def _lasting_values(values: Mapping[str, object], origin: str) -> dict[str, Any]:
+    if (parsed := parse_values(values, origin)).get("disk_size") == 0:
+        raise InputError(
+            f"{origin}{': ' if origin else ''}disk_size: 0 means RAM only, and is for one process, not for a store: "
+            f"give it to the engine, or set {ENV_PREFIX}DISK_SIZE there"
+        )
+    return parsed
+
+
+def check_tiers(settings: Settings) -> None:
+    """Raises unless the settings give a process somewhere to keep blocks."""
+    if settings.store is None and settings.disk_size:
+        raise InputError(f"no store was given: name its folder, set {ENV_PREFIX}STORE, or set disk_size=0 for RAM only")
+    if not (settings.disk_size or settings.ram_size):
+        raise InputError("disk_size and ram_size are both 0, so there is nowhere to keep blocks")
+    if settings.store is None and settings.shared:
+        raise InputError("shared needs a store, also with disk_size=0: the fleet's purges are kept in its folder")
 
 
 def resolve(arguments: Mapping[str, object]) -> Settings:
@@ -176,7 +201,7 @@ def combine(given: Mapping[str, Mapping[str, Any]]) -> tuple[Settings, dict[str,
 
 def edited_file(store: Path, changes: Mapping[str, object]) -> str:
     """The text of the store's file with these settings set, or unset by None. Other lines and comments stay."""
-    parse_values(changes)
+    _lasting_values(changes, "")
     lines = _read_text(store / SETTINGS_FILE).splitlines()
     for name, value in changes.items():
         assignment = re.compile(rf"""\s*["']?{name}["']?\s*=""")

@@ -1,4 +1,4 @@
-"""Compiles kvoffload/native/routines.c into the wheel. Without a compiler, the wheel is pure Python."""
+"""Compiles the C files of kvoffload/native into the wheel. Without a compiler, the wheel is pure Python."""
 
 import os
 import shlex
@@ -17,13 +17,13 @@ class NativeRoutines(BuildHookInterface):
         self._scratch = tempfile.TemporaryDirectory()
         is_editable = version == "editable"
         library = Path(self.root, LIBRARY) if is_editable else Path(self._scratch.name, "libroutines.so")
-        source = Path(self.root, LIBRARY).with_name("routines.c")
+        sources = sorted(Path(self.root, LIBRARY).parent.glob("*.c"))
         library.unlink(missing_ok=True)  # an older one may take other arguments
         try:
             compiler = shlex.split(os.environ.get("CC") or "cc")
-            subprocess.run([*compiler, "-O2", "-shared", "-fPIC", "-o", library, source], check=True)
+            subprocess.run([*compiler, "-O2", "-shared", "-fPIC", "-pthread", "-o", library, *sources], check=True)
         except (OSError, subprocess.CalledProcessError) as error:
-            self.app.display_warning(f"kvoffload will copy blocks more slowly, without its C routines: {error}")
+            self.app.display_warning(f"kvoffload will move blocks more slowly, without its C routines: {error}")
             return
         if not is_editable:
             platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")

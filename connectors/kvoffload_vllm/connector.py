@@ -20,7 +20,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-from kvoffload.store.store import Counters, Store
+from kvoffload.store.store import Counters, SchedulerStore, WorkerStore
 from kvoffload_vllm.groups import UnsupportedError
 from kvoffload_vllm.identity.worker import WorkerIdentity
 from kvoffload_vllm.messages import Handshake, Rank, Report, Step
@@ -29,6 +29,7 @@ from kvoffload_vllm.startup import log_through_vllm, open_store, place_of
 from kvoffload_vllm.telemetry.prometheus import PromMetrics
 from kvoffload_vllm.telemetry.stats import Stats, StatsTap
 from kvoffload_vllm.worker.preload import start_preload
+from kvoffload_vllm.worker.replicas import join_replicas
 from kvoffload_vllm.worker.side import WorkerSide
 
 logger = logging.getLogger("kvoffload.vllm")
@@ -42,17 +43,20 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         log_through_vllm()
-        self.store: Store | None = None
+        self.store: SchedulerStore | WorkerStore | None = None
         self.scheduler: SchedulerSide | None = None
         self.worker: WorkerSide | None = None
         self._problem: str | None = None
         self._step = Step()
         self._callers_error: BaseException | None = None
         arguments = self._kv_transfer_config.kv_connector_extra_config
+        rank = self._rank() if role == KVConnectorRole.WORKER else None
         try:
-            self.store = open_store(arguments, vllm_config.parallel_config, is_worker=role == KVConnectorRole.WORKER)
+            self.store = open_store(arguments, vllm_config.parallel_config, rank)
         except UnsupportedError as error:
             self._problem = str(error)
+        if rank:
+            join_replicas(self.store if isinstance(self.store, WorkerStore) else None, rank)
         self._counters = self.store.counters if self.store else Counters()
         self._tap = StatsTap(self._counters)
 
@@ -98,7 +102,7 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
                 versions.name(versions.NEWEST),
                 versions.name(versions.installed()),
             )
-        if self.store and not self.scheduler:
+        if isinstance(self.store, SchedulerStore) and not self.scheduler:
             handshakes = [metadata[rank] for rank in sorted(metadata)]
             try:
                 self.scheduler = SchedulerSide(
@@ -108,7 +112,8 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
                 self._problem = str(error)
             else:
                 if namespace := self.scheduler.namespace:
-                    logger.info("kvoffload keeps KV in %s, in namespace %s.", self.store.path, namespace.id)
+                    place = self.store.path if self.store.settings.disk_size else "RAM only"
+                    logger.info("kvoffload keeps KV in %s, in namespace %s.", place, namespace.id)
         if self._problem:
             logger.warning("kvoffload is off and this engine serves uncached: %s.", self._problem.rstrip("."))
 
@@ -161,7 +166,7 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     # In each worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        if self.store:
+        if isinstance(self.store, WorkerStore):
             try:
                 identity = WorkerIdentity.current()
                 self.worker = WorkerSide(self._kv_cache_config, kv_caches, self.store, self._rank(), identity)
@@ -184,7 +189,7 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             place_of(self.store.path) if self.store else "",
             self._problem or (None if self.worker else "a worker did not register its KV tensors"),
         )
-        if self.store:
+        if self.store and handshake.rank.saves:
             start_preload(self.store, handshake)
         return handshake
 
@@ -193,12 +198,12 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         super().bind_connector_metadata(connector_metadata)
         if self.worker and connector_metadata is not self._step:
             self._step, self._callers_error = connector_metadata, sys.exception()
-            for transfer in connector_metadata.loads:
-                self.worker.start_load(transfer)
+            self.worker.begin_step(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        if self.worker and self._step.is_idle:
-            self.worker.pause_for_loads()
+        """With nothing to compute, an engine in its caller's process spins. It keeps the GIL unless it offers it."""
+        if self._step.is_idle:
+            time.sleep(0)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Nothing is done by layer, so full CUDA graphs, which skip these two hooks, are safe."""

@@ -9,7 +9,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from kvoffload.keys import Chain
+from kvoffload.keys import Chain, Namespace
+from kvoffload.store.store import RamChange
 from kvoffload_vllm.identity.adapters import Claim
 from kvoffload_vllm.identity.worker import News
 from kvoffload_vllm.identity.worker import Report as IdentityReport
@@ -31,6 +32,11 @@ class Rank(NamedTuple):
     @property
     def saves(self) -> bool:
         return self.tensor % self.replicas == 0
+
+    def part(self, namespace: Namespace, group: int) -> int:
+        """Which of the namespace's parts holds this rank's share of a KV group."""
+        wanted = (self.stored, group)
+        return next(index for index, part in enumerate(namespace.parts) if (part.rank, part.group) == wanted)
 
 
 @dataclass
@@ -59,12 +65,14 @@ class Transfer(NamedTuple):
     claim: Claim | None
     runs: list[Run]
     hit_blocks: int = 0  # that a load spares the engine
+    number: int = 0  # tells a load from all others
 
 
 @dataclass
 class Step(KVConnectorMetadata):  # type: ignore[misc]
     loads: list[Transfer] = field(default_factory=list)
     saves: list[Transfer] = field(default_factory=list)
+    uses: list[Chain] = field(default_factory=list)  # that the engine's own cache served
     is_idle: bool = False  # nothing is computed in this step
     computed_before: int = 0  # how many earlier steps were not idle
 
@@ -89,6 +97,7 @@ class Report(KVConnectorWorkerMetadata):  # type: ignore[misc]
     load_ends: list[LoadEnd] = field(default_factory=list)
     dropped: list[DroppedSave] = field(default_factory=list)
     news: list[News] = field(default_factory=list)
+    ram_changes: list[RamChange] = field(default_factory=list)
 
     def aggregate(self, other: "Report") -> "Report":
-        return Report(self.load_ends + other.load_ends, self.dropped + other.dropped, self.news + other.news)
+        return Report(**{name: value + getattr(other, name) for name, value in vars(self).items()})

@@ -11,22 +11,28 @@ from typing import Any
 from kvoffload.errors import InputError, StoreError
 from kvoffload.settings import resolve
 from kvoffload.store.admin import read_boot_id
-from kvoffload.store.store import Store
-from kvoffload.units import MIB, format_size
+from kvoffload.store.store import SchedulerStore, WorkerStore
+from kvoffload.units import format_size
 from kvoffload_vllm.groups import UnsupportedError
+from kvoffload_vllm.messages import Rank
 
 
-def open_store(arguments: Mapping[str, Any], parallel: Any, *, is_worker: bool) -> Store:
-    """Each worker gets its share of the RAM tier, and the scheduler none."""
+def open_store(arguments: Mapping[str, Any], parallel: Any, rank: Rank | None) -> SchedulerStore | WorkerStore:
+    """For the worker of this rank, or for the scheduler. The ranks that save share the RAM tier between them."""
     try:
         settings = resolve(arguments)
-        if settings.store is None:
-            raise InputError('kvoffload needs a folder: set "store" in kv_connector_extra_config, or KVOFFLOAD_STORE')
+        if settings.store is None and settings.disk_size:
+            raise InputError(
+                'kvoffload needs a folder: set "store" in kv_connector_extra_config, or KVOFFLOAD_STORE, '
+                'or set "disk_size" to 0 for RAM only'
+            )
         ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
         engines = max(1, parallel.data_parallel_size_local)
         check_memory(settings.ram_size * engines, settings.staging_size * ranks * engines, memory_limit())
-        share = {"ram_size": settings.ram_size // ranks} if is_worker else {"ram_size": 0, "staging_size": MIB}
-        return Store(**{**arguments, **share})
+        if rank is None:
+            return SchedulerStore(arguments)
+        share = settings.ram_size * rank.replicas // ranks if rank.saves else 0
+        return WorkerStore(arguments, share, may_lead=rank.saves and rank.replicas > 1)
     except (StoreError, OSError) as error:
         raise UnsupportedError(str(error)) from error
 
@@ -60,8 +66,10 @@ def _limit_files(root: Path) -> Iterator[Path]:
                     yield root / "sys/fs/cgroup/memory" / folder / "memory.limit_in_bytes"
 
 
-def place_of(folder: Path) -> str:
+def place_of(folder: Path | None) -> str:
     """Equal for two processes exactly when this path is the same folder of the same running system to both."""
+    if folder is None:
+        return ""
     status = folder.stat()
     return f"{read_boot_id() or socket.gethostname()}:{status.st_dev}:{status.st_ino}"
 

@@ -1,11 +1,13 @@
 """The C routines that an install builds where it finds a compiler. Without them, the same results take longer."""
 
+import array
 import ctypes
+import itertools
 import sys
 from collections.abc import Sequence
-from ctypes import c_int, c_size_t, c_void_p
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -13,10 +15,17 @@ from numpy.typing import NDArray
 
 from kvoffload.units import KIB, MIB
 
-_SIGNATURES = {
-    "copy": (c_void_p, c_void_p, c_size_t),
-    "move_pages": (c_void_p, c_size_t, c_size_t, c_size_t, c_void_p, c_size_t, c_void_p, c_size_t, c_int),
-    "hash_blocks": (c_void_p, c_void_p, c_size_t, c_size_t, c_void_p),
+_SIGNATURES = {  # the result, then the arguments
+    "copy": (None, c_void_p, c_void_p, c_size_t),
+    "move_pages": (None, c_void_p, c_size_t, c_size_t, c_size_t, c_void_p, c_void_p, c_size_t, c_size_t, c_int),
+    "hash_blocks": (None, c_void_p, c_void_p, c_size_t, c_size_t, c_void_p),
+    "index_get": (c_int64, c_int, c_char_p, c_size_t, c_size_t, c_void_p, c_size_t, c_void_p),
+    "pool_new": (c_void_p, c_int64),
+    "pool_close": (None, c_void_p, c_int),
+    "pool_start": (None, c_void_p, c_void_p, c_int64),
+    "pool_cancel": (None, c_void_p, c_void_p, c_int64),
+    "pool_wait": (c_int64, c_void_p, c_void_p, c_int64, c_int64),
+    "pool_stuck_for": (c_int64, c_void_p),
 }
 _XXH3_NAMES = ("XXH3_64bits_withSeed_dispatch", "XXH3_64bits_withSeed")  # the first picks the CPU's widest vectors
 
@@ -24,9 +33,9 @@ _XXH3_NAMES = ("XXH3_64bits_withSeed_dispatch", "XXH3_64bits_withSeed")  # the f
 def _load(kind: type[ctypes.CDLL]) -> ctypes.CDLL | None:
     try:
         library = kind(str(Path(__file__).with_name("libroutines.so")))
-        for name, arguments in _SIGNATURES.items():
+        for name, (result, *arguments) in _SIGNATURES.items():
             routine = getattr(library, name)
-            routine.argtypes, routine.restype = arguments, None
+            routine.argtypes, routine.restype = arguments, result
     except (OSError, AttributeError):
         return None
     return library
@@ -48,12 +57,21 @@ def is_built() -> bool:
     return _releasing_gil is not None
 
 
+def can_hash() -> bool:
+    return is_built() and bool(_xxh3)
+
+
+def routines(*, may_take_long: bool) -> Any:
+    """The C library. Beside a busy thread, getting the GIL back takes longer than a little work does."""
+    return _releasing_gil if may_take_long else _holding_gil
+
+
 def copy(target: NDArray[Any], source: NDArray[Any]) -> None:
     """As `np.copyto`."""
     is_alike = (target.shape, target.dtype) == (source.shape, source.dtype) and not target.dtype.hasobject
     is_plain = target.flags.writeable and target.flags.c_contiguous and source.flags.c_contiguous
     if is_built() and is_alike and is_plain and not np.may_share_memory(target, source):
-        _routines(target.nbytes).copy(target.ctypes.data, source.ctypes.data, target.nbytes)
+        routines(may_take_long=target.nbytes > MIB).copy(target.ctypes.data, source.ctypes.data, target.nbytes)
     else:
         np.copyto(target, source)
 
@@ -62,40 +80,35 @@ def hash_blocks(blocks: NDArray[np.uint8], seeds: Sequence[int]) -> bytes:
     """The XXH3-64 digests of the rows, one after another."""
     if len(blocks) != len(seeds):
         raise ValueError(f"{len(blocks)} blocks cannot have {len(seeds)} seeds")
-    if not (is_built() and _xxh3 and blocks.flags.c_contiguous):
+    if not (can_hash() and blocks.flags.c_contiguous):
         return b"".join(map(_hash_in_python, blocks, seeds))
-    hashes = np.array(seeds, np.uint64)
-    _routines(blocks.nbytes).hash_blocks(_xxh3, blocks.ctypes.data, len(blocks), blocks[:1].nbytes, hashes.ctypes.data)
-    return hashes.astype(">u8").tobytes()
+    checksums = Checksums(blocks.ctypes.data, blocks[:1].nbytes, seeds)
+    routines(may_take_long=blocks.nbytes > MIB).hash_blocks(*checksums.arguments())
+    return checksums.found()
 
 
-class HostPages(NamedTuple):
-    """Contiguous pages in host memory, which the caller keeps alive. Sizes are in bytes. It needs `is_built`."""
+class Checksums:
+    """The arguments of the C routine that hashes the blocks at an address, and then its results."""
 
-    layers: NDArray[np.uintp]  # the address of each layer's first page
-    num_blocks: int
-    block_stride: int
-    page_bytes: int
-    packed_start: int
-    packed_stride: int
+    def __init__(self, address: int, block_bytes: int, seeds: Sequence[int]) -> None:
+        self._address, self._block_bytes, self._sums = address, block_bytes, array.array("Q", seeds)
 
-    def move(self, block_ids: NDArray[np.int64], packed: NDArray[np.uint8], *, into_pages: bool) -> None:
-        ids, layer_bytes = np.ascontiguousarray(block_ids, np.int64), len(self.layers) * self.page_bytes
-        if not ids.size:
-            return
-        end = self.packed_start + (ids.size - 1) * self.packed_stride + layer_bytes
-        if not (packed.flags.c_contiguous and end <= packed.nbytes and (into_pages or packed.flags.writeable)):
-            raise ValueError(f"{ids.size} blocks need {end} bytes in a row")
-        if not all(0 <= block < self.num_blocks for block in ids.ravel().tolist()):
-            raise ValueError(f"a block lies outside the cache's {self.num_blocks}")
-        pages = (self.layers.ctypes.data, len(self.layers), self.block_stride, self.page_bytes)
-        slots = (packed.ctypes.data + self.packed_start, self.packed_stride)
-        _routines(ids.size * layer_bytes).move_pages(*pages, ids.ctypes.data, ids.size, *slots, into_pages)
+    def arguments(self) -> tuple[int, ...]:
+        return _xxh3 or 0, self._address, len(self._sums), self._block_bytes, self._sums.buffer_info()[0]
+
+    def found(self) -> bytes:
+        return self._sums.tobytes()
 
 
-def _routines(nbytes: int) -> Any:
-    """Beside a busy thread, getting the GIL back takes longer than a little work does."""
-    return _releasing_gil if nbytes > MIB else _holding_gil
+def index_values(descriptor: int, keys: Sequence[bytes], most_bytes: int) -> list[bytes]:
+    """The values of some leading keys in an LMDB file, perhaps of none. The keys have one length."""
+    if not (is_built() and keys):
+        return []
+    values, ends = np.empty(most_bytes, np.uint8), array.array("q", bytes(8 * len(keys)))
+    count = routines(may_take_long=True).index_get(
+        descriptor, b"".join(keys), len(keys[0]), len(keys), values.ctypes.data, most_bytes, ends.buffer_info()[0]
+    )
+    return [bytes(values.data[start:end]) for start, end in itertools.pairwise([0, *ends[:count]])]
 
 
 def _hash_in_python(block: NDArray[np.uint8], seed: int) -> bytes:

@@ -1,7 +1,7 @@
-/* Loops over many blocks, so that each runs as one call without the GIL. __init__.py checks all arguments. */
+/* Copies and checksums of many blocks, each as one call without the GIL. Python checks all arguments. */
 
-#include <stddef.h>
-#include <stdint.h>
+#include "routines.h"
+
 #include <string.h>
 
 #define LINE 64
@@ -42,14 +42,14 @@ void copy(char *target, const char *source, size_t size) {
     FINISH_STREAMING();
 }
 
-/* Block ids[i] has a page at layers[j] + ids[i] * block_stride, and packed, at i * packed_stride + j * page_bytes. */
+/* Block ids[i] has a page at layers[j] + ids[i] * block_stride, and packed, at slots[i] + start + j * page_bytes. */
 void move_pages(char *const *layers, size_t layer_count, size_t block_stride, size_t page_bytes, const int64_t *ids,
-                size_t id_count, char *packed, size_t packed_stride, int into_pages) {
+                char *const *slots, size_t id_count, size_t start, int into_pages) {
     int streams = id_count * layer_count * page_bytes >= STREAMING_BYTES && CAN_STREAM;
     void *(*move)(void *, const void *, size_t) = streams ? stream : memcpy;
     for (size_t i = 0; i < id_count; i++) {
         for (size_t j = 0; j < layer_count; j++) {
-            char *page = layers[j] + ids[i] * block_stride, *slot = packed + i * packed_stride + j * page_bytes;
+            char *page = layers[j] + ids[i] * block_stride, *slot = slots[i] + start + j * page_bytes;
             if (i + 1 < id_count && j + 4 >= layer_count) /* has a later page's address translated meanwhile */
                 __builtin_prefetch(layers[(j + 4) % layer_count] + ids[i + 1] * block_stride, 0, 0);
             else if (j + 4 < layer_count)
@@ -60,9 +60,11 @@ void move_pages(char *const *layers, size_t layer_count, size_t block_stride, si
     FINISH_STREAMING();
 }
 
-/* `hash` is xxHash's own XXH3_64bits_withSeed. Each seed is replaced by its block's checksum. */
-void hash_blocks(uint64_t (*hash)(const void *, size_t, uint64_t), const char *blocks, size_t count,
-                 size_t block_bytes, uint64_t *seeds) {
-    for (size_t i = 0; i < count; i++)
-        seeds[i] = hash(blocks + i * block_bytes, block_bytes, seeds[i]);
+/* Each seed is replaced by its block's checksum, most significant byte first. */
+void hash_blocks(xxh3 hash, const char *blocks, size_t count, size_t block_bytes, uint64_t *seeds) {
+    for (size_t i = 0; i < count; i++) {
+        uint64_t sum = hash(blocks + i * block_bytes, block_bytes, seeds[i]);
+        for (int byte = 0; byte < 8; byte++)
+            ((unsigned char *)&seeds[i])[byte] = sum >> (56 - 8 * byte);
+    }
 }

@@ -15,14 +15,15 @@ from kvoffload.store.disk.layout import ASIDE_SUFFIX, Layout, allocated_bytes, f
 from kvoffload.store.disk.search import Run, Search
 from kvoffload.store.disk.tables import LiveTables, Tables, Usage
 from kvoffload.store.entry import Entry, Stretch, entry_key
+from kvoffload.store.live import ram_records, ram_usage
 from kvoffload.store.opening import open_existing, open_or_create, required_path, set_lasting
-from kvoffload.store.pipeline.threads import ThreadPool
 from kvoffload.store.policy.eviction import Plan, Truncation, record_use, stale_then_least_recent, time_of_use
 from kvoffload.store.policy.visibility import Visibility
-from kvoffload.store.records import Pin, PinnedBlocks, PurgeField, Purges, Records, Tombstone
+from kvoffload.store.records import Pin, PinnedBlocks, PurgeField, Purges, Records, Tombstone, dated
 
 if TYPE_CHECKING:
-    from kvoffload.store.disk.tier import DiskTier, SaveDroppedError
+    from kvoffload.store.disk.commit import SaveDroppedError
+    from kvoffload.store.disk.tier import DiskTier
     from kvoffload.store.shared import hot, names
     from kvoffload.store.shared import records as shared_records
     from kvoffload.store.shared.durability import sync_filesystem
@@ -43,7 +44,7 @@ if TYPE_CHECKING:
     from kvoffload.store.shared.recent import Recent
     from kvoffload.store.shared.storage import ROOT, Listed, SharedError
     from kvoffload.store.shared.tier import POLL_SECONDS
-    from kvoffload.store.shared.writing import Writer, dated
+    from kvoffload.store.shared.writing import Writer
 
 __all__ = [
     "ASIDE_SUFFIX",
@@ -76,7 +77,6 @@ __all__ = [
     "SharedError",
     "Stretch",
     "Tables",
-    "ThreadPool",
     "Tombstone",
     "Truncation",
     "Usage",
@@ -96,6 +96,8 @@ __all__ = [
     "names",
     "open_existing",
     "open_or_create",
+    "ram_records",
+    "ram_usage",
     "read_blocks",
     "read_boot_id",
     "read_entry",
@@ -115,7 +117,8 @@ __all__ = [
 # Imported on first use, so that commands which only read the index start without numpy.
 _LAZY_MODULES = {"shared_records": "shared.records", "hot": "shared.hot", "names": "shared.names"}
 _LAZY_NAMES = {
-    "disk.tier": ("DiskTier", "SaveDroppedError"),
+    "disk.commit": ("SaveDroppedError",),
+    "disk.tier": ("DiskTier",),
     "shared.durability": ("sync_filesystem",),
     "shared.finding": ("Finding",),
     "shared.lineage": ("built_upon",),
@@ -126,7 +129,7 @@ _LAZY_NAMES = {
     "shared.recent": ("Recent",),
     "shared.storage": ("Listed", "ROOT", "SharedError"),
     "shared.tier": ("POLL_SECONDS",),
-    "shared.writing": ("Writer", "dated"),
+    "shared.writing": ("Writer",),
 }
 
 

@@ -1,90 +1,157 @@
 """`Load`: what a caller holds of a load under way."""
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from kvoffload.store.format.buffers import Bytes
+from kvoffload.transfer.host import Bytes, Copy, FinishedCopy, HostBlocks, Target
 
 Sink = Callable[[int, Bytes], object]
-"""Gets the index of a first block and verified bytes of shape [blocks, block_bytes], which it must not change."""
+"""Gets the index of a first block and read-only bytes of shape [blocks, block_bytes]."""
+
+_POLL_SECONDS = 0.001  # a copy cannot be waited for with a timeout
+
+
+class _Delivery(NamedTuple):
+    copy: Copy
+    pieces: Sequence[HostBlocks]  # which keeps their memory from being reused
+    tier: str
+
+
+class _FunctionTarget(NamedTuple):
+    sink: Sink
+
+    def start_copy(self, pieces: Sequence[HostBlocks], may_wait: bool) -> Copy | None:
+        if not may_wait:
+            return None
+        for piece in pieces:
+            self.sink(piece.start, piece.rows())
+        return FinishedCopy()
 
 
 class Load:
-    """A load under way. Once it has ended, by its deadline too, no call of its sink runs or will run."""
+    """A load under way. Once it has ended, by its deadline too, nothing writes to its sink or will."""
 
-    def __init__(self, start: int, stop: int, sink: Sink, timeout: float, on_end: Callable[["Load"], None]) -> None:
+    def __init__(
+        self, start: int, stop: int, sink: Sink | Target, timeout: float, on_end: Callable[["Load"], None]
+    ) -> None:
         self.tiers: dict[str, int] = {}  # blocks delivered from each tier, once it has ended
         self.shortfall: str | None = None  # why it delivered fewer blocks than asked for
+        self.seconds = 0.0  # from its start until its end was seen
         self._start, self._stop, self._reached = start, stop, start
-        self._sink: Sink | None = sink
+        self._target: Target | None = sink if hasattr(sink, "start_copy") else _FunctionTarget(sink)
         self._on_end = on_end
-        self._deadline = time.monotonic() + timeout
-        self._delivered: dict[int, tuple[int, str]] = {}
-        self._running_sinks = 0
+        self._began = time.monotonic()
+        self._deadline = self._began + timeout
+        self._starting = 0  # calls of the target
+        self._copying: list[_Delivery] = []
+        self._delivered: dict[int, tuple[int, str]] = {}  # beyond a gap, by their first block
+        self._failure: Exception | None = None
         self._has_ended = False
         self._changed = threading.Condition()
 
     def poll(self) -> int | None:
         """The number of blocks delivered in a row from the start, or None while the load goes on."""
-        return self.wait(0)
+        with self._changed:
+            self._update()
+            return self._reached - self._start if self._has_ended else None
 
     def wait(self, timeout: float | None = None) -> int | None:
         """As `poll`, but waits for the end, or for `timeout` seconds."""
-        give_up = None if timeout is None else time.monotonic() + timeout
+        give_up = float("inf") if timeout is None else time.monotonic() + timeout
+        if timeout is None:
+            self._await_copies()
         with self._changed:
-            while not self._has_ended:
-                now = time.monotonic()
-                if self._sink is not None and now >= self._deadline:
-                    self._stop_at(self._reached, "timeout")
-                elif give_up is not None and now >= give_up:
-                    return None
-                else:
-                    times = [t for t in (give_up, self._deadline if self._sink else None) if t is not None]
-                    self._changed.wait(min(times) - now if times else None)
-            return self._reached - self._start
+            while (blocks := self.poll()) is None and (now := time.monotonic()) < give_up:
+                until = now + _POLL_SECONDS if self._copying and timeout is not None else float("inf")
+                until = min(until, give_up, self._deadline if self._target else now + _POLL_SECONDS)
+                self._changed.wait(until - now)
+            return blocks
+
+    def abort(self) -> None:
+        """Starts no more copies, and does not wait. The load ends when those under way have."""
+        self._stop_at(self._start, "cancelled")
 
     def cancel(self) -> None:
-        """Ends the load. It waits only for a sink that is already running."""
-        self._stop_at(self._start, "cancelled")
+        """Ends the load. It waits only for copies that are already under way."""
+        self.abort()
         self.wait()
+
+    def _seconds_left(self) -> float:
+        return max(0.0, self._deadline - time.monotonic())
 
     def _wants(self, block: int) -> bool:
         with self._changed:
-            if time.monotonic() >= self._deadline:
-                self._stop_at(self._reached, "timeout")
-            return self._sink is not None and block < self._stop
+            self._update()
+            return self._target is not None and block < self._stop
 
     def _stop_at(self, block: int, reason: str) -> None:
         with self._changed:
-            if self._sink is not None and block < self._stop:
-                self._stop, self.shortfall = max(block, self._reached), reason
-            self._end_if_done()
+            self._shorten(block, reason)
+            self._update()
 
-    def _deliver(self, first: int, blocks: Bytes, tier: str) -> None:
+    def _deliver(self, pieces: Sequence[HostBlocks], tier: str, *, may_wait: bool = True) -> bool:
+        """Start one copy of the pieces that are still wanted. False if that would wait, and may not.
+
+        A thread that nobody polls for calls `_await_copies` afterwards.
+        """
+        if isinstance(self._target, _FunctionTarget) and len(pieces) > 1:  # so that a deadline holds between its calls
+            return all(self._deliver([piece], tier, may_wait=may_wait) for piece in pieces)
         with self._changed:
-            if not self._wants(first) or (sink := self._sink) is None:
-                return
-            self._running_sinks += 1
-        is_delivered = False
+            self._update()
+            target, pieces = self._target, [piece for piece in pieces if piece.start < min(piece.stop, self._stop)]
+            if target is None or not pieces:
+                return True
+            self._starting += 1
+        copy = None
         try:
-            sink(first, blocks)
-            is_delivered = True
+            copy = target.start_copy(pieces, may_wait)
         finally:
             with self._changed:
-                self._running_sinks -= 1
-                if is_delivered:
-                    self._delivered[first] = (len(blocks), tier)
-                while self._reached in self._delivered:
-                    count, source = self._delivered.pop(self._reached)
-                    self._reached += count
-                    self.tiers[source] = self.tiers.get(source, 0) + count
-                self._end_if_done()
+                self._starting -= 1
+                if copy is not None:
+                    self._copying.append(_Delivery(copy, pieces, tier))
+                self._update()
+        return copy is not None
 
-    def _end_if_done(self) -> None:
+    def _await_copies(self) -> None:
+        for delivery in reversed(self._copying.copy()):  # the last tends to end last, and is then the only wait
+            with contextlib.suppress(Exception):  # `_collect` sees it too
+                delivery.copy.wait()
+        self.poll()
+
+    def _shorten(self, block: int, reason: str) -> None:
+        if self._target is not None and block < self._stop:
+            self._stop, self.shortfall = max(block, self._reached), reason
+
+    def _update(self) -> None:
+        if self._has_ended:
+            return
+        self._copying = [delivery for delivery in self._copying if not self._collect(delivery)]
+        while self._reached in self._delivered:
+            count, tier = self._delivered.pop(self._reached)
+            self._reached += count
+            self.tiers[tier] = self.tiers.get(tier, 0) + count
+        if time.monotonic() >= self._deadline and self._reached < self._stop:
+            self._shorten(self._reached, "timeout")
         if self._reached >= self._stop:
-            self._sink = None
-            if not self._running_sinks and not self._has_ended:
-                self._has_ended = True
+            self._target = None
+            if not (self._starting or self._copying):
+                self._has_ended, self.seconds = True, time.monotonic() - self._began
                 self._changed.notify_all()
                 self._on_end(self)
+
+    def _collect(self, delivery: _Delivery) -> bool:
+        """Return whether its copy has ended, and count its blocks if that went well."""
+        try:
+            if not delivery.copy.has_ended():
+                return False
+            delivery.copy.wait()
+        except Exception as error:
+            self._failure = error.with_traceback(None)
+            self._shorten(delivery.pieces[0].start, "error")
+        else:
+            self._delivered |= {piece.start: (len(piece), delivery.tier) for piece in delivery.pieces}
+        return True

@@ -1,11 +1,13 @@
 """What cannot be derived from the packs, as one small JSON file each: namespaces, pins and purge tombstones."""
 
 import contextlib
+import functools
 import json
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Generic, Literal, TypeVar
 
@@ -17,7 +19,7 @@ from kvoffload.keys import Chain, Namespace
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.store.disk.layout import Layout, read_small_file
 from kvoffload.store.entry import Entry
-from kvoffload.store.format.header import Header
+from kvoffload.store.format.header import Header, label
 from kvoffload.units import MIB, NS_PER_SECOND
 
 MAX_RECORD_BYTES = 16 * MIB
@@ -28,6 +30,34 @@ _Summary = TypeVar("_Summary")
 
 # A pack's `root` is the hash of its chain's first block, in hex.
 PurgeField = Literal["tenant", "adapter", "adapter_digest", "root", "namespace", "origin"]
+
+
+class Source(msgspec.Struct, frozen=True):
+    """Whose KV some blocks in RAM are, and when it was computed: what a pack's header tells a purge."""
+
+    namespace: str
+    root: bytes
+    tenant: str | None
+    adapter: str | None
+    adapter_digest: str | None
+    origin: str
+    computed_at: int
+
+    @classmethod
+    def of_chain(cls, chain: Chain) -> "Source":
+        name, digest = (label(chain.lora.name), label(chain.lora.digest)) if chain.lora else (None, None)
+        return cls(
+            chain.namespace.id, chain.hashes[0], chain.tenant, name, digest, label(chain.origin), chain.computed_at
+        )
+
+    @classmethod
+    def of_header(cls, header: Header) -> "Source":
+        return cls(*(getattr(header, name) for name in cls.__struct_fields__))
+
+
+def dated(chain: Chain, origin: Header | Source) -> Chain:
+    """The chain under which blocks change tiers. It has their date and origin, so purges follow them."""
+    return replace(chain, computed_at=origin.computed_at, origin=origin.origin)
 
 
 class Pin(msgspec.Struct, frozen=True):
@@ -59,7 +89,7 @@ class Tombstone(msgspec.Struct, frozen=True):
     def id(self) -> str:
         return blake3(msgspec.json.encode(self, order="sorted")).hexdigest(length=16)
 
-    def covers(self, header: Header) -> bool:
+    def covers(self, header: Header | Source) -> bool:
         return header.computed_at <= self.purged_at and self.match.items() <= _purge_fields(header)
 
 
@@ -75,6 +105,11 @@ class PinnedBlocks:
         pinned = self._hashes.get(entry.header.namespace, ())
         return next((at for at in range(entry.blocks) if entry.header.hash_at(at) not in pinned), entry.blocks)
 
+    def leading(self, namespace_id: str, hashes: Sequence[bytes]) -> int:
+        """How many of these blocks are pinned in a row."""
+        pinned = self._hashes.get(namespace_id, ())
+        return next((at for at, block_hash in enumerate(hashes) if block_hash not in pinned), len(hashes))
+
 
 class Purges:
     """All tombstones, filed so that checking a pack does not depend on how many there are."""
@@ -84,11 +119,20 @@ class Purges:
         for tombstone in tombstones:
             self._filed[max(tombstone.match.items(), default=None)].append(tombstone)
 
-    def cover(self, header: Header) -> bool:
+    def cover(self, header: Header | Source) -> bool:
         return bool(self._filed) and any(
             tombstone.covers(header)
             for item in (None, *_purge_fields(header))
             for tombstone in self._filed.get(item, ())
+        )
+
+    @functools.cached_property
+    def of_any_origin(self) -> "Purges":
+        """The same, for KV that may have been computed on top of any origin's."""
+        return Purges(
+            Tombstone({name: value for name, value in it.match.items() if name != "origin"}, it.purged_at)
+            for filed in self._filed.values()
+            for it in filed
         )
 
 
@@ -150,7 +194,7 @@ class _Folder(Generic[_Record, _Summary]):
 class Records:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._last_valid: tuple[str, bytes] | None = None
+        self._last_valid: tuple[str, int, int, int] | None = None
         self.pins = _Folder(layout, layout.pins, Pin, PinnedBlocks, lambda path: None)
         self.tombstones = _Folder(layout, layout.tombstones, Tombstone, Purges, _purge_of_everything)
 
@@ -171,8 +215,9 @@ class Records:
         """Whether it is new."""
         path = self._layout.namespaces / f"{namespace.id}.json"
         with contextlib.suppress(*_UNREADABLE):
-            # Every new prompt asks, and comparing the bytes costs far less than parsing them.
-            found = (namespace.id, read_small_file(path, MAX_RECORD_BYTES))
+            # Every commit asks, and a look at the file costs far less than parsing it.
+            status = path.lstat()
+            found = (namespace.id, status.st_ino, status.st_size, status.st_ctime_ns)
             if found == self._last_valid or self.namespace(namespace.id):
                 self._last_valid = found
                 return False
@@ -215,7 +260,7 @@ def _purge_of_everything(path: Path) -> Tombstone | None:
         return None
 
 
-def _purge_fields(header: Header) -> set[tuple[str, str | None]]:
+def _purge_fields(header: Header | Source) -> set[tuple[str, str | None]]:
     """A pack that went through several migrations names them all, as in `import+rehome`, and answers to each."""
     return {
         ("tenant", header.tenant),

@@ -6,14 +6,13 @@ number of blocks, so a restarted engine with another capacity reads what this on
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvoffload import native
 from kvoffload.errors import InputError, KVOffloadError
 
 WIDEST_WORD = 16
@@ -65,7 +64,7 @@ class _Place(NamedTuple):
     stride: int
 
 
-class _Region:
+class Region:
     """All layers with one kind of page, seen as a single tensor that has a page starting at every row.
 
     Layers may be separate allocations, as they are in vLLM's growable cache, so the tensor is laid over the addresses
@@ -95,10 +94,19 @@ class _Region:
         inner = (math.prod(self._packed_shape[axis + 1 :]) for axis in range(len(self._packed_shape)))
         self._packed_strides = (place.stride // word, *inner)
         self._packed_offset = place.start // word
-        self.on_host = None
-        if device.type == "cpu" and len(sizes) == 1:
-            layers = np.array(addresses, np.uintp)
-            self.on_host = native.HostPages(layers, num_blocks, page.block_stride, page.nbytes, *place)
+        self.start, self.page_bytes, self.block_stride = place.start, page.nbytes, page.block_stride
+        self.layers = np.array(addresses, np.int64)  # the address of each one's first page
+        self.is_contiguous = len(sizes) == 1
+
+    def spans(self) -> list[tuple[int, int, int, int]]:
+        """(address in block 0, stride between blocks, offset when packed, size) of each contiguous stretch."""
+        spans: list[tuple[int, int, int, int]] = []
+        for number, address in enumerate(self.layers.tolist()):
+            if spans and spans[-1][0] + spans[-1][3] == address:
+                spans[-1] = (*spans[-1][:3], spans[-1][3] + self.page_bytes)
+            else:
+                spans.append((address, self.block_stride, self.start + number * self.page_bytes, self.page_bytes))
+        return spans
 
     def index(self, block_ids: NDArray[np.int64]) -> torch.Tensor:
         """The row of each block's page in each layer."""
@@ -107,6 +115,11 @@ class _Region:
             return index
         # From pageable memory, the upload could make the host wait for the stream.
         return index.pin_memory().to(self.rows.device, non_blocking=True)
+
+    def move_arguments(self, ids: NDArray[np.int64], slots: NDArray[np.int64]) -> tuple[int, ...]:
+        """For the C routine `move_pages`. `slots` has the address of each packed engine block."""
+        pages = (self.layers.ctypes.data, len(self.layers), self.block_stride, self.page_bytes)
+        return *pages, ids.ctypes.data, slots.ctypes.data, len(ids), self.start
 
     def within(self, packed: torch.Tensor, blocks: int) -> torch.Tensor:
         """This region's pages among packed blocks."""
@@ -143,17 +156,20 @@ class PagedKV:
             alike = addresses.setdefault(_page_of(layer, num_blocks), [])
             if layer.data_ptr() not in alike:  # a layer may reuse another's KV
                 alike.append(layer.data_ptr())
-        self._engine_block_bytes = sum(page.nbytes * len(alike) for page, alike in addresses.items())
-        self._regions = []
+        self.engine_block_bytes = sum(page.nbytes * len(alike) for page, alike in addresses.items())
+        self.regions = []
         start = 0
         for page, alike in addresses.items():
-            place = _Place(start, self._engine_block_bytes)
-            self._regions.append(_Region(page, alike, num_blocks, self.device, place))
+            place = _Place(start, self.engine_block_bytes)
+            self.regions.append(Region(page, alike, num_blocks, self.device, place))
             start += page.nbytes * len(alike)
+
+        self.is_contiguous = all(region.is_contiguous for region in self.regions)
+        self.spans = np.array([span for region in self.regions for span in region.spans()], np.int64)
 
         dtypes = {page.dtype for page in addresses}
         self.dtype = dtypes.pop() if len(dtypes) == 1 else "uint8"
-        self.block_bytes = self._engine_block_bytes * engine_blocks
+        self.block_bytes = self.engine_block_bytes * engine_blocks
         self.layout: list[dict[str, Any]] = [
             {"layers": len(alike), "dtype": page.dtype, "shape": list(page.shape), "order": list(page.order)}
             for page, alike in addresses.items()
@@ -170,32 +186,24 @@ class PagedKV:
 
     def gather(self, ids: NDArray[np.int64], packed: torch.Tensor) -> None:
         """Copy the blocks with these checked ids into flat, aligned bytes on the same device, on the current stream."""
-        for region in self._regions:
+        for region in self.regions:
             out = region.within(packed, ids.size)
             torch.ops.aten.index.Tensor_out(region.rows, [region.index(ids.reshape(-1))], out=out)
 
     def scatter(self, ids: NDArray[np.int64], packed: torch.Tensor) -> None:
         """The reverse of `gather`."""
-        self.prepare_scatter(ids, packed)()
-
-    def prepare_scatter(self, ids: NDArray[np.int64], packed: torch.Tensor) -> Callable[[], None]:
-        """The part of `scatter` that does not read `packed`. Call the result on the same stream for the rest."""
         if self.device.type != "cpu" and torch.are_deterministic_algorithms_enabled():
             # That mode's kernel copies the whole destination out and back, over whatever the engine wrote meanwhile.
             raise KVOffloadError("KV cannot be loaded onto a GPU while torch.use_deterministic_algorithms is on.")
-        steps = [(r.rows, r.index(ids.reshape(-1)), r.within(packed, ids.size)) for r in self._regions]
+        for region in self.regions:
+            region.rows.index_put_((region.index(ids.reshape(-1)),), region.within(packed, ids.size))
 
-        def finish() -> None:
-            for rows, index, pages in steps:
-                rows.index_put_((index,), pages)
-
-        return finish
-
-    def move_on_host(self, ids: NDArray[np.int64], packed: torch.Tensor, *, into_pages: bool) -> None:
-        """`scatter` or `gather` for tensors in host memory, by the fastest means there is."""
-        regions = [region.on_host for region in self._regions if region.on_host]
-        if native.is_built() and len(regions) == len(self._regions):
-            for region in regions:
-                region.move(ids, packed.numpy(), into_pages=into_pages)
-        elif len(ids):
-            (self.scatter if into_pages else self.gather)(ids, packed)
+    def scratch(self, num_blocks: int) -> "PagedKV":
+        """New, zeroed pages that are laid out as those of the first two layers are."""
+        layers = []
+        for layer in self._layers[:2]:
+            shape = (layer.shape[0] // self.num_blocks * num_blocks, *layer.shape[1:])
+            # An axis that lies outside the blocks' steps over all of them.
+            strides = [it if it <= layer.stride(0) else -(-it * num_blocks // self.num_blocks) for it in layer.stride()]
+            layers.append(torch.empty_strided(shape, strides, dtype=layer.dtype, device=self.device).zero_())
+        return PagedKV(layers, num_blocks)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from kvoffload.errors import InputError
-from kvoffload.store.admin import ThreadPool
+from kvoffload.threads import ThreadPool
 from kvoffload.warmup.clock import Clock
 from kvoffload.warmup.engines import Engine, EngineError, Keying
 from kvoffload.warmup.prompt import Problem

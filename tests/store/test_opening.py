@@ -12,6 +12,7 @@ from kvoffload import settings
 from kvoffload.store.disk import layout
 from kvoffload.units import parse_duration, parse_size
 from tests.store import kit
+from tests.store.faults import route_through_os
 from tests.store.kit import BLOCK_BYTES, chain, load, open_store, save, wait_for
 
 
@@ -167,7 +168,9 @@ def test_a_filesystem_without_direct_io_works(store, monkeypatch, refused_at):
 
         return call
 
+    route_through_os(monkeypatch.setattr)
     if refused_at == "open":
+        monkeypatch.setattr("kvoffload.native._releasing_gil", None)  # C's own call is out of reach
         monkeypatch.setattr(
             fcntl, "fcntl", refusing(fcntl.fcntl, lambda _, *rest: rest == (fcntl.F_SETFL, os.O_DIRECT))
         )

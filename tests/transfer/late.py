@@ -1,7 +1,10 @@
 """Streams that run nothing until somebody waits for it, so that every missing wait shows as wrong bytes."""
 
 import contextlib
+import ctypes
+import functools
 import threading
+from collections import Counter
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,6 +16,9 @@ WRITES = {
     torch.ops.aten.index.Tensor_out,
 }
 
+calls = Counter()  # of torch, of the driver, of events, and blocking waits
+_running = threading.RLock()
+
 
 class Stream:
     def __init__(self, device=None, priority=0):
@@ -20,23 +26,29 @@ class Stream:
         self.done = 0
 
     def run_until(self, position):
-        while self.done < position:
-            self.done += 1
-            with torch._C._DisableTorchDispatch():
-                self.queue[self.done - 1]()
+        with _running, torch._C._DisableTorchDispatch():
+            while self.done < position:
+                self.queue[self.done]()
+                self.done += 1
 
     def synchronize(self):
+        calls["wait"] += 1
         self.run_until(len(self.queue))
 
     def wait_event(self, event):
-        self.queue.append(event.synchronize)
+        self.queue.append(functools.partial(event.stream.run_until, event.position))
 
 
 class Event:
     def record(self, stream):
+        calls["event"] += 1
         self.stream, self.position = stream, len(stream.queue)
 
+    def query(self):
+        return self.stream.done >= self.position
+
     def synchronize(self):
+        calls["wait"] += not self.query()
         self.stream.run_until(self.position)
 
 
@@ -63,7 +75,14 @@ class LateDevice(TorchDispatchMode):
         finally:
             self._local.stream = previous
 
+    def copy_in_one_call(self, targets, sources, sizes, stream):
+        """As `batch_copy`, it stands for the driver's, which promises no order among the copies."""
+        calls["driver"] += 1
+        copies = list(zip(*(values.ravel().tolist() for values in (targets, sources, sizes)), strict=True))
+        stream.queue.append(lambda: [ctypes.memmove(*copy) for copy in reversed(copies)])
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        calls["torch"] += 1
         kwargs = kwargs or {}
         if func not in WRITES:
             return func(*args, **kwargs)

@@ -1,11 +1,13 @@
 """The C routines beside numpy and xxhash. `test_paged.py` has them move pages."""
 
 import os
+import random
 import shutil
 import subprocess
 import sys
 import zipfile
 
+import lmdb
 import numpy as np
 import pytest
 import xxhash
@@ -66,13 +68,24 @@ def test_checksums_are_xxhashs(routines, block_bytes, step):
 
 
 @pytest.mark.skipif(not native.is_built(), reason="no C routines")
-@pytest.mark.parametrize(("ids", "size", "cause"), [([0, 4], 32, "outside"), ([-1], 32, "outside"), ([0, 1], 31, "32")])
-def test_no_page_is_moved_beyond_either_sides_memory(ids, size, cause):
-    layer = np.zeros((4, 16), np.uint8)
-    pages = native.HostPages(np.array([layer.ctypes.data], np.uintp), 4, 16, 16, 0, 16)
-    with pytest.raises(ValueError, match=cause):
-        pages.move(np.array(ids), np.ones(size, np.uint8), into_pages=True)
-    assert not layer.any()
+@pytest.mark.parametrize("rows", [1, 40, 20000])
+def test_index_values_are_lmdbs(tmp_path, rows):
+    rng = random.Random(rows)
+    stored = {rng.randbytes(33): rng.randbytes(rng.choice([0, 9, 700, 2100, 9000])) for _ in range(rows)}
+    with lmdb.open(str(tmp_path / "db"), 1 << 30, subdir=False, lock=False) as environment:
+        for some in (list(stored)[::2], list(stored)[1::2]):  # in two commits, so that both meta pages are in use
+            with environment.begin(write=True) as transaction:
+                for key in some:
+                    transaction.put(key, stored[key])
+    keys = rng.sample(list(stored), min(rows, 300))
+    with open(tmp_path / "db", "rb") as file:
+        assert native.index_values(file.fileno(), keys, 1 << 22) == [stored[key] for key in keys]
+        assert native.index_values(file.fileno(), [keys[0], bytes(33), keys[0]], 1 << 22) == [stored[keys[0]]]
+        assert sum(map(len, native.index_values(file.fileno(), keys, 5000))) <= 5000
+    with open(tmp_path / "db", "r+b") as file:
+        for _ in range(200):  # damage costs values, and never the process
+            os.pwrite(file.fileno(), rng.randbytes(8), rng.randrange(min(40, rows + 2)) * 4096 + rng.randrange(64))
+            assert len(native.index_values(file.fileno(), keys, 1 << 22)) <= len(keys)
 
 
 @pytest.mark.parametrize("compiler", ["cc", "false", "no-such-compiler"])

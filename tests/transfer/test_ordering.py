@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from kvoffload.transfer.copier import Copier, set_staging_aside
+from kvoffload.transfer.copier import Copier
+from kvoffload.transfer.on_device import set_staging_aside
 from kvoffload.transfer.paged import PagedKV
 from tests.transfer.late import LateDevice
 from tests.transfer.support import host_for
@@ -14,10 +15,25 @@ from tests.transfer.support import host_for
 BLOCKS = 16
 
 
+@pytest.fixture(autouse=True, params=["plain", "batched", "direct"])
+def method(request, monkeypatch):
+    if request.param != "plain":
+        monkeypatch.setattr(LateDevice, "batch_copy", LateDevice.copy_in_one_call, raising=False)
+    if request.param == "direct":
+        monkeypatch.setattr("kvoffload.transfer.on_device.DIRECT_BYTES", 1)
+    return request.param
+
+
 def engine(width=16, staging_bytes=512):
     cache = torch.zeros(2, BLOCKS, width, dtype=torch.uint8)
     pages, device = PagedKV(list(cache), BLOCKS), LateDevice()
-    return cache, pages, device, Copier([pages], staging_bytes, backend=device)
+    with device:
+        copier = Copier([pages], staging_bytes, backend=device)
+    assert bool(copier.path.batch_copy) == hasattr(device, "batch_copy")
+    device.compute.synchronize()
+    device.compute.queue, device.compute.done = [], 0
+    copier.path._leaving.clear()
+    return cache, pages, device, copier
 
 
 def test_a_save_sees_the_forward_pass_before_it_and_not_the_one_after():
@@ -77,19 +93,21 @@ def test_a_load_lands_after_queued_work_on_its_blocks_and_before_it_returns():
     assert cache[0, :, 0].tolist() == [*range(10, 19), *[1] * 7]
 
 
-def test_a_load_that_fails_midway_leaves_nothing_queued(monkeypatch):
+def test_a_load_that_fails_midway_leaves_nothing_queued(monkeypatch, method):
+    if method == "direct":
+        pytest.skip("it is one call")
     cache, pages, device, copier = engine()
-    prepare = pages.prepare_scatter
+    scatter = pages.scatter
 
     def fail_at_the_second_chunk(ids, packed):
-        if ids[0, 0]:
+        if ids[0]:
             raise RuntimeError("out of memory")
-        return prepare(ids, packed)
+        scatter(ids, packed)
 
-    monkeypatch.setattr(pages, "prepare_scatter", fail_at_the_second_chunk)
-    incoming = host_for(pages, 4) + 5
+    monkeypatch.setattr(pages, "scatter", fail_at_the_second_chunk)
+    incoming = host_for(pages, 9) + 5
     with device, pytest.raises(RuntimeError, match="out of memory"):
-        copier.sink(pages, range(4))(0, incoming)
+        copier.sink(pages, range(9))(0, incoming)
     cache.fill_(9)  # the engine recomputes
     copier.drain()
     assert (cache == 9).all()
@@ -97,16 +115,16 @@ def test_a_load_that_fails_midway_leaves_nothing_queued(monkeypatch):
 
 def test_a_save_that_fails_midway_writes_nothing_later(monkeypatch):
     _, pages, device, copier = engine()
-    gather, host = pages.gather, host_for(pages, 4)
+    gather, host = pages.gather, host_for(pages, 16)
 
     def fail_at_the_second_chunk(ids, packed):
-        if ids[0, 0]:
+        if ids[0]:
             raise RuntimeError("out of memory")
         gather(ids, packed)
 
     monkeypatch.setattr(pages, "gather", fail_at_the_second_chunk)
     with device, pytest.raises(RuntimeError, match="out of memory"):
-        copier.save(pages, range(4), host)
+        copier.save(pages, range(16), host)
     host[:] = 9  # another block's by now
     copier.drain()
     assert (host == 9).all()

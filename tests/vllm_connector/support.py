@@ -5,6 +5,7 @@ import pytest
 
 from tests.rig import BLOCK, Engine, Prompt, has_real_kernels, random_tokens, variations, wait_until
 from tests.rig.engine import scheduler_of
+from tests.store.faults import route_through_os
 
 PROMPT = random_tokens(10 * BLOCK + 9)
 FULL_HIT = 10 * BLOCK
@@ -99,20 +100,21 @@ def with_mode(tokens, mode):
     return Prompt(tokens, sampling={"extra_args": {"kv_transfer_params": {"kvoffload": mode}}})
 
 
-def hold_up(llm, owner, method, seconds=None):
-    """Make every such call of the store wait for `let_go`, or for this long."""
-    cls = pydoc.locate(f"kvoffload.store.{owner}")
-    original = getattr(cls, method)
+def hold_up(llm, function, seconds=None):
+    """Make every call of a function, such as `os.preadv`, wait for `let_go`, or for this long."""
+    owner, _, name = function.rpartition(".")
+    original = pydoc.locate(function)
 
     def held(*args, **kwargs):
-        _held.append(method)
+        _held.append(name)
         _gate.wait(seconds)
         try:
             return original(*args, **kwargs)
         finally:
             _held.pop()
 
-    setattr(cls, method, held)
+    route_through_os()
+    setattr(pydoc.locate(owner), name, held)
 
 
 def let_go(llm):

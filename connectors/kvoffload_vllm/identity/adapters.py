@@ -6,7 +6,9 @@ is refused for the rest of the engine's life: that cache may then hold KV from e
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ from blake3 import blake3
 
 from kvoffload.keys.encoding import field
 from kvoffload.keys.fingerprint import fingerprint
-from kvoffload_vllm.identity.files import Reading
+from kvoffload_vllm.identity.files import Reading, in_background
 from kvoffload_vllm.identity.refusals import Refusal
 
 
@@ -54,9 +56,9 @@ def _as_read(digest: str, fused_experts: bool) -> str:
 
 
 class Adapters:
-    def __init__(self, memo_dir: Path | None, has_peers: bool) -> None:
+    def __init__(self, memo_dir: Path | None) -> None:
         self._memo_dir = memo_dir
-        self._has_peers = has_peers
+        self._on_disk: dict[AdapterName, Future[str]] = {}
         self._list_loaded: Callable[[], set[int]] = set
         self._loaded: dict[int, str | Refusal] = {}
         self._readings: dict[int, Reading] = {}
@@ -76,21 +78,43 @@ class Adapters:
         manager.set_active_adapters = activate_and_bind
         self._list_loaded = manager.list_adapters
 
+    def is_pending(self, claim: Claim) -> bool:
+        """Whether `check` must wait for a digest. The first request's KV is loaded before its adapter is."""
+        if claim.adapter in self._bound or claim.lora_id in self._list_loaded():
+            return False
+        if claim.adapter not in self._on_disk:
+            read = functools.partial(digest_on_disk, claim.adapter.path, claim.fused_experts, self._memo_dir)
+            self._on_disk[claim.adapter] = in_background(read)
+        return not self._on_disk[claim.adapter].done()
+
     def check(self, claim: Claim, saving: bool) -> Refusal | None:
+        """It does no I/O."""
         if saving or claim.lora_id in self._list_loaded():
             self._bind_loaded(claim.adapter, claim.lora_id)
         elif claim.adapter not in self._bound:
-            # The first request's KV is loaded before its adapter is.
-            try:
-                self._bind(claim.adapter, digest_on_disk(claim.adapter.path, claim.fused_experts, self._memo_dir))
-            except Exception as error:
+            if self.is_pending(claim):
+                return claim.adapter.refusal("adapter_unknown", "has no fingerprint yet")
+            if error := (digest := self._on_disk.pop(claim.adapter)).exception():
                 return claim.adapter.refusal("adapter_unknown", f"cannot be read: {error}")
+            self._bind(claim.adapter, digest.result())
         bound = self._bound[claim.adapter]
         if isinstance(bound, Refusal):
             return bound
-        if bound != claim.digest or (saving and self._peers_may_differ(claim.lora_id)):
-            return claim.adapter.refusal("adapter_changed", "is not on disk what it is in the engine")
-        return None
+        return None if bound == claim.digest else _differs(claim)
+
+    def files_check(self, claim: Claim) -> Callable[[], Refusal | None]:
+        """Return a check for a save, to run on another thread after the step.
+
+        Ranks evict on their own, so another may just have read new files, and this rank's KV depends on it.
+        """
+        reading = self._readings[claim.lora_id]
+
+        def check() -> Refusal | None:
+            with contextlib.suppress(OSError):  # gone, so that no rank can have read them
+                return _differs(claim) if reading.changed() else None
+            return None
+
+        return check
 
     def take_news(self) -> dict[AdapterName, str | Refusal]:
         news, self._news = self._news, {}
@@ -132,12 +156,9 @@ class Adapters:
             found = name.refusal("adapter_changed", "has stood for two sets of weights in this engine")
         self._bound[name] = self._news[name] = found
 
-    def _peers_may_differ(self, lora_id: int) -> bool:
-        """Ranks evict on their own, so another may just have read the new files, and this rank's KV depends on it."""
-        try:
-            return self._has_peers and self._readings[lora_id].changed()
-        except OSError:  # gone, so that no rank can have read them
-            return False
+
+def _differs(claim: Claim) -> Refusal:
+    return claim.adapter.refusal("adapter_changed", "is not on disk what it is in the engine")
 
 
 def _detach_from_files(adapter: Any) -> None:

@@ -13,6 +13,7 @@ from kvoffload_vllm.identity.media import MediaDigests
 from kvoffload_vllm.identity.refusals import Refusal, Refusals
 
 _AMBIGUOUS = Refusal("embeds_ambiguous", "the engine's own cache cannot tell a token from an embedding in this prompt")
+_EARLY_CHAIN = "kvoffload_chain"
 _STREAMING = Refusal("streaming_input", "a streamed prompt is cut and extended while it runs")
 
 
@@ -28,13 +29,23 @@ class EngineIdentity(Protocol):
     embeds: EmbedsDigests
 
 
+def early_chain(engine: EngineIdentity, request: Any) -> Chain | None:
+    """The prompt's keys, if tokens and salt alone decide them. Any thread may ask; `RequestIdentity` reuses them."""
+    is_plain = not (request.lora_request or request.mm_features or getattr(request, "resumable", False))
+    if engine.current is None or engine.refusal or request.prompt_embeds is not None or not is_plain:
+        return None
+    chain = engine.current.chain(request.prompt_token_ids, cache_salt=request.cache_salt, lookahead=engine.lookahead)
+    setattr(request, _EARLY_CHAIN, chain)
+    return chain
+
+
 class RequestIdentity:
     def __init__(self, engine: EngineIdentity, request: Any, deadline: float) -> None:
         self.claim: Claim | None = None
         self._engine = engine
         self._request = request
         self._deadline = deadline
-        self._chain: Chain | None = None
+        self._chain: Chain | None = vars(request).pop(_EARLY_CHAIN, None)
         self._tokens = array("I")  # so that each new block does not convert the whole prompt again
         self._counted: set[str] = set()
         self._noted_media = 0

@@ -36,7 +36,7 @@ def watch_workers(settings_of: Callable[[Any], Any]) -> None:
 
 
 def _watch(worker: Any, identity: "WorkerIdentity") -> None:
-    from kvoffload.transfer.copier import set_staging_aside
+    from kvoffload.transfer.on_device import set_staging_aside
 
     weights = identity.weights
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -56,7 +57,8 @@ class WorkerIdentity:
         self.weights = Weights(worker, weights_id, memo_dir)
         self._worker = worker
         self._memo_dir = memo_dir
-        self._adapters = Adapters(memo_dir, worker is not None and worker.parallel_config.world_size > 1)
+        self.has_peers = worker is not None and worker.parallel_config.world_size > 1
+        self._adapters = Adapters(memo_dir)
         self._refusals = Refusals(lambda name: self.count(name))
         self._max_model_len = 0
         self._report: Report | None = None
@@ -105,6 +107,23 @@ class WorkerIdentity:
         if self._report is None:
             self._report = self._make_report(vllm_config)
         return self._report
+
+    def is_pending(self, claim: Claim | None) -> bool:
+        """Whether a load should ask `allows` later, once an adapter's files have been read."""
+        return claim is not None and self._adapters.is_pending(claim)
+
+    def recheck(self, claim: Claim | None) -> Callable[[], bool] | None:
+        """What `allows` leaves out for a save because it needs I/O, as a call for another thread."""
+        if claim is None or not self.has_peers:
+            return None
+        check = self._adapters.files_check(claim)
+
+        def is_valid() -> bool:
+            if refusal := check():
+                self._refusals.add(refusal)
+            return refusal is None
+
+        return is_valid
 
     def allows(self, claim: Claim | None, *, saving: bool) -> bool:
         """Whether KV under the scheduler's keys is what this worker computes, as of now."""

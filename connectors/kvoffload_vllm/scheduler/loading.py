@@ -1,11 +1,12 @@
 """Decides, on the scheduler, how much of a request to load, and learns from how its loads end."""
 
+import itertools
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from kvoffload.keys import Chain
-from kvoffload.store.store import Store
+from kvoffload.store.store import SchedulerStore
 from kvoffload_vllm import versions
 from kvoffload_vllm.groups import Group
 from kvoffload_vllm.messages import Run, Transfer
@@ -20,9 +21,10 @@ ANSWER_LASTS_NS = 10**9
 
 
 class Loading:
-    def __init__(self, store: Store, tap: StatsTap, groups: Sequence[Group], provenance: Provenance) -> None:
+    def __init__(self, store: SchedulerStore, tap: StatsTap, groups: Sequence[Group], provenance: Provenance) -> None:
         self.cost_model = CostModel()
         self._store = store
+        self._numbers = itertools.count()
         self._tap = tap
         self._groups = groups
         self._provenance = provenance
@@ -43,6 +45,16 @@ class Loading:
             state.is_answered, state.asked_at = True, 0.0
         return tokens
 
+    def loadable(self, chain: Chain, request: Any) -> Chain:
+        """The last token is always computed, since its logits are wanted."""
+        blocks = (request.num_tokens - 1) // self._block_tokens
+        return chain if len(chain) <= blocks else chain.head(blocks)
+
+    def expect(self, state: RequestState) -> None:
+        """Have the disk's answer ready for when the engine asks, which would otherwise cost the request a step."""
+        if not state.identity.pending and (chain := state.identity.chain(state.request.num_tokens)):
+            self._store.expect(self.loadable(chain, state.request))
+
     def _tokens_to_load(self, state: RequestState) -> int | None:
         request, attempt = state.request, state.attempt
         if state.identity.pending:
@@ -51,9 +63,8 @@ class Loading:
         if not chain:
             return 0
         state.labels = state.labels or labels_of(chain)
-        # The last token is always computed, since its logits are wanted.
-        blocks = min(len(chain), (request.num_tokens - 1) // self._block_tokens)
-        chain = chain.head(blocks if state.first_bad is None else min(blocks, state.first_bad))
+        chain = self.loadable(chain, request)
+        chain = chain if state.first_bad is None else chain.head(state.first_bad)
         attempt.miss_reason = self._why_not_load(state)
         stored = self._probe(state, chain) if chain else 0
         if stored is None and attempt.local < len(chain) and not attempt.miss_reason and self._may_wait(state):
@@ -93,7 +104,14 @@ class Loading:
         attempt.loaded = stop - attempt.local
         if tokens % self._block_tokens:  # no release cuts a hit like this, but half a block must never pass for loaded
             runs = []
-        return Transfer(state.request.request_id, attempt.hit.head(stop), state.identity.claim, runs, attempt.loaded)
+        return Transfer(
+            state.request.request_id,
+            attempt.hit.head(stop),
+            state.identity.claim,
+            runs,
+            attempt.loaded,
+            next(self._numbers),
+        )
 
     def end(self, state: RequestState) -> None:
         """Every rank has reported. After a failure the engine looks the request up again."""

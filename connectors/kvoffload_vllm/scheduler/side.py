@@ -1,19 +1,23 @@
 """The scheduler's side of the connector: it follows each request, and tells the workers what to load and save."""
 
 import contextlib
+import itertools
 import logging
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from kvoffload.keys import Chain
-from kvoffload.store.store import Store
+from kvoffload.store.store import SchedulerStore
 from kvoffload_vllm import versions
 from kvoffload_vllm.geometry import parts_and_geometry
 from kvoffload_vllm.groups import UnsupportedError, read_groups
+from kvoffload_vllm.identity.requests import early_chain
 from kvoffload_vllm.identity.scheduler import SchedulerIdentity
 from kvoffload_vllm.messages import Handshake, Report, Step, Transfer
+from kvoffload_vllm.scheduler import arrivals
 from kvoffload_vllm.scheduler.loading import Loading
 from kvoffload_vllm.scheduler.provenance import Producer, Provenance
 from kvoffload_vllm.scheduler.purges import EVERYTHING, PurgeWatch
@@ -26,10 +30,20 @@ from kvoffload_vllm.telemetry.stats import StatsTap
 
 logger = logging.getLogger("kvoffload.vllm")
 
+ARRIVAL_SECONDS = 0.003  # that a new request waits for the disk's index, off the engine's thread
+EXPECTED_REQUESTS = 16  # at the head of the queue
+EXPECT_SECONDS = 0.25
+
 
 class SchedulerSide:
     def __init__(
-        self, config: Any, cache_config: Any, manager: Any, store: Store, tap: StatsTap, handshakes: Sequence[Handshake]
+        self,
+        config: Any,
+        cache_config: Any,
+        manager: Any,
+        store: SchedulerStore,
+        tap: StatsTap,
+        handshakes: Sequence[Handshake],
     ) -> None:
         """Raises `UnsupportedError` if this engine cannot be served."""
         _check_workers(config.parallel_config, store, handshakes)
@@ -48,7 +62,7 @@ class SchedulerSide:
         self._provenance = Provenance(manager.block_pool)
         self._loading = Loading(store, tap, self._groups, self._provenance)
         self._saving = Saving(config, manager, self._groups, self._provenance)
-        self._purges = PurgeWatch(store.path)
+        self._purges = PurgeWatch(store.path) if store.path else None
         self._requests: dict[str, RequestState] = {}
         self._loads: list[Transfer] = []
         self._speculates = config.speculative_config is not None
@@ -56,17 +70,36 @@ class SchedulerSide:
         self._computed_steps = 0
         self._was_off = store.mode == "off"
         self._is_broken = False
+        self._uses: list[Chain] = []
+        self._unasked: dict[str, RequestState] = {}  # new requests that have not been looked up, the oldest first
+        self._expect_at = 0.0
+        self._engine_thread = threading.get_ident()
+        arrivals.listen(manager, self._on_arrival)
 
     def close(self) -> None:
-        self._purges.close()
+        arrivals.listen(self._manager, None)
+        if self._purges:
+            self._purges.close()
         if self.announcer:
             self.announcer.close()
+
+    def _on_arrival(self, request: Any) -> None:
+        """Hash the prompt and ask the disk while the engine is busy with a step. `add` makes up for any failure."""
+        with contextlib.suppress(Exception):
+            if requested_mode(request) != "off" and (chain := early_chain(self._identity, request)):
+                answered = self._store.expect(self._loading.loadable(chain, request))
+                if answered and threading.get_ident() != self._engine_thread:
+                    answered.wait(ARRIVAL_SECONDS)
 
     def add(self, request: Any) -> None:
         with self._guarded():
             self._follow_operator()  # here too, since an idle engine takes no steps
             identity, mode = self._identity.admit(request), requested_mode(request)
-            self._requests[request.request_id] = RequestState(request, identity, mode, Attempt(time.time_ns()))
+            state = self._requests[request.request_id] = RequestState(request, identity, mode, Attempt(time.time_ns()))
+            if "off" not in (mode, self._store.mode):
+                self._unasked[request.request_id] = state
+                if len(self._unasked) <= EXPECTED_REQUESTS:
+                    self._loading.expect(state)
 
     def look_up(self, request: Any, local_tokens: int) -> int | None:
         """The engine asks whenever a request is about to start from nothing: new, preempted or after a failed load."""
@@ -74,6 +107,7 @@ class SchedulerSide:
             return 0
         with self._guarded():
             state = self._requests[request.request_id]
+            self._unasked.pop(request.request_id, None)
             state.attempt = Attempt(time.time_ns(), local=local_tokens // self._block_tokens)
             if "off" not in (state.mode, self._store.mode):
                 return self._loading.look_up(state)
@@ -93,12 +127,19 @@ class SchedulerSide:
         if not self._is_broken:
             with self._guarded():
                 saves = self._plan_saves(output)
-        loads, self._loads = self._loads, []
-        step = Step(
-            self._lightened(loads), self._lightened(saves), not output.num_scheduled_tokens, self._computed_steps
-        )
-        self._computed_steps += not step.is_idle
+                self._expect_next()
+        loads, uses, self._loads, self._uses = self._loads, self._uses, [], []
+        is_idle = not output.num_scheduled_tokens
+        step = Step(self._lightened(loads), self._lightened(saves), uses, is_idle, self._computed_steps)
+        self._computed_steps += not is_idle
         return step
+
+    def _expect_next(self) -> None:
+        """The answers for requests that have queued for long would be out of date."""
+        if self._unasked and time.monotonic() >= self._expect_at:
+            self._expect_at = time.monotonic() + EXPECT_SECONDS
+            for state in itertools.islice(self._unasked.values(), EXPECTED_REQUESTS):
+                self._loading.expect(state)
 
     def _plan_saves(self, output: Any) -> list[Transfer]:
         self._follow_blocks(output)
@@ -147,6 +188,7 @@ class SchedulerSide:
 
     def _apply_report(self, report: Report | None, finished_loads: set[str]) -> None:
         if report:
+            self._store.apply_changes(report.ram_changes)
             self._identity.apply_news(report.news)
             for end in report.load_ends:
                 if state := self._requests.get(end.request_id):
@@ -160,7 +202,7 @@ class SchedulerSide:
 
     def _follow_operator(self) -> None:
         """The engine's own cache holds what was loaded, so a purge and the off switch must reach it too."""
-        if purged := self._purges.take_new():
+        if self._purges and (purged := self._purges.take_new()):
             self._provenance.evict(purged)
         is_off = self._store.mode == "off"
         if is_off and not self._was_off:
@@ -175,6 +217,7 @@ class SchedulerSide:
 
     def finished(self, request: Any) -> None:
         state = self._requests.pop(request.request_id, None)
+        self._unasked.pop(request.request_id, None)
         if state and state.attempt.is_running and request.num_computed_tokens and not self._is_broken:
             with self._guarded():
                 self._time_prefill(state)
@@ -203,7 +246,7 @@ class SchedulerSide:
         if not request.num_preemptions:
             self._count_outcome(state)
         if attempt.hit and not attempt.loaded:
-            self._store.touch(attempt.hit)
+            self._uses.append(attempt.hit if self._store.settings.keep_tokens else replace(attempt.hit, tokens=None))
         if attempt.hit and self.announcer:
             self.announcer.offer(request, attempt.hit)
 
@@ -242,7 +285,7 @@ class SchedulerSide:
         return [transfer._replace(chain=replace(transfer.chain, tokens=None)) for transfer in transfers]
 
 
-def _check_workers(parallel: Any, store: Store, handshakes: Sequence[Handshake]) -> None:
+def _check_workers(parallel: Any, store: SchedulerStore, handshakes: Sequence[Handshake]) -> None:
     if problem := next((handshake.problem for handshake in handshakes if handshake.problem), None):
         raise UnsupportedError(problem)
     ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size

@@ -1,6 +1,8 @@
 """Starts a worker's preload at once, though the scheduler names the namespace only with the first request."""
 
+import functools
 import json
+from pathlib import Path
 from typing import Any
 
 from kvoffload.keys import Namespace
@@ -11,16 +13,16 @@ from kvoffload_vllm.messages import Handshake
 
 
 def start_preload(store: Store, handshake: Handshake) -> None:
-    """Choosing the wrong namespace would only waste RAM, since blocks there are reached through the index alone."""
+    """Choosing the wrong namespace would only waste RAM, since blocks there are found by their keys alone."""
 
-    def preload() -> None:
-        for namespace in Records(Layout(store.path)).namespaces().values():
+    def preload(folder: Path) -> None:
+        for namespace in Records(Layout(folder)).namespaces().values():
             if _agrees(namespace, handshake):
                 ours = [index for index, part in enumerate(namespace.parts) if part.rank == handshake.rank.stored]
                 store.preload(namespace, parts=ours)
 
-    if not (handshake.problem or handshake.identity.refusal):
-        in_background(preload)
+    if store.path and store.settings.disk_size and not (handshake.problem or handshake.identity.refusal):
+        in_background(functools.partial(preload, store.path))
 
 
 def _agrees(namespace: Namespace, handshake: Handshake) -> bool:

@@ -17,7 +17,6 @@ from kvoffload.store.admin import (
     DiskTier,
     Entry,
     Run,
-    SaveDroppedError,
     Stretch,
     Visibility,
     is_damage,
@@ -38,7 +37,7 @@ class LocalTier:
         combined = settings.combine(layers)[0]
         # The store's own limits: a variable in the operator's shell must not delete anything.
         limits = {name: getattr(settings.Settings(**layers["file"]), name) for name in ("ttl", "tenant_share")}
-        size = layers["file"].get("disk_size", combined.disk_size)
+        size = layers["file"].get("disk_size", combined.disk_size or settings.Settings.disk_size)
         self.catalog, self.settings = catalog, dataclasses.replace(combined, disk_size=size, **limits)
         if catalog.writable and self.settings.mode != "on":
             raise InputError(f"the store's mode is {self.settings.mode}, so nothing may be added to it")
@@ -85,14 +84,7 @@ class LocalTier:
         return self.catalog.records.tombstones.summary().cover(header)
 
     def put(self, chain: Chain, part: int, start: int, blocks: Bytes, wait_for_turn: Callable[[], None]) -> None:
-        first = start
-        while first < start + len(blocks):
-            missing = self._disk.add(chain, self._disk.pack(chain, part, first, blocks[first - start :]), wait_for_turn)
-            if missing == first:
-                return
-            if missing < start:
-                raise SaveDroppedError("no_parent")
-            first = missing  # an engine has stored some of them meanwhile
+        self._disk.put(chain, part, start, blocks, wait_for_turn)
 
     def touch(self, chain: Chain) -> None:
         self._disk.touch(chain, len(chain))

@@ -32,7 +32,8 @@ class Change:
 
     def __init__(self, tables: Tables) -> None:
         self.tables = tables
-        self.added: list[str] = []
+        self.added: list[Entry] = []
+        self.unpublished: dict[str, OSError] = {}  # added packs whose files could not be moved into place
         self.unsettled: list[Item] = []
 
     def add(self, entry: Entry) -> None:
@@ -41,7 +42,7 @@ class Change:
             self.settle(replaced.key, replaced.header.id)
         self.tables.replace(replaced, entry)
         self.settle(entry.key, entry.header.id)
-        self.added.append(entry.header.id)
+        self.added.append(entry)
 
     def cut(self, entry: Entry, keep: int) -> None:
         """`entry` must come from this transaction."""
@@ -112,6 +113,7 @@ class Catalog:
 
     def close(self) -> None:
         self.index.close()
+        self.write_lock.close()
         self._private.close()
 
     def fill(self, index: Index) -> list[str]:
@@ -146,9 +148,9 @@ class Catalog:
                 change = Change(tables)
                 result = edit(change)
                 journal.add(change.unsettled)
-                for pack_id in change.added:
-                    self.files.publish(pack_id)
-                lengths = journal.lengths(tables)
+                self._publish(change)
+                whole = {entry.header.id: entry.file_bytes() for entry in change.added}
+                lengths = {name: size for name, size in journal.lengths(tables).items() if size != whole.get(name)}
         except BaseException:
             with contextlib.suppress(IndexLostError):
                 self._settle(journal)
@@ -156,6 +158,15 @@ class Catalog:
         journal.settle(lengths)
         self.stuck_bytes = journal.stuck_bytes
         return result
+
+    def _publish(self, change: Change) -> None:
+        for entry in change.added:
+            try:
+                self.files.publish(entry.header.id)
+            except OSError as error:
+                change.unpublished[entry.header.id] = error
+                if current := change.tables.holding(entry, 0):
+                    change.cut(current, 0)
 
     def _settle(self, journal: Journal) -> None:
         if journal:

@@ -8,7 +8,7 @@ import fcntl
 import mmap
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from kvoffload.store.format.pack import Pack
 
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
-_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ECANCELED)
 _NAME = re.compile(r"[0-9a-f]{32}\.pack")
 
 
@@ -51,51 +51,50 @@ class PackFiles:
         finally:
             os.close(descriptor)
 
-    def read(self, pack_id: str, offset: int, into: memoryview, pacing: contextlib.AbstractContextManager[None]) -> int:
+    def read(self, pack_id: str, offset: int, into: memoryview) -> int:
         """Reads from a page boundary into whole pages of aligned memory. Returns how many bytes the file had."""
         descriptor = open_regular(self.path(pack_id))
         try:
             self._use_direct(descriptor)
-            with pacing:
-                return self._read(descriptor, offset, into)
+            return self._read(descriptor, offset, into)
         finally:
             os.close(descriptor)
 
-    @contextlib.contextmanager
-    def written_aside(self, pack: Pack, timing: contextlib.AbstractContextManager[None]) -> Iterator[None]:
-        """Writes a pack into `incoming`, where it is deleted at the end unless it was published."""
-        path = self._layout.incoming / f"{pack.header.id}.pack"
-        descriptor = self._create_locked(path)
+    def incoming_path(self, pack_id: str) -> Path:
+        return self._layout.incoming / f"{pack_id}.pack"
+
+    def write_aside(self, pack: Pack) -> int:
+        """Write a pack into `incoming`. The descriptor marks it as a live writer's until `close_aside`."""
+        descriptor = locks.create_locked(self._layout, self.incoming_path(pack.header.id))
         try:
             self._use_direct(descriptor)
-            with timing:
-                self._write(descriptor, pack)
-            yield
-        finally:
-            try:
-                path.unlink(missing_ok=True)
-            finally:
-                locks.release(descriptor)
+            self._write(descriptor, pack)
+        except BaseException:
+            self.close_aside(pack.header.id, descriptor, is_published=False)
+            raise
+        return descriptor
+
+    def close_aside(self, pack_id: str, descriptor: int, *, is_published: bool) -> None:
+        if not is_published:
+            with contextlib.suppress(OSError):  # then it is swept as a dead writer's
+                self.incoming_path(pack_id).unlink()
+        locks.release(descriptor)
 
     def publish(self, pack_id: str) -> None:
-        os.rename(self._layout.incoming / f"{pack_id}.pack", self.path(pack_id))
+        os.rename(self.incoming_path(pack_id), self.path(pack_id))
 
-    def trim(self, pack_id: str, length: int) -> None:
-        """Cuts a file down to `length`, or deletes it at 0. It follows no link."""
-        name = self.path(pack_id).name
+    def trim(self, lengths: Mapping[str, int]) -> dict[str, OSError | DamageError]:
+        """Cut files down to their lengths, or delete them at 0, following no link. Return those that resisted."""
+        failures: dict[str, OSError | DamageError] = {}
         with contextlib.suppress(FileNotFoundError), open_folder(self._layout.packs) as folder:
-            if not length:
-                os.unlink(name, dir_fd=folder)
-                return
-            descriptor = open_regular(name, os.O_WRONLY, folder)
-            try:
-                status = os.fstat(descriptor)
-                if status.st_size > length:
-                    if status.st_nlink > 1:
-                        raise OSError(errno.EMLINK, "cutting it would also cut its other hard links", name)
-                    os.ftruncate(descriptor, length)
-            finally:
-                os.close(descriptor)
+            for pack_id, length in lengths.items():
+                try:
+                    _trim(f"{pack_id}.pack", length, folder)
+                except FileNotFoundError:
+                    continue
+                except (OSError, DamageError) as error:
+                    failures[pack_id] = error
+        return failures
 
     def abandoned(self, *, delete: bool) -> dict[Path, int]:
         """The files that dead writers left in `incoming`, with their sizes. A live writer holds a lock on its file."""
@@ -111,16 +110,6 @@ class PackFiles:
                 finally:
                     os.close(descriptor)
         return found
-
-    def _create_locked(self, path: Path) -> int:
-        while True:
-            descriptor = self._layout.create_file(path)
-            locks.keep_from_children(descriptor)
-            # Until it is locked, a sweeper may take the new file for a dead writer's.
-            if locks.try_lock(descriptor) and os.fstat(descriptor).st_nlink:
-                return descriptor
-            path.unlink(missing_ok=True)
-            locks.release(descriptor)
 
     def _read(self, descriptor: int, offset: int, into: memoryview) -> int:
         done = 0
@@ -175,6 +164,21 @@ class PackFiles:
         if error.errno != errno.EINVAL or not fcntl.fcntl(descriptor, fcntl.F_GETFL) & _O_DIRECT:
             raise error
         fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+
+
+def _trim(name: str, length: int, folder: int) -> None:
+    if not length:
+        os.unlink(name, dir_fd=folder)
+        return
+    descriptor = open_regular(name, os.O_WRONLY, folder)
+    try:
+        status = os.fstat(descriptor)
+        if status.st_size > length:
+            if status.st_nlink > 1:
+                raise OSError(errno.EMLINK, "cutting it would also cut its other hard links", name)
+            os.ftruncate(descriptor, length)
+    finally:
+        os.close(descriptor)
 
 
 def is_damage(error: OSError | DamageError) -> bool:

@@ -22,9 +22,10 @@ from pathlib import Path
 import lmdb
 
 from kvoffload.errors import DamageError, StoreError
-from kvoffload.store.disk.layout import Layout
+from kvoffload.store.disk.layout import Layout, open_regular
 from kvoffload.store.disk.locks import LOCK_SECONDS, FairLock, FileLock
 from kvoffload.store.disk.tables import Tables
+from kvoffload.threads import forks
 
 _MAP_BYTES = 2**36  # address space only; a fixed map never has to follow another process's growth
 _SEAL_BYTES = 160
@@ -34,9 +35,39 @@ class IndexLostError(DamageError):
     """The index is missing or cannot be trusted, and must be rebuilt from the packs."""
 
 
-# By device and inode. py-lmdb opens a file once per process, so all stores share it for as long as anything holds it.
-_mappings: weakref.WeakValueDictionary[tuple[int, int], lmdb.Environment] = weakref.WeakValueDictionary()
-_mappings_lock = threading.Lock()
+class _Mapping:
+    """An index file, open until its last user lets go. py-lmdb opens a file once per process, so stores share it."""
+
+    def __init__(self, path: Path) -> None:
+        self.environment = _open(path, readonly=not os.access(path, os.W_OK, effective_ids=True))
+        self.descriptor, self.users = open_regular(path), 0
+
+    def close(self) -> None:
+        self.environment.close()
+        os.close(self.descriptor)
+
+
+class _Lease:
+    """Keeps a mapping open for as long as anything refers to it."""
+
+    def __init__(self, path: Path, identity: tuple[int, int]) -> None:
+        with _mappings_lock:
+            mapping = _mappings.get(identity) or _mappings.setdefault(identity, _Mapping(path))
+            mapping.users += 1
+        self.environment, self.descriptor = mapping.environment, mapping.descriptor
+        self.identity, self.forks = identity, forks()
+        weakref.finalize(self, _give_back, identity, mapping).atexit = False
+
+
+def _give_back(identity: tuple[int, int], mapping: _Mapping) -> None:
+    with _mappings_lock:
+        mapping.users -= 1
+        if not mapping.users and _mappings.get(identity) is mapping:
+            _mappings.pop(identity).close()
+
+
+_mappings: dict[tuple[int, int], _Mapping] = {}  # by device and inode
+_mappings_lock = threading.RLock()  # a lease may be collected under it
 
 
 class Index:
@@ -46,23 +77,31 @@ class Index:
         self._read_lock = FairLock(
             *(FileLock(layout, p, writable=writable) for p in (layout.read_lock, layout.queue_lock))
         )
-        self._mapping: lmdb.Environment | None = None  # keeps the file open between transactions
+        self._mapping: _Lease | None = None  # keeps the file open between transactions
 
     @contextlib.contextmanager
     def read(self, timeout: float = LOCK_SECONDS) -> Iterator[Tables]:
         """A snapshot. Commits wait for it, so keep it short."""
-        with self._damage_as_lost(), self._read_lock.held(shared=True, timeout=timeout) as lock:
-            mapping = self._sealed_mapping(lock)
-            with mapping.begin() as transaction:
-                yield Tables(transaction)
+        # A lock file that was replaced has an old seal, so only a broken seal calls for a look at its name.
+        for recheck in (False, True):
+            with self._damage_as_lost(), self._read_lock.held(shared=True, timeout=timeout, recheck=recheck) as lock:
+                try:
+                    mapping = self._sealed_mapping(lock)
+                except IndexLostError:
+                    if recheck:
+                        raise
+                    continue
+                with mapping.environment.begin() as transaction:
+                    yield Tables(transaction, mapping.descriptor)
+                return
 
     @contextlib.contextmanager
     def write(self) -> Iterator[Tables]:
         """A transaction that commits at the end. The caller holds the write lock."""
         with self._damage_as_lost():
-            with self._read_lock.held(shared=True) as lock:
+            with self._read_lock.file.opened() as lock:  # no other process can commit now
                 mapping = self._sealed_mapping(lock)
-            transaction = mapping.begin(write=True)
+            transaction = mapping.environment.begin(write=True)
             try:
                 yield (tables := Tables(transaction))
                 tables.finish()
@@ -98,7 +137,7 @@ class Index:
         try:
             is_valid = stat.S_ISREG(self.path.lstat().st_mode) and not lmdb.verify.verify(str(self.path), subdir=False)
             mapping = self._map(self.path.lstat()) if is_valid else None
-            transaction = mapping.begin() if mapping else None
+            transaction = mapping.environment.begin() if mapping else None
         except Exception:  # whatever a damaged file does to the walk, there is nothing to salvage
             transaction = None
         with transaction or contextlib.nullcontext():
@@ -122,6 +161,7 @@ class Index:
 
     def close(self) -> None:
         self._mapping = None
+        self._read_lock.close()
 
     @contextlib.contextmanager
     def _damage_as_lost(self) -> Iterator[None]:
@@ -139,7 +179,7 @@ class Index:
                 raise IndexLostError("the index is missing") from None
             raise
 
-    def _sealed_mapping(self, lock: int) -> lmdb.Environment:
+    def _sealed_mapping(self, lock: int) -> _Lease:
         status = self.path.lstat()
         if os.pread(lock, _SEAL_BYTES, 0) != _seal_of(status):
             raise IndexLostError("the index was changed from outside, or the machine has restarted")
@@ -148,14 +188,11 @@ class Index:
     def _seal(self, lock: int) -> None:
         os.pwrite(lock, _seal_of(self.path.lstat()), 0)
 
-    def _map(self, status: os.stat_result) -> lmdb.Environment:
-        identity = (status.st_dev, status.st_ino)
-        with _mappings_lock:
-            if (mapping := _mappings.get(identity)) is None:
-                may_write = os.access(self.path, os.W_OK, effective_ids=True)
-                mapping = _mappings[identity] = _open(self.path, readonly=not may_write)
-            self._mapping = mapping
-            return mapping
+    def _map(self, status: os.stat_result) -> _Lease:
+        lease, identity = self._mapping, (status.st_dev, status.st_ino)
+        if lease is None or (lease.identity, lease.forks) != (identity, forks()):
+            lease = self._mapping = _Lease(self.path, identity)
+        return lease
 
 
 def _open(path: Path, *, readonly: bool) -> lmdb.Environment:
@@ -186,7 +223,7 @@ def read_boot_id() -> str:
 
 def _drop_inherited_mappings() -> None:
     global _mappings_lock
-    _mappings_lock = threading.Lock()
+    _mappings_lock = threading.RLock()
     for mapping in list(_mappings.values()):
         mapping.close()
     _mappings.clear()

@@ -52,16 +52,12 @@ class Journal:
 
     def settle(self, lengths: dict[str, int]) -> None:
         """Cuts and deletes the listed files. Those that resist stay listed, and count against the size limit."""
-        stuck, self.stuck_bytes = set(), 0
-        for pack_id, length in lengths.items():
-            try:
-                self._files.trim(pack_id, length)
-            except (OSError, DamageError) as error:
-                stuck.add(pack_id)
-                self.stuck_bytes += max(0, allocated_bytes(self._files.path(pack_id)) - length)
-                if pack_id not in self._reported:
-                    self._reported.add(pack_id)
-                    _log.warning("cannot free %s, so other packs go instead: %s", self._files.path(pack_id), error)
+        stuck, self.stuck_bytes = self._files.trim(lengths) if lengths else {}, 0
+        for pack_id, error in stuck.items():
+            self.stuck_bytes += max(0, allocated_bytes(self._files.path(pack_id)) - lengths[pack_id])
+            if pack_id not in self._reported:
+                self._reported.add(pack_id)
+                _log.warning("cannot free %s, so other packs go instead: %s", self._files.path(pack_id), error)
         if len(stuck) < len(self._items):
             self.restart([item for item in self._items if item.pack_id in stuck])
 

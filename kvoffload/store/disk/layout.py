@@ -30,6 +30,7 @@ class Layout:
         self.namespaces = root / "namespaces"
         self.pins = root / "pins"
         self.tombstones = root / "tombstones"
+        self.live = root / "live"  # made by the first process that holds blocks in RAM
         self.write_lock = root / "write.lock"
         self.read_lock = root / "read.lock"
         self.queue_lock = root / "queue.lock"
@@ -93,6 +94,13 @@ class Layout:
             os.close(descriptor)
             raise
         return descriptor
+
+    def new_file_rights(self) -> tuple[int, int, int]:
+        """The owner, group and mode that `create_file` would give, each as -1 where a new file has it anyway."""
+        owner = self._owner()
+        is_shared, is_root = bool(owner.st_mode & stat.S_IWGRP), os.geteuid() == 0
+        is_foreign = is_shared or (is_root and (owner.st_uid, owner.st_gid) != (0, os.getegid()))
+        return owner.st_uid if is_root else -1, owner.st_gid if is_foreign else -1, 0o660 if is_shared else -1
 
     def open_or_create(self, path: Path) -> int:
         with contextlib.suppress(FileNotFoundError):

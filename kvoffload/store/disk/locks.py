@@ -1,71 +1,126 @@
 """File locks with deadlines. They go by open file, not pid, so they hold across containers and die with a process."""
 
 import contextlib
+import ctypes
+import errno
 import fcntl
 import os
 import time
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
 from kvoffload.errors import StoreError
 from kvoffload.store.disk.layout import Layout, open_regular
+from kvoffload.threads import forks
 
 LOCK_SECONDS = 10.0
 _SECONDS_WHILE_STUCK = 0.05
 
 _lock_holders: set[int] = set()
+# It never blocks as it is used here, so it keeps the GIL, which an engine's loop would be slow to give back.
+_flock = ctypes.PyDLL(None, use_errno=True).flock
 
 
 class LockTimeoutError(StoreError):
     """Another process holds a lock for too long: it is frozen, or its disk is."""
 
 
+class _OpenFile:
+    """An open lock file. It is closed with its last reference, and in a forked child at once."""
+
+    def __init__(self, descriptor: int) -> None:
+        keep_from_children(descriptor)
+        self.descriptor, self.forks = descriptor, forks()
+        weakref.finalize(self, _close, descriptor, self.forks).atexit = False
+        self.inode = os.fstat(descriptor).st_ino
+
+
 class FileLock:
+    """Its files stay open between uses, one for each thread that holds the lock at a time."""
+
     def __init__(self, layout: Layout, path: Path, *, writable: bool) -> None:
         self._layout, self._path, self._writable = layout, path, writable
+        self._idle: list[_OpenFile] = []
         self._stuck = False
 
     @contextlib.contextmanager
-    def held(self, *, shared: bool = False, timeout: float = LOCK_SECONDS) -> Iterator[int]:
+    def held(self, *, shared: bool = False, timeout: float = LOCK_SECONDS, recheck: bool = True) -> Iterator[int]:
         """Yields a descriptor of the file. After one timeout, callers wait only briefly until the lock comes free."""
-        descriptor = self._layout.open_or_create(self._path) if self._writable else open_regular(self._path)
-        keep_from_children(descriptor)
-        try:
+        with self.opened(recheck=recheck) as descriptor:
             deadline = time.monotonic() + (min(timeout, _SECONDS_WHILE_STUCK) if self._stuck else timeout)
-            pause = 0.0001
-            while not try_lock(descriptor, shared=shared):
-                if time.monotonic() >= deadline:
-                    self._stuck = True
-                    raise LockTimeoutError(f"another process does not let go of {self._path}")
-                time.sleep(pause)
-                pause = min(pause * 1.5, 0.002)
-            self._stuck = False
-            yield descriptor
+            pause, forks_then = 0.0001, forks()
+            try:
+                while not try_lock(descriptor, shared=shared):
+                    if time.monotonic() >= deadline:
+                        self._stuck = True
+                        raise LockTimeoutError(f"another process does not let go of {self._path}")
+                    time.sleep(pause)
+                    pause = min(pause * 1.5, 0.002)
+                self._stuck = False
+                yield descriptor
+            finally:
+                if forks_then == forks():
+                    _flock(descriptor, fcntl.LOCK_UN)
+
+    @contextlib.contextmanager
+    def opened(self, *, recheck: bool = True) -> Iterator[int]:
+        """Yields a descriptor of the file. Without `recheck`, it may be of one that was deleted since its last use."""
+        file = None
+        with contextlib.suppress(IndexError, FileNotFoundError):
+            idle = self._idle.pop()
+            if idle.forks == forks() and not (recheck and idle.inode != self._path.lstat().st_ino):
+                file = idle
+        if file is None:
+            self.close()
+            file = _OpenFile(self._layout.open_or_create(self._path) if self._writable else open_regular(self._path))
+        try:
+            yield file.descriptor
         finally:
-            release(descriptor)
+            self._idle.append(file)
+
+    def close(self) -> None:
+        self._idle = []
 
 
 class FairLock:
     """A flock prefers readers for as long as they overlap, so all pass a second lock, which a waiting writer holds."""
 
     def __init__(self, lock: FileLock, queue: FileLock) -> None:
-        self._lock, self._queue = lock, queue
+        self.file, self._queue = lock, queue
 
     @contextlib.contextmanager
-    def held(self, *, shared: bool = False, timeout: float = LOCK_SECONDS) -> Iterator[int]:
+    def held(self, *, shared: bool = False, timeout: float = LOCK_SECONDS, recheck: bool = True) -> Iterator[int]:
         deadline = time.monotonic() + timeout
         with contextlib.ExitStack() as stack:
-            with self._queue.held(shared=shared, timeout=timeout):
-                descriptor = stack.enter_context(self._lock.held(shared=shared, timeout=deadline - time.monotonic()))
+            with self._queue.held(shared=shared, timeout=timeout, recheck=recheck):
+                left = deadline - time.monotonic()
+                descriptor = stack.enter_context(self.file.held(shared=shared, timeout=left, recheck=recheck))
             yield descriptor
+
+    def close(self) -> None:
+        self.file.close()
+        self._queue.close()
 
 
 def try_lock(descriptor: int, *, shared: bool = False) -> bool:
-    try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+    if not _flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB):
+        return True
+    if (code := ctypes.get_errno()) != errno.EWOULDBLOCK:
+        raise OSError(code, os.strerror(code))
+    return False
+
+
+def create_locked(layout: Layout, path: Path) -> int:
+    """Create a file whose lock shows that its writer lives. `release` closes it."""
+    while True:
+        descriptor = layout.create_file(path)
+        keep_from_children(descriptor)
+        # Until it is locked, a sweeper may take the new file for a dead writer's.
+        if try_lock(descriptor) and os.fstat(descriptor).st_nlink:
+            return descriptor
+        path.unlink(missing_ok=True)
+        release(descriptor)
 
 
 def keep_from_children(descriptor: int) -> None:
@@ -74,11 +129,15 @@ def keep_from_children(descriptor: int) -> None:
 
 
 def release(descriptor: int) -> None:
+    """Close a file that was kept from children, which gives up its lock."""
     if descriptor in _lock_holders:
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
         _lock_holders.discard(descriptor)
         os.close(descriptor)
+
+
+def _close(descriptor: int, forks_then: int) -> None:
+    if forks_then == forks():
+        release(descriptor)
 
 
 def _close_inherited() -> None:

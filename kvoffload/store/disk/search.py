@@ -6,7 +6,11 @@ from typing import NamedTuple
 from kvoffload.keys import Chain
 from kvoffload.store.disk.tables import Tables
 from kvoffload.store.entry import Entry, entry_key
-from kvoffload.store.format.header import CHECKPOINT_PACK_BLOCKS, longest_pack
+from kvoffload.store.format.header import CHECKPOINT_PACK_BLOCKS, PAGE_BYTES, longest_pack, round_up
+from kvoffload.store.tier import Holdings
+
+_PACKS_READ_AHEAD = 64
+_ENTRY_BYTES, _ENTRY_BYTES_PER_BLOCK = 4096, 64  # more than all but a few take
 
 
 class Run(NamedTuple):
@@ -21,12 +25,23 @@ class Run(NamedTuple):
         """The same range, counted within the pack."""
         return self.start - self.entry.header.depth, self.stop - self.entry.header.depth
 
+    @property
+    def file_range(self) -> tuple[int, int, int]:
+        """The offset of the file's page in which its bytes begin, how far into that page, and how many they are."""
+        begin, end = (self.entry.payload_offset + self.entry.header.payload_bytes(blocks) for blocks in self.positions)
+        return begin - begin % PAGE_BYTES, begin % PAGE_BYTES, end - begin
 
-class Search:
+    @property
+    def page_bytes(self) -> int:
+        """The size of a direct read of its bytes."""
+        return round_up(sum(self.file_range[1:]))
+
+
+class Search(Holdings):
     def __init__(self, tables: Tables, chain: Chain, visible: Callable[[Entry], int]) -> None:
         """`visible` says how many leading blocks of a pack may be served."""
-        self._tables, self._chain, self._visible = tables, chain, visible
-        self._parts = chain.namespace.parts
+        super().__init__(chain)
+        self._tables, self._visible = tables, visible
         self._found: dict[tuple[int, int], Run | None] = {}
         self._walks_from: dict[int, int] = {}  # by part, where that is not the chain's first block
 
@@ -43,26 +58,13 @@ class Search:
 
     def guess_missing(self, part: int, start: int, stop: int) -> int:
         """As `first_missing`, but it takes the blocks before `start` for granted."""
-        if (nearby := self._shortly_before(part, start + 1)) is not None:
+        if self._pack(part, start):
+            self._walks_from[part] = start
+        elif (nearby := self._shortly_before(part, start + 1)) is not None:
             self._walks_from[part] = next((run.start for run in nearby), start)
         return max(start, self.first_missing(part, start, stop))
 
-    def hit(self) -> int:
-        """The most leading blocks for which every part has what it needs."""
-        blocks = len(self._chain)
-        for index, part in enumerate(self._parts):
-            if part.window is None:
-                blocks = self.first_missing(index, 0, blocks)
-        windows = [(index, part.window) for index, part in enumerate(self._parts) if part.window is not None]
-        agreed = None
-        while blocks != agreed:
-            agreed = blocks
-            for index, window in windows:
-                blocks = self._deepest_checkpoint(index, window, blocks)
-        return blocks
-
     def first_missing(self, part: int, start: int, stop: int) -> int:
-        """Where this part runs out, up to `stop`. A full-attention part may run out before `start`."""
         start = 0 if self._parts[part].window is None else start
         runs = self.runs(part, start, stop)
         return runs[-1].stop if runs else start
@@ -71,11 +73,19 @@ class Search:
         """The unbroken runs of this part from `start` towards `stop`."""
         is_sparse = self._parts[part].window is not None
         runs, position = [], start if is_sparse else self._walks_from.get(part, 0)
-        while position < stop and (run := self._covering(part, position) if is_sparse else self._pack(part, position)):
+        stride = longest_pack(self._parts[part])
+        while position < stop:
+            if (part, position) not in self._found:
+                self._read_ahead(part, range(position, stop, stride)[:_PACKS_READ_AHEAD])
+            if not (run := self._covering(part, position) if is_sparse else self._pack(part, position)):
+                break
             if run.stop > start:
                 runs.append(Run(run.entry, max(position, start), min(run.stop, stop)))
-            position = run.stop
+            position, stride = run.stop, run.stop - run.start
         return runs
+
+    def run_end(self, part: int, depth: int) -> int:
+        return run.stop if (run := self._pack(part, depth)) else depth
 
     def needed(self, blocks: int) -> list[Run]:
         """The runs of all parts that a hit of this many blocks reads, as far as they exist."""
@@ -88,8 +98,17 @@ class Search:
             self._found[part, depth] = self._read_pack(part, depth)
         return self._found[part, depth]
 
+    def _read_ahead(self, part: int, depths: range) -> None:
+        """Fetch in one call the entries that follow if the next packs are as long as the last."""
+        if len(depths) > 1:
+            keys = (self._key(part, depth) for depth in depths)
+            self._tables.read_ahead(keys, len(depths) * (_ENTRY_BYTES + depths.step * _ENTRY_BYTES_PER_BLOCK))
+
+    def _key(self, part: int, depth: int) -> bytes:
+        return entry_key(self._chain.hashes[depth], self._chain.namespace.id, part)
+
     def _read_pack(self, part: int, depth: int) -> Run | None:
-        entry = self._tables.entry(entry_key(self._chain.hashes[depth], self._chain.namespace.id, part))
+        entry = self._tables.entry(self._key(part, depth))
         if entry is None or (entry.header.depth, entry.header.block_bytes) != (depth, self._parts[part].block_bytes):
             return None
         blocks = min(entry.matching(self._chain.hashes), self._visible(entry))
@@ -108,14 +127,3 @@ class Search:
             if (run := self._pack(part, depth)) and run.stop > position:
                 return run
         return None
-
-    def _deepest_checkpoint(self, part: int, window: int, blocks: int) -> int:
-        present = bytearray(blocks)
-        for depth in reversed(range(blocks)):
-            if run := self._pack(part, depth):
-                stop = min(run.stop, blocks)
-                present[depth:stop] = b"\1" * (stop - depth)
-                if window <= blocks - depth and (start := present.rfind(b"\1" * window, depth)) >= 0:
-                    return start + window
-        # A hit shorter than the window needs only the blocks that it has.
-        return len(present) - len(present.lstrip(b"\1"))

@@ -66,7 +66,6 @@ def apply_cuts(catalog: Catalog, cuts: Sequence[Truncation]) -> list[Truncation]
             if error.errno != errno.ENOSPC and shutil.disk_usage(catalog.layout.root).free:
                 raise
             # Even unindexing needs space, so here the files go first. A missing file is a miss.
-            for cut in batch:
-                catalog.files.trim(cut.entry.header.id, cut.entry.file_bytes(cut.keep))
+            catalog.files.trim({cut.entry.header.id: cut.entry.file_bytes(cut.keep) for cut in batch})
             made += catalog.change(functools.partial(make_cuts, batch))
     return made

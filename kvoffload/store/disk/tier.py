@@ -1,7 +1,7 @@
-"""The disk tier: finds, reads and adds runs of blocks. Its calls block; `loads.py` and `saves.py` give them threads."""
+"""The disk tier: finds, reads and adds runs of blocks. Its calls block, and the pipeline gives them threads."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, MutableSet, Sequence
 from typing import TypeVar
 
 from kvoffload.errors import StoreError
@@ -10,27 +10,21 @@ from kvoffload.settings import Settings
 from kvoffload.store.counters import Counters
 from kvoffload.store.disk import space
 from kvoffload.store.disk.catalog import Catalog, Change
+from kvoffload.store.disk.commit import BlockKey, Commit, Result, Save, SaveDroppedError, Use
 from kvoffload.store.disk.search import Run, Search
-from kvoffload.store.disk.tables import Tables
-from kvoffload.store.disk.throttle import Throttle
-from kvoffload.store.entry import Entry, Stretch
+from kvoffload.store.disk.tables import Tables, Usage
+from kvoffload.store.entry import Entry
 from kvoffload.store.format.buffers import Bytes, aligned_bytes
-from kvoffload.store.format.header import PAGE_BYTES, Header, round_up
+from kvoffload.store.format.header import Header
 from kvoffload.store.format.pack import Pack, build_pack, valid_blocks
+from kvoffload.store.live import ram_usage
 from kvoffload.store.pipeline.cost_model import CodecTrials, Rate
-from kvoffload.store.policy.eviction import Plan, Truncation, continues_last_use, record_use, time_of_use
+from kvoffload.store.policy.eviction import Plan, Truncation
 from kvoffload.store.policy.visibility import Visibility
+from kvoffload.store.records import Source
 
 _MAX_REMEMBERED_DAMAGE = 65536
 _Result = TypeVar("_Result")
-
-
-class SaveDroppedError(Exception):
-    """A save that is not made, for an expected reason."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        self.reason = reason
 
 
 class DiskTier:
@@ -38,28 +32,43 @@ class DiskTier:
         self.catalog, self.counters = catalog, counters
         self.settings = settings  # replaced whenever the store's file changes
         self.read_rate, self.write_rate = Rate(), Rate()
-        self._read_gate, self.core_gate = Throttle.for_reads(), Throttle.for_cores()
         self._codec_trials = CodecTrials()
         self._damaged: dict[str, int] = {}
-        self._last_described: str | None = None
         self.bars: Callable[[Header], bool] | None = None  # the shared tier's purges
 
+    def visibility(self) -> Visibility:
+        return Visibility(self.catalog.records, self.settings.ttl, self._damaged, self.bars)
+
     def search(self, chain: Chain, query: Callable[[Search], _Result]) -> _Result:
-        visible = self._visible()
+        visible = self.visibility()
         return self.catalog.read(lambda tables: query(Search(tables, chain, visible)), self.settings.load_timeout)
+
+    def guess_missing(self, saves: Sequence[Save]) -> list[int | None]:
+        """The first block that each save must write, or None if it is purged, all from one snapshot.
+
+        Earlier saves of a chain may not be indexed yet, so a gap before a save's start counts only at the commit.
+        """
+        visible = self.visibility()
+
+        def guess(tables: Tables) -> list[int | None]:
+            return [
+                None
+                if visible.purges.cover(Source.of_chain(save.chain))
+                else Search(tables, save.chain, visible).guess_missing(save.part, save.start, save.stop)
+                for save in saves
+            ]
+
+        return self.catalog.read(guess, self.settings.load_timeout)
 
     def read(self, run: Run, allocate: Callable[[int], Bytes] = aligned_bytes) -> Bytes:
         """The run's leading valid blocks, as [count, block_bytes]. The memory comes from `allocate`."""
-        entry, (first, stop) = run.entry, run.positions
-        header = entry.header
-        begin, end = (entry.payload_offset + header.payload_bytes(blocks) for blocks in (first, stop))
-        page = begin - begin % PAGE_BYTES
+        header, (first, stop), (page, skipped, length) = run.entry.header, run.positions, run.file_range
         out = None if header.codec == "raw" else allocate((stop - first) * header.block_bytes)
-        pages = (allocate if out is None else aligned_bytes)(round_up(end - page))
-        length = self.catalog.files.read(header.id, page, pages.data, self._pacing(pages.size))
-        self.counters.add("bytes.read", length)
-        with self.core_gate.passing(length):
-            return valid_blocks(header, first, pages[begin - page : min(length, end - page)], out)
+        pages = (allocate if out is None else aligned_bytes)(run.page_bytes)
+        with self.read_rate.timing(pages.size):
+            read = self.catalog.files.read(header.id, page, pages.data)
+        self.counters.add("bytes.read", read)
+        return valid_blocks(header, first, pages[skipped : min(read, skipped + length)], out)
 
     def forget(self, entry: Entry, position: int) -> bool:
         """Drops a pack's blocks from a bad one on, so that the next save writes them again.
@@ -82,49 +91,83 @@ class DiskTier:
                 self.catalog.change(cut, timeout=1.0)
         return True
 
-    def touch(self, chain: Chain, blocks: int, hits: int = 0) -> None:
-        """Records a use of as many of the first `blocks` blocks as are there."""
+    def touch(self, chain: Chain, blocks: int) -> None:
+        """Record a use of as many of the first `blocks` blocks as are there."""
+        self.commit([Use(chain, blocks, 0)])
 
-        def stamp(change: Change) -> None:
-            runs = Search(change.tables, chain, self._visible()).needed(blocks)
-            record_use(change.tables, runs, time_of_use(change.tables, chain, blocks), hits)
-
-        self.catalog.change(stamp)
-
-    def keep(self, chain: Chain, part: int, start: int, stop: int) -> int:
-        """Records a save of blocks that are here already. Returns where the part runs out, up to `stop`."""
-
-        def stamp(change: Change) -> int:
-            search, continues = self._search_for_save(change.tables, chain, start)
-            missing = search.first_missing(part, start, stop)
-            record_use(change.tables, search.needed(stop), time_of_use(change.tables, chain, stop, continues))
-            return missing
-
-        return self.catalog.change(stamp)
-
-    def pack(self, chain: Chain, part: int, start: int, blocks: Bytes) -> Pack:
-        settings, dtype = self.settings, chain.namespace.parts[part].dtype
-        rate = self.read_rate.bytes_per_second() or self.write_rate.bytes_per_second()
-        compress = settings.compression == "zstd" or (
-            settings.compression == "auto" and self._codec_trials.pays(rate, blocks, dtype)
+    def should_compress(self, blocks: Bytes, dtype: str) -> bool:
+        rate, wanted = (
+            self.read_rate.bytes_per_second() or self.write_rate.bytes_per_second(),
+            self.settings.compression,
         )
-        pack = build_pack(chain, part, start, blocks, compress=compress, keep_tokens=settings.keep_tokens)
-        self._refuse_if_purged(pack)
-        return pack
+        return wanted == "zstd" or (wanted == "auto" and self._codec_trials.pays(rate, blocks, dtype))
 
-    def add(self, chain: Chain, pack: Pack, before_commit: Callable[[], None] = lambda: None) -> int:
-        """Writes a pack, and indexes it if it begins where the part runs out. Returns where the part ran out."""
-        self._make_room(pack.size)
-        with self.catalog.files.written_aside(pack, self.write_rate.timing(pack.size)):
-            before_commit()
-            missing, cuts = self.catalog.change(lambda change: self._commit(change, chain, pack))
+    def put(
+        self, chain: Chain, part: int, start: int, blocks: Bytes, before_commit: Callable[[], None] = lambda: None
+    ) -> None:
+        """Write and commit blocks as one pack, less those that are there by then. Raises if they cannot be."""
+        first, stop, files = start, start + len(blocks), self.catalog.files
+        while first < stop:
+            rest = blocks[first - start :]
+            compress = self.should_compress(rest, chain.namespace.parts[part].dtype)
+            pack = build_pack(chain, part, first, rest, compress=compress, keep_tokens=self.settings.keep_tokens)
+            if self.catalog.records.tombstones.summary().cover(pack.header):
+                raise SaveDroppedError("purged")
+            if self.make_room(pack.size) < pack.size:
+                raise SaveDroppedError("disk_full")
+            with self.write_rate.timing(pack.size):
+                descriptor, result = files.write_aside(pack), Result({})
+            try:
+                before_commit()
+                (result,) = self.commit([Save(chain, part, first, stop, pack)])
+            finally:
+                files.close_aside(pack.header.id, descriptor, is_published=result.is_added)
+            if result.error:
+                raise result.error
+            first = result.missing.get(part, stop)  # another writer may have got there first, or eviction
+            if first < start:
+                raise SaveDroppedError("no_parent")
+
+    def commit(self, items: Sequence[Save | Use], beyond_failures: MutableSet[BlockKey] | None = None) -> list[Result]:
+        """Apply leading items in one transaction, as `Commit` does, and evict. A result is returned for each."""
+
+        def apply(change: Change) -> tuple[Change, list[Result], list[str], list[Truncation]]:
+            visible = self.visibility()
+            failures = set() if beyond_failures is None else beyond_failures
+            results = Commit(change, visible, visible.purges, failures).apply(items)
+            chains = [item.chain for item, result in zip(items, results, strict=False) if result.is_added]
+            for namespace in {chain.namespace for chain in chains}:
+                self.describe(namespace, change.tables.usage)
+            tenants = sorted({chain.tenant for chain in chains if chain.tenant})
+            cuts = space.make_cuts(self._plan(change.tables, tenants, 0), change) if chains else []
+            return change, results, tenants, cuts
+
+        change, results, tenants, cuts = self.catalog.change(apply)
         self._count(cuts)
-        if missing == pack.header.depth:
-            self.counters.add("saved.blocks", pack.header.blocks)
-            self.counters.add("bytes.written", pack.size)
-        if len(cuts) >= space.CUTS_PER_CHANGE or self.catalog.stuck_bytes:
-            self.enforce_limits(tenants=[chain.tenant] if chain.tenant else [])
-        return missing
+        for place, (item, result) in enumerate(zip(items, results, strict=False)):
+            if result.is_added and isinstance(item, Save) and item.pack:
+                results[place] = self._published(item.pack, change, result)
+        if len(cuts) >= space.CUTS_PER_CHANGE or (change.added and self.catalog.stuck_bytes):
+            # The packs are in, whatever becomes of this.
+            with contextlib.suppress(OSError, StoreError):
+                self.enforce_limits(tenants=tenants)
+        return results
+
+    def describe(self, namespace: Namespace, usage: Callable[[], list[Usage]]) -> None:
+        """Make sure that the store has the namespace's file. `usage` gives the index's."""
+        records = self.catalog.records
+        if records.add_namespace(namespace):
+            # Weights that change with every training step would otherwise leave a file behind each time.
+            records.remove_namespaces(lambda: {row.namespace for row in (*usage(), *ram_usage(self.catalog.layout))})
+
+    def make_room(self, size: int) -> int:
+        """Evict to leave `size` bytes above the filesystem's floor of free space. Return how many there are."""
+        room = -space.free_space_shortfall(self.catalog, self.settings)
+        # Nothing is evicted for what would not fit even then.
+        if room < size and size - room <= self.catalog.read(lambda tables: tables.totals.disk_bytes):
+            self.enforce_limits(incoming_bytes=size)
+            room = -space.free_space_shortfall(self.catalog, self.settings)
+        return room
 
     def enforce_limits(self, *, tenants: Sequence[str] = (), incoming_bytes: int = 0) -> None:
         """Evicts until the store is within its limits, or nothing more can go."""
@@ -137,61 +180,17 @@ class DiskTier:
             if self.catalog.overhead_bytes() > self.settings.disk_size // 10:
                 self.catalog.compact()
 
-    @contextlib.contextmanager
-    def _pacing(self, size: int) -> Iterator[None]:
-        with self._read_gate.passing(size), self.read_rate.timing(size):
-            yield
-
-    def _make_room(self, size: int) -> None:
-        lacking = space.free_space_shortfall(self.catalog, self.settings) + size
-        # Nothing is evicted for a pack that would not fit even then.
-        if 0 < lacking <= self.catalog.read(lambda tables: tables.totals.disk_bytes):
-            self.enforce_limits(incoming_bytes=size)
-            lacking = space.free_space_shortfall(self.catalog, self.settings) + size
-        if lacking > 0:
-            raise SaveDroppedError("disk_full")
-
-    def _visible(self) -> Callable[[Entry], int]:
-        visible, bars = Visibility(self.catalog.records, self.settings.ttl, self._damaged), self.bars
-        return visible if bars is None else lambda entry: 0 if bars(entry.header) else visible(entry)
-
-    def _search_for_save(self, tables: Tables, chain: Chain, start: int) -> tuple[Search, bool]:
-        """With whether it continues the last use, whose packs need no second look."""
-        search = Search(tables, chain, self._visible())
-        if continues := continues_last_use(tables, chain):
-            search.skip_used(tables.totals.clock, start)
-        return search, continues
-
-    def _commit(self, change: Change, chain: Chain, pack: Pack) -> tuple[int, list[Truncation]]:
-        header, tables = pack.header, change.tables
-        stop = header.depth + header.blocks
-        # Again under the lock, which a purge takes after it has written its tombstone.
-        self._refuse_if_purged(pack)
-        search, continues = self._search_for_save(tables, chain, header.depth)
-        missing = search.first_missing(header.part, header.depth, stop)
-        if missing != header.depth:
-            return missing, []
-        if not header.depth or header.checkpoint or header.namespace != self._last_described:
-            self._describe(chain.namespace, tables)
-        used_at = time_of_use(tables, chain, stop, continues)
-        record_use(tables, search.needed(stop), used_at)
-        change.add(Entry(header, len(pack.head), (Stretch(header.blocks, used_at, 0),)))
-        return missing, space.make_cuts(self._plan(tables, [header.tenant] if header.tenant else [], 0), change)
-
-    def _describe(self, namespace: Namespace, tables: Tables) -> None:
-        if self.catalog.records.add_namespace(namespace):
-            # Weights that change with every training step would otherwise leave a file behind each time.
-            self.catalog.records.remove_namespaces(lambda: {row.namespace for row in tables.usage()})
-        self._last_described = namespace.id
+    def _published(self, pack: Pack, change: Change, result: Result) -> Result:
+        if error := change.unpublished.get(pack.header.id):
+            return Result({}, error=error)
+        self.counters.add("saved.blocks", pack.header.blocks)
+        self.counters.add("bytes.written", pack.size)
+        return result
 
     def _plan(self, tables: Tables, tenants: Sequence[str], incoming_bytes: int) -> list[Truncation]:
         plan = Plan(self.catalog.records.pins.summary(), space.CUTS_PER_CHANGE)
         space.plan_limits(plan, self.catalog, tables, self.settings, tenants=tenants, incoming_bytes=incoming_bytes)
         return plan.cuts
-
-    def _refuse_if_purged(self, pack: Pack) -> None:
-        if self.catalog.records.tombstones.summary().cover(pack.header):
-            raise SaveDroppedError("purged")
 
     def _count(self, cuts: Sequence[Truncation]) -> None:
         for cut in cuts:

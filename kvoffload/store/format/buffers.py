@@ -1,13 +1,11 @@
 """Arrays of bytes."""
 
-from typing import TypeAlias
-
 import numpy as np
-from numpy.typing import NDArray
 
 from kvoffload.store.format.header import PAGE_BYTES
+from kvoffload.transfer.host import Bytes
 
-Bytes: TypeAlias = NDArray[np.uint8]
+__all__ = ["Bytes", "aligned_bytes"]
 
 
 def aligned_bytes(size: int) -> Bytes:

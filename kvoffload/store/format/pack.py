@@ -46,7 +46,7 @@ def build_pack(chain: Chain, part: int, start: int, blocks: Bytes, *, compress: 
         root=chain.hashes[0],
         parent=chain.hashes[start - 1] if start else None,
         hashes=b"".join(hashes),
-        checksums=_checksums(blocks, namespace.id, part, hashes),
+        checksums=native.hash_blocks(blocks, _seeds(namespace.id, part, hashes)),
         payload_checksum=b"",
         codec="zstd" if ends else "raw",
         ends=ends,
@@ -75,14 +75,24 @@ def valid_blocks(header: Header, first: int, stored: Bytes, out: Bytes | None = 
         room = np.empty(count * header.block_bytes, np.uint8) if out is None else out[: count * header.block_bytes]
         ends = [end - skipped for end in header.ends[first : first + count]]
         blocks = codec.expand(stored, ends, header.dtype, room.reshape(count, header.block_bytes))
-    hashes = map(header.hash_at, range(first, first + len(blocks)))
-    found, expected = _checksums(blocks, header.namespace, header.part, hashes), header.checksums[8 * first :]
+    found = native.hash_blocks(blocks, header_seeds(header, first, first + len(blocks)))
+    return blocks[: matching_checksums(header, first, found)]
+
+
+def header_seeds(header: Header, first: int, stop: int) -> list[int]:
+    """The seeds of the checksums at these positions of a pack."""
+    return _seeds(header.namespace, header.part, map(header.hash_at, range(first, stop)))
+
+
+def matching_checksums(header: Header, first: int, found: bytes) -> int:
+    """How many leading checksums, of blocks from position `first` on, are those of the header."""
+    expected, count = header.checksums[8 * first :], len(found) // 8
     if expected.startswith(found):
-        return blocks
-    return blocks[: next(at for at in range(len(blocks)) if not expected.startswith(found[: 8 * at + 8]))]
+        return count
+    return next(at for at in range(count) if not expected.startswith(found[: 8 * at + 8]))
 
 
-def _checksums(blocks: Bytes, namespace: str, part: int, hashes: Iterable[bytes]) -> bytes:
+def _seeds(namespace: str, part: int, hashes: Iterable[bytes]) -> list[int]:
     """The seeds tie a checksum to the key and the part, so that valid bytes in the wrong place fail it too."""
     prefix = namespace.encode()
-    return native.hash_blocks(blocks, [xxhash.xxh3_64_intdigest(prefix + block_hash, part) for block_hash in hashes])
+    return [xxhash.xxh3_64_intdigest(prefix + block_hash, part) for block_hash in hashes]

@@ -1,19 +1,33 @@
 """A caller's tensor, array or bytes, checked against a part and copied to or from rows of bytes."""
 
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvoffload import native
 from kvoffload.errors import InputError
 from kvoffload.keys import Part
 from kvoffload.keys.part import dtype_name
-from kvoffload.store.format.buffers import Bytes
+from kvoffload.native.workers import Kind
+from kvoffload.transfer.host import Bytes, Copy, FinishedCopy, HostBlocks, HostCopy, compute_workers
+
+
+class _CopyIn(NamedTuple):
+    piece: HostBlocks
+    target: NDArray[Any]
+
+    def arguments(self) -> tuple[int, ...]:
+        return Kind.COPY, self.target.ctypes.data, self.piece.address, self.piece.nbytes
 
 
 class Blocks:
-    def __init__(self, name: str, data: Any, part: Part, count: int, *, writable: bool = False) -> None:
+    """A chain's blocks [start, stop)."""
+
+    def __init__(self, name: str, data: Any, part: Part, start: int, stop: int, *, writable: bool = False) -> None:
+        self._start, count = start, stop - start
         self._shape = (count, *part.block_shape)
         self._torch = torch = sys.modules.get("torch")  # whoever has a tensor has imported it
         is_tensor = torch is not None and isinstance(data, torch.Tensor)
@@ -32,13 +46,23 @@ class Blocks:
         self._data = self._from_tensor(data.detach()) if is_tensor else data
 
     def copy_out(self, first: int, rows: Bytes) -> None:
-        source = self._data[first : first + len(rows)]
+        source = self._data[first - self._start :][: len(rows)]
         if isinstance(source, np.ndarray):
             native.copy(rows.view(source.dtype).reshape(source.shape), source)
         else:
             self._as_tensor(rows).copy_(source)
 
-    def copy_in(self, first: int, rows: Bytes) -> None:
+    def start_copy(self, pieces: Sequence[HostBlocks], may_wait: bool) -> Copy | None:
+        data = self._data
+        if isinstance(data, np.ndarray) and data.flags.c_contiguous and compute_workers().is_native:
+            return HostCopy([_CopyIn(piece, data[piece.start - self._start :]) for piece in pieces])
+        if not may_wait:
+            return None
+        for piece in pieces:
+            self._copy_in(piece.start - self._start, piece.rows(writable=True))  # torch has no read-only tensors
+        return FinishedCopy()
+
+    def _copy_in(self, first: int, rows: Bytes) -> None:
         target = self._data[first : first + len(rows)]
         if isinstance(target, np.ndarray):
             native.copy(target, rows.view(target.dtype).reshape(target.shape))

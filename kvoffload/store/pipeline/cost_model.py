@@ -20,30 +20,28 @@ class Rate:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._active = 0
-        self._since = self._bytes = self._seconds = 0.0
+        self._busy_until = self._bytes = self._seconds = 0.0
 
     @contextlib.contextmanager
     def timing(self, size: int) -> Iterator[None]:
-        if size < _MIN_SAMPLE_BYTES:
-            yield
-            return
-        self._step(+1, 0)
+        began = time.monotonic()
         try:
             yield
         finally:
-            self._step(-1, size)
+            self.add(size, began, time.monotonic())
 
-    def bytes_per_second(self) -> float | None:
-        return self._bytes / self._seconds if self._bytes >= 32 * MIB else None
-
-    def _step(self, change: int, size: int) -> None:
+    def add(self, size: int, began: float, ended: float) -> None:
+        """Count a transfer, by the monotonic clock."""
+        if size < _MIN_SAMPLE_BYTES:
+            return
         with self._lock:
-            now = time.perf_counter()
-            self._seconds += now - self._since if self._active else 0
-            self._active, self._since, self._bytes = self._active + change, now, self._bytes + size
+            self._seconds += max(0.0, ended - max(began, self._busy_until))
+            self._busy_until, self._bytes = max(self._busy_until, ended), self._bytes + size
             if self._bytes > _WINDOW_BYTES:
                 self._bytes, self._seconds = self._bytes / 2, self._seconds / 2
+
+    def bytes_per_second(self) -> float | None:
+        return self._bytes / self._seconds if self._bytes >= 32 * MIB and self._seconds else None
 
 
 class CodecTrials:

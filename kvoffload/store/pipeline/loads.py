@@ -1,136 +1,165 @@
-"""Background loads: each pack is read into staging, verified, and only then handed to the caller's sink."""
+"""Takes a load through the tiers in order: one copy of all that RAM has, and the rest from the next tiers."""
 
 import functools
-import time
 from collections.abc import Callable
+from typing import NamedTuple
 
-from kvoffload.errors import DamageError
 from kvoffload.keys import Chain
+from kvoffload.settings import Settings
 from kvoffload.store.counters import Counters
-from kvoffload.store.disk.files import is_damage
-from kvoffload.store.disk.search import Run
 from kvoffload.store.disk.tier import DiskTier
-from kvoffload.store.format.buffers import Bytes, aligned_bytes
 from kvoffload.store.loads import Load, Sink
-from kvoffload.store.pipeline.gil import prompt_switching
-from kvoffload.store.pipeline.saves import Saves
-from kvoffload.store.pipeline.threads import ThreadPool
-from kvoffload.store.ram.tier import RamTier
+from kvoffload.store.pipeline.reads import Reads
+from kvoffload.store.ram.tier import Held, RamTier
+from kvoffload.threads import ThreadPool
+from kvoffload.transfer.host import Target
 
-READERS = 6
-_MAX_QUEUED_READS = 65536
+LOADS_AT_ONCE = 6
+_MAX_QUEUED = 65536
+
+
+class Request(NamedTuple):
+    """Blocks [start, stop) of one part. They count as a hit of `hit_blocks`."""
+
+    chain: Chain
+    part: int
+    start: int
+    stop: int
+    hit_blocks: int
 
 
 class Loads:
-    def __init__(self, disk: DiskTier, ram: RamTier, saves: Saves) -> None:
-        self._disk, self._ram, self._saves = disk, ram, saves
-        self._counters: Counters = disk.counters
-        self._pool = ThreadPool("load", READERS)
+    def __init__(
+        self,
+        ram: RamTier,
+        disk: DiskTier | None,
+        depth: int,
+        settings: Callable[[], Settings],
+        counters: Counters,
+        use: Callable[[Chain, int, int], None],
+    ) -> None:
+        """`use` hears of the chain, the blocks and the hits of each load that has ended."""
+        self._ram, self._disk, self._settings, self._counters, self._use = ram, disk, settings, counters, use
+        self._reads = Reads(disk, ram, depth) if disk else None
+        # Apart, so that a hung disk holds up no load from RAM.
+        self._ram_pool, self._disk_pool = ThreadPool("ram-load", LOADS_AT_ONCE), ThreadPool("load", LOADS_AT_ONCE)
         self._under_way: set[Load] = set()
+        self.serves_engine = False  # which counts blocks as there once their copy has started, and polls late
         self.extend: Callable[[Load, Chain, int, int, int], None] | None = None  # takes over blocks that are not here
 
+    def start_threads(self) -> None:
+        self._ram_pool.start()
+        self._disk_pool.start()
+
     def submit(
-        self, chain: Chain, part: int, start: int, stop: int, sink: Sink, refusal: str | None, hit_blocks: int
+        self, request: Request, sink: Sink | Target, refusal: str | None, on_end: Callable[[Load], None] | None = None
     ) -> Load:
         """With a `refusal`, the load ends at once for that reason."""
-        on_end = functools.partial(self._ended, chain, hit_blocks / max(1, stop - start))
-        load = Load(start, stop, sink, self._disk.settings.load_timeout, on_end)
+        ended = functools.partial(self._ended, request, on_end)
+        load = Load(request.start, request.stop, sink, self._settings().load_timeout, ended)
         try:
-            prompt_switching.begin(load)  # before `close` can see the load, and end it
             self._under_way.add(load)
-            if not refusal and self._pool.is_stuck(self._disk.settings.load_timeout):
-                refusal = "timeout"  # no reader would come for it before its deadline
-            if refusal or start == stop or self._pool.backlog() > _MAX_QUEUED_READS:
-                load._stop_at(start, refusal or "queue_full")
+            if refusal or request.start == request.stop:
+                load._stop_at(request.start, refusal or "absent")
             else:
-                self._run(load, start, lambda: self._plan(load, chain, part, start, stop))
+                self._guarded(load, request.start, lambda: self._begin(load, request))
         except BaseException:  # after an interrupt, nobody has the load to end it
             load.cancel()
             raise
         return load
 
     def is_busy(self) -> bool:
-        return bool(self._under_way)
+        """It also ends the loads that nobody polls."""
+        return None in [load.poll() for load in list(self._under_way)]
 
     def close(self) -> None:
         for load in list(self._under_way):
             load.cancel()
-        self._pool.close()
+        self._ram_pool.close()
+        self._disk_pool.close()
+        if self._reads:
+            self._reads.workers.close()
 
-    def _run(self, load: Load, block: int, step: Callable[[], None]) -> None:
-        def guarded() -> None:
-            try:
-                if load._wants(block):
-                    step()
-            except TimeoutError:
-                load._stop_at(block, "timeout")
-            except Exception as error:
-                self._counters.warn("errors.load", f"a load failed: {error}")
-                load._stop_at(block, "error")
+    def _begin(self, load: Load, request: Request) -> None:
+        def with_waiting() -> None:
+            self._ram.rules.watch.refresh()
+            self._from_ram(load, request, may_wait=True)
 
-        if not self._pool.submit(guarded):
+        if not (self._ram.rules.watch.is_current() and self._from_ram(load, request, may_wait=False)):
+            self._run(self._ram_pool, load, request.start, with_waiting)
+        elif self.serves_engine:
+            self._ram_pool.submit(load._await_copies)
+
+    def _from_ram(self, load: Load, request: Request, *, may_wait: bool) -> bool:
+        """False if that would wait, and may not."""
+        held = self._ram.find(request.chain, request.part, request.start, request.stop)
+        if self.serves_engine and any(it.landing for it in held):
+            if not may_wait:
+                return False
+            for it in held:
+                if it.landing:
+                    it.landing.ended.wait(load._seconds_left())
+        pieces = [it.blocks for it in held if _has_landed(it)]
+        if not load._deliver(pieces, "ram", may_wait=may_wait):
+            return False
+        edges = [request.start, *(edge for piece in pieces for edge in (piece.start, piece.stop)), request.stop]
+        if gaps := [(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop]:
+            if not (self._disk or self.extend):
+                load._stop_at(gaps[0][0], "absent")
+            elif self._reads and self._reads.workers.is_stuck(self._settings().load_timeout):
+                load._stop_at(gaps[0][0], "timeout")  # no reader would come for it before its deadline
+            else:
+                self._run(self._disk_pool, load, gaps[0][0], lambda: self._fill(load, request, gaps))
+        return True
+
+    def _fill(self, load: Load, request: Request, gaps: list[tuple[int, int]]) -> None:
+        chain, part = request.chain, request.part
+        found = self._disk.search(chain, lambda disk: [disk.runs(part, *gap) for gap in gaps]) if self._disk else None
+        runs = []
+        for place, (start, stop) in enumerate(gaps):
+            runs += found[place] if found else []
+            if (held := max(start, runs[-1].stop if runs else 0)) < stop:
+                if not self.extend:
+                    load._stop_at(held, "absent")
+                    break
+                self.extend(load, chain, part, held, stop)
+        if self._reads:
+            self._reads.deliver(load, chain, part, runs)
+
+    def _run(self, pool: ThreadPool, load: Load, block: int, step: Callable[[], None]) -> None:
+        def run() -> None:
+            if load._wants(block):
+                self._guarded(load, block, step)
+            load._await_copies()
+
+        if pool.is_stuck(self._settings().load_timeout):
+            load._stop_at(block, "timeout")
+        elif pool.backlog() > _MAX_QUEUED:
+            load._stop_at(block, "queue_full")
+        elif not pool.submit(run):
             load._stop_at(block, "error")
 
-    def _plan(self, load: Load, chain: Chain, part: int, start: int, stop: int) -> None:
-        runs = self._disk.search(chain, lambda search: search.runs(part, start, stop))
-        for place, run in enumerate(runs):
-            self._run(load, run.start, functools.partial(self._fetch, load, runs, place))
-        if (held := runs[-1].stop if runs else start) < stop and self.extend:
-            self.extend(load, chain, part, held, stop)
-        else:
-            load._stop_at(held, "absent")
-
-    def _fetch(self, load: Load, runs: list[Run], place: int) -> None:
-        run = runs[place]
-        if (cached := self._ram.get(run.entry.header.id, *run.positions)) is not None:
-            load._deliver(run.start, cached, "ram")
-            return
-        blocks, failure = self._read(run, functools.partial(self._allocate, load, run))
-        if failure == "damaged":
-            # Damage seldom comes alone. Found now, the rest of it is healed by the same save.
-            for later in runs[place + 1 :]:
-                if load._wants(run.start):
-                    self._read(later, aligned_bytes)
-        if failure:
-            load._stop_at(run.start + len(blocks), failure)
-        if len(blocks):
-            self._ram.put(run.entry.header.id, run.positions[0], blocks)
-            with self._disk.core_gate.passing(blocks.size):
-                load._deliver(run.start, blocks, "disk")
-
-    def _read(self, run: Run, allocate: Callable[[int], Bytes]) -> tuple[Bytes, str | None]:
-        """The valid leading blocks, and why they are not all of them."""
+    def _guarded(self, load: Load, block: int, step: Callable[[], None]) -> None:
         try:
-            blocks = self._disk.read(run, allocate)
-            why = "a block is cut short or fails its checksum"
-        except (OSError, DamageError) as error:
-            if not is_damage(error):
-                raise
-            blocks, why = aligned_bytes(0), str(error)
-        if len(blocks) == run.stop - run.start:
-            return blocks, None
-        # Forgotten before the load ends, so that the engine's next lookup does not find the same bad block.
-        if not self._disk.forget(run.entry, run.positions[0] + len(blocks)):
-            return blocks, "evicted"
-        self._counters.warn("errors.damaged_packs", f"{self._disk.catalog.files.path(run.entry.header.id)}: {why}")
-        return blocks, "damaged"
+            step()
+        except Exception as error:
+            self._counters.warn("errors.load", f"a load failed: {error}")
+            load._stop_at(block, "error")
 
-    def _allocate(self, load: Load, run: Run, size: int) -> Bytes:
-        if size > self._ram.arena.size:
-            raise MemoryError(f"a pack of {size} bytes does not fit staging_size")
-        while (array := self._ram.allocate(size)) is None:
-            if not load._wants(run.start):
-                raise TimeoutError
-            time.sleep(0.001)
-        return array
-
-    def _ended(self, chain: Chain, hits_per_block: float, load: Load) -> None:
+    def _ended(self, request: Request, on_end: Callable[[Load], None] | None, load: Load) -> None:
         self._under_way.discard(load)
-        prompt_switching.end(load)
+        if on_end:
+            on_end(load)
+        if load._failure:
+            self._counters.warn("errors.load", f"a copy failed: {load._failure}")
         if load.shortfall not in (None, "cancelled"):
             self._counters.add(f"miss.{load.shortfall}")
+        for tier, blocks in load.tiers.items():
+            hit_blocks = round(blocks * request.hit_blocks / (request.stop - request.start))
+            self._counters.add(f"hit_tokens.{tier}", hit_blocks * request.chain.namespace.block_tokens)
         if load.tiers:
-            for tier, blocks in load.tiers.items():
-                self._counters.add(f"hit_tokens.{tier}", round(blocks * hits_per_block) * chain.namespace.block_tokens)
-            reached = load._reached
-            self._saves.submit_change(lambda: self._disk.touch(chain, reached, hits=int(hits_per_block > 0)))
+            self._use(request.chain, load._reached, int(request.hit_blocks > 0))
+
+
+def _has_landed(held: Held) -> bool:
+    return not held.landing or (held.landing.ended.is_set() and not held.landing.has_failed)

@@ -7,14 +7,15 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from kvoffload.errors import DamageError
+from kvoffload.keys import Namespace
+from kvoffload.store.disk.io import staging_bytes
 from kvoffload.store.disk.search import Run
 from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.entry import Entry
-from kvoffload.store.format.buffers import Bytes
 from kvoffload.store.format.header import PACK_BYTES, round_up
-from kvoffload.store.pipeline.loads import READERS
-from kvoffload.store.policy.visibility import Visibility
 from kvoffload.store.ram.tier import RamTier
+from kvoffload.store.records import Source
+from kvoffload.transfer.host import HostBlocks
 
 _PAUSE_SECONDS = 0.005
 _ENTRIES_BETWEEN_PAUSES = 128  # the scan holds the GIL, which the engine's loop needs
@@ -41,11 +42,9 @@ class Preload:
         self._disk, self._ram, self._is_loading, self._closing = disk, ram, is_loading, closing
         self._threads: list[threading.Thread] = []
 
-    def start(self, namespace_id: str, parts: Collection[int]) -> None:
+    def start(self, namespace: Namespace, parts: Collection[int]) -> None:
         if self._disk.settings.mode != "off":
-            thread = threading.Thread(
-                target=self._run, args=(namespace_id, parts), name="kvoffload-preload", daemon=True
-            )
+            thread = threading.Thread(target=self._run, args=(namespace, parts), name="kvoffload-preload", daemon=True)
             thread.start()
             self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 
@@ -54,13 +53,13 @@ class Preload:
         for thread in self._threads:
             thread.join(max(0.0, ends_at - time.monotonic()))
 
-    def _run(self, namespace_id: str, parts: Collection[int]) -> None:
+    def _run(self, namespace: Namespace, parts: Collection[int]) -> None:
         try:
-            stretches = self._stretches(namespace_id, parts)
+            stretches = self._stretches(namespace.id, parts)
             with contextlib.suppress(_Stopped):
                 for key, blocks in self._choose(stretches).items():
                     self._give_way()
-                    self._load(key, blocks)
+                    self._load(namespace, key, blocks)
             self._give_way()
             self._touch_staging(sum(stretch.end * stretch.block_bytes for stretch in stretches))
         except _Stopped:
@@ -71,7 +70,7 @@ class Preload:
 
     def _stretches(self, namespace_id: str, parts: Collection[int]) -> list[_Stretch]:
         catalog, found = self._disk.catalog, []
-        pins, visible = catalog.records.pins.summary(), Visibility(catalog.records, self._disk.settings.ttl, {})
+        pins, visible = catalog.records.pins.summary(), self._disk.visibility()
         for number, whole in enumerate(catalog.entries(), 1):
             if number % _ENTRIES_BETWEEN_PAUSES == 0:
                 time.sleep(_PAUSE_SECONDS)
@@ -101,28 +100,32 @@ class Preload:
                 break
         return chosen
 
-    def _load(self, key: bytes, blocks: int) -> None:
+    def _load(self, namespace: Namespace, key: bytes, blocks: int) -> None:
         entry: Entry | None = self._disk.catalog.read(lambda tables: tables.entry(key))
-        if entry is None or self._ram.holds(entry.header.id):
+        if entry is None:
             return
-        depth = entry.header.depth
+        header = entry.header
+        run = Run(entry, header.depth, header.depth + min(blocks, entry.blocks))
+        hashes = [header.hash_at(position) for position in range(run.stop - run.start)]
+        if self._ram.has(namespace.id, header.part, hashes[-1]):
+            return
+        if (memory := self._ram.arena.take(staging_bytes(run))) is None:
+            raise _Stopped
         try:
-            loaded = self._disk.read(Run(entry, depth, depth + min(blocks, entry.blocks)), self._allocate)
+            loaded = len(self._disk.read(run, memory.array))
         except (OSError, DamageError):
             return  # evicted meanwhile, or damage that a load will find and repair
-        if len(loaded):
-            if not self._ram.offer(entry.header.id, loaded):
+        if loaded:
+            blocks_read = HostBlocks(run.start, run.start + loaded, header.block_bytes, memory.address, memory)
+            source, used_at = Source.of_header(header), entry.stretches[0].used_at
+            if not self._ram.offer(namespace, header.part, hashes[:loaded], blocks_read, source, used_at):
                 raise _Stopped
-            self._disk.counters.add("bytes.preloaded", loaded.nbytes)
+            self._disk.counters.add("bytes.preloaded", blocks_read.nbytes)
 
     def _touch_staging(self, stored_bytes: int) -> None:
         """The first loads get these pages."""
-        self._ram.arena.touch_ahead(min(stored_bytes, READERS * PACK_BYTES, self._disk.settings.staging_size // 4))
-
-    def _allocate(self, size: int) -> Bytes:
-        if (array := self._ram.arena.take(size)) is None:
-            raise _Stopped
-        return array
+        if touch := self._ram.arena.claim_untouched(min(stored_bytes, 8 * PACK_BYTES, self._ram.staging_size // 4)):
+            touch()
 
     def _give_way(self) -> None:
         while self._is_loading() and not self._closing.is_set():

@@ -2,15 +2,16 @@
 
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvoffload.keys import Chain
 from kvoffload.store.counters import Counters
-from kvoffload.store.pipeline.threads import ThreadPool
+from kvoffload.threads import ThreadPool
 
-_INLINE_SECONDS = 0.01
 _GIVE_UP_SECONDS = 2.0
+_FRESH_SECONDS = 1.0
 _MAX_PENDING = 4096
 
 
@@ -19,57 +20,64 @@ class _Probe:
     asked_at: float = field(default_factory=time.monotonic)
     answered: threading.Event = field(default_factory=threading.Event)
     blocks: int = 0
+    earlier: "_Probe | None" = None  # whose answer serves until this one's is in
+
+    def is_usable(self, now: float) -> bool:
+        """An answer that lay uncollected is out of date."""
+        return self.answered.is_set() and now - self.asked_at <= _GIVE_UP_SECONDS
 
 
 class Probes:
     def __init__(self, lookup: Callable[[Chain], int], counters: Counters) -> None:
         self._lookup, self._counters = lookup, counters
-        self._pool = ThreadPool("probe", 1)
-        self._pending: dict[tuple[str, bytes], _Probe] = {}
-        self._unanswered: set[_Probe] = set()
+        self.pool = ThreadPool("probe", 1)
+        self._probes: OrderedDict[tuple[str, bytes], _Probe] = OrderedDict()
         self._lock = threading.Lock()
 
+    def expect(self, chain: Chain) -> threading.Event | None:
+        """Have a fresh answer ready for a question that will come. Return the event of its arrival."""
+        with self._lock:
+            probe = self._probes.get(_key(chain))
+            if probe is None or (probe.answered.is_set() and time.monotonic() - probe.asked_at > _FRESH_SECONDS):
+                probe = self._start(chain, probe)
+        return probe.answered if probe else None
+
     def ask(self, chain: Chain) -> int | None:
-        key, now = (chain.namespace.id, chain.hashes[-1]), time.monotonic()
+        """The answer, which stays until `forget`, or None while it is not in."""
+        now = time.monotonic()
         with self._lock:
-            is_hung = self._pool.is_stuck(_GIVE_UP_SECONDS)
-            probe, timeout = self._pending.pop(key, None), 0.0
-            # An answer that lay uncollected is out of date.
-            if probe is None or (probe.answered.is_set() and now - probe.asked_at > _GIVE_UP_SECONDS):
-                if is_hung or len(self._unanswered) >= _MAX_PENDING:
-                    return self._give_up()
-                # Behind another slow lookup, waiting would only add up over the requests of a step.
-                timeout = 0.0 if self._unanswered else _INLINE_SECONDS
-                probe = self._start(chain)
-        if probe.answered.wait(timeout):
-            return probe.blocks
-        if is_hung or now - probe.asked_at > _GIVE_UP_SECONDS:
-            return self._give_up()
+            probe = self._probes.get(_key(chain))
+            for known in (probe, probe and probe.earlier):
+                if known and known.is_usable(now):
+                    return known.blocks
+            if probe is None or probe.answered.is_set():
+                probe = self._start(chain, None)
+        if probe and now - probe.asked_at <= _GIVE_UP_SECONDS and not self.pool.is_stuck(_GIVE_UP_SECONDS):
+            return None
+        self._counters.warn("miss.lookup_timeout", "the index does not answer, so requests go on without the disk")
+        return 0
+
+    def forget(self, chain: Chain) -> None:
         with self._lock:
-            self._pending[key] = probe
-            if len(self._pending) > _MAX_PENDING:
-                del self._pending[next(iter(self._pending))]
-        return None
+            self._probes.pop(_key(chain), None)
 
-    def close(self) -> None:
-        self._pool.close()
-
-    def _start(self, chain: Chain) -> _Probe:
-        probe = _Probe()
+    def _start(self, chain: Chain, earlier: _Probe | None) -> _Probe | None:
+        probe = _Probe(earlier=earlier)
 
         def answer() -> None:
             try:
                 probe.blocks = self._lookup(chain)
             finally:
-                self._unanswered.discard(probe)
                 probe.answered.set()
+                probe.earlier = None
 
-        self._unanswered.add(probe)
-        if not self._pool.submit(answer):
-            self._unanswered.discard(probe)
-            probe.answered.set()
+        if self.pool.is_stuck(_GIVE_UP_SECONDS) or self.pool.backlog() >= _MAX_PENDING or not self.pool.submit(answer):
+            return None
+        self._probes[_key(chain)] = probe
+        if len(self._probes) > _MAX_PENDING:
+            self._probes.popitem(last=False)
         return probe
 
-    def _give_up(self) -> int:
-        self._counters.warn("miss.lookup_timeout", "the index does not answer, so requests go on without the cache")
-        return 0
+
+def _key(chain: Chain) -> tuple[str, bytes]:
+    return chain.namespace.id, chain.hashes[-1]

@@ -1,7 +1,6 @@
-"""The threads and memory behind a Store. They belong to one process: a forked child makes its own."""
+"""The tiers, threads and memory behind a Store. They belong to one process: a forked child makes its own."""
 
 import dataclasses
-import os
 import threading
 import time
 from collections.abc import Mapping
@@ -9,18 +8,24 @@ from typing import TYPE_CHECKING, Any
 
 from kvoffload.errors import KVOffloadError
 from kvoffload.keys import KEY_SCHEMA, Chain
+from kvoffload.native.workers import release_ended
 from kvoffload.settings import Settings, combine, file_values
 from kvoffload.store.counters import Counters
 from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.disk.search import Search
+from kvoffload.store.disk.io import io_depth
 from kvoffload.store.disk.tier import DiskTier
-from kvoffload.store.format.header import PACK_BYTES
-from kvoffload.store.pipeline.loads import READERS, Loads
+from kvoffload.store.disk.watch import RecordWatch
+from kvoffload.store.pipeline.housekeeping import Housekeeping
+from kvoffload.store.pipeline.loads import Loads
+from kvoffload.store.pipeline.local import LocalTiers
 from kvoffload.store.pipeline.preload import Preload
 from kvoffload.store.pipeline.probes import Probes
-from kvoffload.store.pipeline.saves import Saves
+from kvoffload.store.pipeline.saves import Drops, Saves
+from kvoffload.store.pipeline.write_behind import WriteBehind
 from kvoffload.store.ram.arena import Arena
+from kvoffload.store.ram.rules import Rules
 from kvoffload.store.ram.tier import RamTier
+from kvoffload.threads import forks
 from kvoffload.transfer.pinning import pin
 
 if TYPE_CHECKING:
@@ -31,31 +36,49 @@ _REFRESHES_BETWEEN_CHORES = 5
 
 
 class Runtime:
-    def __init__(self, catalog: Catalog, layers: Mapping[str, Mapping[str, Any]]) -> None:
-        self.pid, self.catalog, self._layers = os.getpid(), catalog, layers
-        settings = self._combine(layers["file"])
+    def __init__(
+        self, catalog: Catalog | None, layers: Mapping[str, Mapping[str, Any]], *, shares_ram: bool = False
+    ) -> None:
+        """With no `catalog` there is no folder at all. One that `shares_ram` lets other processes map its arena."""
+        self.forks, self.catalog, self._layers = forks(), catalog, layers
+        self.settings = settings = self._combine(layers["file"])
         self.counters = Counters()
-        self.disk = DiskTier(catalog, settings, self.counters)
-        arena = Arena(settings.ram_size + settings.staging_size)
+        # A store's folder has its settings and purges also for a process that keeps no blocks there.
+        self._folder = DiskTier(catalog, settings, self.counters) if catalog else None
+        self.disk = disk = self._folder if settings.disk_size else None
+        self.watch = RecordWatch(catalog)
+        self._read_records()
+        arena = Arena(settings.ram_size + settings.staging_size, shareable=shares_ram)
         self._unpin = pin(arena.whole())
-        self.ram = RamTier(arena, settings.ram_size)
-        # Queued saves may borrow the RAM tier, which they are about to enter, but always leave room for loads.
-        self.saves = Saves(self.disk, self.ram, arena.size - min(READERS * PACK_BYTES, settings.staging_size // 2))
-        self.loads = Loads(self.disk, self.ram, self.saves)
+        rules = Rules(self.watch, has_other_tiers=bool(disk or settings.shared))
+        self.ram = RamTier(arena, rules, lambda: self.settings, self.counters)
+        self.local = LocalTiers(self.ram, self.watch, disk)
+        depth, drops = io_depth(disk.catalog.layout.root) if disk else 0, Drops(self.counters)
+        self.behind = WriteBehind(disk, self.ram, depth, drops.add) if disk else None
+        self.saves = Saves(self.ram, self.behind, drops)
+        self.loads = Loads(self.ram, disk, depth, lambda: self.settings, self.counters, self.use)
         self.probes = Probes(self.lookup, self.counters)
-        self.shared: SharedTier | None = None
-        if settings.shared and (catalog.writable or settings.mode != "off"):
-            from kvoffload.store.shared import tier
-
-            self.shared = tier.SharedTier(settings.shared, self.disk, self.saves)
-            self.saves.share, self.loads.extend = self.shared.uploads.offer, self.shared.downloads.extend
+        self.shared = self._open_shared()
         self._closing = threading.Event()
-        self.preload = Preload(self.disk, self.ram, self.loads.is_busy, self._closing)
+        self.preload = Preload(disk, self.ram, self.loads.is_busy, self._closing) if disk else None
+        self._housekeeping = Housekeeping(self._folder, self.ram) if self._folder else None
+        if self._housekeeping:
+            self.ram.on_new_owner = self._housekeeping.record.request
         threading.Thread(target=self._keep_house, name="kvoffload-housekeeping", daemon=True).start()
+
+    def start_threads(self) -> None:
+        """Start now what would start on first use, since starting a thread waits for it."""
+        self.probes.pool.start()
+        self.loads.start_threads()
+        self.saves.start_threads()
+        if self.behind:
+            self.behind.start()
+        if self._housekeeping:
+            self._housekeeping.record.pool.start()
 
     def refusal(self, chain: Chain) -> str | None:
         """Why nothing of this chain is served, whatever is stored."""
-        if self.disk.settings.mode == "off":
+        if self.settings.mode == "off":
             return "mode"
         return "key_schema" if chain.namespace.key_schema != KEY_SCHEMA else None
 
@@ -63,50 +86,110 @@ class Runtime:
         if self.refusal(chain) or not chain.hashes:
             return 0
         try:
-            return self.disk.search(chain, Search.hit)
+            return self.local.hit(chain)
         except (OSError, KVOffloadError) as error:
             self.counters.warn("miss.lookup_error", f"a lookup failed: {error}")
-            return 0
+            return self.local.hit_in_ram(chain) or 0
 
-    def close(self, timeout: float) -> bool:
+    def probe(self, chain: Chain, *, local: bool) -> int | None:
+        if self.refusal(chain) or not chain.hashes:
+            return 0
+        blocks = in_ram = self.local.hit_in_ram(chain)
+        if in_ram is None or (self.disk and in_ram < len(chain)):
+            if (blocks := self.probes.ask(chain)) is None:
+                return None
+            blocks = max(blocks, in_ram or 0)
+        if self.shared and not local and (blocks := self.shared.lookups.probe(chain, blocks or 0)) is None:
+            return None
+        self.probes.forget(chain)
+        return blocks
+
+    def use(self, chain: Chain, blocks: int, hits: int) -> None:
+        self.ram.use(chain, blocks)
+        if self.behind:
+            self.behind.use(chain, blocks, hits)
+
+    def flush(self, timeout: float | None) -> bool:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        is_flushed = self.saves.flush(timeout)
+        if self._housekeeping and self._housekeeping.is_record_due():
+            self._housekeeping.record.request().wait(min(1.0, _seconds_until(deadline, 1.0)))
+        if self.shared:
+            self.shared.flush(deadline)
+        return is_flushed
+
+    def close(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
         self._closing.set()
         self.loads.close()
-        self.probes.close()
+        self.probes.pool.close()
+        self.saves.flush(timeout)
         if self.shared:
-            deadline = time.monotonic() + timeout
-            self.saves.flush(timeout)
             self.shared.close(deadline)
-            timeout = max(0.0, deadline - time.monotonic())
-        self.saves.submit_change(self._persist_counters)
-        is_flushed = self.saves.flush(timeout)
+            self.saves.flush(_seconds_until(deadline, 0))
         self.saves.close()
-        self.preload.wait(min(timeout, 1.0))
+        if self.behind:
+            self.behind.close()
+        if self._housekeeping:
+            self._housekeeping.close(_seconds_until(deadline, 0))
+        if self.preload:
+            self.preload.wait(min(timeout, 1.0))
         self.ram.clear()
         self._unpin()
-        self.catalog.close()
-        return is_flushed
+        self.watch.close()
+        if self.catalog:
+            self.catalog.close()
+
+    def _open_shared(self) -> "SharedTier | None":
+        settings, folder = self.settings, self._folder
+        if not (settings.shared and folder and (folder.catalog.writable or settings.mode != "off")):
+            return None
+        from kvoffload.store.shared import tier
+
+        shared = tier.SharedTier(settings.shared, folder, self.local, self.ram, self.saves)
+        self.saves.share_with(shared.uploads.offer)
+        self.loads.extend, self.ram.rules.fleet_purges = shared.downloads.extend, lambda: shared.purges.summary
+        return shared
 
     def _combine(self, from_file: Mapping[str, Any]) -> Settings:
         settings = combine({**self._layers, "file": from_file})[0]
-        # A store has one size limit, the last one that anybody gave.
-        settings = dataclasses.replace(settings, disk_size=from_file.get("disk_size", settings.disk_size))
-        is_demoted = settings.mode == "on" and not self.catalog.writable
+        if settings.disk_size:  # a store has one size limit, the last one that anybody gave
+            settings = dataclasses.replace(settings, disk_size=from_file.get("disk_size", settings.disk_size))
+        is_demoted = settings.mode == "on" and self.catalog and not self.catalog.writable
         return dataclasses.replace(settings, mode="read_only") if is_demoted else settings
 
     def _keep_house(self) -> None:
         refreshes = 0
         while not self._closing.wait(_SECONDS_BETWEEN_REFRESHES):
-            before, refreshes = self.disk.settings, refreshes + 1
+            before, refreshes = self.settings, refreshes + 1
             try:
-                self.disk.settings = self._combine(file_values(self.catalog.layout.root))
-            except (OSError, KVOffloadError) as error:
-                self.counters.warn("errors.settings", f"the settings stay as they were: {error}")
-            if self.disk.settings != before or refreshes % _REFRESHES_BETWEEN_CHORES == 1:
-                self.saves.submit_change(self._do_chores)
+                self.loads.is_busy()
+                release_ended()
+                self._read_settings()
+                self._read_records()
+                self.ram.sweep()
+            except Exception as error:  # whatever it is: without this thread, no off switch would arrive
+                self.counters.warn("errors.housekeeping", f"housekeeping failed: {error!r}")
+            if housekeeping := self._housekeeping:
+                if housekeeping.is_record_due():
+                    housekeeping.record.request()
+                if self.settings != before or refreshes % _REFRESHES_BETWEEN_CHORES == 1:
+                    housekeeping.upkeep.request()
 
-    def _do_chores(self) -> None:
-        self.disk.enforce_limits()
-        self._persist_counters()
+    def _read_settings(self) -> None:
+        try:
+            if self._folder:
+                self.settings = self._folder.settings = self._combine(file_values(self._folder.catalog.layout.root))
+        except (OSError, KVOffloadError) as error:
+            self.counters.warn("errors.settings", f"the settings stay as they were: {error}")
 
-    def _persist_counters(self) -> None:
-        self.counters.persist(self.catalog, timeout=1.0)
+    def _read_records(self) -> None:
+        try:
+            self.watch.check_folders()
+            self.watch.refresh()
+        except (OSError, KVOffloadError) as error:
+            self.counters.warn("errors.records", f"nothing is served until the store's purges can be read: {error}")
+
+
+def _seconds_until(deadline: float | None, otherwise: float) -> float:
+    return otherwise if deadline is None else max(0.0, deadline - time.monotonic())

@@ -1,205 +1,271 @@
-"""Background changes to the disk tier. Packs are written side by side, and everything is committed in order."""
+"""Lands saved blocks in the RAM tier, in order, and passes them on to the next tier."""
 
-import collections
-import contextlib
-import errno
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from kvoffload.errors import KVOffloadError
+from kvoffload import native
 from kvoffload.keys import Chain
-from kvoffload.store.disk.tier import DiskTier, SaveDroppedError
-from kvoffload.store.format.buffers import Bytes
+from kvoffload.store.counters import Counters
 from kvoffload.store.format.header import PACK_BYTES
-from kvoffload.store.pipeline.threads import ThreadPool
+from kvoffload.store.pipeline.write_behind import WriteBehind
+from kvoffload.store.pipeline.write_queue import GROUP_BYTES, MAX_QUEUED
+from kvoffload.store.ram.directory import Landing
 from kvoffload.store.ram.tier import RamTier
+from kvoffload.store.records import Source, dated
 from kvoffload.store.saves import Buffer
+from kvoffload.threads import ThreadPool
+from kvoffload.transfer.host import Bytes, Copy, HostBlocks
 
 STALL_SECONDS = 30.0  # a caller that chose to wait gives up when nothing has finished for this long
-_WRITERS = 6
+_MOST_KEPT_FOR_LOADS = 8 * PACK_BYTES
 _SAVES_AHEAD = 4
-_MAX_QUEUED_TASKS = 4096
-_SECONDS_BETWEEN_SWEEPS = 1.0
-
-_Turn = Callable[[], None]
 
 
-class Saves:
-    def __init__(self, disk: DiskTier, ram: RamTier, max_queued_bytes: int) -> None:
-        self._disk, self._ram, self._counters = disk, ram, disk.counters
-        self.max_queued_bytes, self.queued_bytes = max_queued_bytes, 0
-        self._pool = ThreadPool("save", _WRITERS)
-        self._changed = threading.Condition()
-        # A forgotten buffer's finalizer runs on any thread, under any lock, so it only appends here.
-        self._given_back: collections.deque[int] = collections.deque()
-        self._last_flush = threading.local()
-        self._issued = self._finished = self._dropped = 0
-        self._swept_at: float | None = None
-        self._abandoned = False
-        self.share: Callable[[Chain, int, int, int], None] | None = None  # hears of (chain, part, start, stop) saved
+class Wanted(NamedTuple):
+    """Blocks [start, stop) of a chain, to be saved in pieces of at most `step`."""
 
-    def reserve(self, blocks: int, block_bytes: int, queue_bytes: int) -> Buffer | None:
-        """Staging, if the queue stays within `queue_bytes` with it. An empty queue takes whatever the arena holds."""
-        size = blocks * block_bytes
-        with self._changed:
-            while self._given_back:
-                self.queued_bytes -= self._given_back.popleft()
-            is_full = self.queued_bytes and self.queued_bytes + size > min(queue_bytes, self.max_queued_bytes)
-            if is_full or self._is_backed_up() or (array := self._ram.allocate(size)) is None:
-                return None
-            self.queued_bytes += size
-        return Buffer(array.reshape(blocks, block_bytes), functools.partial(self._given_back.append, size))
+    chain: Chain
+    part: int
+    start: int
+    stop: int
+    step: int
 
-    def reserve_waiting(self, blocks: int, block_bytes: int, queue_bytes: int) -> Buffer | None:
-        finished, deadline = -1, 0.0
-        while (buffer := self.reserve(blocks, block_bytes, queue_bytes)) is None:
-            with self._changed:
-                if finished != self._finished:
-                    finished, deadline = self._finished, time.monotonic() + STALL_SECONDS
-                elif time.monotonic() > deadline:
-                    return None
-                self._changed.wait(0.005)  # the arena also gets memory back without a word
-        return buffer
 
-    def submit(
-        self,
-        chain: Chain,
-        part: int,
-        start: int,
-        buffer: Buffer,
-        ready: Callable[[], object] | None,
-        is_new: bool = True,
-    ) -> None:
-        """Blocks that came from the shared tier are not new, and do not go back to it."""
-        blocks, give_back = buffer._hand_over()
+class Drops:
+    """Counts the saves that were given up."""
 
-        def save(wait_for_turn: _Turn) -> None:
-            nonlocal buffer
-            try:
-                if ready is not None:
-                    ready()
-                self._save(chain, part, start, blocks, wait_for_turn)
-                if self.share and is_new:
-                    self.share(chain, part, start, start + len(blocks))
-            except SaveDroppedError as dropped:
-                self.drop(dropped.reason)
-            except Exception as error:
-                is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-                self.drop("disk_full" if is_full else "error", f"a save failed: {error}")
-            finally:
-                give_back()
-                del buffer  # held until here, or its finalizer would give the room back early
+    def __init__(self, counters: Counters) -> None:
+        self._counters, self._count = counters, 0
+        self._seen, self._lock = threading.local(), threading.Lock()
 
-        if not self._enqueue(save):
-            with contextlib.suppress(Exception):
-                if ready is not None:
-                    ready()  # or a device's copy could land in these bytes after they have gone to another block
-            self.drop("error", "no thread could be started for a save")
-
-    def submit_change(self, change: Callable[[], None]) -> None:
-        """Queues bookkeeping behind the saves before it. It is skipped when the queue is backed up."""
-
-        def run(wait_for_turn: _Turn) -> None:
-            wait_for_turn()
-            try:
-                if self._may_write():
-                    change()
-            except (OSError, KVOffloadError) as error:
-                self._counters.warn("errors.index", f"cannot update the index: {error}")
-
-        if self._may_write() and not self._is_backed_up():
-            self._enqueue(run)
-
-    def drop(self, reason: str, message: str | None = None) -> None:
-        with self._changed:
-            self._dropped += 1
+    def add(self, reason: str, message: str | None = None) -> None:
+        with self._lock:
+            self._count += 1
         if message or reason == "disk_full":
             self._counters.warn(f"dropped_saves.{reason}", message or "the filesystem is at its floor of free space")
         else:
             self._counters.add(f"dropped_saves.{reason}")
 
+    def take_any(self) -> bool:
+        """Whether there was one since this thread last asked."""
+        before, self._seen.count = getattr(self._seen, "count", 0), self._count
+        return bool(before != self._seen.count)
+
+
+class Saves:
+    def __init__(self, ram: RamTier, behind: WriteBehind | None, drops: Drops) -> None:
+        self._ram, self._behind, self.drops = ram, behind, drops
+        self._most_staging = ram.staging_size - min(_MOST_KEPT_FOR_LOADS, ram.staging_size // 2)
+        self._lander, self._toucher = ThreadPool("land", 1), ThreadPool("touch", 1)
+        self._landed = threading.Condition()
+        self._issued = self._finished = 0
+        self._stalled_at: int | None = None  # how much had finished when a caller last gave up waiting
+        self._share: Callable[[Chain, int, int, int], None] | None = None
+
+    def start_threads(self) -> None:
+        self._lander.start()
+        self._toucher.start()
+
+    def share_with(self, offer: Callable[[Chain, int, int, int], None]) -> None:
+        """`offer` hears of (chain, part, start, stop) once the last local tier has them."""
+        if self._behind:
+            self._behind.share = offer
+        else:
+            self._share = offer
+
+    def allocate(self, start: int, stop: int, block_bytes: int, *, may_shed: bool = True) -> HostBlocks | None:
+        """Memory for these blocks of a chain. Writes are shed to make room only for what the RAM tier will keep."""
+        may_shed = may_shed and stop * block_bytes <= self._ram.capacity
+        while (blocks := self._take(start, stop, block_bytes, self._most_staging)) is None:
+            if self._behind:
+                self._behind.queue.hurry()
+            if not (may_shed and self._behind and self._behind.shed()):
+                return None
+        return blocks if self._issued - self._finished < MAX_QUEUED else None
+
+    def submit(self, chain: Chain, part: int, start: int, buffer: Buffer, ready: Callable[[], object] | None) -> None:
+        blocks, waits = buffer._hand_over(start), [ready] if ready else []
+
+        def land() -> None:
+            while waits:
+                waits.pop()()  # and let go of it, since it may be the last to have a view of the buffer
+            if private := self._private_copy(blocks) if buffer._is_exposed() else blocks:
+                self._keep(chain, part, private, is_new=True)
+            else:
+                self.drops.add("queue_full")
+
+        self._in_order(land, must_wait=bool(waits))
+
+    def keep(self, chain: Chain, part: int, blocks: HostBlocks, *, is_new: bool) -> None:
+        """Save blocks from `allocate` that are filled, and that nobody will write again."""
+        self._in_order(functools.partial(self._keep, chain, part, blocks, is_new=is_new))
+
+    def save(self, wanted: Wanted, copy_out: Callable[[int, Bytes], None]) -> None:
+        """Have `copy_out` fill rows with the blocks from a given one on. It waits for the disk rather than shed."""
+        chain, part = wanted.chain, wanted.part
+        for start, stop in self._not_in_ram(wanted):
+            if (blocks := self._allocate_waiting(start, stop, chain.namespace.parts[part].block_bytes)) is None:
+                self.drops.add("queue_full", f"no save has finished for {STALL_SECONDS:.0f} s")
+                return
+            copy_out(start, blocks.rows(writable=True))
+            self.keep(chain, part, blocks, is_new=True)
+
+    def gather(
+        self,
+        wanted: Sequence[Wanted],
+        fill: Callable[[list[list[HostBlocks]]], Copy],
+        is_valid: Callable[[], bool] | None,
+    ) -> list[int]:
+        """Save with one copy, which `fill` starts into each run's pieces. Return how far there was room for each.
+
+        The pieces enter the RAM tier before their bytes do, so that a step may save more than staging holds.
+        `is_valid` is asked on another thread once they have landed, and may still refuse them all.
+        """
+        landing, reached = Landing(), [run.stop for run in wanted]
+        pieces: list[list[HostBlocks]] = [[] for _ in wanted]
+        try:
+            for place, run in enumerate(wanted):
+                chain, spec = run.chain, run.chain.namespace.parts[run.part]
+                for start, stop in self._not_in_ram(run):
+                    if (blocks := self.allocate(start, stop, spec.block_bytes)) is None:
+                        reached[place] = start
+                        self.drops.add("queue_full")
+                        break
+                    pieces[place].append(blocks)
+                    self._ram.add(chain, run.part, blocks, Source.of_chain(chain), landing)
+            if not any(pieces):
+                return reached
+            copy = fill(pieces)
+        except BaseException:
+            landing.end(has_failed=True)
+            raise
+
+        def land() -> None:
+            has_landed = False
+            try:
+                copy.wait()
+                has_landed = not is_valid or is_valid()
+            finally:
+                landing.end(has_failed=not has_landed)
+                for run in () if has_landed else wanted:
+                    self._ram.find(run.chain, run.part, run.start, run.stop)  # which drops them
+            for run, its_pieces in zip(wanted, pieces, strict=True):
+                for blocks in its_pieces if has_landed else ():
+                    self._pass_on(run.chain, run.part, blocks, is_new=True)
+
+        self._in_order(land, must_wait=bool(is_valid) or not copy.has_ended())
+        return reached
+
     def flush(self, timeout: float | None) -> bool:
         """Whether all that was queued has finished, and no save was dropped since this thread's last flush."""
-        deadline = None if timeout is None else time.monotonic() + timeout
-        with self._changed:
-            goal = self._issued
-            while (finished := self._finished) < goal:
-                left = STALL_SECONDS if deadline is None else deadline - time.monotonic()
-                if not self._changed.wait_for(lambda: self._finished > finished, left):
-                    return False
-            dropped_before, self._last_flush.dropped = getattr(self._last_flush, "dropped", 0), self._dropped
-            return dropped_before == self._dropped
+        deadline, goal = None if timeout is None else time.monotonic() + timeout, self._issued
+
+        def has_landed(seconds: float) -> bool:
+            with self._landed:
+                return self._landed.wait_for(lambda: self._finished >= goal, min(seconds, 0.1))
+
+        if not self._wait(has_landed, deadline):
+            return False
+        if (behind := self._behind) and not self._wait(
+            functools.partial(behind.queue.wait, behind.queue.hurry()), deadline
+        ):
+            return False
+        return not self.drops.take_any()
 
     def close(self) -> None:
-        """Whatever is still queued is dropped."""
-        self._abandoned = True
-        self._pool.close()
+        self._lander.close()
+        self._toucher.close()
 
-    def _save(self, chain: Chain, part: int, start: int, blocks: Bytes, wait_for_turn: _Turn) -> None:
-        disk, stop = self._disk, start + len(blocks)
-        self._check_mode()
-        self._sweep()
-        # Earlier saves of this chain may not be indexed yet, so a gap before `start` counts only at the commit.
-        first = disk.search(chain, lambda search: search.guess_missing(part, start, stop))
-        if first == stop:
-            wait_for_turn()
-            first = max(start, disk.keep(chain, part, start, stop))  # it may have been evicted while we waited
+    def _not_in_ram(self, wanted: Wanted) -> Iterator[tuple[int, int]]:
+        """The pieces to copy. Leading blocks that RAM has need no copy, and go to the next tier from there."""
+        chain, part, start, stop, step = wanted
+        held = self._ram.find(chain, part, start, stop, unbroken=True)
+        for blocks, source, landing in held if held and self._ram.rules.watch.is_current() else ():
+            start = blocks.stop
+            if not landing:  # or they are on their way already
+                self._in_order(functools.partial(self._pass_on, dated(chain, source), part, blocks, is_new=True))
+        if held and start == stop:
+            self._ram.use(chain, stop)
+        del held  # which would keep evicted blocks in staging
+        for first in range(start, stop, step):
+            yield first, min(first + step, stop)
 
-        def before_commit() -> None:
-            wait_for_turn()
-            self._check_mode()
+    def _take(self, start: int, stop: int, block_bytes: int, most_staging: int) -> HostBlocks | None:
+        size, arena = (stop - start) * block_bytes, self._ram.arena
+        if (extent := self._ram.allocate(size, most_staging)) is None:
+            return None
+        # While the RAM tier grows, each save takes new pages, and an engine's own thread is the first to write.
+        ahead = min(_SAVES_AHEAD * max(size, PACK_BYTES // 4), self._ram.capacity - self._ram.used - size)
+        if ahead > 0 and (touch := arena.claim_untouched(ahead)):
+            self._toucher.submit(touch)
+        return HostBlocks(start, stop, block_bytes, extent.address, extent)
 
-        while first < stop:
-            pack = disk.pack(chain, part, first, blocks[first - start :])
+    def _private_copy(self, blocks: HostBlocks) -> HostBlocks | None:
+        if copy := self._take(blocks.start, blocks.stop, blocks.block_bytes, self._ram.arena.size):
+            native.copy(copy.rows(writable=True), blocks.rows())
+        return copy
+
+    def _allocate_waiting(self, start: int, stop: int, block_bytes: int) -> HostBlocks | None:
+        behind, found = self._behind, []
+        # Enough to keep the disk busy. A longer queue would only touch more memory.
+        most = min(self._most_staging, behind.most_taken_bytes() + GROUP_BYTES) if behind else self._most_staging
+
+        def attempt(seconds: float) -> bool:
+            if not (behind and behind.queue.is_full()) and (blocks := self._take(start, stop, block_bytes, most)):
+                found.append(blocks)
+            elif not behind or behind.queue.wait(behind.queue.hurry(), min(seconds, 0.05)):
+                time.sleep(0.001)  # the arena gets memory back without a word
+            return bool(found)
+
+        if self._stalled_at != self._progress() and self._wait(attempt, None):
+            return found.pop()
+        self._stalled_at = self._progress()
+        return self.allocate(start, stop, block_bytes)
+
+    def _progress(self) -> int:
+        return self._behind.queue.finished if self._behind else self._finished
+
+    def _wait(self, attempt: Callable[[float], bool], deadline: float | None) -> bool:
+        """Repeat a call, which waits for at most the seconds given. With no deadline, a stall ends that."""
+        progress, give_up = None, 0.0
+        while True:
+            if progress != (progress := (self._finished, self._progress())):
+                give_up = time.monotonic() + STALL_SECONDS if deadline is None else deadline
+            if (left := give_up - time.monotonic()) <= 0:
+                return attempt(0)
+            if attempt(left):
+                return True
+
+    def _keep(self, chain: Chain, part: int, blocks: HostBlocks, *, is_new: bool) -> None:
+        self._ram.add(chain, part, blocks, Source.of_chain(chain))
+        self._pass_on(chain, part, blocks, is_new=is_new)
+
+    def _pass_on(self, chain: Chain, part: int, blocks: HostBlocks, *, is_new: bool) -> None:
+        if self._behind:
+            self._behind.write(chain, part, blocks, is_new=is_new)
+        elif self._share and is_new:
+            self._share(chain, part, blocks.start, blocks.stop)
+
+    def _in_order(self, task: Callable[[], None], *, must_wait: bool = False) -> None:
+        """Run a task after those before it: at once if it can, and otherwise on the thread that waits for copies."""
+
+        def run() -> None:
             try:
-                missing = disk.add(chain, pack, before_commit)
-            except FileNotFoundError:  # somebody deleted a folder of the store
-                disk.catalog.rebuild()
-                missing = disk.add(chain, pack, before_commit)
-            if missing == first:
-                self._ram.put(pack.header.id, 0, blocks[first - start :])
-                # While the RAM tier grows, each save takes new pages, and an engine's own thread is the first to write.
-                if self._ram.used + blocks.size < self._ram.capacity and self._may_write():
-                    self._pool.submit(functools.partial(self._ram.arena.touch_ahead, _SAVES_AHEAD * blocks.size))
-                return
-            if missing < start:
-                raise SaveDroppedError("no_parent")
-            first = missing  # another writer got there first, or eviction did
+                task()
+            except Exception as error:
+                self.drops.add("error", f"a save failed: {error}")
 
-    def _sweep(self) -> None:
-        if self._swept_at is None or time.monotonic() - self._swept_at > _SECONDS_BETWEEN_SWEEPS:
-            self._swept_at = time.monotonic()
-            self._disk.catalog.files.abandoned(delete=True)
-
-    def _enqueue(self, task: Callable[[_Turn], None]) -> bool:
-        with self._changed:
-            is_queued = self._pool.submit(functools.partial(self._run, self._issued, task))
-            self._issued += is_queued
-            return is_queued
-
-    def _run(self, ticket: int, task: Callable[[_Turn], None]) -> None:
-        def wait_until_within(places: int) -> None:
-            with self._changed:
-                self._changed.wait_for(lambda: ticket - self._finished < places)
-
-        try:
-            # Packs not yet committed lie outside the size limit, so a small store gets one at a time.
-            wait_until_within(max(1, self._disk.settings.disk_size // (64 * PACK_BYTES)))
-            task(lambda: wait_until_within(1))
-        finally:
-            wait_until_within(1)
-            with self._changed:
+        def run_and_count() -> None:
+            run()
+            with self._landed:
                 self._finished += 1
-                self._changed.notify_all()
+                self._landed.notify_all()
 
-    def _is_backed_up(self) -> bool:
-        return self._issued - self._finished >= _MAX_QUEUED_TASKS
-
-    def _may_write(self) -> bool:
-        return self._disk.settings.mode == "on" and not self._abandoned
-
-    def _check_mode(self) -> None:
-        if not self._may_write():
-            raise SaveDroppedError("closed" if self._abandoned else "mode")
+        with self._landed:
+            if (must_wait or self._finished < self._issued) and self._lander.submit(run_and_count):
+                self._issued += 1
+                return
+        run()  # also with no thread, or a device's copy could land in bytes that have gone to another block

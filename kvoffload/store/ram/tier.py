@@ -1,82 +1,191 @@
-"""The RAM tier: verified blocks of recently used packs, in the same arena as staging."""
+"""The RAM tier: the arena and its directory under one lock, within `ram_size`. No call waits for a disk or a device.
+
+Staging is whatever of the arena is in use and not in the directory: blocks on their way in, and evicted ones that a
+write, a copy or a caller still holds.
+"""
 
 import threading
-from collections import OrderedDict
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from kvoffload.store.format.buffers import Bytes
-from kvoffload.store.format.header import round_up
-from kvoffload.store.ram.arena import Arena
+from kvoffload.keys import KEY_SCHEMA, Chain, Namespace
+from kvoffload.settings import Settings
+from kvoffload.store.counters import Counters
+from kvoffload.store.live import RamRecord
+from kvoffload.store.ram.arena import Arena, Extent
+from kvoffload.store.ram.directory import Cohort, Directory, Landing, RamChange, Slot
+from kvoffload.store.ram.rules import Rules
+from kvoffload.store.records import Source
+from kvoffload.transfer.host import HostBlocks
+from kvoffload.units import NS_PER_SECOND
 
 
-@dataclass(frozen=True)
-class _Slot:
-    first: int
-    blocks: Bytes
-    size: int
+class Held(NamedTuple):
+    blocks: HostBlocks
+    source: Source
+    landing: Landing | None  # if the bytes are not there yet
 
 
 class RamTier:
-    """Slots go by pack id, which is never used twice, and are reached only through the index.
-
-    So a slot can never answer for another key, and what was evicted or purged from disk is not served from here.
-    """
-
-    def __init__(self, arena: Arena, capacity: int) -> None:
-        self.arena, self.capacity, self.used = arena, capacity, 0
-        self._slots: OrderedDict[str, _Slot] = OrderedDict()
+    def __init__(self, arena: Arena, rules: Rules, settings: Callable[[], Settings], counters: Counters) -> None:
+        self.arena, self.rules, self._settings = arena, rules, settings
+        self.capacity = settings().ram_size
+        self.staging_size = arena.size - self.capacity
+        self._directory = Directory(self._visible, counters.add)
         self._lock = threading.Lock()
+        self._swept = rules.purges()
+        self.on_new_owner: Callable[[], object] = lambda: None  # a namespace, tenant or adapter has its first blocks
 
-    def get(self, pack_id: str, first: int, stop: int) -> Bytes | None:
-        """The blocks at these positions of the pack, if all of them are here."""
+    @property
+    def used(self) -> int:
+        return self._directory.used
+
+    @property
+    def version(self) -> int:
+        """Changes whenever the contents do."""
+        return self._directory.version
+
+    def allocate(self, size: int, most_staging: int) -> Extent | None:
+        """Memory for blocks on their way, if staging stays within `most_staging` with it or is not in use at all."""
         with self._lock:
-            slot = self._slots.get(pack_id)
-            if slot is None or first < slot.first or stop > slot.first + len(slot.blocks):
-                return None
-            self._slots.move_to_end(pack_id)
-            return slot.blocks[first - slot.first : stop - slot.first]
+            while not (in_use := self.arena.used() - self.used) or in_use + size <= most_staging:
+                if extent := self.arena.take(size):
+                    return extent
+                # The free bytes are not in one piece. Blocks that others still hold count as staging once evicted.
+                if size > self.arena.size or not self._evict(size, "size"):
+                    return self.arena.take(size)
+            return None
 
-    def put(self, pack_id: str, first: int, blocks: Bytes) -> None:
-        """Takes over an arena buffer, which nobody may write again."""
-        size = round_up(getattr(blocks.base, "nbytes", blocks.nbytes))
-        if size > self.capacity or not len(blocks):
+    def reach(self, chain: Chain, part: int, start: int, stop: int) -> int:
+        with self._lock:
+            for slot, _, end in self._directory.runs(
+                chain.namespace.id, part, chain.hashes, start, stop, unbroken=True
+            ):
+                if _pending(slot):
+                    break
+                start = end
+        return start
+
+    def find(self, chain: Chain, part: int, start: int, stop: int, *, unbroken: bool = False) -> list[Held]:
+        """What is here of blocks [start, stop), in order. It stays valid for as long as it is referred to."""
+        with self._lock:
+            runs = self._directory.runs(chain.namespace.id, part, chain.hashes, start, stop, unbroken=unbroken)
+            return [Held(slot.blocks.between(first, end), slot.source, _pending(slot)) for slot, first, end in runs]
+
+    def holds(self, chain: Chain, part: int, blocks: HostBlocks) -> bool:
+        """Whether these very bytes are all in the tier, so that nothing is gained by letting go of them."""
+        last = blocks.between(blocks.stop - 1, blocks.stop)
+        return [held.blocks.address for held in self.find(chain, part, last.start, last.stop)] == [last.address]
+
+    def has(self, namespace_id: str, part: int, block_hash: bytes) -> bool:
+        return self._directory.has(namespace_id, part, block_hash)
+
+    def keeps(self, chain: Chain, part: int) -> bool:
+        """Whether such blocks are kept at all."""
+        return chain.namespace.key_schema == KEY_SCHEMA and chain.namespace.parts[part].block_bytes <= self.capacity
+
+    def add(self, chain: Chain, part: int, blocks: HostBlocks, source: Source, landing: Landing | None = None) -> None:
+        """Keep blocks that have an extent to themselves, as a use of the chain. None may change after `landing`."""
+        if not (len(blocks) and self.keeps(chain, part)):
             return
+        self.rules.note(source)
+        hashes, directory = chain.hashes[blocks.start : blocks.stop], self._directory
         with self._lock:
-            if replaced := self._slots.pop(pack_id, None):
-                self.used -= replaced.size
-            self._slots[pack_id] = _Slot(first, blocks, size)
-            self.used += size
-            while self.used > self.capacity:
-                self._evict()
+            cohort = directory.use(chain, blocks.stop, time.time_ns())
+            if self.rules.is_purged(source):
+                return
+            known = list(directory.runs(chain.namespace.id, part, chain.hashes, blocks.start, blocks.stop))
+            # They may have been purged a moment ago, and must not keep their successors out.
+            for slot, first, _ in known if known and not self.rules.watch.is_current() else ():
+                directory.truncate(slot, first - slot.blocks.start, "")
+            kinds = len(directory.usage)
+            added = directory.add(Slot(chain.namespace, part, hashes, blocks, source, cohort, landing))
+            share = int(self._settings().tenant_share * self.capacity)
+            is_within_share = not chain.tenant or self._evict(
+                directory.used_by[chain.tenant] - share, "tenant_share", chain.tenant
+            )
+            if not (self._evict(self.used - self.capacity, "size") and is_within_share):
+                for slot in added:  # pinned like all the others, but the limits hold
+                    directory.truncate(slot, 0, "size")
+        if len(directory.usage) > kinds:
+            self.on_new_owner()
 
-    def holds(self, pack_id: str) -> bool:
-        return pack_id in self._slots
-
-    def offer(self, pack_id: str, blocks: Bytes) -> bool:
-        """As `put` from the pack's start, but it displaces nothing and is the next to go. False if there is no room."""
-        size = round_up(getattr(blocks.base, "nbytes", blocks.nbytes))
+    def offer(
+        self, namespace: Namespace, part: int, hashes: Sequence[bytes], blocks: HostBlocks, source: Source, used_at: int
+    ) -> bool:
+        """As `add`, but the blocks displace nothing and are the next to go. False if the tier has no room."""
+        self.rules.note(source)
+        size, share = blocks.owner.size, self._settings().tenant_share * self.capacity
         with self._lock:
             if self.used + size > self.capacity:
                 return False
-            if pack_id not in self._slots:
-                self._slots[pack_id] = _Slot(0, blocks, size)
-                self._slots.move_to_end(pack_id, last=False)
-                self.used += size
+            if not source.tenant or self._directory.used_by[source.tenant] + size <= share:
+                slot = Slot(namespace, part, hashes, blocks, source, Cohort(used_at, source.tenant), None)
+                self._directory.add(slot, goes_first=True)
             return True
 
-    def allocate(self, size: int) -> Bytes | None:
-        """Staging from the arena, for which cached blocks give way."""
-        while (array := self.arena.take(size)) is None:
+    def use(self, chain: Chain, blocks: int) -> None:
+        if blocks and self.used:
             with self._lock:
-                if not self._slots or size > self.arena.size:
-                    return None
-                self._evict()
-        return array
+                self._directory.use(chain, blocks, time.time_ns())
+
+    def sweep(self) -> None:
+        """Free what is purged or expired. No lookup needs this: each checks for itself."""
+        purges, expired_at = self.rules.purges(), self._expired_at()
+        was_purge, self._swept = purges != self._swept, purges
+        if not was_purge and expired_at is None:
+            return
+        with self._lock:
+            cohorts = self._directory.cohorts()
+        for cohort in cohorts:
+            if was_purge or cohort.used_at <= (expired_at or 0):
+                with self._lock:
+                    for slot in list(cohort.slots):
+                        self._directory.check(slot)
+
+    def record_changes(self) -> None:
+        self._directory.changes = []
+
+    def take_changes(self) -> list[RamChange]:
+        """Those since the last call. Blocks count as entered once their copy has started."""
+        if not self._directory.changes:
+            return []
+        with self._lock:
+            changes, self._directory.changes = self._directory.changes, []
+        return changes
+
+    def describe(self) -> tuple[RamRecord, list[Namespace]]:
+        with self._lock:
+            usage = list(self._directory.usage.values())
+            namespaces = {row.namespace: self._directory.namespaces[row.namespace] for row in usage}
+            self._directory.namespaces = namespaces
+        return RamRecord(self.capacity, usage), list(namespaces.values())
 
     def clear(self) -> None:
         with self._lock:
-            self._slots.clear()
-            self.used = 0
+            for cohort in self._directory.cohorts():
+                for slot in list(cohort.slots):
+                    self._directory.truncate(slot, 0, "")
 
-    def _evict(self) -> None:
-        self.used -= self._slots.popitem(last=False)[1].size
+    def _evict(self, nbytes: int, reason: str, tenant: str | None = None) -> bool:
+        self._directory.set_pins(self.rules.watch.pins)
+        return self._directory.evict(nbytes, reason, tenant)
+
+    def _expired_at(self) -> int | None:
+        return time.time_ns() - int(ttl * NS_PER_SECOND) if (ttl := self._settings().ttl) else None
+
+    def _visible(self, slot: Slot) -> tuple[int, str]:
+        if slot.landing and slot.landing.has_failed:
+            return 0, ""
+        if self.rules.is_purged(slot.source):
+            return 0, "purged"
+        if (expired_at := self._expired_at()) is not None and slot.cohort.used_at <= expired_at:
+            return self.rules.watch.pins.leading(slot.namespace.id, slot.hashes), "expired"
+        return len(slot.hashes), ""
+
+
+def _pending(slot: Slot) -> Landing | None:
+    """A copy that fails is marked so before it ends, and may do both after the slot was checked."""
+    landing = slot.landing
+    return landing if landing and (not landing.ended.is_set() or landing.has_failed) else None

@@ -1,4 +1,4 @@
-"""Goes on with a load where the local tiers run out, and keeps on disk what it brings."""
+"""Goes on with a load where the local tiers run out, and keeps there what it brings."""
 
 import functools
 import threading
@@ -11,12 +11,13 @@ from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.format.header import PACK_BYTES
 from kvoffload.store.loads import Load
 from kvoffload.store.pipeline.saves import Saves
-from kvoffload.store.pipeline.threads import ThreadPool
-from kvoffload.store.saves import Buffer
+from kvoffload.store.records import dated
 from kvoffload.store.shared import names
 from kvoffload.store.shared.reading import Piece, Reader
 from kvoffload.store.shared.storage import SharedError
-from kvoffload.store.shared.writing import dated
+from kvoffload.store.tier import Searchable
+from kvoffload.threads import ThreadPool
+from kvoffload.transfer.host import HostBlocks
 
 MAX_DOWNLOADERS = 16
 _MAX_QUEUED_CELLS = 65536
@@ -27,6 +28,7 @@ class Downloads:
     def __init__(
         self,
         disk: DiskTier,
+        local: Searchable,
         saves: Saves,
         reader: Reader,
         is_up: Callable[[], bool],
@@ -34,6 +36,7 @@ class Downloads:
     ) -> None:
         """`confirm` hears of (chain, part, stop) for each cell that came from its first block on."""
         self._disk, self._saves, self._reader, self._is_up, self._confirm = disk, saves, reader, is_up, confirm
+        self._local = local
         # Each holds a pack, and perhaps its expansion, outside the arena.
         threads = max(2, min(MAX_DOWNLOADERS, disk.settings.staging_size // (4 * PACK_BYTES)))
         self._pool = ThreadPool("download", threads)
@@ -42,7 +45,7 @@ class Downloads:
         if not self._is_up() or self._pool.backlog() > _MAX_QUEUED_CELLS:
             load._stop_at(start, "queue_full" if self._is_up() else "shared_down")
             return
-        keeper = _Keeper(self._disk, self._saves, chain, part, start)
+        keeper = _Keeper(self._local, self._saves, chain, part, start, self._disk.settings.mode == "on")
         for cell in names.cells(chain.namespace.parts[part], start, stop):
             self._pool.submit(functools.partial(self._fetch, load, keeper, chain, part, *cell))
 
@@ -58,7 +61,8 @@ class Downloads:
                 if piece.stop == stop and start % names.stride(chain.namespace.parts[part]) == 0:
                     self._confirm(chain, part, stop)
                 # Queued before the load can end, since the engine then saves the blocks that follow.
-                load._deliver(position, keeper.keep(piece).blocks, "shared")
+                load._deliver([keeper.keep(piece)], "shared")
+                load._await_copies()
                 position = piece.stop
         except DamageError:
             reason = "damaged"
@@ -74,28 +78,26 @@ class Downloads:
 class _Keeper:
     """Saves the pieces of one load. They arrive in any order, but a block can be saved only after its parent."""
 
-    def __init__(self, disk: DiskTier, saves: Saves, chain: Chain, part: int, start: int) -> None:
+    def __init__(self, local: Searchable, saves: Saves, chain: Chain, part: int, start: int, may_save: bool) -> None:
         self._saves, self._chain, self._part = saves, chain, part
-        has_parent = disk.search(chain, lambda search: search.first_missing(part, start, start)) == start
-        self._next, self._stop = start, len(chain) if has_parent and disk.settings.mode == "on" else start
-        self._waiting: dict[int, tuple[Chain, Buffer]] = {}
+        has_parent = local.search(chain, lambda search: search.first_missing(part, start, start)) == start
+        self._next, self._stop = start, len(chain) if has_parent and may_save else start
+        self._waiting: dict[int, tuple[Chain, HostBlocks]] = {}
         self._lock = threading.Lock()
 
-    def keep(self, piece: Piece) -> Piece:
+    def keep(self, piece: Piece) -> HostBlocks:
         """Gives the piece back in staging, which is pinned, if there was room."""
         if piece.start >= self._stop:
-            return piece
-        buffer = self._saves.reserve(len(piece.blocks), piece.blocks.shape[1], self._saves.max_queued_bytes)
-        if buffer is None:
+            return HostBlocks.of(piece.start, piece.blocks)
+        if (staged := self._saves.allocate(piece.start, piece.stop, piece.blocks.shape[1])) is None:
             self._stop = min(self._stop, piece.start)
-            self._saves.drop("queue_full")
-            return piece
-        staged = buffer.array
-        native.copy(staged, piece.blocks)
+            self._saves.drops.add("queue_full")
+            return HostBlocks.of(piece.start, piece.blocks)
+        native.copy(staged.rows(writable=True), piece.blocks)
         with self._lock:
-            self._waiting[piece.start] = (dated(self._chain, piece.header), buffer)
-            while (start := self._next) in self._waiting:
-                chain, buffer = self._waiting.pop(start)
-                self._next += len(buffer.array)
-                self._saves.submit(chain, self._part, start, buffer, None, is_new=False)
-        return piece._replace(blocks=staged)
+            self._waiting[piece.start] = (dated(self._chain, piece.header), staged)
+            while self._next in self._waiting:
+                chain, blocks = self._waiting.pop(self._next)
+                self._next = blocks.stop
+                self._saves.keep(chain, self._part, blocks, is_new=False)
+        return staged

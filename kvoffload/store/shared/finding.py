@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from kvoffload.keys import Chain
-from kvoffload.store.disk.search import Search
-from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.shared import names
 from kvoffload.store.shared.link import REQUESTS_AT_ONCE
 from kvoffload.store.shared.reading import Reader
+from kvoffload.store.tier import Holdings, Searchable
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -19,10 +18,10 @@ _Cell = tuple[int, int, int]  # start, stop, part
 class Finding:
     """One lookup. `blocks` only ever holds a proven hit, so it is the answer also when time runs out."""
 
-    def __init__(self, disk: DiskTier, reader: Reader, chain: Chain, local: int, deadline: float) -> None:
+    def __init__(self, tiers: Searchable, reader: Reader, chain: Chain, local: int, deadline: float) -> None:
         self.blocks = local
         self.has_heard = False  # from the shared tier, in time
-        self._disk, self._reader, self._chain, self._deadline = disk, reader, chain, deadline
+        self._tiers, self._reader, self._chain, self._deadline = tiers, reader, chain, deadline
         self._parts = chain.namespace.parts
         self._marked = names.marked_part(chain.namespace)
         self._reaches: dict[_Cell, int] = {}
@@ -77,7 +76,7 @@ class Finding:
 
     def _last_checkpoint(self, part: int, most: int) -> int:
         """The deepest end, up to `most`, of a run of this part."""
-        local = self._local(lambda search: search._deepest_checkpoint(part, 1, most))
+        local = self._local(lambda search: search.deepest_checkpoint(part, 1, most))
         return self._last_marked(part, names.MARK_SPANS, max(local, self.blocks), most) or local
 
     def _last_marked(self, part: int, spans: Sequence[int], start: int, stop: int) -> int:
@@ -112,5 +111,5 @@ class Finding:
         self.has_heard = self.has_heard or bool(items)
         return results
 
-    def _local(self, query: Callable[[Search], _Result]) -> _Result:
-        return self._disk.search(self._chain, query)
+    def _local(self, query: Callable[[Holdings], _Result]) -> _Result:
+        return self._tiers.search(self._chain, query)

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 from kvoffload.store.counters import Counters
 from kvoffload.store.pipeline.cost_model import Rate
-from kvoffload.store.pipeline.threads import ThreadPool
 from kvoffload.store.shared.opening import open_storage
 from kvoffload.store.shared.storage import Listed, SharedError, Slice
+from kvoffload.threads import ThreadPool
 
 REQUESTS_AT_ONCE = 32
 FAILURES_TO_TRIP = 3

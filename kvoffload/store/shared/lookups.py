@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from kvoffload.errors import KVOffloadError
 from kvoffload.keys import Chain
 from kvoffload.store.disk.tier import DiskTier
-from kvoffload.store.pipeline.threads import ThreadPool
 from kvoffload.store.shared.finding import Finding
 from kvoffload.store.shared.reading import Reader
 from kvoffload.store.shared.recent import Recent
+from kvoffload.store.tier import Searchable
+from kvoffload.threads import ThreadPool
 
 PROBE_SECONDS = 2.0
 ANSWER_SECONDS = 1.0  # a request that waits for room in the engine is asked about at every step
@@ -28,8 +29,9 @@ class _Probe:
 
 
 class Lookups:
-    def __init__(self, disk: DiskTier, reader: Reader, is_up: Callable[[], bool]) -> None:
+    def __init__(self, disk: DiskTier, local: Searchable, reader: Reader, is_up: Callable[[], bool]) -> None:
         self._disk, self._reader, self._is_up = disk, reader, is_up
+        self._local = local
         self._pool = ThreadPool("shared-probe", _PROBERS)
         self._probes: Recent[_Probe] = Recent(_MAX_PROBES, _UNCOLLECTED_SECONDS)
         self._lock = threading.Lock()
@@ -38,7 +40,7 @@ class Lookups:
         """`local` is what the local tiers have by themselves."""
         if local == len(chain) or self._is_down():
             return local
-        finding = Finding(self._disk, self._reader, chain, local, time.monotonic() + self._disk.settings.load_timeout)
+        finding = Finding(self._local, self._reader, chain, local, time.monotonic() + self._disk.settings.load_timeout)
         self._run(finding, trips=True)
         return finding.blocks
 
@@ -64,7 +66,7 @@ class Lookups:
     def _start(self, chain: Chain, local: int) -> _Probe:
         seconds = min(PROBE_SECONDS, self._disk.settings.load_timeout)
         deadline = time.monotonic() + seconds
-        probe = _Probe(Finding(self._disk, self._reader, chain, local, deadline), deadline)
+        probe = _Probe(Finding(self._local, self._reader, chain, local, deadline), deadline)
 
         def answer() -> None:
             # One that spent its time in our own queue says nothing about the tier.

@@ -22,18 +22,18 @@ class FleetPurges:
         self.tombstones: dict[str, Tombstone] = {}
         self.listed: Collection[str] = ()  # those that the shared tier still had when it was last listed
         self.is_known = False
-        self._summary = Purges(())
+        self.summary = Purges(())
         self._opened_at = time.time_ns()
         self._stamp: bytes | None = None
         self._list_again_at = 0.0
 
     def bars(self, header: Header) -> bool:
         """For a local pack. Until the tombstones have been read, anything from before this start may be purged."""
-        return self._summary.cover(header) if self.is_known else header.created_at < self._opened_at
+        return self.summary.cover(header) if self.is_known else header.created_at < self._opened_at
 
     def cover(self, header: Header) -> bool:
         """For a shared pack. This node's own purges count too."""
-        return self._summary.cover(header) or self._catalog.records.tombstones.summary().cover(header)
+        return self.summary.cover(header) or self._catalog.records.tombstones.summary().cover(header)
 
     def refresh(self) -> list[Tombstone]:
         """One small read, unless there was a purge. Returns the new tombstones, which hold from now on."""
@@ -45,7 +45,7 @@ class FleetPurges:
         found = records.read_tombstones(self._link, valid)
         new = [tombstone for name, tombstone in found.items() if self.tombstones.get(name) != tombstone]
         self.tombstones, self.listed = self.tombstones | found, found.keys()
-        self._summary = Purges(self.tombstones.values())
+        self.summary = Purges(self.tombstones.values())
         self._stamp, self._list_again_at = stamp, time.monotonic() + SECONDS_BETWEEN_LISTINGS
         self.is_known = True
         return new

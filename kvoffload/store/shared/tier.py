@@ -11,7 +11,7 @@ from kvoffload.errors import KVOffloadError
 from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.entry import Entry
 from kvoffload.store.pipeline.saves import STALL_SECONDS, Saves
-from kvoffload.store.pipeline.threads import ThreadPool
+from kvoffload.store.ram.tier import RamTier
 from kvoffload.store.shared import hot, names, records
 from kvoffload.store.shared.downloads import Downloads
 from kvoffload.store.shared.lineage import blocks_of
@@ -22,6 +22,8 @@ from kvoffload.store.shared.purges import FleetPurges
 from kvoffload.store.shared.reading import Reader
 from kvoffload.store.shared.uploads import Uploads
 from kvoffload.store.shared.writing import Writer
+from kvoffload.store.tier import Searchable
+from kvoffload.threads import ThreadPool
 
 POLL_SECONDS = 10.0
 PUBLISH_SECONDS = 600.0
@@ -32,15 +34,16 @@ _PARTING_SECONDS = 5.0
 
 
 class SharedTier:
-    def __init__(self, url: str, disk: DiskTier, saves: Saves) -> None:
+    def __init__(self, url: str, disk: DiskTier, local: Searchable, ram: RamTier, saves: Saves) -> None:
+        """`disk` is the store's folder, whether or not this process keeps blocks there."""
         self._disk, self._catalog, self._counters = disk, disk.catalog, disk.counters
         self.link = Link(url, disk.counters, create=self.may_write(), mount=remembered_mount(disk.catalog.layout, url))
         self.purges = FleetPurges(disk.catalog, self.link)
         self.reader = Reader(self.link, self.purges.cover, self.may_write)
         self._writer = Writer(self.reader, lambda: disk.settings.compression)
-        self.lookups = Lookups(disk, self.reader, self.is_up)
-        self.uploads = Uploads(disk, self._writer, self.is_up, self.may_write)
-        self.downloads = Downloads(disk, saves, self.reader, self.is_up, self.uploads.confirm)
+        self.lookups = Lookups(disk, local, self.reader, self.is_up)
+        self.uploads = Uploads(disk, ram, self._writer, self.is_up, self.may_write)
+        self.downloads = Downloads(disk, local, saves, self.reader, self.is_up, self.uploads.confirm)
         self._in_touch_until = 0.0
         self._reported: set[str] | None = None
         self._report_again_at = 0.0

@@ -1,4 +1,4 @@
-"""The queue of uploads. It holds keys only: the bytes are read from the local disk when their turn comes."""
+"""The queue of uploads. It holds keys only: the bytes come from RAM or the local disk when their turn comes."""
 
 import functools
 import itertools
@@ -14,12 +14,14 @@ from kvoffload.errors import DamageError
 from kvoffload.keys import Chain
 from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.format.buffers import Bytes
-from kvoffload.store.pipeline.threads import ThreadPool
+from kvoffload.store.ram.tier import RamTier
+from kvoffload.store.records import dated
 from kvoffload.store.shared import names
 from kvoffload.store.shared.reading import REMEMBER_SECONDS
 from kvoffload.store.shared.recent import Recent
 from kvoffload.store.shared.storage import SharedError
-from kvoffload.store.shared.writing import Writer, dated
+from kvoffload.store.shared.writing import Writer
+from kvoffload.threads import ThreadPool
 
 UPLOADERS = 4
 MAX_QUEUED_CELLS = 4096
@@ -52,9 +54,10 @@ class _Job:
 
 class Uploads:
     def __init__(
-        self, disk: DiskTier, writer: Writer, is_up: Callable[[], bool], may_write: Callable[[], bool]
+        self, disk: DiskTier, ram: RamTier, writer: Writer, is_up: Callable[[], bool], may_write: Callable[[], bool]
     ) -> None:
         self._disk, self._writer, self._is_up, self._may_write = disk, writer, is_up, may_write
+        self._ram = ram
         self._confirmed: Recent[bool] = Recent(65536, REMEMBER_SECONDS)  # cells, by their last block
         self._queued: dict[_Key, _Job] = {}  # likewise
         self._running: dict[_Key, _Job] = {}  # by their first block
@@ -122,8 +125,7 @@ class Uploads:
             return
         self._queued.setdefault(job.key(job.stop - 1), job)
         if self._workers < UPLOADERS:
-            self._workers += 1
-            self._pool.submit(self._work)
+            self._workers += self._pool.submit(self._work)  # with no thread now, the next job tries again
 
     def _work(self) -> None:
         while job := self._take():
@@ -150,7 +152,7 @@ class Uploads:
             return None
 
     def _upload(self, job: _Job) -> None:
-        source = functools.partial(self._from_disk, job.chain, job.part)
+        source = functools.partial(self._from_local, job.chain, job.part)
         if not self._may_write():
             self._disk.counters.add("dropped_uploads.mode")
         elif self._writer.write(job.chain, job.part, job.start, job.stop, source):
@@ -175,6 +177,20 @@ class Uploads:
                 self._finished += 1
                 self._disk.counters.add("dropped_uploads.error", bool(failure))
             self._changed.notify_all()
+
+    def _from_local(self, chain: Chain, part: int, start: int, stop: int) -> tuple[Chain, Bytes] | None:
+        """From RAM if it has all the blocks, which spares the disk a read, or if the disk has none."""
+        self._ram.rules.watch.refresh()
+        held = self._ram.find(chain, part, start, stop, unbroken=True)
+        held = list(itertools.takewhile(lambda it: not it.landing and it.source.origin == held[0].source.origin, held))
+        is_whole = held and held[-1].blocks.stop == stop
+        if not is_whole and self._disk.settings.disk_size and (found := self._from_disk(chain, part, start, stop)):
+            return found
+        if not held:
+            return None
+        # A copy, so that a hung upload holds no staging.
+        oldest = min((it.source for it in held), key=lambda source: source.computed_at)
+        return dated(chain, oldest), np.concatenate([it.blocks.rows() for it in held])
 
     def _from_disk(self, chain: Chain, part: int, start: int, stop: int) -> tuple[Chain, Bytes] | None:
         """Neighbouring packs of one origin become one, which is as old as the oldest of them."""

@@ -1,12 +1,11 @@
 """Adds blocks to the shared tier, sending only those that it lacks. Every call blocks."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from kvoffload.keys import Chain
 from kvoffload.store.entry import Entry, Stretch
 from kvoffload.store.format.buffers import Bytes
-from kvoffload.store.format.header import Header, encode_head
+from kvoffload.store.format.header import encode_head
 from kvoffload.store.format.pack import Pack, build_pack
 from kvoffload.store.shared import names, records
 from kvoffload.store.shared.compression import Compression
@@ -72,8 +71,3 @@ class Writer:
             if not self.announced.get(name) and not self._reader.is_purged(entry.header):
                 self._link.replace(name, encode_head(entry.header, b""))
                 self.announced.put(name, True)
-
-
-def dated(chain: Chain, header: Header) -> Chain:
-    """The chain under which a pack's blocks change tiers. It has their date and origin, so purges follow them."""
-    return replace(chain, computed_at=header.computed_at, origin=header.origin)

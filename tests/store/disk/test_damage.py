@@ -84,10 +84,10 @@ def test_one_save_heals_all_the_damage_in_a_chain(store):
 def test_a_tombstone_that_fails_to_read_once_purges_nothing_else(store, monkeypatch):
     fill(store)
     kit.purge_tenant(store.path, "another")
+    monkeypatch.setattr(records, "read_small_file", lambda *_: os.read(-1, 1))
     with open_store(store.path) as fresh:
-        with monkeypatch.context() as patch:
-            patch.setattr(records, "read_small_file", lambda *_: os.read(-1, 1))
-            assert fresh.lookup(PROMPT) == 0
+        assert fresh.lookup(PROMPT) == 0
+        monkeypatch.undo()
         assert load(fresh, PROMPT) == 24
 
 

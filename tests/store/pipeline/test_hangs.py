@@ -10,34 +10,12 @@ import numpy as np
 import pytest
 
 import kvoffload as kv
+from kvoffload.store.disk.io import io_depth
 from kvoffload.store.disk.search import Search
 from kvoffload.store.pipeline import probes
-from kvoffload.store.pipeline.loads import READERS
 from tests.store import kit
+from tests.store.faults import Hang
 from tests.store.kit import BLOCK_BYTES, NS, chain, kv_for, load, open_store, save, wait_for
-
-
-class Hang:
-    """Holds the first `calls` calls of a function until `wake`."""
-
-    def __init__(self, monkeypatch, owner, name, calls=1000):
-        self.entered, self.left, self._awake, real = [], [], threading.Event(), getattr(owner, name)
-
-        def hanging(*arguments):
-            if len(self.entered) >= calls:
-                return real(*arguments)
-            self.entered.append(name)
-            self._awake.wait(120)
-            try:
-                return real(*arguments)
-            finally:
-                self.left.append(name)
-
-        monkeypatch.setattr(owner, name, hanging)
-
-    def wake(self):
-        self._awake.set()
-        wait_for(lambda: len(self.left) == len(self.entered))
 
 
 def test_a_hung_read_is_a_miss_and_lands_in_no_reused_buffer(path, monkeypatch):
@@ -58,7 +36,7 @@ def test_a_hung_read_is_a_miss_and_lands_in_no_reused_buffer(path, monkeypatch):
 def test_once_every_reader_hangs_loads_miss_at_once_until_one_returns(path, monkeypatch):
     with open_store(path, load_timeout=1) as store:
         save(store, chain((1, 4)))
-        hang = Hang(monkeypatch, os, "preadv", calls=READERS)
+        hang = Hang(monkeypatch, os, "preadv", calls=io_depth(path))
 
         def submit():
             return store.submit_load(chain((1, 4)), 0, 0, 4, lambda *_: None)
@@ -141,8 +119,8 @@ def test_behind_a_hung_write_the_queue_is_bounded_and_close_returns(path, monkey
 
 def test_a_process_exits_although_its_disk_hangs(path):
     script = (
-        "import sys, threading; from tests.store.kit import *\n"
-        "store = open_store(sys.argv[1]); os.pwritev = lambda *_: threading.Event().wait()\n"
+        "import sys, threading; from tests.store.kit import *; from tests.store.faults import *\n"
+        "route_through_os(); store = open_store(sys.argv[1]); os.pwritev = lambda *_: threading.Event().wait()\n"
         "store.save(chain((1, 4)), kv_for(chain((1, 4)))); store.close(timeout=0.1)"
     )
     subprocess.run([sys.executable, "-c", script, path], check=True, timeout=60)
@@ -150,7 +128,7 @@ def test_a_process_exits_although_its_disk_hangs(path):
 
 def test_a_hung_index_postpones_a_probe_then_misses_then_recovers(store, monkeypatch):
     save(store, chain((1, 4)))
-    hang = Hang(monkeypatch, Search, "hit", calls=1)
+    hang = Hang(monkeypatch, Search, "first_missing", calls=1)
     assert store.probe(chain((1, 4))) is None
     with monkeypatch.context() as patch:
         patch.setattr(probes, "_GIVE_UP_SECONDS", 0.05)
@@ -187,4 +165,4 @@ def test_the_ram_tier_is_bounded_and_an_evicted_key_never_gets_a_later_blocks_by
         for token in range(20):
             save(store, chain((token, 30)))
         assert [load(store, chain((token, 30))) for token in reversed(range(20))] == [30] * 20
-        assert store.counters.snapshot()["hit_tokens.ram"] == 4 * 30 * kit.BLOCK_TOKENS
+        assert store.counters.snapshot()["hit_tokens.ram"] == (1 << 20) // BLOCK_BYTES * kit.BLOCK_TOKENS

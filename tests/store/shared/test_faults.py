@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 from kvoffload.store.disk.tier import DiskTier
-from kvoffload.store.pipeline.threads import ThreadPool
 from kvoffload.store.shared import lookups, uploads
 from kvoffload.store.shared.folder import Folder
 from kvoffload.store.shared.link import Link
 from kvoffload.store.shared.storage import SharedError
+from kvoffload.threads import ThreadPool
 from tests.store import kit
 from tests.store.kit import BLOCK_BYTES, chain, load, save
 from tests.store.shared.fleet import counts, probe
@@ -65,8 +65,8 @@ def test_only_sound_blocks_are_served_and_the_next_save_heals(fleet, kind):
 def test_the_sound_blocks_of_a_damaged_pack_are_found_as_soon_as_the_load_ends(folder, monkeypatch):
     folder.seed(chain((1, 8)))
     folder.flip(folder.names()[0], -1)
-    node, add = folder.node(), DiskTier.add
-    monkeypatch.setattr(DiskTier, "add", lambda *arguments: time.sleep(0.1) or add(*arguments))
+    node, commit = folder.node(), DiskTier.commit
+    monkeypatch.setattr(DiskTier, "commit", lambda *arguments: time.sleep(0.1) or commit(*arguments))
     assert (load(node, chain((1, 8))), node.lookup(chain((1, 8)))) == (7, 7)
 
 

@@ -247,7 +247,7 @@ def test_saves_that_are_queued_survive_sleep(tmp_path, right_tokens):
         llm.wake_up()
 
     with Engine(tiny_model(), tmp_path) as engine:
-        engine.call(hold_up, "disk.tier.DiskTier", "pack")
+        engine.call(hold_up, "kvoffload.store.disk.tier.DiskTier.guess_missing")
         engine.ask(PROMPT)
         engine.call(sleep_and_lose_the_kv)
         assert outcome(from_store(engine, PROMPT)) == (FULL_HIT, right_tokens)

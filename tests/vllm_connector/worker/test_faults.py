@@ -113,7 +113,7 @@ def test_a_hung_read_is_a_miss_and_lands_nowhere_when_it_wakes(warm_store, right
     other = random_tokens(len(PROMPT), seed=1)
     arguments = {"num_gpu_blocks_override": 14, "max_model_len": 400, "settings": NO_RAM | {"load_timeout": 0.5}}
     with Engine(tiny_model(), warm_store, **arguments) as engine:
-        engine.call(hold_up, "disk.files.PackFiles", "read")
+        engine.call(hold_up, "os.preadv")
         assert outcome(engine.ask(PROMPT)) == (0, right_tokens)
         assert engine.call(counters)["miss.timeout"] == 1
         first = engine.ask(other)  # into the blocks that the load was given
@@ -124,7 +124,7 @@ def test_a_hung_read_is_a_miss_and_lands_nowhere_when_it_wakes(warm_store, right
 
 def test_a_hung_index_is_a_miss(warm_store, right_tokens):
     with Engine(tiny_model(), warm_store) as engine:
-        engine.call(hold_up, "disk.tier.DiskTier", "search")
+        engine.call(hold_up, "kvoffload.store.disk.tier.DiskTier.search")
         assert outcome(engine.ask(PROMPT)) == (0, right_tokens)
         assert engine.call(counters)["miss.lookup_timeout"] >= 1
         engine.call(let_go)
@@ -134,7 +134,7 @@ def test_hung_writes_fill_a_bounded_queue_and_shutdown_returns(tmp_path):
     prompts = [random_tokens(len(PROMPT), seed) for seed in range(6)]
     right = uncached(tiny_model(), prompts)
     with Engine(tiny_model(), tmp_path, settings={"ram_size": 0, "staging_size": "2MiB"}) as engine:
-        engine.call(hold_up, "disk.files.PackFiles", "_write")
+        engine.call(hold_up, "os.pwritev")
         assert [answer.tokens for answer in engine.generate(prompts)] == right
         assert engine.call(counters)["dropped_saves.queue_full"] > 0
         assert engine.call(held_blocks) == 0
@@ -160,7 +160,7 @@ def test_a_save_that_found_no_room_is_made_again_while_the_request_runs(tmp_path
         llm.llm_engine.abort_request(["0"])
 
     with Engine(tiny_model(), tmp_path, settings={"ram_size": 0, "staging_size": "1MiB"}) as engine:
-        engine.call(hold_up, "disk.files.PackFiles", "_write")
+        engine.call(hold_up, "os.pwritev")
         engine.call(look_up_in_step)
         engine.call(answer_slowly)
         assert outcome(from_store(engine, PROMPT)) == (FULL_HIT, right_tokens)
@@ -177,7 +177,7 @@ def test_an_abort_during_a_hung_load_frees_its_blocks_at_once(warm_store, right_
         return held, held_blocks(llm), scheduler_of(llm).has_requests()
 
     with Engine(tiny_model(), warm_store, settings=NO_RAM | {"load_timeout": "1h"}) as engine:
-        engine.call(hold_up, "disk.files.PackFiles", "read")
+        engine.call(hold_up, "os.preadv")
         assert engine.call(abort_while_loading) == (10, 0, False)
         engine.call(let_go)
         assert outcome(engine.ask(PROMPT)) == (FULL_HIT, right_tokens)
@@ -197,7 +197,7 @@ def test_loads_slower_than_computing_are_declined_until_the_tier_recovers(warm_s
 
     with Engine(tiny_model(), warm_store, settings=NO_RAM | {"load_timeout": "1h"}) as engine:
         engine.call(set_trial_seconds, 3600)
-        engine.call(hold_up, "disk.files.PackFiles", "read", seconds=1.5 * engine.call(seconds_to_compute) + 0.3)
+        engine.call(hold_up, "os.preadv", seconds=1.5 * engine.call(seconds_to_compute) + 0.3)
         answers = [outcome(from_store(engine, PROMPT)) for _ in range(5)]
         assert answers == [(FULL_HIT, right_tokens)] * 3 + [(0, right_tokens)] * 2
         assert engine.call(counters)["miss.slow_tier"] == 2

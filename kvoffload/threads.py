@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import queue
 import threading
 import time
@@ -11,7 +12,7 @@ _log = logging.getLogger(__name__)
 
 
 class ThreadPool:
-    """Starts tasks in the order given. Its threads start with the first task."""
+    """Starts tasks in the order given. Its threads start with the first task, or with `start`."""
 
     def __init__(self, name: str, threads: int) -> None:
         self._name, self._size = name, threads
@@ -20,14 +21,18 @@ class ThreadPool:
         self._busy_since: dict[int, float] = {}
         self._lock = threading.Lock()
 
-    def submit(self, task: Callable[[], None]) -> bool:
-        """False if the process is at its limit of threads and the pool has none."""
+    def start(self) -> bool:
+        """Start the threads. False if the process is at its limit of threads and the pool has none."""
         with self._lock, contextlib.suppress(RuntimeError):
             while len(self._threads) < self._size:
                 thread = threading.Thread(target=self._work, name=f"kvoffload-{self._name}", daemon=True)
                 thread.start()
                 self._threads.append(thread)
-        if has_threads := bool(self._threads):
+        return bool(self._threads)
+
+    def submit(self, task: Callable[[], None]) -> bool:
+        """Queue a task. False if there is no thread to run it."""
+        if has_threads := len(self._threads) == self._size or self.start():
             self._tasks.put(task)
         return has_threads
 
@@ -54,3 +59,16 @@ class ThreadPool:
                 _log.exception("a background task failed")
             del self._busy_since[threading.get_ident()]
             del task  # or its buffer would stay out of the arena until the next task comes
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def forks() -> int:
+    """A number that changes in a forked child, which has none of its parent's threads. It costs no system call."""
+    return len(_forks)
+
+
+_forks: list[None] = []
+os.register_at_fork(after_in_child=lambda: _forks.append(None))

@@ -1,0 +1,103 @@
+"""A worker's loads, from the scheduler's word until they have stopped writing to the engine's blocks."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from kvoffload.store.store import Load, Request, WorkerStore
+from kvoffload.transfer.copier import Copier
+from kvoffload.transfer.paged import PagedKV
+from kvoffload_vllm.identity.worker import WorkerIdentity
+from kvoffload_vllm.messages import LoadEnd, Rank, Run, Transfer
+
+
+@dataclass
+class _RequestLoad:
+    transfer: Transfer
+    unstarted: list[Run]
+    began: float = field(default_factory=time.monotonic)
+    loads: list[tuple[Run, Load]] = field(default_factory=list)
+    is_refused: bool = False
+
+
+class Loading:
+    def __init__(
+        self, store: WorkerStore, copier: Copier, pages: Mapping[int, PagedKV], rank: Rank, identity: WorkerIdentity
+    ) -> None:
+        self._store, self._copier, self._pages, self._rank, self._identity = store, copier, pages, rank, identity
+        self._requests: dict[str, _RequestLoad] = {}
+
+    def start(self, transfer: Transfer, *, has_pages: bool) -> None:
+        runs = [run for run in transfer.runs if run.group in self._pages]
+        request = self._requests[transfer.request_id] = _RequestLoad(transfer, runs)
+        if not (transfer.runs and has_pages):
+            self._abandon(request)
+        self._start_runs(request)
+
+    def take_ended(self, finished_requests: set[str]) -> list[LoadEnd]:
+        """Return the loads that have stopped writing to the engine's blocks. Each is reported once."""
+        ends = []
+        for request_id, request in self._requests.items():
+            if request_id in finished_requests:
+                self._abandon(request)
+            self._start_runs(request)
+            if end := self._end_of(request):
+                ends.append(end)
+        for end in ends:
+            del self._requests[end.request_id]
+        return ends
+
+    def cancel_all(self) -> None:
+        """It waits for the copies that are under way."""
+        for request in self._requests.values():
+            self._abandon(request)
+            for _, load in request.loads:
+                load.cancel()
+
+    def _start_runs(self, request: _RequestLoad) -> None:
+        transfer = request.transfer
+        if not request.unstarted:
+            return
+        try:
+            if self._identity.is_pending(transfer.claim):
+                if time.monotonic() - request.began > self._store.settings.load_timeout:
+                    self._abandon(request)
+            elif not self._identity.allows(transfer.claim, saving=False):
+                self._abandon(request)
+            else:
+                while request.unstarted:
+                    request.loads.append((request.unstarted[0], self._submit(transfer, request.unstarted[0])))
+                    del request.unstarted[0]
+        except Exception as error:
+            self._abandon(request)
+            self._store.counters.warn("errors.load", f"a load could not start: {error!r}")
+
+    def _submit(self, transfer: Transfer, run: Run) -> Load:
+        pages, chain = self._pages[run.group], transfer.chain
+        part = self._rank.part(chain.namespace, run.group)
+        kept = chain.namespace.parts[part].block_bytes // pages.block_bytes
+        sink = self._copier.sink(pages, run.block_ids, run.stop * kept - len(run.block_ids))
+        hit_blocks = transfer.hit_blocks if part == 0 and self._rank.saves else 0  # a hit counts once
+        wanted = Request(chain, part, run.start, run.stop, hit_blocks)
+        return self._store.start_load((transfer.number, run.group), wanted, sink)
+
+    def _abandon(self, request: _RequestLoad) -> None:
+        request.is_refused = True
+        while request.unstarted:
+            self._store.skip_load((request.transfer.number, request.unstarted.pop().group))
+        for _, load in request.loads:
+            load.abort()
+
+    def _end_of(self, request: _RequestLoad) -> LoadEnd | None:
+        delivered = [load.poll() for _, load in request.loads]
+        if request.unstarted or None in delivered:
+            return None
+        reached = [
+            (run.start + (count or 0), run.stop) for (run, _), count in zip(request.loads, delivered, strict=True)
+        ]
+        first_bad = min((block for block, stop in reached if block < stop), default=None)
+        if request.is_refused or not self._identity.allows(request.transfer.claim, saving=False):
+            first_bad = 0
+        seconds = max((load.seconds for _, load in request.loads), default=0.0)
+        timed_out = any(load.shortfall == "timeout" for _, load in request.loads)
+        return LoadEnd(request.transfer.request_id, seconds, first_bad, timed_out)

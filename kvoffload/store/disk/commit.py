@@ -1,0 +1,99 @@
+"""One transaction for any number of saves and uses, in their order, with the evictions that they call for."""
+
+from collections.abc import Callable, MutableSet, Sequence
+from typing import NamedTuple
+
+from kvoffload.keys import Chain
+from kvoffload.store.disk.catalog import Change
+from kvoffload.store.disk.search import Search
+from kvoffload.store.entry import Entry, Stretch
+from kvoffload.store.format.pack import Pack
+from kvoffload.store.policy.eviction import continues_last_use, record_use, time_of_use
+from kvoffload.store.records import Purges
+
+BlockKey = tuple[str, int, bytes]  # namespace, part and hash
+
+
+class SaveDroppedError(Exception):
+    """A save that is not made, for an expected reason."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class Save(NamedTuple):
+    """Blocks [start, stop), of which those that were missing lie in `incoming` as `pack`."""
+
+    chain: Chain
+    part: int
+    start: int
+    stop: int
+    pack: Pack | None
+
+
+class Use(NamedTuple):
+    chain: Chain
+    blocks: int
+    hits: int
+
+
+class Result(NamedTuple):
+    """`missing` is where each part runs out now, if that is too early."""
+
+    missing: dict[int, int]
+    is_added: bool = False
+    error: Exception | None = None
+
+
+def block_key(chain: Chain, part: int, position: int) -> BlockKey:
+    return chain.namespace.id, part, chain.hashes[position]
+
+
+class Commit:
+    """`beyond_failures` has the last blocks of packs that failed to be written, and of the packs after those.
+
+    Their children are indexed although no lookup reaches them, so that one save of the gap restores the whole chain.
+    """
+
+    def __init__(
+        self, change: Change, visible: Callable[[Entry], int], purges: Purges, beyond_failures: MutableSet[BlockKey]
+    ) -> None:
+        self._change, self._tables = change, change.tables
+        self._visible, self._purges, self._beyond_failures = visible, purges, beyond_failures
+
+    def apply(self, items: Sequence[Save | Use]) -> list[Result]:
+        """It ends early with a save whose blocks must be written again, since the next may be their children."""
+        results = []
+        for item in items:
+            results.append(result := self._use(item) if isinstance(item, Use) else self._save(item))
+            if isinstance(item, Save) and result.missing.get(item.part, -1) >= item.start:
+                break
+        return results
+
+    def _use(self, use: Use) -> Result:
+        chain, search = use.chain, Search(self._tables, use.chain, self._visible)
+        starts = (max(0, use.blocks - (part.window or use.blocks)) for part in chain.namespace.parts)
+        ends = [search.first_missing(part, start, use.blocks) for part, start in enumerate(starts)]
+        record_use(self._tables, search.needed(use.blocks), time_of_use(self._tables, chain, use.blocks), use.hits)
+        return Result({part: end for part, end in enumerate(ends) if end < use.blocks})
+
+    def _save(self, save: Save) -> Result:
+        chain, part, start, stop, pack = save
+        # Under the lock, which a purge takes after it has written its tombstone.
+        if pack and self._purges.cover(pack.header):
+            return Result({}, error=SaveDroppedError("purged"))
+        search = Search(self._tables, chain, self._visible)
+        if continues := continues_last_use(self._tables, chain):
+            search.skip_used(self._tables.totals.clock, start)  # the packs of that use need no second look
+        missing = search.first_missing(part, start, stop)
+        is_orphan = missing < start and block_key(chain, part, start - 1) in self._beyond_failures
+        used_at = time_of_use(self._tables, chain, stop, continues)
+        record_use(self._tables, search.needed(stop), used_at)
+        if is_orphan:
+            self._beyond_failures.add(block_key(chain, part, stop - 1))
+            self._tables.totals.is_unbroken = False
+        if pack and pack.header.depth == (start if is_orphan else missing):
+            self._change.add(Entry(pack.header, len(pack.head), (Stretch(pack.header.blocks, used_at, 0),)))
+            return Result({part: missing} if is_orphan else {}, is_added=True)
+        return Result({part: missing} if missing < stop and not is_orphan else {})

@@ -1,0 +1,87 @@
+"""A process's chores in its store's folder: the record of what it holds in RAM, its counts, and the size limit."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+from kvoffload.errors import KVOffloadError
+from kvoffload.store.disk.tables import Tables
+from kvoffload.store.disk.tier import DiskTier
+from kvoffload.store.live import LiveFile
+from kvoffload.store.ram.tier import RamTier
+from kvoffload.threads import ThreadPool
+
+
+class Chore:
+    """A task on a thread of its own, since it may wait for a lock or a disk. Requests that pile up make one run."""
+
+    def __init__(self, name: str, task: Callable[[], None]) -> None:
+        self._task, self.pool = task, ThreadPool(name, 1)
+        self._next: threading.Event | None = None
+        self._lock = threading.Lock()
+
+    def request(self) -> threading.Event:
+        """Return the end of a run that has not begun yet."""
+        with self._lock:
+            if (ended := self._next) is None:
+                ended = self._next = threading.Event()
+                if not self.pool.submit(self._run):
+                    ended.set()
+                    self._next = None
+            return ended
+
+    def _run(self) -> None:
+        with self._lock:
+            ended, self._next = self._next, None
+        assert ended
+        try:
+            self._task()
+        finally:
+            ended.set()
+
+
+class Housekeeping:
+    def __init__(self, folder: DiskTier, ram: RamTier) -> None:
+        self._folder, self._ram, self._catalog = folder, ram, folder.catalog
+        self._live, self._published = LiveFile(folder.catalog.layout), ram.version
+        self._described: set[str] = set()
+        self._is_closing = False
+        self.record, self.upkeep = Chore("record", self._publish), Chore("upkeep", self._keep_up)
+
+    def is_record_due(self) -> bool:
+        return self._catalog.writable and self._published != self._ram.version
+
+    def close(self, timeout: float) -> None:
+        self._is_closing = True
+        if self._catalog.writable:
+            ends = self.record.request(), self.upkeep.request()
+            all(ended.wait(timeout) for ended in ends)
+        self.record.pool.close()
+        self.upkeep.pool.close()
+
+    def _publish(self) -> None:
+        if self._is_closing:
+            self._live.close()
+        elif self.is_record_due():
+            with self._counting_faults("errors.record", "cannot tell the store what is in RAM"):
+                version, (record, namespaces) = self._ram.version, self._ram.describe()
+                self._live.publish(record)
+                for namespace in namespaces:
+                    if namespace.id not in self._described:
+                        self._folder.describe(namespace, lambda: self._catalog.read(Tables.usage))
+                self._published, self._described = version, {namespace.id for namespace in namespaces}
+
+    def _keep_up(self) -> None:
+        self._described = set()  # somebody may have deleted a namespace's file
+        if self._folder.settings.mode == "on":
+            with self._counting_faults("errors.index", "cannot update the index"):
+                if self._folder.settings.disk_size and not self._is_closing:
+                    self._folder.enforce_limits()
+                self._folder.counters.persist(self._catalog, timeout=1.0)
+
+    @contextlib.contextmanager
+    def _counting_faults(self, counter: str, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, KVOffloadError) as error:
+            self._folder.counters.warn(counter, f"{what}: {error}")

@@ -1,0 +1,31 @@
+"""RAM and the disk as one, for lookups and for the shared tier."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from kvoffload.keys import Chain
+from kvoffload.store.disk.tier import DiskTier
+from kvoffload.store.disk.watch import RecordWatch
+from kvoffload.store.tier import BlocksInRam, Holdings, LocalHoldings
+
+_Result = TypeVar("_Result")
+
+
+class LocalTiers:
+    def __init__(self, ram: BlocksInRam, watch: RecordWatch, disk: DiskTier | None) -> None:
+        self.ram, self.disk, self._watch = ram, disk, watch
+
+    def hit_in_ram(self, chain: Chain) -> int | None:
+        """It does no I/O. None if there may have been a purge that has not been read yet."""
+        return LocalHoldings(chain, self.ram).hit() if self._watch.is_current() else None
+
+    def hit(self, chain: Chain) -> int:
+        self._watch.refresh()
+        in_ram = LocalHoldings(chain, self.ram).hit()
+        return in_ram if in_ram == len(chain) or not self.disk else self.search(chain, Holdings.hit)
+
+    def search(self, chain: Chain, query: Callable[[Holdings], _Result]) -> _Result:
+        self._watch.refresh()
+        if not self.disk:
+            return query(LocalHoldings(chain, self.ram))
+        return self.disk.search(chain, lambda on_disk: query(LocalHoldings(chain, self.ram, on_disk)))

@@ -1,0 +1,266 @@
+"""Which blocks the RAM tier holds, and which go first. It takes no lock and does no I/O.
+
+As on disk, every use of a chain stamps it from the root down with one time, and eviction takes the oldest time first
+and the deepest block first. So no block outlives its parent, and a hot head does not keep its cold tail.
+"""
+
+from __future__ import annotations
+
+import bisect
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvoffload.keys import Chain, Namespace
+from kvoffload.store.disk.tables import Usage
+from kvoffload.store.records import PinnedBlocks, Source
+from kvoffload.transfer.host import HostBlocks
+from kvoffload.units import NS_PER_SECOND
+
+
+class Landing:
+    """A copy into the arena that may still be under way."""
+
+    def __init__(self) -> None:
+        self.ended = threading.Event()
+        self.has_failed = False
+
+    def end(self, *, has_failed: bool) -> None:
+        self.has_failed = has_failed
+        self.ended.set()
+
+
+class RamChange(NamedTuple):
+    """Blocks that have entered a RAM tier or, with no `source`, have left it."""
+
+    namespace: str
+    part: int
+    hashes: Sequence[bytes]
+    source: Source | None
+
+
+@dataclass(eq=False, slots=True)
+class Cohort:
+    """The slots of one chain that were last used together."""
+
+    used_at: int
+    tenant: str | None
+    slots: dict[Slot, None] = field(default_factory=dict)
+    by_depth: list[Slot] = field(default_factory=list)  # the same, the deepest last, once eviction has needed it
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """Consecutive blocks of one part. They are never written again, and `blocks.owner` is an extent of their own."""
+
+    namespace: Namespace
+    part: int
+    hashes: Sequence[bytes]
+    blocks: HostBlocks
+    source: Source
+    cohort: Cohort
+    landing: Landing | None
+
+
+class Directory:
+    def __init__(self, visible: Callable[[Slot], tuple[int, str]], count: Callable[[str, int], None]) -> None:
+        """`visible` gives a slot's leading blocks that may be served, and why the rest may not."""
+        self.used = 0  # bytes
+        self.used_by: Counter[str | None] = Counter()  # by tenant
+        self.usage: dict[tuple[object, ...], Usage] = {}
+        self.namespaces: dict[str, Namespace] = {}
+        self.version = 0  # changes with the contents
+        self.changes: list[RamChange] | None = None  # a list, if somebody takes them
+        self._visible, self._count = visible, count
+        self._pins = PinnedBlocks(())
+        self._slots: dict[tuple[str, int], dict[bytes, Slot]] = {}  # by namespace and part, then by each block's hash
+        self._order: OrderedDict[Cohort, None] = OrderedDict()  # the next to go first
+        self._order_by_tenant: dict[str, OrderedDict[Cohort, None]] = {}
+        self._pinned: dict[Cohort, None] = {}  # out of the order, so that no eviction walks past them
+        self._last_use: tuple[Cohort, str, int, bytes] | None = None  # with its namespace, depth and deepest hash
+
+    def runs(
+        self, namespace_id: str, part: int, hashes: Sequence[bytes], start: int, stop: int, *, unbroken: bool = False
+    ) -> Iterator[tuple[Slot, int, int]]:
+        """Each slot with the chain's blocks that it holds in [start, stop). What may not be served is dropped."""
+        slots, position = self._slots.get((namespace_id, part)), start
+        while slots and position < stop:
+            if (slot := slots.get(hashes[position])) is None:
+                if unbroken:
+                    return
+                position += 1
+            elif self.check(slot):
+                end, first = min(slot.blocks.stop, stop), slot.blocks.start
+                # Each hash covers all before it, so blocks match up to some point and never after.
+                while slot.hashes[end - 1 - first] != hashes[end - 1]:
+                    end -= 1
+                yield slot, position, end
+                position = end
+
+    def has(self, namespace_id: str, part: int, block_hash: bytes) -> bool:
+        return block_hash in self._slots.get((namespace_id, part), ())
+
+    def check(self, slot: Slot) -> bool:
+        """Drop what may not be served of a slot. Return whether all of it may."""
+        keep, reason = self._visible(slot)
+        if keep >= len(slot.hashes):
+            return True
+        self.truncate(slot, keep, reason)
+        return False
+
+    def use(self, chain: Chain, blocks: int, now: int) -> Cohort:
+        """Stamp what a hit of the chain's first `blocks` blocks reads. A request's saves go on with one stamp."""
+        cohort, stamped, namespace = Cohort(now, chain.tenant), 0, chain.namespace
+        if self._last_use:
+            last, namespace_id, depth, tip = self._last_use
+            is_same_chain = namespace_id == namespace.id and depth <= len(chain) and chain.hashes[depth - 1] == tip
+            if is_same_chain and 0 <= now - last.used_at < NS_PER_SECOND:
+                cohort, stamped = last, depth
+        for index, part in enumerate(namespace.parts):
+            start = stamped if part.window is None else max(0, blocks - part.window)
+            for slot, _, end in list(self.runs(namespace.id, index, chain.hashes, start, blocks)):
+                if slot.cohort is not cohort:
+                    self._split(slot, end)
+                    self._leave(slot)
+                    self._join(slot, cohort)
+        depth = max(stamped, blocks)
+        self._last_use = (cohort, namespace.id, depth, chain.hashes[depth - 1])
+        return cohort
+
+    def add(self, new: Slot, *, goes_first: bool = False) -> list[Slot]:
+        """Keep those of its blocks that are not here yet. Return the slots that they make."""
+        slots, added = self._slots.setdefault((new.namespace.id, new.part), {}), []
+        for known in {slots[block_hash] for block_hash in slots.keys() & new.hashes}:
+            self.check(known)
+        slots, rest = self._slots.setdefault((new.namespace.id, new.part), slots), new
+        while True:
+            is_known = rest.hashes[0] in slots
+            alike = next((at for at, it in enumerate(rest.hashes) if (it in slots) != is_known), len(rest.hashes))
+            tail = _cut_off(rest, alike) if alike < len(rest.hashes) else None
+            if not is_known:
+                slots.update(dict.fromkeys(rest.hashes, rest))
+                self._join(rest, rest.cohort, goes_first)
+                self._account(rest, +1)
+                added.append(rest)
+            if tail is None:
+                return added
+            rest = tail
+
+    def truncate(self, slot: Slot, keep: int, reason: str) -> None:
+        """Drop a slot's blocks after its first `keep`, if it is still here."""
+        if slot not in slot.cohort.slots or keep >= len(slot.hashes):
+            return
+        gone = self._split(slot, slot.blocks.start + keep) if keep else slot
+        slots = self._slots[key := (gone.namespace.id, gone.part)]
+        for block_hash in gone.hashes:
+            del slots[block_hash]
+        if not slots:
+            del self._slots[key]
+        self._leave(gone)
+        self._account(gone, -1)
+        if reason:
+            self._count(f"evicted_blocks.ram_{reason}", len(gone.hashes))
+
+    def evict(self, nbytes: int, reason: str, tenant: str | None = None) -> bool:
+        """Drop this many bytes, of one tenant or of any. False if only pinned blocks were left before that."""
+        goal = self.used - nbytes
+        while self.used > goal:
+            if not (order := self._order_by_tenant.get(tenant) if tenant else self._order):
+                return False
+            slot = self._deepest(cohort := next(iter(order)))
+            if (pinned := self._pins.leading(slot.namespace.id, slot.hashes)) == len(slot.hashes):
+                self._unqueue(cohort)  # the others are its parents
+                self._pinned[cohort] = None
+            else:
+                self.truncate(
+                    slot, max(pinned, len(slot.hashes) + (goal - self.used) // slot.blocks.block_bytes), reason
+                )
+        return True
+
+    def set_pins(self, pins: PinnedBlocks) -> None:
+        if pins is not self._pins:
+            self._pins, cohorts, self._pinned = pins, self._pinned, {}
+            for cohort in reversed(cohorts):
+                self._queue(cohort, goes_first=True)
+
+    def cohorts(self) -> list[Cohort]:
+        """Roughly the least recently used first."""
+        return [*self._pinned, *self._order]
+
+    def _split(self, slot: Slot, block: int) -> Slot:
+        """Make the blocks from this one on a slot of their own, and return it, if there are any."""
+        if block >= slot.blocks.stop:
+            return slot
+        tail = _cut_off(slot, block - slot.blocks.start)
+        self._slots[slot.namespace.id, slot.part].update(dict.fromkeys(tail.hashes, tail))
+        slot.cohort.slots[tail] = None
+        slot.cohort.by_depth.clear()
+        return tail
+
+    def _deepest(self, cohort: Cohort) -> Slot:
+        cohort.by_depth = cohort.by_depth or sorted(cohort.slots, key=_end)
+        return cohort.by_depth[-1]
+
+    def _join(self, slot: Slot, cohort: Cohort, goes_first: bool = False) -> None:
+        slot.cohort, cohort.slots[slot] = cohort, None
+        if cohort.by_depth:
+            bisect.insort(cohort.by_depth, slot, key=_end)
+        if cohort not in self._order:
+            self._pinned.pop(cohort, None)
+            self._queue(cohort, goes_first)
+
+    def _leave(self, slot: Slot) -> None:
+        cohort = slot.cohort
+        del cohort.slots[slot]
+        # A list that kept the slot would keep its memory.
+        if cohort.by_depth and cohort.by_depth.pop() is not slot:
+            cohort.by_depth.clear()
+        if not cohort.slots:
+            self._pinned.pop(cohort, None)
+            self._unqueue(cohort)
+
+    def _queue(self, cohort: Cohort, goes_first: bool) -> None:
+        orders = [self._order_by_tenant.setdefault(cohort.tenant, OrderedDict())] if cohort.tenant else []
+        for order in (self._order, *orders):
+            order[cohort] = None
+            order.move_to_end(cohort, last=not goes_first)
+
+    def _unqueue(self, cohort: Cohort) -> None:
+        self._order.pop(cohort, None)
+        if cohort.tenant and (order := self._order_by_tenant.get(cohort.tenant)):
+            order.pop(cohort, None)
+            if not order:
+                del self._order_by_tenant[cohort.tenant]
+
+    def _account(self, slot: Slot, sign: int) -> None:
+        source, namespace, size = slot.source, slot.namespace, sign * slot.blocks.owner.size
+        self.used, self.version = self.used + size, self.version + 1
+        self.used_by[source.tenant] += size
+        if not self.used_by[source.tenant]:
+            del self.used_by[source.tenant]
+        owner = (source.tenant, source.adapter, source.adapter_digest)
+        if (row := self.usage.get(key := (namespace.id, slot.part, *owner))) is None:
+            is_checkpoint = namespace.parts[slot.part].window is not None
+            row = Usage(namespace.id, namespace.key_schema, slot.part, is_checkpoint, namespace.block_tokens, *owner)
+            self.usage[key], self.namespaces[namespace.id] = row, namespace
+        row.blocks += sign * len(slot.hashes)
+        row.raw_bytes += sign * slot.blocks.nbytes
+        if not row.blocks:
+            del self.usage[key]
+        if self.changes is not None:
+            self.changes.append(RamChange(namespace.id, slot.part, slot.hashes, source if sign > 0 else None))
+
+
+def _cut_off(slot: Slot, keep: int) -> Slot:
+    """Shorten a slot to `keep` blocks, and return the rest, with memory of its own."""
+    whole, hashes = slot.blocks, slot.hashes
+    head, tail = whole.between(whole.start, whole.start + keep), whole.between(whole.start + keep, whole.stop)
+    head.owner, tail.owner = whole.owner.split(tail.address)
+    slot.blocks, slot.hashes = head, hashes[:keep]
+    return Slot(slot.namespace, slot.part, hashes[keep:], tail, slot.source, slot.cohort, slot.landing)
+
+
+def _end(slot: Slot) -> int:
+    return slot.blocks.stop

@@ -1,0 +1,77 @@
+"""What a local tier holds of one chain, and the hit that follows from it. RAM and the disk answer alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from kvoffload.keys import Chain
+
+_Result = TypeVar("_Result")
+
+
+class Holdings(ABC):
+    def __init__(self, chain: Chain) -> None:
+        self._chain, self._parts = chain, chain.namespace.parts
+
+    @abstractmethod
+    def first_missing(self, part: int, start: int, stop: int) -> int:
+        """Where this part runs out, up to `stop`. A full-attention part may run out before `start`."""
+
+    @abstractmethod
+    def run_end(self, part: int, depth: int) -> int:
+        """The end of a run of blocks that is found by this one, or else `depth`. Every run is found by its first."""
+
+    def hit(self) -> int:
+        """The most leading blocks for which every part has what it needs."""
+        blocks = len(self._chain)
+        for index, part in enumerate(self._parts):
+            if part.window is None:
+                blocks = self.first_missing(index, 0, blocks)
+        windows = [(index, part.window) for index, part in enumerate(self._parts) if part.window is not None]
+        agreed = None
+        while blocks != agreed:
+            agreed = blocks
+            for index, window in windows:
+                blocks = self.deepest_checkpoint(index, window, blocks)
+        return blocks
+
+    def deepest_checkpoint(self, part: int, window: int, blocks: int) -> int:
+        """The deepest end, up to `blocks`, of a whole window of this part."""
+        present = bytearray(blocks)
+        for depth in reversed(range(blocks)):
+            if (stop := min(self.run_end(part, depth), blocks)) > depth:
+                present[depth:stop] = b"\1" * (stop - depth)
+                if window <= blocks - depth and (start := present.rfind(b"\1" * window, depth)) >= 0:
+                    return start + window
+        # A hit shorter than the window needs only the blocks that it has.
+        return len(present) - len(present.lstrip(b"\1"))
+
+
+class Searchable(Protocol):
+    def search(self, chain: Chain, query: Callable[[Holdings], _Result]) -> _Result:
+        """Run a query on what is held of the chain now. It may wait for a disk."""
+
+
+class BlocksInRam(Protocol):
+    def reach(self, chain: Chain, part: int, start: int, stop: int) -> int:
+        """The first block from `start` on that may not be served, up to `stop`. It neither waits nor does I/O."""
+
+
+class LocalHoldings(Holdings):
+    """What RAM and the disk hold between them. The disk has the parents of all its blocks, and RAM need not."""
+
+    def __init__(self, chain: Chain, ram: BlocksInRam, disk: Holdings | None = None) -> None:
+        super().__init__(chain)
+        self._ram, self._disk = ram, disk
+
+    def first_missing(self, part: int, start: int, stop: int) -> int:
+        position, before = 0 if self._parts[part].window is None else start, -1
+        while before < position < stop:
+            before = position = self._ram.reach(self._chain, part, position, stop)
+            if self._disk and position < stop:
+                position = max(position, self._disk.first_missing(part, position, stop))
+        return position
+
+    def run_end(self, part: int, depth: int) -> int:
+        in_ram = self._ram.reach(self._chain, part, depth, depth + 1)
+        return max(in_ram, self._disk.run_end(part, depth)) if self._disk else in_ram

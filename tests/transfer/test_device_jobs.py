@@ -1,0 +1,127 @@
+"""What the engine's thread does for a step's saves and for a load, counted on the simulated streams."""
+
+import ctypes
+import logging
+import shutil
+import subprocess
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from kvoffload.errors import KVOffloadError
+from kvoffload.store.store import Request, Wanted, WorkerStore
+from kvoffload.transfer.copier import Copier
+from kvoffload.transfer.driver import cuda_batch_copy
+from kvoffload.transfer.paged import PagedKV
+from tests.store import kit
+from tests.transfer import late
+from tests.transfer.support import check_move, noise
+
+BLOCKS, PACK = 256, 2
+
+
+class Batching(late.LateDevice):
+    batch_copy = late.LateDevice.copy_in_one_call
+
+
+def counted(device, work, monkeypatch):
+    """The calls on this thread. Others may wait for the device, but only afterwards."""
+    here, over, synchronize = threading.current_thread(), threading.Event(), late.Event.synchronize
+    with monkeypatch.context() as patch, device:
+        patch.setattr(
+            late.Event, "synchronize", lambda it: (threading.current_thread() is here or over.wait(), synchronize(it))
+        )
+        late.calls.clear()
+        result, calls = work(), +late.calls
+        over.set()
+    return result, calls
+
+
+@pytest.mark.parametrize(("page_bytes", "is_direct"), [(4096, False), (32768, True)])
+def test_calls_do_not_grow_with_the_packs_and_none_waits(monkeypatch, page_bytes, is_direct):
+    cache = noise(2 * BLOCKS * page_bytes).view(2, BLOCKS, page_bytes)
+    pages, device, namespace = PagedKV(list(cache), BLOCKS), Batching(), kit.namespace(2 * page_bytes)
+    with device:
+        copier = Copier([pages], 32 << 20, backend=device)
+
+    def save_and_load(store, blocks):
+        chains = [kit.chain((blocks + token, blocks // 2), ns=namespace) for token in range(2)]
+        wanted = [Wanted(chain, 0, 0, len(chain), PACK) for chain in chains]
+
+        def fill(pieces):
+            return copier.gather(pages, range(blocks), [*pieces[0], *pieces[1]])
+
+        reached, saving = counted(device, lambda: store.gather(wanted, fill), monkeypatch)
+        assert reached == [blocks // 2] * 2 and store.flush()
+        request, ids = Request(chains[1], 0, 0, blocks // 2, 1), range(128, 128 + blocks // 2)
+        load, loading = counted(device, lambda: store.start_load(0, request, copier.sink(pages, ids)), monkeypatch)
+        assert (load.wait(), load.tiers) == (blocks // 2, {"ram": blocks // 2})
+        assert torch.equal(cache[:, ids], cache[:, blocks // 2 : blocks])
+        return saving, loading
+
+    with WorkerStore({"disk_size": 0, "staging_size": "1MiB"}, 64 << 20) as store:  # less than the step
+        (saving, loading), many = save_and_load(store, 2 * PACK), save_and_load(store, 64 * PACK)
+    assert (saving, loading) == many
+    assert (saving["driver"], loading["driver"], saving["wait"], loading["wait"]) == (1, 1, 0, 0)
+    assert (loading["torch"] == 0) == is_direct
+
+
+def scrambling(self, targets, sources, sizes, stream):
+    self.copy_in_one_call(targets, sources.ravel()[::-1], sizes, stream)
+
+
+def refusing(self, *arguments):
+    raise KVOffloadError("CUDA error 801")
+
+
+@pytest.mark.parametrize(("fault", "cause"), [(scrambling, "other bytes"), (refusing, "error 801")])
+def test_a_batched_copy_that_fails_its_test_is_not_used(monkeypatch, caplog, fault, cause):
+    monkeypatch.setattr(Batching, "batch_copy", fault)
+
+    def make(num_blocks, seed):
+        raw = noise(2 * num_blocks * 32768, seed)
+        return [raw], list(raw.view(2, num_blocks, -1))
+
+    class Eager(Batching):
+        """Outside its `with`, torch's writes do not wait for the streams, so neither may the driver's."""
+
+        def copy_in_one_call(self, *arguments):
+            super().copy_in_one_call(*arguments)
+            arguments[-1].synchronize()
+
+    with caplog.at_level(logging.INFO, "kvoffload.transfer"):
+        check_move(make, [3, 0, 1], [2, 5, 0], backend=Eager(), staging_bytes=1 << 20)
+    assert cause in caplog.text
+
+
+DRIVER = """
+#include <string.h>
+struct attributes { int order, hints[4]; unsigned flags; };
+static int copy(char **to, char **from, size_t *sizes, size_t count, struct attributes *attributes, size_t *firsts,
+                size_t kinds, size_t *failed, void *stream) {
+    if (attributes->order != 1 || firsts[0] || kinds != 1 || !failed || stream != (void *)77) return 1;
+    while (count--) memcpy(to[count], from[count], sizes[count]);
+    return 0;
+}
+int cuGetProcAddress(const char *name, void **found, int version, unsigned long long flags) {
+    *found = copy;
+    return strcmp(name, "cuMemcpyBatchAsync") || version != 12080 ? 500 : 0;
+}
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
+def test_the_drivers_call_gets_its_arguments_in_the_order_of_cuda_12_8(tmp_path):
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-o", tmp_path / "lib.so", "-"], input=DRIVER.encode(), check=True)
+    copy, source, target = cuda_batch_copy(str(tmp_path / "lib.so")), b"abcdef", ctypes.create_string_buffer(6)
+    places = [
+        ctypes.addressof(target) + np.array([[4, 0]]),
+        np.frombuffer(source, np.uint8).ctypes.data + np.array([0, 2]),
+    ]
+    copy(*places, np.array([2, 4]), SimpleNamespace(cuda_stream=77))
+    assert target.raw == b"cdefab"
+    with pytest.raises(KVOffloadError, match="CUDA error 1"):
+        copy(*places, np.array([2, 4]), SimpleNamespace(cuda_stream=0))
