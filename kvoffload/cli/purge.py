@@ -14,7 +14,7 @@ from kvoffload.inspection.locating import roots_of
 from kvoffload.inspection.stats import model_of
 from kvoffload.maintenance.purge import Match
 from kvoffload.maintenance.selection import select_namespaces
-from kvoffload.store.admin import Catalog, LiveTables, PurgeField
+from kvoffload.store.admin import Catalog, PurgeField, all_usage, ram_records
 from kvoffload.units import format_size
 
 _BY_PROMPT = (
@@ -76,7 +76,7 @@ def purge(
             del choices["tenant"]  # a root covers its salt
         matches, notes = _combinations(choices), [_BY_PROMPT] if given else []
         if len(tenants := set(choices.get("tenant", ()))) > 1 and not scope.link:
-            idle = tenants - {row.tenant for row in LiveTables(catalog.read).usage()}
+            idle = tenants - {row.tenant for row in all_usage(catalog)}
             notes += [f"Nothing is stored for {len(idle):,} of the {len(tenants):,} tenants given."] if idle else []
         if scope.failure:
             common.print_error(scope.failure)
@@ -127,6 +127,10 @@ def _summary(catalog: Catalog, outcome: purge_scope.Outcome, verb: str) -> list[
         lines.append(f"  {counted(len(purge.pins), 'pin')}")
     if not any(place and place.entries for place in outcome):
         lines.append("Nothing stored matches. A purge still bars whatever running engines have computed so far.")
+    if holders := sum(bool(record.usage) for record in ram_records(catalog.layout)):
+        lines.append(
+            f"That does not count the RAM of running engines ({holders:,} hold blocks), where it holds at once."
+        )
     return lines + outcome.shared_lines()
 
 

@@ -85,6 +85,8 @@ def opened(store: str | None, shared: str | None, *, writable: bool, needs_packs
             if local is None or (shared and isinstance(error, InputError)):
                 raise
             scope = Scope(local, local, failure=f"the shared tier {url} and the other nodes are left out: {error}")
+        if local:
+            scope.known.layout.live = local.layout.live  # for what engines hold in RAM
         for namespace in local.records.namespaces().values() if local and scope.link else ():
             scope.known.records.add_namespace(namespace)
         yield scope

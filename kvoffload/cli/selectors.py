@@ -13,7 +13,7 @@ from kvoffload import settings
 from kvoffload.errors import InputError
 from kvoffload.keys import tenant_digest
 from kvoffload.maintenance.selection import by_short_id
-from kvoffload.store.admin import Catalog, Layout, Tables, read_state
+from kvoffload.store.admin import Catalog, Layout, all_usage, read_state
 from kvoffload.store.format.header import label
 from kvoffload.units import MIB
 
@@ -60,7 +60,7 @@ def _tenant(catalog: Catalog, short_id: str) -> str:
     if re.fullmatch("[0-9a-f]{32}", short_id.lower()):
         return short_id.lower()  # it may have nothing here yet, and something in an engine's queue
     try:
-        return by_short_id(short_id, (row.tenant for row in catalog.read(Tables.usage) if row.tenant), "tenant")
+        return by_short_id(short_id, (row.tenant for row in all_usage(catalog) if row.tenant), "tenant")
     except InputError:
         # Not echoed, since it may be a salt that was given to the wrong option.
         raise InputError("--tenant must begin the id of exactly one tenant in stats; a salt goes with --salt") from None

@@ -70,6 +70,9 @@ def _print_stats(found: Stats) -> None:
         "Blocks": f"{found.blocks:,} ({counted(found.tokens, 'token')} in {counted(found.packs, 'pack')})",
         "Compression": _ratio(found),
     }
+    if found.ram_blocks:
+        held = f"{format_size(found.ram_bytes)} of {format_size(found.ram_size)}"
+        fields["In RAM"] = f"{counted(found.ram_blocks, 'block')}, {held}, in running processes"
     if found.stale_blocks:
         fields["Stale blocks"] = f"{found.stale_blocks:,} of another key schema, never served: see kvoffload migrate"
     if found.pins:
@@ -105,10 +108,11 @@ def _print_amounts(headings: Sequence[str], rows: Sequence[tuple[Sequence[object
     if not rows:
         return
     print()
+    ram = any(row.ram_blocks for _, row in rows)
     print_table(
-        (*headings, "blocks", "tokens", "size", "compression"),
+        (*headings, "blocks", "tokens", "size", "compression", *["blocks in RAM"] * ram),
         [
-            (*names, row.blocks, row.tokens, format_size(row.disk_bytes), _ratio(row))
+            (*names, row.blocks, row.tokens, format_size(row.disk_bytes), _ratio(row), *[row.ram_blocks] * ram)
             for names, row in rows[:_MOST_ROWS]
         ],
     )

@@ -12,6 +12,7 @@ _PER_NAMESPACE = {
     "tokens": "Tokens in those blocks.",
     "disk_bytes": "Bytes allocated by packs.",
     "raw_bytes": "Bytes of KV before compression.",
+    "ram_bytes": "Bytes of KV in the RAM of running processes.",
 }
 
 
@@ -19,6 +20,8 @@ def prometheus_text(stats: Stats) -> str:
     families: list[tuple[str, str, list[_Sample]]] = [
         ("disk_bytes", "Bytes allocated, the index included.", [({}, stats.disk_bytes)]),
         ("limit_bytes", "The most that the store may allocate.", [({}, stats.disk_size)]),
+        ("ram_bytes", _PER_NAMESPACE["ram_bytes"], [({}, stats.ram_bytes)]),
+        ("ram_limit_bytes", "The RAM tiers of those processes, together.", [({}, stats.ram_size)]),
         ("blocks", _PER_NAMESPACE["blocks"], [({}, stats.blocks)]),
         ("stale_blocks", "Blocks of another key schema, which are never served.", [({}, stats.stale_blocks)]),
         ("pins", "Pinned prefixes.", [({}, stats.pins)]),

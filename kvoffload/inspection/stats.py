@@ -1,6 +1,6 @@
 """What a store holds, from the index's running totals: the cost does not grow with the number of blocks."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -9,7 +9,7 @@ import msgspec
 from kvoffload.keys import KEY_SCHEMA, Lora
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.settings import Settings, file_values
-from kvoffload.store.admin import Catalog, LiveTables, Usage, lifetime_counts
+from kvoffload.store.admin import Catalog, Usage, all_usage, lifetime_counts, ram_records
 
 _Key = TypeVar("_Key")
 
@@ -21,6 +21,8 @@ class Amount(msgspec.Struct, kw_only=True):
     raw_bytes: int = 0
     stored_bytes: int = 0
     disk_bytes: int = 0
+    ram_blocks: int = 0  # in the RAM of running processes; the fields above are the disk's
+    ram_bytes: int = 0
 
 
 class NamespaceAmount(Amount, kw_only=True):
@@ -49,6 +51,7 @@ class Stats(Amount, kw_only=True):
     store: str
     mode: str
     disk_size: int
+    ram_size: int  # of those processes together
     stale_blocks: int
     pins: int
     namespaces: list[NamespaceAmount]
@@ -64,7 +67,7 @@ def lasting_settings(catalog: Catalog) -> Settings:
 
 
 def gather_stats(catalog: Catalog) -> Stats:
-    rows, settings = LiveTables(catalog.read).usage(), lasting_settings(catalog)
+    rows, settings = all_usage(catalog), lasting_settings(catalog)
     total = _amount(rows)
     total["disk_bytes"] += catalog.overhead_bytes()
     adapters = _grouped((row for row in rows if row.adapter is not None), lambda row: (row.adapter, row.adapter_digest))
@@ -74,6 +77,7 @@ def gather_stats(catalog: Catalog) -> Stats:
         store=str(catalog.layout.root),
         mode=settings.mode,
         disk_size=settings.disk_size,
+        ram_size=sum(record.ram_size for record in ram_records(catalog.layout)),
         stale_blocks=_amount(row for row in rows if row.key_schema != KEY_SCHEMA)["blocks"],
         pins=len(catalog.records.pins.all()),
         namespaces=namespace_amounts(catalog, rows),
@@ -100,7 +104,7 @@ def model_of(catalog: Catalog, namespace_id: str) -> str | None:
 
 def stored_adapters(catalog: Catalog) -> defaultdict[str, list[Lora]]:
     """By namespace."""
-    rows = LiveTables(catalog.read).usage()
+    rows = all_usage(catalog)
     adapters = defaultdict(list)
     for name, *lora in sorted({(r.namespace, r.adapter or "", r.adapter_digest) for r in rows if r.adapter_digest}):
         adapters[name].append(Lora(*lora))
@@ -123,15 +127,23 @@ def _grouped(rows: Iterable[Usage], key: Callable[[Usage], _Key]) -> list[tuple[
     groups: defaultdict[_Key, list[Usage]] = defaultdict(list)
     for row in rows:
         groups[key(row)].append(row)
-    return sorted(((name, _amount(group)) for name, group in groups.items()), key=lambda item: -item[1]["disk_bytes"])
+    return sorted(
+        ((name, _amount(group)) for name, group in groups.items()),
+        key=lambda item: (-item[1]["disk_bytes"], -item[1]["ram_bytes"]),
+    )
 
 
 def _amount(rows: Iterable[Usage]) -> dict[str, Any]:
     """Bytes add up over ranks and KV groups. A block counts once, so the fullest part gives their number."""
     amount = msgspec.structs.asdict(Amount())
     fullest: dict[tuple[object, ...], int] = {}
+    in_ram: defaultdict[tuple[object, ...], Counter[int]] = defaultdict(Counter)  # by owner, then by part
     for row in rows:
         owner = (row.namespace, row.tenant, row.adapter, row.adapter_digest)
+        if not row.packs:
+            in_ram[owner][row.part] += row.blocks
+            amount["ram_bytes"] += row.raw_bytes
+            continue
         if (more := row.blocks - fullest.get(owner, 0)) > 0:
             fullest[owner] = row.blocks
             amount["blocks"] += more
@@ -140,4 +152,5 @@ def _amount(rows: Iterable[Usage]) -> dict[str, Any]:
         amount["raw_bytes"] += row.raw_bytes
         amount["stored_bytes"] += row.stored_bytes
         amount["disk_bytes"] += row.disk_bytes
+    amount["ram_blocks"] = sum(max(parts.values()) for parts in in_ram.values())
     return amount

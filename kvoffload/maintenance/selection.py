@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 from kvoffload.errors import InputError, suggestion
 from kvoffload.keys import Namespace
-from kvoffload.store.admin import Catalog, Tables
+from kvoffload.store.admin import Catalog, all_usage
 
 
 def namespace_ids(catalog: Catalog) -> set[str]:
     """Those with a description, and those with blocks, whose description may be lost."""
-    return set(catalog.records.namespaces()) | {row.namespace for row in catalog.read(Tables.usage)}
+    return set(catalog.records.namespaces()) | {row.namespace for row in all_usage(catalog)}
 
 
 def by_short_id(short_id: str, known: Iterable[str], kind: str = "namespace") -> str:

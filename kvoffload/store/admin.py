@@ -15,7 +15,7 @@ from kvoffload.store.disk.layout import ASIDE_SUFFIX, Layout, allocated_bytes, f
 from kvoffload.store.disk.search import Run, Search
 from kvoffload.store.disk.tables import LiveTables, Tables, Usage
 from kvoffload.store.entry import Entry, Stretch, entry_key
-from kvoffload.store.live import ram_records, ram_usage
+from kvoffload.store.live import all_usage, ram_records, ram_usage
 from kvoffload.store.opening import open_existing, open_or_create, required_path, set_lasting
 from kvoffload.store.policy.eviction import Plan, Truncation, record_use, stale_then_least_recent, time_of_use
 from kvoffload.store.policy.visibility import Visibility
@@ -82,6 +82,7 @@ __all__ = [
     "Usage",
     "Visibility",
     "Writer",
+    "all_usage",
     "allocated_bytes",
     "built_upon",
     "dated",

@@ -27,6 +27,10 @@ class SchedulerStore(Store):
         """Take in what `WorkerStore.take_changes` gave, in each worker's order."""
         self._mirror.apply(changes)
 
+    def hit_in_ram(self, chain: Chain) -> int:
+        """The leading blocks that every rank is known to hold in RAM."""
+        return 0 if self._runtime.refusal(chain) else self._runtime.local.hit_in_ram(chain) or 0
+
     def expect(self, chain: Chain) -> threading.Event | None:
         """Start the disk's share of a later `probe`. Return the event of its answer, if there is one to wait for."""
         runtime = self._runtime
@@ -59,6 +63,11 @@ class WorkerStore(Store):
     @property
     def is_following(self) -> bool:
         return self._follower is not None
+
+    def note_step(self, *, is_under_way: bool) -> None:
+        """While steps follow each other, writes wait a little and go in groups, which takes less from the engine."""
+        if behind := self._runtime.behind:
+            behind.queue.note_step(is_under_way=is_under_way)
 
     def take_changes(self) -> list[RamChange]:
         return self._runtime.ram.take_changes()

@@ -13,8 +13,9 @@ import msgspec
 
 from kvoffload.errors import DamageError
 from kvoffload.store.disk import locks
+from kvoffload.store.disk.catalog import Catalog
 from kvoffload.store.disk.layout import Layout, open_regular
-from kvoffload.store.disk.tables import Usage, decode_record, encode_record
+from kvoffload.store.disk.tables import LiveTables, Usage, decode_record, encode_record
 from kvoffload.units import MIB
 
 _MAX_BYTES = 64 * MIB
@@ -61,6 +62,11 @@ def ram_records(layout: Layout) -> list[RamRecord]:
 
 def ram_usage(layout: Layout) -> list[Usage]:
     return [row for record in ram_records(layout) for row in record.usage]
+
+
+def all_usage(catalog: Catalog) -> list[Usage]:
+    """The disk's rows and then those of RAM, which have no packs."""
+    return [*LiveTables(catalog.read).usage(), *ram_usage(catalog.layout)]
 
 
 def _files(layout: Layout) -> Iterator[tuple[Path, int]]:

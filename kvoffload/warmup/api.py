@@ -14,7 +14,7 @@ from kvoffload.store.admin import open_existing, required_path
 from kvoffload.units import parse_duration
 from kvoffload.warmup.budget import Budget, parse_budget
 from kvoffload.warmup.clock import Clock, OutOfTime
-from kvoffload.warmup.engines import Engine, EngineError, connector
+from kvoffload.warmup.engines import Engine, EngineError, Keying, connector
 from kvoffload.warmup.hottest import Hottest
 from kvoffload.warmup.job import Job
 from kvoffload.warmup.prompt import FileProblem, Problem, Prompt
@@ -95,8 +95,16 @@ def warm(
                 )
             tasks = Tasks(running, name if server else running.served.bases[0], report, clock)
             stored = None
-            if path := running.store or settings.store:
-                stored = stack.enter_context(_watching(path, tasks, report, pin))
+            path = running.store or settings.store
+            keying = tasks.keying(tasks.default_model) if path or running.served.is_vllm else None
+            is_ram_only = bool(keying and not keying.has_disk)
+            if is_ram_only and not server:
+                raise InputError("with disk_size=0 the KV would end with the engine: warm a running one, with --server")
+            if path or is_ram_only:
+                _expect_saves(keying, path, report)
+            if path and (pin or not is_ram_only):
+                # Only once the engine is up, since it may be the one to create the store.
+                stored = stack.enter_context(contextlib.closing(Stored(path, writable=pin and not dry_run)))
             if hottest:
                 if hottest.namespace_id == report.summary.namespace:
                     raise InputError(f"the engine already uses namespace {from_namespace}")
@@ -104,7 +112,7 @@ def warm(
             elif limit is not None:
                 chosen = tasks.within(limit, tasks.shared_prefixes(read))
             else:
-                chosen = tasks.of_prompts(read, with_keys=stored is not None or dry_run)
+                chosen = tasks.of_prompts(read, with_keys=bool(stored or is_ram_only or dry_run))
             Job(running, stored, report, clock, concurrency=concurrency, pin=pin).run(chosen)
             if limit is not None and not hottest and not report.summary.prompts and not report.summary.stopped:
                 _log.warning("the requests share no block, so nothing was warmed: without a budget, each one is")
@@ -147,15 +155,13 @@ def _connected(url: str, model: str | None, clock: Clock, timeout: float) -> Ite
         yield Server(client, model)
 
 
-def _watching(path: Path, tasks: Tasks, report: Report, pin: bool) -> contextlib.closing[Stored]:
-    """Only once the engine is up, since it may be the one to create the store."""
+def _expect_saves(keying: Keying | None, path: Path | None, report: Report) -> None:
     summary = report.summary
-    if (keying := tasks.keying(tasks.default_model)) is None:
+    if keying is None:
         raise EngineError(f"nothing can be confirmed in {path}, since {NO_RECEIPT}")
     if not keying.saves and not summary.dry_run:
         raise EngineError("the engine saves nothing, since its mode is not on")
     summary.namespace, summary.confirmed = keying.namespace, not summary.dry_run
-    return contextlib.closing(Stored(path, writable=pin and not summary.dry_run))
 
 
 def _supervised(work: Callable[[], None], report: Report, clock: Clock, cancel: threading.Event) -> Summary:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from kvoffload.errors import InputError
 from kvoffload.keys import Chain, Lora, Namespace, fingerprint
-from kvoffload.store.admin import Catalog, Tables
+from kvoffload.store.admin import Catalog, all_usage
 from kvoffload.warmup.engines import connector, encode_shared
 from kvoffload.warmup.prompt import Encoded, Prompt
 
@@ -30,7 +30,7 @@ class Chains:
     ) -> None:
         self._tokenizer, self._arguments, self._adapters = tokenizer, tuple(arguments), dict(adapters or {})
         self._stored: dict[str, dict[str, set[str]]] = {}  # adapter name -> namespace id -> digests
-        for row in catalog.read(Tables.usage):
+        for row in all_usage(catalog):
             if row.adapter is not None and row.adapter_digest is not None:
                 self._stored.setdefault(row.adapter, {}).setdefault(row.namespace, set()).add(row.adapter_digest)
         self._encoders: dict[object, Callable[[Prompt], Encoded]] = {}

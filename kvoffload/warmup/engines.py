@@ -31,6 +31,7 @@ class Keying:
     lookahead: int = 0
     lora: Lora | None = None
     saves: bool = True
+    has_disk: bool = True
 
     def hashes(self, tokens: Sequence[int], cache_salt: str | None) -> tuple[bytes, ...]:
         return hash_blocks(
@@ -50,6 +51,8 @@ class Computed(NamedTuple):
     tokens: int
     cached_tokens: int = 0  # by the engine's own count, where it gives one
     hashes: tuple[bytes, ...] | None = None  # the keys that it used, where it says
+    in_ram: int = 0  # how many of those blocks its RAM tier had when the request ended
+    stored: int = 0  # and how many its tiers had when it began
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class Served:
 
     bases: list[str]
     adapters: list[str] = field(default_factory=list)
+    is_vllm: bool = False  # which, unlike other servers, can always be asked for a receipt
 
     def __contains__(self, name: object) -> bool:
         return name in self.bases or name in self.adapters

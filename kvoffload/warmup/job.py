@@ -17,6 +17,7 @@ from kvoffload.warmup.tasks import Seen, Task
 
 LANDING_SECONDS = (10.0, 20.0)  # for each try, how long no block may arrive
 
+_RAM_TRIES = 3
 _MAX_RECHECKED_BLOCKS = 2**21
 
 
@@ -59,7 +60,9 @@ class Job:
             with self._changed:
                 others = list(self._under_way)
             known = self._seen.leading(hashes)
-            if self._stored and task.keying:
+            if task.keying and not task.keying.has_disk and not self._report.summary.dry_run:
+                known = 0  # only the engine can tell
+            elif self._stored and task.keying:
                 stored = self._stored.blocks(task.keying.namespace, hashes)
                 known = max(known, stored) if self._report.summary.dry_run else stored
             wanted = hashes[known : known + 1]
@@ -104,6 +107,9 @@ class Job:
             self._report.fail(Problem(task.request.where, str(error)))
 
     def _warm(self, task: Task, known: int) -> None:
+        if task.keying and not task.keying.has_disk:
+            self._warm_ram(task, task.keying)
+            return
         if self._stored is None:
             computed = self._engine.compute(task.request)
             self._seen.add(task.hashes or ())
@@ -130,6 +136,23 @@ class Job:
         raise InputError(
             f"only {landed} of its {len(hashes)} blocks reached the store: see dropped saves in `kvoffload stats`"
         )
+
+    def _warm_ram(self, task: Task, keying: Keying) -> None:
+        """A reply leaves before its last blocks are known to be in RAM, so the next reply confirms them."""
+        known = None
+        for _ in range(_RAM_TRIES):
+            if (computed := self._engine.compute(task.request)).hashes is None:
+                raise InputError("the engine does not cache it, and its log says why")
+            if not (hashes := _wanted(task, keying, computed.hashes, computed.tokens)):
+                self._report.skip("too_short")
+                return
+            if known is None:  # a lookup leaves out a block that ends with the prompt
+                is_whole = computed.stored + 1 >= len(hashes) <= computed.in_ram
+                known = len(hashes) if is_whole else min(len(hashes), computed.stored)
+            if computed.in_ram >= len(hashes):
+                self._count(task, hashes, known, computed.tokens)
+                return
+        raise InputError(f"only {computed.in_ram} of its {len(hashes)} blocks stay in RAM: raise ram_size")
 
     def _count(self, task: Task, hashes: Hashes, known: int, tokens: int) -> None:
         outcome, keying = "cached" if known == len(hashes) else "warmed", task.keying

@@ -55,7 +55,8 @@ class Server:
                 raise EngineError("the server's namespace changed: warm each replica at its own address")
             hashes = split_hashes(bytes.fromhex(receipt["hashes"]))
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-        return Computed(usage.get("prompt_tokens") or 0, cached or 0, hashes)
+        held = (receipt.get(name, 0) for name in ("in_ram", "stored")) if receipt else (0, 0)
+        return Computed(usage.get("prompt_tokens") or 0, cached or 0, hashes, *held)
 
     def _complete(self, prompt: Prompt, wants_receipt: bool) -> Any:
         body = {"model": prompt.model, **prompt.body(), "max_tokens": 1, "temperature": 0}
@@ -76,7 +77,8 @@ class Server:
         bases = [card["id"] for card in cards if not card.get("parent")]
         if not (bases or model):
             raise EngineError("the server lists no model: name one with --model")
-        return Served(bases or [str(model)], [card["id"] for card in cards if card.get("parent")])
+        adapters = [card["id"] for card in cards if card.get("parent")]
+        return Served(bases or [str(model)], adapters, any(card.get("owned_by") == "vllm" for card in cards))
 
 
 def _receipt(reply: Any) -> Any:

@@ -207,11 +207,11 @@ def test_an_origin_takes_what_was_computed_on_top_of_it(store, cli, path):
 
 
 def test_a_file_that_cannot_be_deleted_is_reported(filled, cli, monkeypatch):
-    def refuse(files, pack_id, length):
+    def refuse(*_):
         raise PermissionError(errno.EPERM, "immutable")
 
     with monkeypatch.context() as patch:
-        patch.setattr(PackFiles, "trim", refuse)
+        patch.setattr("kvoffload.store.disk.files._trim", refuse)
         done = cli("purge", "--salt", "zeta", "--yes", code=1)
         assert "cannot delete" in done.err and gone(filled) == {"zeta"}
     assert cli.json("purge", "--salt", "zeta", "--yes")["undeleted"] == []

@@ -11,7 +11,7 @@ from kvoffload.cli.app import build_app
 from kvoffload.cli.prompts import PromptOptions
 from tests.cli.support import all_bytes
 from tests.rig import BLOCK, Engine, Prompt, Server, random_tokens, run_forked, tiny_adapter, tiny_model
-from tests.vllm_connector.support import ignore_purges
+from tests.vllm_connector.support import hold_up, ignore_purges, let_go
 from tests.warmup.support import chat, prose, request
 
 pytestmark = pytest.mark.engine
@@ -27,13 +27,6 @@ def worker_store():
 def flushed_counts(llm):
     worker_store().flush()
     return worker_store().counters.snapshot()
-
-
-def hold_saves(llm):
-    import threading
-
-    llm.saves_may_go = threading.Event()
-    worker_store()._runtime.saves.submit_change(llm.saves_may_go.wait)
 
 
 def run_all(*commands):
@@ -56,12 +49,12 @@ def test_a_purge_reaches_the_ram_tier_the_save_queue_and_the_engines_own_cache(p
         assert engine.ask(in_ram).cached == engine.call(flushed_counts)["hit_tokens.ram"] == 4 * BLOCK
         engine.ask(inherited)
         engine.call(flushed_counts)
-        engine.call(hold_saves)
+        engine.call(hold_up, "os.pwritev")
         engine.call(ignore_purges)
         engine.ask(queued)
 
         assert cli.json("purge", "--salt", SALT, "--yes")["blocks"] == 8
-        engine.call(lambda llm: llm.saves_may_go.set())
+        engine.call(let_go)
         dropped = engine.call(flushed_counts)["dropped_saves.purged"]
         assert dropped and cli.json("ls", "packs", "--salt", SALT) == []
 

@@ -35,12 +35,13 @@ def connector_config(store, **settings):
     return {
         "kv_connector": "KVOffloadConnector",
         "kv_role": "kv_both",
-        "kv_connector_extra_config": {"store": str(store), **settings},
+        "kv_connector_extra_config": settings if store is None else {"store": str(store), **settings},
     }
 
 
 def engine_arguments(store, settings, arguments):
-    connector = {} if store is None else {"kv_transfer_config": connector_config(store, **(settings or {}))}
+    is_on = store is not None or (settings or {}).get("disk_size") == 0
+    connector = {} if not is_on else {"kv_transfer_config": connector_config(store, **(settings or {}))}
     return ENGINE_DEFAULTS | connector | arguments
 
 

@@ -7,6 +7,7 @@ from kvoffload import InputError, Store
 from kvoffload.store.disk.files import PackFiles
 from kvoffload_transformers import CachedModel
 from kvoffload_transformers.layout import Layout
+from tests.store.faults import Hang
 from tests.transformers_connector.tiny import hit, prompt
 
 
@@ -30,26 +31,26 @@ def test_a_store_emptied_or_deleted_under_the_model(model, wrap, tmp_path):
 
 
 def test_a_hung_read_is_a_miss(model, wrap, monkeypatch):
-    cached, awake = wrap(model, load_timeout=0.5), threading.Event()
+    cached = wrap(model, load_timeout=0.5)
     hit(cached)
-    monkeypatch.setattr(PackFiles, "read", lambda *args: awake.wait())
+    hang = Hang(monkeypatch, os, "preadv")
     try:
         assert hit(cached) == 0
         assert cached.store.counters.snapshot()["miss.timeout"] == 1
     finally:
-        awake.set()
+        hang.wake()
 
 
 def test_a_hung_write_holds_up_no_call(model, wrap, monkeypatch):
-    cached, awake = wrap(model, staging_size="1MiB"), threading.Event()
-    monkeypatch.setattr(PackFiles, "_write", lambda *args: awake.wait())
+    cached = wrap(model, staging_size="1MiB")
+    hang = Hang(monkeypatch, os, "pwritev")
     try:
         for seed in range(4):
             tokens = prompt(600, seed)
             assert cached.generate(tokens, max_new_tokens=1).equal(model.generate(tokens, max_new_tokens=1))
         assert cached.store.counters.snapshot()["dropped_saves.queue_full"]
     finally:
-        awake.set()
+        hang.wake()
 
 
 def test_prefill_waits_where_generate_would_drop(model, wrap):

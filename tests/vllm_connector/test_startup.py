@@ -107,15 +107,13 @@ def test_a_prompt_that_may_have_to_run_whole(warm_store, right_tokens):
 
 def test_a_worker_with_a_disk_of_its_own(warm_store, tmp_path, right_tokens):
     def other_disk_for_the_second_rank():
-        from vllm.distributed import get_tp_group
-
         from kvoffload_vllm import connector
 
         open_store = connector.open_store
 
-        def open_on_own_disk(arguments, parallel, *, is_worker):
-            is_remote = is_worker and get_tp_group().rank_in_group == 1
-            return open_store({"store": tmp_path / "remote"} if is_remote else arguments, parallel, is_worker=is_worker)
+        def open_on_own_disk(arguments, parallel, rank):
+            is_remote = rank and rank.tensor == 1
+            return open_store({"store": tmp_path / "remote"} if is_remote else arguments, parallel, rank)
 
         connector.open_store = open_on_own_disk
 

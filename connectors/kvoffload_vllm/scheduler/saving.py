@@ -60,7 +60,9 @@ class Saving:
         waiting = tokens // self._block_tokens - attempt.examined
         if waiting <= 0 or (attempt.retry_at and time.monotonic() < attempt.retry_at):
             return None
-        is_prefill = request.num_computed_tokens < request.num_prompt_tokens
+        # Also after the prefill, if the prompt's keys were not known then, as before ranks agree on an adapter.
+        is_prompt = (attempt.examined + 1) * self._block_tokens < request.num_prompt_tokens
+        is_prefill = is_prompt or request.num_computed_tokens < request.num_prompt_tokens
         is_last_step = request.num_output_tokens + request.num_output_placeholders + 1 >= request.max_tokens
         if waiting < self._batch and not (is_prefill or is_last_step or attempt.retry_at):
             return None

@@ -212,7 +212,7 @@ class SchedulerSide:
     def receipt(self, request: Any) -> dict[str, Any] | None:
         if self.namespace and (state := self._requests.get(request.request_id)):
             with self._guarded():
-                return receipt(state, self.namespace, self._identity.lookahead, self._store.mode == "on")
+                return receipt(state, self.namespace, self._identity.lookahead, self._store)
         return None
 
     def finished(self, request: Any) -> None:

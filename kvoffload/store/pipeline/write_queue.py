@@ -1,6 +1,7 @@
 """Saves and uses on their way to the disk, in order, and when the writer and the committer take the next group."""
 
 import itertools
+import math
 import threading
 import time
 from collections import deque
@@ -13,6 +14,7 @@ from kvoffload.store.format.header import PACK_BYTES
 from kvoffload.transfer.host import HostBlocks
 
 LINGER_SECONDS = 0.1  # each group costs some fifty system calls, and the engine a turn at the GIL for most
+QUIET_SECONDS = 0.005  # after this long without a save or a step, there is nothing to linger for
 GROUP_BYTES = 4 * PACK_BYTES  # this much does not linger
 MAX_QUEUED = 4096
 _MOST_TAKEN = 128  # each has a file open
@@ -40,6 +42,8 @@ class WriteQueue:
     def __init__(self, most_taken_bytes: Callable[[], int]) -> None:
         self.finished = 0
         self.is_closed = False
+        self._taken_at = 0.0
+        self._busy_at = 0.0  # when the caller was last seen at work, or infinity during an engine's step
         self._most_taken_bytes = most_taken_bytes
         self._queued: deque[Item] = deque()
         self._taken: deque[Item] = deque()
@@ -54,9 +58,16 @@ class WriteQueue:
         with self._may_take:
             item.ticket = self._issued = self._issued + 1
             self._queued.append(item)
+            self._busy_at = max(self._busy_at, item.queued_at)
             self._queued_bytes += item.nbytes
             if len(self._queued) == 1 or self._is_large_enough():
                 self._may_take.notify()
+
+    def note_step(self, *, is_under_way: bool) -> None:
+        """Lingering pays only for an engine that saves often. One that is killed soon after a save should keep it."""
+        self._busy_at = math.inf if is_under_way else time.monotonic()
+        if self._queued and not is_under_way and self._busy_at > self._taken_at + 10 * LINGER_SECONDS:
+            self.hurry()
 
     def hurry(self) -> int:
         """Let nothing that is queued now linger. Return its last ticket."""
@@ -94,7 +105,7 @@ class WriteQueue:
         with self._may_take:
             while not self.is_closed and (seconds := self._seconds_until_due()) != 0:
                 self._may_take.wait(seconds)
-            group = []
+            group, self._taken_at = [], time.monotonic()
             while not self.is_closed and self._queued and self._has_room():
                 group.append(item := self._queued.popleft())
                 self._taken.append(item)
@@ -166,4 +177,6 @@ class WriteQueue:
             return None
         if self._is_large_enough() or self._queued[0].ticket <= self._hurried:
             return 0
-        return max(0, self._queued[0].queued_at + LINGER_SECONDS - time.monotonic())
+        now = time.monotonic()
+        quiet_at = min(self._busy_at, now) + QUIET_SECONDS
+        return max(0, min(self._queued[0].queued_at + LINGER_SECONDS, quiet_at) - now)

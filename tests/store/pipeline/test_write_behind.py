@@ -19,6 +19,7 @@ PACK = 4
 def small_packs(monkeypatch):
     monkeypatch.setattr("kvoffload.store.format.header.PACK_BLOCKS", PACK)
     monkeypatch.setattr("kvoffload.store.pipeline.write_queue.LINGER_SECONDS", 60)
+    monkeypatch.setattr("kvoffload.store.pipeline.write_queue.QUIET_SECONDS", 60)
 
 
 def fail_the_write_of(monkeypatch, block):

@@ -104,16 +104,16 @@ def test_a_block_that_is_handed_out_again_has_no_origin(tmp_path):
 
 def test_requests_that_arrive_together_copy_their_shared_prefix_once(tmp_path):
     def copied_blocks(llm, prompts):
-        store, sizes = worker_connector().store, []
-        reserve = store.reserve
-        store.reserve = lambda namespace, part, blocks: sizes.append(blocks) or reserve(namespace, part, blocks)
+        copier, sizes = worker_connector().worker._copier, []
+        gather = copier.gather
+        copier.gather = lambda pages, ids, pieces: sizes.append(len(ids)) or gather(pages, ids, pieces)
         generate(llm, prompts, 1)
-        return sum(sizes)
+        return sizes
 
     prompts = [PROMPT + random_tokens(BLOCK, seed) for seed in range(5)]
     with Engine(tiny_model(), tmp_path) as engine:
         engine.call(look_up_in_step)
-        assert engine.call(copied_blocks, prompts) == 10 + 5
+        assert engine.call(copied_blocks, prompts) == [10 + 5]
         assert [from_store(engine, prompt).cached for prompt in prompts] == [11 * BLOCK] * 5
 
 

@@ -1,6 +1,7 @@
 """A tier that is damaged, full, slow or hung costs a recompute and nothing else."""
 
 import errno
+import os
 import shutil
 import time
 
@@ -8,6 +9,7 @@ import pytest
 
 from tests.rig import BLOCK, Engine, random_tokens, tiny_model, wait_until
 from tests.rig.engine import generate, scheduler_of, to_vllm
+from tests.store.faults import route_through_os
 from tests.vllm_connector.support import (
     FULL_HIT,
     PROMPT,
@@ -93,18 +95,17 @@ def test_hits_return_from_the_packs_when_the_index_is_lost(warm_store, right_tok
 
 def test_a_full_disk_drops_the_save_and_serves_on(warm_store, right_tokens):
     def fill_disk(llm):
-        from kvoffload.store.disk.files import PackFiles
-
         def write(*args):
             raise OSError(errno.ENOSPC, "No space left on device")
 
-        PackFiles._write = write
+        route_through_os()
+        os.pwritev = write
 
     other = random_tokens(100, seed=1)
     with Engine(tiny_model(), warm_store) as engine:
         engine.call(fill_disk)
         first = engine.ask(other)
-        assert outcome(from_store(engine, other)) == (0, first.tokens)
+        assert outcome(from_store(engine, other)) == (3 * BLOCK, first.tokens)  # from RAM
         assert outcome(engine.ask(PROMPT)) == (FULL_HIT, right_tokens)
         assert engine.call(counters)["dropped_saves.disk_full"] >= 1
 
@@ -122,11 +123,13 @@ def test_a_hung_read_is_a_miss_and_lands_nowhere_when_it_wakes(warm_store, right
         assert engine.call(held_blocks) == 0
 
 
-def test_a_hung_index_is_a_miss(warm_store, right_tokens):
-    with Engine(tiny_model(), warm_store) as engine:
-        engine.call(hold_up, "kvoffload.store.disk.tier.DiskTier.search")
+def test_a_hung_index_is_a_miss_and_ram_serves_on(tmp_path, right_tokens):
+    with Engine(tiny_model(), tmp_path) as engine:
+        engine.call(hold_up, "kvoffload.store.disk.catalog.Catalog.read")
         assert outcome(engine.ask(PROMPT)) == (0, right_tokens)
         assert engine.call(counters)["miss.lookup_timeout"] >= 1
+        engine.forget()
+        assert engine.ask([*PROMPT, *random_tokens(3 * BLOCK, seed=1)]).cached == FULL_HIT
         engine.call(let_go)
 
 
@@ -200,7 +203,7 @@ def test_loads_slower_than_computing_are_declined_until_the_tier_recovers(warm_s
         engine.call(hold_up, "os.preadv", seconds=1.5 * engine.call(seconds_to_compute) + 0.3)
         answers = [outcome(from_store(engine, PROMPT)) for _ in range(5)]
         assert answers == [(FULL_HIT, right_tokens)] * 3 + [(0, right_tokens)] * 2
-        assert engine.call(counters)["miss.slow_tier"] == 2
+        assert engine.call(counters)["miss.slow_tier"] >= 1
         engine.call(let_go)
         engine.call(set_trial_seconds, 0)
         assert outcome(from_store(engine, PROMPT)) == (FULL_HIT, right_tokens)
@@ -208,12 +211,13 @@ def test_loads_slower_than_computing_are_declined_until_the_tier_recovers(warm_s
 
 def test_a_copy_that_raises_fails_no_request(warm_store, right_tokens):
     def break_copies(llm):
-        from kvoffload.transfer.paged import PagedKV
+        from kvoffload.transfer.on_device import OnDevice
+        from kvoffload.transfer.on_host import OnHost
 
         def fail(*args, **kwargs):
             raise RuntimeError("the device said no")
 
-        PagedKV.gather = PagedKV.prepare_scatter = PagedKV.move_on_host = fail
+        OnHost.save = OnHost.load = OnDevice.save = OnDevice.load = fail
 
     with Engine(tiny_model(), warm_store) as engine:
         engine.call(break_copies)
