@@ -6,20 +6,17 @@ Targets: bf16 KV of SmolLM2-135M is at least 1.43x smaller on disk, headers incl
 
 import contextlib
 import functools
-import os
 import tempfile
-import threading
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
-from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvoffload as kv
 from benchmarks.measure import Report, interleaved, ratios, seconds
+from benchmarks.slow_disk import set_disk_rate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS, BLOCK_TOKENS, COPIES = 2048, 16, 4
@@ -39,20 +36,11 @@ def real_blocks() -> torch.Tensor:
 
 @contextlib.contextmanager
 def slow_disk() -> Iterator[None]:
-    lock, free_at = threading.Lock(), [0.0]
-
-    def paced(real, *arguments):
-        started = time.perf_counter()
-        size = real(*arguments)
-        with lock:
-            ends = free_at[0] = max(free_at[0], started) + size / DISK_BYTES_PER_SECOND
-        time.sleep(max(0, ends - time.perf_counter()))
-        return size
-
-    with mock.patch.multiple(
-        os, **{name: functools.partial(paced, getattr(os, name)) for name in ("preadv", "pwritev")}
-    ):
+    set_disk_rate(DISK_BYTES_PER_SECOND)
+    try:
         yield
+    finally:
+        set_disk_rate(None)
 
 
 def main() -> None:

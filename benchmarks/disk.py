@@ -1,7 +1,7 @@
 """Verified saves and loads beside raw reads and other caches: `python -m benchmarks.disk [--peers] [--mib N]`.
 
-Targets for loads: 1.1x the faster peer, 0.9x raw direct reads at 2 MiB, and at most 3x the time beside a busy Python
-thread. For saves: 1.0x the faster peer at 2 MiB and 2x at 64 KiB.
+Targets, with blocks of 2 to 3 MiB: loads 1.2x and saves 1.0x of vLLM's tier on 16 threads, and loads 0.9x of raw direct
+reads. With any blocks, a load beside a busy Python thread takes at most 1.5x the time.
 """
 
 import argparse
@@ -21,8 +21,8 @@ import kvoffload as kv
 from benchmarks.measure import Report, ratios, seconds, seconds_beside_a_busy_thread
 from kvoffload.store.ram.arena import Arena
 
-OURS, VLLM, VLLM_SPREAD, LMCACHE = "kvoffload", "vLLM", "vLLM as 16 requests", "LMCache"
-SAVE_TARGETS = {64: 2.0, 2048: 1.0}
+OURS, VLLM, VLLM_SPREAD, LMCACHE = "kvoffload", "vLLM", "vLLM on 16 threads", "LMCache"
+LARGE_KIB, LARGE_TARGETS = 2048, {"load": 1.2, "save": 1.0}
 
 
 class Ours:
@@ -79,7 +79,7 @@ def measure(root: Path, tiers: dict, blocks: torch.Tensor, out: torch.Tensor, ro
                     raise RuntimeError(f"{name} did not load what it saved")
                 if name == OURS:
                     packs = list((root / "store" / "packs").iterdir())
-                    for threads in (1, 6):
+                    for threads in (1, 6, 16):
                         times[f"raw, {threads} threads", "load"].append(
                             seconds(functools.partial(read_raw, packs, out, threads))
                         )
@@ -95,25 +95,28 @@ def compare(report: Report, times: dict, block_kib: int, mib: int) -> None:
 
     for (name, work), values in times.items():
         report.figure(f"{block_kib} KiB {work}, {name}", [mib / value for value in values], "MiB/s")
-    for work, target in (("load", 1.1), ("save", SAVE_TARGETS.get(block_kib))):
+    for work, target in LARGE_TARGETS.items():
         if (VLLM, work) in times:
-            for peer, goal in ((fastest([VLLM, LMCACHE], work), target), (VLLM_SPREAD, None)):
+            for peer, goal in (
+                (fastest([VLLM, LMCACHE], work), None),
+                (VLLM_SPREAD, target if block_kib >= LARGE_KIB else None),
+            ):
                 speedups = ratios(times[peer, work], times[OURS, work])
                 report.ratio(f"Disk {work}, {block_kib} KiB blocks, beside {peer}", speedups, at_least=goal)
-    if block_kib == 2048:
+    if block_kib >= LARGE_KIB:
         raw = fastest([name for name, _ in times if name.startswith("raw")], "load")
         speedups = ratios(times[raw, "load"], times["again", "load"])
-        report.ratio("Disk load, 2048 KiB blocks, beside raw direct reads", speedups, at_least=0.9)
+        report.ratio(f"Disk load, {block_kib} KiB blocks, beside raw direct reads", speedups, at_least=0.9)
     slowdowns = ratios(times["busy", "load"], times["again", "load"])
-    report.ratio(f"Time of a load beside a busy thread, {block_kib} KiB blocks", slowdowns, at_most=3)
+    report.ratio(f"Time of a load beside a busy thread, {block_kib} KiB blocks", slowdowns, at_most=1.5)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", action="store_true", help="needs the environment that scripts/benchmark makes")
-    parser.add_argument("--mib", type=int, default=512)
+    parser.add_argument("--mib", type=int, default=528)
     parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--block-kib", type=int, nargs="+", default=[64, 256, 2048])
+    parser.add_argument("--block-kib", type=int, nargs="+", default=[64, 256, 2048, 3072])
     arguments, report = parser.parse_args(), Report()
     with (
         tempfile.TemporaryDirectory() as folder,

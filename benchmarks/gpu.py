@@ -1,7 +1,7 @@
 """Saving and loading a Llama-3-8B-shaped paged cache on a GPU: `python -m benchmarks.gpu`. It needs torch, not vLLM.
 
 Targets: each direction reaches 0.9x of one pinned `copy_` of the same bytes, and a load beside a busy Python thread
-takes at most 3x as long. It also shows how much each slows a loop of matmuls. Without a GPU it measures nothing;
+takes at most 1.5x as long. It also shows how much each slows a loop of matmuls. Without a GPU it measures nothing;
 `--device cpu` only checks that the benchmark runs.
 """
 
@@ -22,12 +22,13 @@ from benchmarks.disk import read_raw
 from benchmarks.measure import Report, interleaved, ratios, seconds, seconds_beside_a_busy_thread
 from kvoffload.store.ram.arena import Arena
 from kvoffload.transfer.copier import Copier
+from kvoffload.transfer.host import HostBlocks
 from kvoffload.transfer.paged import PagedKV
 from kvoffload.transfer.pinning import pin
 
 LAYERS, HEADS, BLOCK_TOKENS, HEAD_SIZE = 32, 8, 16, 128
 BUSY_BLOCKS = 256  # 512 MiB
-TARGET, BUSY_TARGET = 0.9, 3.0
+TARGET, BUSY_TARGET = 0.9, 1.5
 
 
 class Bench:
@@ -56,9 +57,8 @@ class Bench:
         self.stores["ram"].flush()
 
     def save(self) -> None:
-        """A pack at a time into pinned memory, which is all of a save that involves the GPU."""
-        for ready in [self.copier.save(self.pages, self.ids[run], self.host[run]) for run in self.runs]:
-            ready()
+        """One gather into packs in pinned memory, which is all of a save that involves the GPU."""
+        self.copier.gather(self.pages, self.ids, [HostBlocks.of(run.start, self.host[run]) for run in self.runs]).wait()
 
     def load(self, tier: str = "ram", blocks: int | None = None, sink: Callable | None = None) -> None:
         blocks = min(blocks or len(self.ids), len(self.ids))
@@ -163,12 +163,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(device, max(1, arguments.tokens // BLOCK_TOKENS), folder)
         print(f"{name}, torch {torch.__version__}, {bench.host.size >> 20} MiB in scattered 2 MiB blocks")
+        print(f"Batched copies: {'on' if getattr(bench.copier.path, 'batch_copy', None) else 'off'}")
         copies(report, bench, repeats)
         for tier in bench.stores:
             beside_a_busy_thread(report, bench, tier, repeats)
         matmul_slowdown(report, bench, arguments.matrix, steps=32, repeats=repeats)
         bench.close()
-    report.finish()
+    report.finish(counts_targets=device.type != "cpu")
 
 
 if __name__ == "__main__":

@@ -1,21 +1,26 @@
-"""A real vLLM on a GPU, with and without kvoffload: `RIG_DEVICE=cuda python -m benchmarks.gpu_serving`.
+"""vLLM on a GPU, beside no connector and its own offloading: `RIG_DEVICE=cuda python -m benchmarks.gpu_serving`.
 
-The model has Llama-3-8B's shape and random weights. It measures the time to first token from each tier, throughput with
-no reuse (target 0.97x), and conversations that outgrow the KV pool. It needs 50 GiB of GPU memory, RAM and disk.
+The model has Llama-3-8B's shape and random weights. Targets: no worse than `OffloadingConnector` with the same RAM, in
+the first token from RAM and in throughput, and with no reuse 0.99x of no connector. It needs 70 GiB of GPU memory and
+50 GiB of RAM. `--rehearse` runs the same steps on the CPU with a toy model, and its figures mean nothing.
 """
 
 import argparse
-import itertools
+import contextlib
+import functools
 import json
 import random
 import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from benchmarks.measure import Report, interleaved, ratios
-from benchmarks.traffic import NO_REUSE_TARGET, Served, compare_conversations, conversations, serve
-from tests.rig import ON_GPU, Engine, run_forked
+from benchmarks.traffic import GPU_NO_REUSE_TARGET, OURS, PLAIN, Traffic, compare_conversations, compare_without_reuse
+from tests.rig import ON_GPU, Engine, run_forked, tiny_model
+from tests.rig.engine import scheduler_of
 from tests.vllm_connector.support import counters, settle, worker_connector
 
 LLAMA_8B = {
@@ -29,7 +34,7 @@ LLAMA_8B = {
     "vocab_size": 128256,
     "max_position_embeddings": 16384,
 }
-BLOCK, CLIENTS, ANSWER_TOKENS = 16, 16, 128
+BLOCK, CLIENTS = 16, 16
 ENGINE = {
     "load_format": "dummy",
     "skip_tokenizer_init": True,
@@ -41,42 +46,47 @@ ENGINE = {
     "enforce_eager": False,
     "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
 }
-SETTINGS = {"weights_id": "random", "ram_size": "16GiB", "disk_size": "32GiB"}
+RAM_BYTES = 16 << 30
+SETTINGS = {"weights_id": "random", "ram_size": RAM_BYTES, "disk_size": "32GiB"}
+PEER = "OffloadingConnector"
+NO_REUSE = Traffic(2 * CLIENTS, [1024], answer_tokens=128, clients=CLIENTS)
+CHATS = Traffic(3 * CLIENTS, [1536, 32, 32], answer_tokens=128, clients=CLIENTS)
+AGENTS = Traffic(12, [8000, 400, 400, 400], answer_tokens=16, clients=3)  # prefill dominates
 
-_seeds = itertools.count()
 
-
-def first_tokens(report: Report, plain: Engine, ours: Engine, tokens: int, rounds: int) -> None:
+def first_tokens(report: Report, engines: dict[str, Engine], tokens: int, rounds: int) -> None:
     prompt, hit = random.Random(tokens).choices(range(3, 256), k=tokens), (tokens - 1) // BLOCK * BLOCK
+    ours = engines[OURS]
 
-    def timed(engine: Engine, cached: int) -> float:
-        took, answer = engine.time_to_first_token(prompt)
+    def timed(name: str, cached: int, *, forgets: bool = True) -> float:
+        if forgets:
+            engines[name].call(forget)
+        took, answer = engines[name].time_to_first_token(prompt)
         if answer.cached != cached:
-            sys.exit(f"expected a hit of {cached} tokens, got {answer.cached}: {dict(ours.call(counters))}")
+            sys.exit(f"expected a hit of {cached} tokens with {name}, got {answer.cached}")
         return took
-
-    def computed() -> float:
-        plain.forget()
-        return timed(plain, 0)
 
     def from_tier(tier: str) -> float:
         ours.call(settle)
-        ours.forget()
         if tier == "disk":
             ours.call(lambda llm: worker_connector().store._runtime.ram.clear())
-        before, took = ours.call(counters), timed(ours, hit)
+        before, took = ours.call(counters), timed(OURS, hit)
         if (ours.call(counters) - before)[f"hit_tokens.{tier}"] != hit:
             sys.exit(f"the hit did not come from {tier}")
         return took
 
-    timed(ours, 0)
+    for name in engines:
+        timed(name, 0)
     contenders = {
-        "computed": computed,
-        "from the engine's memory": lambda: timed(plain, hit),
+        "computed": lambda: timed(PLAIN, 0),
+        "from the engine's memory": lambda: timed(PLAIN, hit, forgets=False),
+        f"from {PEER}": lambda: timed(PEER, hit),
         "from the RAM tier": lambda: from_tier("ram"),
         "from disk": lambda: from_tier("disk"),
     }
     times = interleaved(contenders, rounds)
+    speedups = ratios(times[f"from {PEER}"], times["from the RAM tier"])
+    report.ratio(f"First token of {tokens:,} from the RAM tier, speed-up over {PEER}", speedups, at_least=1)
     for name in ("from the RAM tier", "from disk"):
         speedups = ratios(times["computed"], times[name])
         report.ratio(f"First token of {tokens:,} {name}, speed-up over computing", speedups)
@@ -84,55 +94,63 @@ def first_tokens(report: Report, plain: Engine, ours: Engine, tokens: int, round
         report.figure(f"first token of {tokens:,} {name}", [took * 1e3 for took in seconds], "ms")
 
 
-def run(engine: Engine, count: int, turns: list[int], has_connector: bool) -> Served:
-    """Saves that are still queued at the end are not timed, since a disk may be slower than a GPU for good."""
-    served = engine.call(serve, conversations(count, turns, next(_seeds)), CLIENTS, ANSWER_TOKENS, False)
-    if has_connector:
-        engine.call(settle)
-    return served
+def forget(llm: Any) -> None:
+    """Empty the engine's own cache. The peer holds blocks until it has copied them, in later steps."""
+    while scheduler_of(llm).has_requests() or not llm.reset_prefix_cache():
+        llm.llm_engine.step()
 
 
-def without_reuse(report: Report, plain: Engine, ours: Engine, rounds: int) -> None:
-    requests, tokens, before = 2 * CLIENTS, 1024, ours.call(counters)
-    contenders = {
-        "plain": lambda: run(plain, requests, [tokens], False).seconds,
-        "ours": lambda: run(ours, requests, [tokens], True).seconds,
+def starts(folder: Path, is_rehearsal: bool) -> dict[str, Callable[[], Engine]]:
+    if is_rehearsal:  # vLLM's offloading refuses the CPU, so kvoffload's RAM tier stands in for it
+        model, sizes = tiny_model(), {"max_model_len": 2048, "kv_cache_memory_bytes": 4 << 20, "block_size": 32}
+        ours, peer = SETTINGS | {"ram_size": "256MiB"}, {"settings": {"disk_size": 0, "ram_size": "256MiB"}}
+    else:
+        model, sizes, ours = folder / "model", ENGINE, SETTINGS
+        model.mkdir()
+        (model / "config.json").write_text(json.dumps(LLAMA_8B))
+        config = {
+            "kv_connector": PEER,
+            "kv_role": "kv_both",
+            "kv_connector_extra_config": {"cpu_bytes_to_use": RAM_BYTES},
+        }
+        peer = {"kv_transfer_config": config}
+    return {
+        PLAIN: functools.partial(Engine, model, **sizes),
+        PEER: functools.partial(Engine, model, **peer, **sizes),
+        OURS: functools.partial(Engine, model, folder / "store", settings=ours, **sizes),
     }
-    times, counts = interleaved(contenders, rounds), ours.call(counters) - before
-    if counts["requests.hit"] or counts["saved.blocks"] * BLOCK < (rounds + 1) * requests * tokens:
-        sys.exit(f"traffic with no reuse had a hit, or was not saved: {dict(counts)}")
-    kept = ratios(times["plain"], times["ours"])
-    report.ratio("Throughput with no reuse beside no connector", kept, at_least=NO_REUSE_TARGET)
 
 
-def with_turns(report: Report, plain: Engine, ours: Engine, rounds: int) -> None:
-    results: dict[Engine, list[Served]] = {plain: [], ours: []}
-    for _, engine in itertools.product(range(rounds), results):
-        results[engine].append(run(engine, 3 * CLIENTS, [1536, 32, 32], engine is ours))
-    compare_conversations(report, results[plain], results[ours])
+def shrunk(traffic: Traffic) -> Traffic:
+    return traffic._replace(turns=[tokens // 16 for tokens in traffic.turns], answer_tokens=2, count=3 * CLIENTS)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--conversation-rounds", type=int, default=3)
+    parser.add_argument("--conversation-rounds", type=int, default=2)
+    parser.add_argument("--rehearse", action="store_true")
     arguments, report = parser.parse_args(), Report()
-    if not ON_GPU:
+    if not (ON_GPU or arguments.rehearse):
         print("Not measured: it needs a GPU, and RIG_DEVICE=cuda.")
         return
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as beside:
-        model = Path(scratch, "model")
-        model.mkdir()
-        (model / "config.json").write_text(json.dumps(LLAMA_8B))
-        run_forked(int)  # starts the server that both engines are forked from
-        starting = beside.submit(Engine, model, **ENGINE)
-        with Engine(model, Path(scratch, "store"), settings=SETTINGS, **ENGINE) as ours, starting.result() as plain:
-            for tokens in (2000, 16000):
-                first_tokens(report, plain, ours, tokens, arguments.rounds)
-            without_reuse(report, plain, ours, arguments.rounds)
-            if arguments.conversation_rounds:
-                with_turns(report, plain, ours, arguments.conversation_rounds)
-    report.finish()
+    sized = shrunk if arguments.rehearse else lambda traffic: traffic
+    with contextlib.ExitStack() as stack:
+        wanted = starts(Path(stack.enter_context(tempfile.TemporaryDirectory())), arguments.rehearse)
+        run_forked(int)  # starts the server that all engines are forked from
+        with ThreadPoolExecutor() as pool:
+            starting = {name: pool.submit(start) for name, start in wanted.items()}
+        for started in starting.values():  # so that those which did start are stopped if another did not
+            if not started.exception():
+                stack.enter_context(started.result())
+        engines = {name: started.result() for name, started in starting.items()}
+        for tokens in (129, 1025) if arguments.rehearse else (2000, 16000):
+            first_tokens(report, engines, tokens, arguments.rounds)
+        targets = {PLAIN: GPU_NO_REUSE_TARGET, PEER: 1}
+        compare_without_reuse(report, engines, sized(NO_REUSE), min(3, arguments.rounds), targets)
+        for title, traffic in (("Agents", AGENTS), ("Chats", CHATS)):
+            compare_conversations(report, title, engines, sized(traffic), arguments.conversation_rounds, {PEER: 1})
+    report.finish(counts_targets=not arguments.rehearse)
 
 
 if __name__ == "__main__":

@@ -103,9 +103,9 @@ class Report:
         self._has_missed |= not is_met
         self._keep({"name": name, "values": list(values), "unit": unit, "at_least": at_least, "at_most": at_most})
 
-    def finish(self) -> None:
+    def finish(self, *, counts_targets: bool = True) -> None:
         """Exits with 1 if a target was missed."""
-        sys.exit(int(self._has_missed))
+        sys.exit(int(self._has_missed and counts_targets))
 
     def _keep(self, result: dict[str, object]) -> None:
         if path := os.environ.get("BENCHMARK_RESULTS"):

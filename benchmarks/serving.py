@@ -1,58 +1,39 @@
 """A real vLLM under traffic, with and without kvoffload: `python -m benchmarks.serving`.
 
-With no reuse, the target is at least 0.97x of the throughput without a connector; the time to finish the saves counts.
-Then conversations take turns, and together hold several times what the engine's KV pool does.
+With no reuse, the target is at least 0.97x of the throughput without a connector, and 0.9x for a toy model. The time
+to finish the saves counts. Then conversations take turns, and together outgrow the engine's KV pool.
 """
 
 import argparse
-import itertools
-import sys
+import contextlib
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.measure import Report, interleaved, ratios
-from benchmarks.traffic import NO_REUSE_TARGET, Served, compare_conversations, conversations, serve
+from benchmarks.measure import Report
+from benchmarks.traffic import OURS, PLAIN, Traffic, compare_conversations, compare_without_reuse
 from tests.rig import BLOCK, SMOLLM, Engine, tiny_model
-from tests.vllm_connector.support import counters
 
+NO_REUSE_TARGET, TOY_TARGET = 0.97, 0.9
 CLIENTS = 2
 ANSWER_TOKENS = 8
 KV_BYTES = 256 << 20
 
 
-def without_reuse(model: str, store: Path, requests: int, tokens: int, rounds: int) -> list[float]:
-    """The throughput with kvoffload over that without, for each round."""
-    seeds = itertools.count()
-
-    def run(engine: Engine, has_connector: bool) -> float:
-        prompts = conversations(requests, [tokens], next(seeds))
-        served = engine.call(serve, prompts, CLIENTS, ANSWER_TOKENS, has_connector)
-        if served.cached_tokens:
-            sys.exit("traffic with no reuse had a hit")
-        return served.seconds
-
-    sizes = {"max_model_len": tokens + ANSWER_TOKENS, "kv_cache_memory_bytes": KV_BYTES}
+@contextlib.contextmanager
+def engines_of(model: str, store: Path, **sizes: int) -> Iterator[dict[str, Engine]]:
+    sizes |= {"kv_cache_memory_bytes": KV_BYTES}
     with Engine(model, **sizes) as plain, Engine(model, store, **sizes) as ours:
-        times = interleaved({"plain": lambda: run(plain, False), "ours": lambda: run(ours, True)}, rounds)
-        counts = ours.call(counters)
-    if not counts["bytes.written"] or any(name.startswith("dropped_saves") for name in counts):
-        sys.exit(f"kvoffload did not save everything: {dict(counts)}")
-    return ratios(times["plain"], times["ours"])
-
-
-def with_turns(report: Report, model: str, store: Path, count: int, turns: list[int], rounds: int) -> None:
-    longest = sum(turns) + ANSWER_TOKENS * len(turns)
-    pool_blocks = CLIENTS * -(-longest // BLOCK) + 1  # vLLM keeps one for itself
-    print(f"{count} conversations of {len(turns)} turns, {count * longest} tokens; the pool has {pool_blocks * BLOCK}")
-    sizes = {"max_model_len": longest, "kv_cache_memory_bytes": KV_BYTES, "num_gpu_blocks_override": pool_blocks}
-    with Engine(model, **sizes) as plain, Engine(model, store, **sizes) as ours:
-        results: dict[Engine, list[Served]] = {plain: [], ours: []}
-        for engine in results:
+        for engine in (plain, ours):
             engine.ask([3] * (BLOCK - 1), 1)
-        for seed, engine in itertools.product(range(rounds), results):
-            talk = conversations(count, turns, seed)
-            results[engine].append(engine.call(serve, talk, CLIENTS, ANSWER_TOKENS, engine is ours))
-    compare_conversations(report, results[plain], results[ours])
+        yield {PLAIN: plain, OURS: ours}
+
+
+def with_turns(report: Report, model: str, store: Path, traffic: Traffic) -> None:
+    longest = sum(traffic.turns) + ANSWER_TOKENS * len(traffic.turns)
+    pool_blocks = CLIENTS * -(-longest // BLOCK) + 1  # vLLM keeps one for itself
+    with engines_of(model, store, max_model_len=longest, num_gpu_blocks_override=pool_blocks) as engines:
+        compare_conversations(report, "Conversations", engines, traffic, rounds=3)
 
 
 def main() -> None:
@@ -65,13 +46,17 @@ def main() -> None:
     arguments, report = parser.parse_args(), Report()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        kept = without_reuse(arguments.model, folder / "once", CLIENTS, arguments.tokens, arguments.rounds)
-        report.ratio("Throughput with no reuse beside no connector", kept, at_least=NO_REUSE_TARGET)
-        # Its steps are about as short as a GPU's, so what the connector adds to each step shows.
-        kept = without_reuse(str(tiny_model()), folder / "tiny", 16 * CLIENTS, arguments.tokens, arguments.rounds)
-        report.figure("throughput with no reuse beside no connector, 4-layer toy model", kept, "x")
+        # The toy's steps are nearly all Python, so what the connector adds to each step shows.
+        for model, count, target, what in (
+            (arguments.model, CLIENTS, NO_REUSE_TARGET, "Throughput with no reuse"),
+            (str(tiny_model()), 16 * CLIENTS, TOY_TARGET, "Throughput of a 4-layer toy model with no reuse"),
+        ):
+            traffic = Traffic(count, [arguments.tokens], ANSWER_TOKENS, CLIENTS, awaits_saves=True)
+            with engines_of(model, folder / str(count), max_model_len=arguments.tokens + ANSWER_TOKENS) as engines:
+                compare_without_reuse(report, engines, traffic, arguments.rounds, {PLAIN: target}, what)
         turns = [arguments.tokens] + [arguments.tokens // 4] * (arguments.turns - 1)
-        with_turns(report, arguments.model, folder / "turns", arguments.conversations, turns, rounds=3)
+        traffic = Traffic(arguments.conversations, turns, ANSWER_TOKENS, CLIENTS, awaits_saves=True)
+        with_turns(report, arguments.model, folder / "turns", traffic)
     report.finish()
 
 

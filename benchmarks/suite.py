@@ -21,6 +21,8 @@ PAGE, PLOT = "benchmarks.md", "benchmarks.png"
 WITH_PEERS = ("disk", "ttft", "serving")
 NAMES = (
     *WITH_PEERS,
+    "paced",
+    "system_calls",
     "transfer",
     "compression",
     "memory",

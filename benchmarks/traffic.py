@@ -1,20 +1,34 @@
 """Clients for a real vLLM. Each sends its next request when the last one is answered."""
 
+import itertools
 import random
 import sys
 import time
 from collections import deque
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.measure import Report, ratios
-from tests.rig.engine import to_vllm
-from tests.vllm_connector.support import settle
+from benchmarks.measure import Report, interleaved, ratios
+from tests.rig.engine import Engine, to_vllm
+from tests.vllm_connector.support import counters, settle
 
-NO_REUSE_TARGET = 0.97
+OURS, PLAIN = "kvoffload", "no connector"
+GPU_NO_REUSE_TARGET = 0.99
 
 Conversation = list[list[int]]  # what the user says in each turn
+
+
+_seeds = itertools.count()
+
+
+class Traffic(NamedTuple):
+    count: int  # of conversations
+    turns: list[int]  # the tokens that the user says in each
+    answer_tokens: int
+    clients: int
+    awaits_saves: bool = False  # not at a GPU's pace, where a disk may be slower than the engine for good
 
 
 class Served(NamedTuple):
@@ -54,21 +68,63 @@ def conversations(count: int, turns: list[int], seed: int) -> list[Conversation]
     return [[rng.choices(range(3, 256), k=tokens) for tokens in turns] for _ in range(count)]
 
 
-def compare_conversations(report: Report, plain: list[Served], ours: list[Served]) -> None:
-    """Each list has one result for each round."""
+def run(engines: Mapping[str, Engine], name: str, traffic: Traffic) -> Served:
+    talk, is_ours = conversations(traffic.count, traffic.turns, next(_seeds)), name == OURS
+    served = engines[name].call(serve, talk, traffic.clients, traffic.answer_tokens, is_ours and traffic.awaits_saves)
+    if is_ours:
+        engines[name].call(settle)
+    return served
 
-    def first_tokens(rounds: list[Served], percent: int) -> list[float]:
-        return [1e3 * np.percentile(served.first_tokens, percent) for served in rounds]
 
+def compare_without_reuse(
+    report: Report,
+    engines: Mapping[str, Engine],
+    traffic: Traffic,
+    rounds: int,
+    targets: Mapping[str, float],
+    what: str = "Throughput with no reuse",
+) -> None:
+    """`targets` names the engines that kvoffload's is held against."""
+    before = engines[OURS].call(counters)
+    times = interleaved({name: lambda name=name: run(engines, name, traffic).seconds for name in engines}, rounds)
+    counts = engines[OURS].call(counters) - before
+    if counts["requests.hit"] or not counts["bytes.written"] or counts["dropped_saves.queue_full"]:
+        sys.exit(f"traffic with no reuse had a hit, or was not saved: {dict(counts)}")
+    for name, target in targets.items():
+        report.ratio(f"{what} beside {name}", ratios(times[name], times[OURS]), at_least=target)
+    if shed := counts["dropped_saves.shed"]:
+        report.figure("writes that the disk was too slow for", [shed], "packs")
+
+
+def compare_conversations(
+    report: Report,
+    title: str,
+    engines: Mapping[str, Engine],
+    traffic: Traffic,
+    rounds: int,
+    targets: Mapping[str, float] | None = None,
+) -> None:
+    """The first engine has no connector. `targets` are for the throughput."""
+    results: dict[str, list[Served]] = {name: [] for name in engines}
+    for _, name in itertools.product(range(rounds), engines):
+        results[name].append(run(engines, name, traffic))
+
+    def first_tokens(name: str, percent: int) -> list[float]:
+        return [1e3 * np.percentile(served.first_tokens, percent) for served in results[name]]
+
+    plain, ours = results[next(iter(engines))], results[OURS]
     if any(a.cached_tokens >= b.cached_tokens for a, b in zip(plain, ours, strict=True)):
         sys.exit("kvoffload added no hits")
-    throughput = ratios([served.seconds for served in plain], [served.seconds for served in ours])
-    report.ratio("Conversations: throughput beside no connector", throughput)
-    for label, percent in (("median", 50), ("p99", 99)):
-        speedups = ratios(first_tokens(plain, percent), first_tokens(ours, percent))
-        report.ratio(f"Conversations: speed-up of the {label} time to first token", speedups)
-    for name, rounds in (("without kvoffload", plain), ("with kvoffload", ours)):
-        report.figure(f"requests a minute {name}", [60 * len(s.first_tokens) / s.seconds for s in rounds], "requests")
-        report.figure(f"prompt tokens cached {name}", [100 * s.cached_tokens / s.prompt_tokens for s in rounds], "%")
-        for label, percent in (("median", 50), ("p99", 99)):
-            report.figure(f"{label} first token {name}", first_tokens(rounds, percent), "ms")
+    for name, served in results.items():
+        if name != OURS:
+            throughput = ratios([it.seconds for it in served], [it.seconds for it in ours])
+            report.ratio(f"{title}: throughput beside {name}", throughput, at_least=(targets or {}).get(name))
+            for label, percent in (("median", 50), ("p99", 99)):
+                speedups = ratios(first_tokens(name, percent), first_tokens(OURS, percent))
+                report.ratio(f"{title}: speed-up of the {label} first token over {name}", speedups)
+        prefix = f"{title.lower()}, {name}"
+        report.figure(
+            f"{prefix}: requests a minute", [60 * len(s.first_tokens) / s.seconds for s in served], "requests"
+        )
+        report.figure(f"{prefix}: prompt tokens cached", [100 * s.cached_tokens / s.prompt_tokens for s in served], "%")
+        report.figure(f"{prefix}: median first token", first_tokens(name, 50), "ms")

@@ -1,6 +1,6 @@
 """Loading from the RAM tier into paged tensors, on the CPU: `python -m benchmarks.transfer [--mib N]`.
 
-Targets: at least 0.7x of one memcpy of the same bytes, and beside a busy Python thread at most 3x the time alone.
+Targets: at least 0.7x of one memcpy of the same bytes, and beside a busy Python thread at most 1.5x the time alone.
 Blocks land at random places in 32 layers. The gather that a save begins with is shown too.
 """
 
@@ -18,7 +18,7 @@ from kvoffload.transfer.paged import PagedKV
 
 LAYERS, BLOCK_TOKENS = 32, 16
 BLOCK_KIB = (64, 256, 2048)
-MEMCPY_TARGET, BUSY_TARGET = 0.7, 3.0
+MEMCPY_TARGET, BUSY_TARGET = 0.7, 1.5
 
 
 def measure(report: Report, block_bytes: int, nbytes: int, repeats: int) -> None:

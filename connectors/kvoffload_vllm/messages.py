@@ -75,6 +75,7 @@ class Step(KVConnectorMetadata):  # type: ignore[misc]
     uses: list[Chain] = field(default_factory=list)  # that the engine's own cache served
     is_idle: bool = False  # nothing is computed in this step
     computed_before: int = 0  # how many earlier steps were not idle
+    may_be_last: bool = False  # no request is known to go on after it
 
 
 class LoadEnd(NamedTuple):

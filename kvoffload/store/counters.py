@@ -22,6 +22,7 @@ class Counters:
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
+        self.version = 0  # changes with any count
         self._persisted: Counter[str] = Counter()
         self._warned_at: dict[str, float] = {}
         self._lock, self._persisting = threading.Lock(), threading.Lock()
@@ -30,6 +31,7 @@ class Counters:
         if amount:
             with self._lock:
                 self._counts[name] += amount
+                self.version += 1
 
     def warn(self, name: str, message: str) -> None:
         """Counts a fault, and logs it unless the same kind was logged within the last minute."""

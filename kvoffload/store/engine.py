@@ -31,6 +31,10 @@ class SchedulerStore(Store):
         """The leading blocks that every rank is known to hold in RAM."""
         return 0 if self._runtime.refusal(chain) else self._runtime.local.hit_in_ram(chain) or 0
 
+    def is_about_to_answer(self) -> bool:
+        """Whether the disk is still being asked about a chain that was expected a moment ago."""
+        return self._runtime.probes.has_young_question()
+
     def expect(self, chain: Chain) -> threading.Event | None:
         """Start the disk's share of a later `probe`. Return the event of its answer, if there is one to wait for."""
         runtime = self._runtime
@@ -64,10 +68,10 @@ class WorkerStore(Store):
     def is_following(self) -> bool:
         return self._follower is not None
 
-    def note_step(self, *, is_under_way: bool) -> None:
+    def note_step(self, *, goes_on: bool) -> None:
         """While steps follow each other, writes wait a little and go in groups, which takes less from the engine."""
         if behind := self._runtime.behind:
-            behind.queue.note_step(is_under_way=is_under_way)
+            behind.queue.note_step(goes_on=goes_on)
 
     def take_changes(self) -> list[RamChange]:
         return self._runtime.ram.take_changes()

@@ -84,7 +84,7 @@ class FinishedCopy:
 
 
 class HostCopy:
-    """Copies within host memory, on threads that leave a core to the engine."""
+    """Copies within host memory, on threads that need no GIL."""
 
     def __init__(self, tasks: Sequence[Task]) -> None:
         self._count, self._batch = len(tasks), compute_workers().start(tasks)
@@ -102,7 +102,7 @@ class HostCopy:
 @functools.cache
 def compute_workers() -> Workers:
     """The process's threads for copies and checksums, which never wait for a disk."""
-    return Workers("compute", max(1, min(_MOST_COPYING_THREADS, usable_cores() - 1)))
+    return Workers("compute", min(_MOST_COPYING_THREADS, usable_cores()))
 
 
 def block_addresses(pieces: Sequence[HostBlocks]) -> NDArray[np.int64]:

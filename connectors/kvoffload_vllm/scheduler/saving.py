@@ -30,6 +30,10 @@ class _Leftover(NamedTuple):
     producers: dict[int, Producer | None]
 
 
+def is_at_last_step(request: Any) -> bool:
+    return bool(request.num_output_tokens + request.num_output_placeholders + 1 >= request.max_tokens)
+
+
 class Saving:
     def __init__(self, config: Any, manager: Any, groups: Sequence[Group], provenance: Provenance) -> None:
         self._manager = manager
@@ -55,6 +59,8 @@ class Saving:
 
     def of_running(self, state: RequestState, scheduled: int) -> Transfer | None:
         request, attempt = state.request, state.attempt
+        if request.num_computed_tokens + scheduled < (attempt.examined + 1) * self._block_tokens:  # as in most steps
+            return None
         # Past `num_tokens` lie drafts, and tokens that the scheduler has not seen yet.
         tokens = min(request.num_computed_tokens + scheduled, request.num_tokens)
         waiting = tokens // self._block_tokens - attempt.examined
@@ -63,8 +69,7 @@ class Saving:
         # Also after the prefill, if the prompt's keys were not known then, as before ranks agree on an adapter.
         is_prompt = (attempt.examined + 1) * self._block_tokens < request.num_prompt_tokens
         is_prefill = is_prompt or request.num_computed_tokens < request.num_prompt_tokens
-        is_last_step = request.num_output_tokens + request.num_output_placeholders + 1 >= request.max_tokens
-        if waiting < self._batch and not (is_prefill or is_last_step or attempt.retry_at):
+        if waiting < self._batch and not (is_prefill or is_at_last_step(request) or attempt.retry_at):
             return None
         attempt.retry_at = 0.0
         return self._transfer(state, tokens, self._manager.get_blocks(request.request_id).blocks, None)

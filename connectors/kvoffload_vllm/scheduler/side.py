@@ -2,10 +2,9 @@
 
 import contextlib
 import itertools
-import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,17 +17,16 @@ from kvoffload_vllm.identity.requests import early_chain
 from kvoffload_vllm.identity.scheduler import SchedulerIdentity
 from kvoffload_vllm.messages import Handshake, Report, Step, Transfer
 from kvoffload_vllm.scheduler import arrivals
+from kvoffload_vllm.scheduler.guard import Guard
 from kvoffload_vllm.scheduler.loading import Loading
 from kvoffload_vllm.scheduler.provenance import Producer, Provenance
 from kvoffload_vllm.scheduler.purges import EVERYTHING, PurgeWatch
 from kvoffload_vllm.scheduler.receipt import receipt
 from kvoffload_vllm.scheduler.request_state import Attempt, RequestState, requested_mode
-from kvoffload_vllm.scheduler.saving import Saving
+from kvoffload_vllm.scheduler.saving import Saving, is_at_last_step
 from kvoffload_vllm.startup import place_of
 from kvoffload_vllm.telemetry.events import Announcer
 from kvoffload_vllm.telemetry.stats import StatsTap
-
-logger = logging.getLogger("kvoffload.vllm")
 
 ARRIVAL_SECONDS = 0.003  # that a new request waits for the disk's index, off the engine's thread
 EXPECTED_REQUESTS = 16  # at the head of the queue
@@ -69,10 +67,11 @@ class SchedulerSide:
         self._leaks_adapters = versions.leaks_adapters(config)
         self._computed_steps = 0
         self._was_off = store.mode == "off"
-        self._is_broken = False
+        self._guard = Guard(self._count)
         self._uses: list[Chain] = []
         self._unasked: dict[str, RequestState] = {}  # new requests that have not been looked up, the oldest first
         self._expect_at = 0.0
+        self._holds_all = False  # until the end of this step's scheduling
         self._engine_thread = threading.get_ident()
         arrivals.listen(manager, self._on_arrival)
 
@@ -92,7 +91,7 @@ class SchedulerSide:
                     answered.wait(ARRIVAL_SECONDS)
 
     def add(self, request: Any) -> None:
-        with self._guarded():
+        with self._guard:
             self._follow_operator()  # here too, since an idle engine takes no steps
             identity, mode = self._identity.admit(request), requested_mode(request)
             state = self._requests[request.request_id] = RequestState(request, identity, mode, Attempt(time.time_ns()))
@@ -103,10 +102,14 @@ class SchedulerSide:
 
     def look_up(self, request: Any, local_tokens: int) -> int | None:
         """The engine asks whenever a request is about to start from nothing: new, preempted or after a failed load."""
-        if self._is_broken:
+        if self._guard.is_broken:
             return 0
-        with self._guarded():
+        with self._guard:
             state = self._requests[request.request_id]
+            # Requests that reach an idle engine together start together, for a delay of well under a step.
+            if self._holds_all or (len(self._unasked) == len(self._requests) and self._store.is_about_to_answer()):
+                self._holds_all = True
+                return None
             self._unasked.pop(request.request_id, None)
             state.attempt = Attempt(time.time_ns(), local=local_tokens // self._block_tokens)
             if "off" not in (state.mode, self._store.mode):
@@ -118,20 +121,21 @@ class SchedulerSide:
         if tokens and self.namespace:
             # The request now waits for a report, so after a fault the workers get a load that fails.
             load = Transfer(request.request_id, Chain(self.namespace, ()), None, [])
-            with self._guarded():
+            with self._guard:
                 load = self._loading.begin(self._requests[request.request_id], blocks.blocks, tokens)
             self._loads.append(load)
 
     def plan_step(self, output: Any) -> Step:
         saves: list[Transfer] = []
-        if not self._is_broken:
-            with self._guarded():
+        if not self._guard.is_broken:
+            with self._guard:
                 saves = self._plan_saves(output)
                 self._expect_next()
         loads, uses, self._loads, self._uses = self._loads, self._uses, [], []
         is_idle = not output.num_scheduled_tokens
-        step = Step(self._lightened(loads), self._lightened(saves), uses, is_idle, self._computed_steps)
-        self._computed_steps += not is_idle
+        may_be_last = all(is_at_last_step(state.request) for state in self._requests.values())
+        step = Step(self._lightened(loads), self._lightened(saves), uses, is_idle, self._computed_steps, may_be_last)
+        self._computed_steps, self._holds_all = self._computed_steps + (not is_idle), False
         return step
 
     def _expect_next(self) -> None:
@@ -182,7 +186,7 @@ class SchedulerSide:
                 producer.filled_tokens = min(producer.filled_tokens, state.request.num_tokens - 1)
 
     def apply_report(self, report: Report | None, finished_loads: set[str]) -> None:
-        with self._guarded():
+        with self._guard:
             self._apply_report(report, finished_loads)
             self._follow_operator()
 
@@ -211,31 +215,20 @@ class SchedulerSide:
 
     def receipt(self, request: Any) -> dict[str, Any] | None:
         if self.namespace and (state := self._requests.get(request.request_id)):
-            with self._guarded():
+            with self._guard:
                 return receipt(state, self.namespace, self._identity.lookahead, self._store)
         return None
 
     def finished(self, request: Any) -> None:
         state = self._requests.pop(request.request_id, None)
         self._unasked.pop(request.request_id, None)
-        if state and state.attempt.is_running and request.num_computed_tokens and not self._is_broken:
-            with self._guarded():
+        if state and state.attempt.is_running and request.num_computed_tokens and not self._guard.is_broken:
+            with self._guard:
                 self._time_prefill(state)
                 if (producer := state.attempt.producer) and producer.is_purged:  # it has cached more blocks since
                     self._manager.evict_blocks(set().union(*self._manager.get_block_ids(request.request_id)))
                 elif state.attempt.cursors:
                     self._saving.request_finished(state)
-
-    @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
-        """A fault here must not stop the engine, and after one nothing that we know of its blocks can be trusted."""
-        try:
-            yield
-        except Exception:
-            self._count("errors.scheduler")
-            if not self._is_broken:
-                logger.exception("kvoffload has failed, and this engine serves uncached until it is restarted.")
-            self._is_broken = True
 
     def _start(self, state: RequestState) -> None:
         """A request's first step. What it counts as computed came from the engine's cache or from a connector."""
@@ -280,7 +273,7 @@ class SchedulerSide:
 
     def _lightened(self, transfers: list[Transfer]) -> list[Transfer]:
         """Tokens go to the workers only if they are to be stored."""
-        if self._store.settings.keep_tokens:
+        if not transfers or self._store.settings.keep_tokens:
             return transfers
         return [transfer._replace(chain=replace(transfer.chain, tokens=None)) for transfer in transfers]
 

@@ -51,16 +51,16 @@ class StatsTap:
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
         self._taken: Counter[str] = Counter()
+        self._version = 0
         self._seconds: dict[str, list[float]] = {}
 
     def observe(self, timing: Timing, seconds: float) -> None:
         self._seconds.setdefault(timing, []).append(seconds)
 
     def take(self) -> Stats | None:
-        counts = self._counters.snapshot()
-        # Counter's own comparison is a loop in Python, and this runs in every step.
-        if not self._seconds and dict.__eq__(counts, self._taken):
+        if not self._seconds and self._version == self._counters.version:
             return None
+        self._version, counts = self._counters.version, self._counters.snapshot()
         stats = Stats({**(counts - self._taken), **self._seconds})
         self._taken, self._seconds = counts, {}
         return stats

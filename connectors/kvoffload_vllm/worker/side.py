@@ -49,7 +49,7 @@ class WorkerSide:
         self.has_pages = True
 
     def begin_step(self, step: Step) -> None:
-        self._store.note_step(is_under_way=True)
+        self._store.note_step(goes_on=True)
         for transfer in step.loads:
             self._loading.start(transfer, has_pages=self.has_pages)
         for chain in step.uses if self._rank.saves else ():
@@ -66,7 +66,7 @@ class WorkerSide:
         self._computed_steps = step.computed_before + (not step.is_idle)
         if step.saves:
             self._report.dropped += self._saving.save(step.saves, has_pages=self.has_pages)
-        self._store.note_step(is_under_way=False)
+        self._store.note_step(goes_on=not step.may_be_last)
 
     def take_report(self) -> Report | None:
         report, changes = self._report, self._store.take_changes()

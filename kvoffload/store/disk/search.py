@@ -42,6 +42,7 @@ class Search(Holdings):
         """`visible` says how many leading blocks of a pack may be served."""
         super().__init__(chain)
         self._tables, self._visible = tables, visible
+        self._reads_ahead = True
         self._found: dict[tuple[int, int], Run | None] = {}
         self._walks_from: dict[int, int] = {}  # by part, where that is not the chain's first block
 
@@ -58,6 +59,7 @@ class Search(Holdings):
 
     def guess_missing(self, part: int, start: int, stop: int) -> int:
         """As `first_missing`, but it takes the blocks before `start` for granted."""
+        self._reads_ahead = False  # most saves find nothing
         if self._pack(part, start):
             self._walks_from[part] = start
         elif (nearby := self._shortly_before(part, start + 1)) is not None:
@@ -100,7 +102,7 @@ class Search(Holdings):
 
     def _read_ahead(self, part: int, depths: range) -> None:
         """Fetch in one call the entries that follow if the next packs are as long as the last."""
-        if len(depths) > 1:
+        if self._reads_ahead and len(depths) > 1:
             keys = (self._key(part, depth) for depth in depths)
             self._tables.read_ahead(keys, len(depths) * (_ENTRY_BYTES + depths.step * _ENTRY_BYTES_PER_BLOCK))
 

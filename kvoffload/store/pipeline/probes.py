@@ -12,6 +12,7 @@ from kvoffload.threads import ThreadPool
 
 _GIVE_UP_SECONDS = 2.0
 _FRESH_SECONDS = 1.0
+_YOUNG_SECONDS = 0.005
 _MAX_PENDING = 4096
 
 
@@ -32,6 +33,7 @@ class Probes:
         self._lookup, self._counters = lookup, counters
         self.pool = ThreadPool("probe", 1)
         self._probes: OrderedDict[tuple[str, bytes], _Probe] = OrderedDict()
+        self._newest: _Probe | None = None
         self._lock = threading.Lock()
 
     def expect(self, chain: Chain) -> threading.Event | None:
@@ -57,6 +59,10 @@ class Probes:
         self._counters.warn("miss.lookup_timeout", "the index does not answer, so requests go on without the disk")
         return 0
 
+    def has_young_question(self) -> bool:
+        newest = self._newest
+        return bool(newest and not newest.answered.is_set() and time.monotonic() - newest.asked_at < _YOUNG_SECONDS)
+
     def forget(self, chain: Chain) -> None:
         with self._lock:
             self._probes.pop(_key(chain), None)
@@ -73,7 +79,7 @@ class Probes:
 
         if self.pool.is_stuck(_GIVE_UP_SECONDS) or self.pool.backlog() >= _MAX_PENDING or not self.pool.submit(answer):
             return None
-        self._probes[_key(chain)] = probe
+        self._newest = self._probes[_key(chain)] = probe
         if len(self._probes) > _MAX_PENDING:
             self._probes.popitem(last=False)
         return probe

@@ -43,7 +43,7 @@ class WriteQueue:
         self.finished = 0
         self.is_closed = False
         self._taken_at = 0.0
-        self._busy_at = 0.0  # when the caller was last seen at work, or infinity during an engine's step
+        self._busy_at = 0.0  # when the caller was last seen at work, or infinity while an engine has work
         self._most_taken_bytes = most_taken_bytes
         self._queued: deque[Item] = deque()
         self._taken: deque[Item] = deque()
@@ -63,11 +63,16 @@ class WriteQueue:
             if len(self._queued) == 1 or self._is_large_enough():
                 self._may_take.notify()
 
-    def note_step(self, *, is_under_way: bool) -> None:
-        """Lingering pays only for an engine that saves often. One that is killed soon after a save should keep it."""
-        self._busy_at = math.inf if is_under_way else time.monotonic()
-        if self._queued and not is_under_way and self._busy_at > self._taken_at + 10 * LINGER_SECONDS:
+    def note_step(self, *, goes_on: bool) -> None:
+        """Hear that an engine has begun or ended a step, and whether it has more work."""
+        now, was_quiet = time.monotonic(), self._busy_at != math.inf
+        self._busy_at = math.inf if goes_on else now
+        # Lingering pays only for an engine that saves often. One that is killed soon after a save should keep it.
+        if self._queued and now > self._taken_at + 10 * LINGER_SECONDS:
             self.hurry()
+        elif self._queued and not (goes_on or was_quiet):
+            with self._may_take:
+                self._may_take.notify()
 
     def hurry(self) -> int:
         """Let nothing that is queued now linger. Return its last ticket."""
@@ -127,13 +132,13 @@ class WriteQueue:
             self._has_started.wait_for(lambda: self._taken[0].is_started if self._taken else self.is_closed)
         group: list[Item] = []
         until, room = None, self._most_taken_bytes() // 2
-        while room > 0 and (started := self._started_after(len(group))):
+        while (room > 0 or not self._queued) and (started := self._started_after(len(group))):
             for item in started:
                 if item.write and not item.write.batch.wait(None if until is None else until - time.monotonic()):
                     return group
                 group.append(item)
                 until, room = until or time.monotonic() + LINGER_SECONDS, room - item.nbytes
-                if room <= 0:
+                if room <= 0 and self._queued:  # which wait for this room
                     break
         return group
 
@@ -177,6 +182,4 @@ class WriteQueue:
             return None
         if self._is_large_enough() or self._queued[0].ticket <= self._hurried:
             return 0
-        now = time.monotonic()
-        quiet_at = min(self._busy_at, now) + QUIET_SECONDS
-        return max(0, min(self._queued[0].queued_at + LINGER_SECONDS, quiet_at) - now)
+        return max(0, min(self._queued[0].queued_at + LINGER_SECONDS, self._busy_at + QUIET_SECONDS) - time.monotonic())
