@@ -1,6 +1,7 @@
 """The `vllm.general_plugins` entry point, which vLLM calls in each of its processes before a model loads."""
 
 import functools
+import inspect
 from typing import Any
 
 from kvoffload.settings import Settings, resolve
@@ -21,6 +22,7 @@ def register() -> None:
 
         watch_workers(_settings_of)
         _recompute_failed_loads(KVConnectorFactory)
+        _let_engines_close()
 
 
 def _recompute_failed_loads(factory: Any) -> None:
@@ -34,6 +36,28 @@ def _recompute_failed_loads(factory: Any) -> None:
         return create(config, *args, **kwargs)
 
     factory.create_connector = staticmethod(create_connector)
+
+
+def _let_engines_close() -> None:
+    """Without --shutdown-timeout, vLLM sends its engine SIGKILL right after SIGTERM, and the last saves are lost."""
+    from vllm import envs
+    from vllm.v1.engine.utils import CoreEngineProcManager
+
+    start, shut_down = CoreEngineProcManager.__init__, CoreEngineProcManager.shutdown
+
+    @functools.wraps(start)
+    def start_and_note(manager: Any, *args: Any, **kwargs: Any) -> None:
+        config = inspect.signature(start).bind(manager, *args, **kwargs).arguments["vllm_config"]
+        is_ours = config.kv_transfer_config and _our_arguments(vars(config.kv_transfer_config)) is not None
+        manager.kvoffload_needs_time = is_ours and not config.shutdown_timeout
+        start(manager, *args, **kwargs)
+
+    @functools.wraps(shut_down)
+    def shut_down_in_time(manager: Any, timeout: float | None = None) -> None:
+        needs_time = timeout == 0 and getattr(manager, "kvoffload_needs_time", False)
+        shut_down(manager, envs.VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS if needs_time else timeout)
+
+    CoreEngineProcManager.__init__, CoreEngineProcManager.shutdown = start_and_note, shut_down_in_time
 
 
 def _settings_of(config: Any) -> Settings | None:

@@ -107,7 +107,7 @@ class SchedulerSide:
         with self._guard:
             state = self._requests[request.request_id]
             # Requests that reach an idle engine together start together, for a delay of well under a step.
-            if self._holds_all or (len(self._unasked) == len(self._requests) and self._store.is_about_to_answer()):
+            if self._holds_all or (1 < len(self._unasked) == len(self._requests) and self._store.is_about_to_answer()):
                 self._holds_all = True
                 return None
             self._unasked.pop(request.request_id, None)

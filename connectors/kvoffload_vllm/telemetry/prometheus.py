@@ -45,7 +45,7 @@ FAMILIES = {
         (*REMEDIES, "unsupported", "mode_off"),
     ),
     "dropped_saves": Family(
-        "dropped_saves", "reason", "Saves that were given up", ("queue_full", "disk_full", "error")
+        "dropped_saves", "reason", "Saves that were given up", ("queue_full", "shed", "disk_full", "error")
     ),
     "errors": Family(
         "errors",

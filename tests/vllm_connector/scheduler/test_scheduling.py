@@ -290,14 +290,12 @@ def test_sigterm_leaves_a_sound_store(tmp_path, right_tokens, grace):
         else:
             server.wait_for_engine()
             server.kill()
-    if grace:  # without one, vLLM kills its engine at once
-        counts = lifetime_counts(Layout(tmp_path))
-        assert (counts["requests.miss"], counts["saved.blocks"]) == (2, 29)
+    counts = lifetime_counts(Layout(tmp_path))
+    assert counts["requests.miss"] == 2 and counts["saved.blocks"] >= (29 if grace else 20)
     with Engine(tiny_model(), tmp_path) as engine:
         answer = engine.ask(PROMPT)
-        assert answer.tokens == right_tokens
+        assert outcome(answer) == (FULL_HIT, right_tokens)
         assert engine.ask(long).cached == FULL_HIT
         if grace:
-            assert answer.cached == FULL_HIT
             assert engine.ask(long + under_way.result().tokens).cached == 19 * BLOCK
         assert not engine.call(counters)["miss.damaged"]
