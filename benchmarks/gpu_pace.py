@@ -30,8 +30,13 @@ def paced_engine(store: Path | None = None, *, pool_tokens: int = 65536, setting
     )
     engine.call(lambda llm: _replace_forward(llm.llm_engine.model_executor.driver_worker.model_runner.model))
     if store:  # as pinning it for a GPU does
-        engine.call(lambda llm: worker_connector().store._runtime.ram.arena.claim_untouched(1 << 28)())
+        engine.call(lambda llm: _touch(worker_connector().store._runtime.ram.arena))
     return engine
+
+
+def _touch(arena: Any) -> None:
+    if touch := arena.claim_untouched(arena.size):
+        touch()
 
 
 def _scale_packs() -> None:

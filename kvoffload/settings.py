@@ -116,6 +116,9 @@ class Settings:
     tenant_share: float = field(
         default=1.0, metadata=_about(parse_share, "the most of each tier that one salt may take")
     )
+    load: str = field(
+        default="auto", metadata=_about(_choice("auto", "always"), "auto declines loads that are slower than computing")
+    )
 
 
 MEANINGS: dict[str, str] = {setting.name: setting.metadata["meaning"] for setting in fields(Settings)}

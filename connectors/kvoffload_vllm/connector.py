@@ -19,6 +19,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorTransferResults,
     SupportsHMA,
 )
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvoffload.store.store import Counters, SchedulerStore, WorkerStore
 from kvoffload_vllm.groups import UnsupportedError
@@ -35,6 +36,8 @@ from kvoffload_vllm.worker.side import WorkerSide
 logger = logging.getLogger("kvoffload.vllm")
 
 SHUTDOWN_SECONDS = 20.0  # for queued saves, within the 30 that Kubernetes allows by default
+_IDLE_SECONDS = 1e-4  # with 0, the engine takes the GIL back before a thread that waits for it has woken
+_SOURCES = {"ram": CacheHitSource.HOST, "disk": CacheHitSource.DISK, "shared": CacheHitSource.EXTERNAL_UNSPECIFIED}
 
 
 class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
@@ -81,6 +84,11 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return PromMetrics(*args, **kwargs)
 
     def get_kv_connector_stats(self) -> Stats | None:
+        if self.role == KVConnectorRole.SCHEDULER:
+            if self.scheduler:
+                self.scheduler.publish()
+            if reason := self.scheduler.why_stopped if self.scheduler else "unsupported":
+                self._tap.set(f"stopped.{reason}", 1)
         return self._tap.take()
 
     def shutdown(self) -> None:
@@ -88,10 +96,12 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self.scheduler = self.worker = self.store = None
         if scheduler:
             scheduler.close()
+        deadline = time.monotonic() + SHUTDOWN_SECONDS
         if worker:
+            worker.finish_saves(deadline - SHUTDOWN_SECONDS / 4)
             worker.release_pages()
         if store:
-            store.close(SHUTDOWN_SECONDS)
+            store.close(max(0.0, deadline - time.monotonic()))
 
     # In the scheduler.
 
@@ -135,6 +145,10 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         if self.scheduler:
             self.scheduler.allocated(request, blocks, num_external_tokens)
 
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[CacheHitSource, int]:
+        tiers = self.scheduler.hit_sources(request, num_external_tokens) if self.scheduler else {}
+        return {_SOURCES[tier]: tokens for tier, tokens in tiers.items()}
+
     def build_connector_meta(self, scheduler_output: Any) -> Step:
         return self.scheduler.plan_step(scheduler_output) if self.scheduler else Step()
 
@@ -154,10 +168,13 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     request_finished_all_groups = request_finished
 
     def take_events(self) -> list[Any]:
+        """No other hook is called after every step."""
+        if self.scheduler:
+            self.scheduler.end_step()
         return self.scheduler.announcer.take_events() if self.scheduler and self.scheduler.announcer else []
 
     def has_pending_push_work(self) -> bool:
-        return bool(self.scheduler and self.scheduler.announcer and self.scheduler.announcer.has_events)
+        return bool(self.scheduler and self.scheduler.needs_steps)
 
     def reset_cache(self) -> bool:
         """Sleep asks for this too, so the store is kept. Workers notice a change of weights by themselves."""
@@ -203,7 +220,7 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """With nothing to compute, an engine in its caller's process spins. It keeps the GIL unless it offers it."""
         if self._step.is_idle:
-            time.sleep(0)
+            time.sleep(_IDLE_SECONDS)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Nothing is done by layer, so full CUDA graphs, which skip these two hooks, are safe."""

@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvoffload.keys import Chain, Namespace
-from kvoffload.store.store import RamChange
+from kvoffload.store.store import Budget, RamChange, Sample
 from kvoffload_vllm.identity.adapters import Claim
 from kvoffload_vllm.identity.worker import News
 from kvoffload_vllm.identity.worker import Report as IdentityReport
@@ -55,6 +55,7 @@ class Run(NamedTuple):
     start: int
     stop: int
     block_ids: list[int]
+    is_spare: bool = False  # a checkpoint that a hit at the prompt's end does not need
 
 
 class Transfer(NamedTuple):
@@ -66,6 +67,17 @@ class Transfer(NamedTuple):
     runs: list[Run]
     hit_blocks: int = 0  # that a load spares the engine
     number: int = 0  # tells a load from all others
+    budget: Budget | None = None  # of a load
+    must_be_written: bool = False  # of a save, however slow the disk
+
+
+class Fetch(NamedTuple):
+    """A hit to bring into RAM from block `start` on. A trial brings only enough to measure its tier."""
+
+    request_id: str
+    hit: Chain
+    start: int
+    is_trial: bool = False
 
 
 @dataclass
@@ -76,6 +88,10 @@ class Step(KVConnectorMetadata):  # type: ignore[misc]
     is_idle: bool = False  # nothing is computed in this step
     computed_before: int = 0  # how many earlier steps were not idle
     may_be_last: bool = False  # no request is known to go on after it
+    fetches: list[Fetch] = field(default_factory=list)
+    cancelled: list[str] = field(default_factory=list)  # requests whose prefetches are not needed any more
+    # Engine blocks that may be written from this step on. With None, none can be trusted to hold what it did.
+    reused_blocks: list[int] | None = None
 
 
 class LoadEnd(NamedTuple):
@@ -85,18 +101,22 @@ class LoadEnd(NamedTuple):
     seconds: float
     first_bad: int | None  # the block at which it failed
     timed_out: bool
+    late_at: float | None = None  # its progress, if it was given up as slower than computing
 
 
-class DroppedSave(NamedTuple):
-    request_id: str
-    group: int
-    start: int
+class BacklogChange(NamedTuple):
+    """A rank has put off copying these engine blocks or, with none, has nothing left to copy."""
+
+    rank: int
+    block_ids: list[int]
 
 
 @dataclass
 class Report(KVConnectorWorkerMetadata):  # type: ignore[misc]
     load_ends: list[LoadEnd] = field(default_factory=list)
-    dropped: list[DroppedSave] = field(default_factory=list)
+    prefetch_ends: list[str] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    backlog_changes: list[BacklogChange] = field(default_factory=list)
     news: list[News] = field(default_factory=list)
     ram_changes: list[RamChange] = field(default_factory=list)
 

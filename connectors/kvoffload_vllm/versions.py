@@ -1,5 +1,6 @@
 """Which releases of vLLM the connector runs on, and every difference between them."""
 
+import inspect
 import re
 from typing import Any
 
@@ -66,3 +67,10 @@ def must_be_computed(request: Any) -> bool:
     if hasattr(request, "skip_reading_external_kv"):
         return bool(request.skip_reading_external_kv)
     return bool(request.skip_reading_prefix_cache)
+
+
+def cached_tokens(manager: Any, request: Any) -> int:
+    """The request's hit in the engine's own cache, found with no side effect. Later releases take the length too."""
+    find = manager.coordinator.find_longest_cache_hit
+    length = [request.num_tokens] * (len(inspect.signature(find).parameters) > 2)
+    return int(find(request.block_hashes, request.num_tokens - 1, *length)[1])

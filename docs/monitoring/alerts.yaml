@@ -29,12 +29,12 @@ groups:
           description: This is expected after a power loss. Otherwise check the disk, and run kvoffload verify.
 
       - alert: KVOffloadStopped
-        expr: sum by (instance) (increase(vllm:kvoffload_errors_total{kind="scheduler"}[1h])) > 0
+        expr: max by (instance, reason) (vllm:kvoffload_stopped) > 0
         labels:
           severity: warning
         annotations:
-          summary: "The connector of {{ $labels.instance }} has failed, and the engine serves uncached"
-          description: The engine's log has the traceback. Restart the engine.
+          summary: "The connector of {{ $labels.instance }} has stopped, and the engine serves uncached: {{ $labels.reason }}"
+          description: The engine's log has the cause. Remove it, and restart the engine.
 
       - alert: KVOffloadSharedTierOut
         expr: sum by (instance) (rate(vllm:kvoffload_misses_total{reason=~"shared_down|shared_timeout"}[5m])) > 0
@@ -67,12 +67,12 @@ groups:
 
       - alert: KVOffloadSavesDropped
         expr: >-
-          sum by (instance, reason) (rate(vllm:kvoffload_dropped_saves_total{reason=~"queue_full|disk_full|error"}[5m])) > 0
+          sum by (instance, reason) (rate(vllm:kvoffload_dropped_saves_total{reason=~"shed|reused|stalled|disk_full|error"}[5m])) > 0
         for: 15m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }} keeps dropping saves: {{ $labels.reason }}"
           description: >-
-            queue_full: the disk is slower than the engine, or staging_size is too small for its bursts.
+            shed, reused: the disk is slower than the engine, or ram_size is too small for its bursts. stalled: it hangs.
             disk_full: free some space on the volume. error: see the engine's log.

@@ -19,13 +19,15 @@ from kvoffload.cli.common import (
 )
 from kvoffload.errors import InputError
 from kvoffload.inspection.prometheus import prometheus_text
-from kvoffload.inspection.stats import Amount, Stats, gather_stats
+from kvoffload.inspection.stats import Amount, EngineSpeeds, Stats, gather_stats
 from kvoffload.keys import KEY_SCHEMA
+from kvoffload.store.admin import LOAD_WAIT, PREFILL_SAVED
 from kvoffload.units import format_size
 
 _MOST_ROWS = 10
 _FAMILIES = {
     "hit_tokens": "Hit tokens",
+    "declined_loads": "Loads declined",
     "miss": "Misses",
     "bypass": "Bypassed",
     "dropped_saves": "Dropped saves",
@@ -77,7 +79,11 @@ def _print_stats(found: Stats) -> None:
         fields["Stale blocks"] = f"{found.stale_blocks:,} of another key schema, never served: see kvoffload migrate"
     if found.pins:
         fields["Pins"] = f"{found.pins:,}"
+    if any(saved := found.time_saved_seconds.values()):
+        by_tier = ", ".join(f"{seconds:,.2f} s {tier}" for tier, seconds in found.time_saved_seconds.items() if seconds)
+        fields["Time saved"] = f"{sum(saved):,.2f} s of prefill, net of load time ({by_tier})"
     print_fields(fields | _lifetime(found.counters))
+    _print_speeds(found.speeds)
     _print_amounts(("namespace", "model"), [((short(row.id), row.model or "?"), row) for row in found.namespaces])
     if found.stale_blocks:
         state = {True: "current", False: "stale"}
@@ -91,7 +97,8 @@ def _lifetime(counters: Mapping[str, int]) -> dict[str, str]:
     families: defaultdict[str, dict[str, int]] = defaultdict(dict)
     for name, count in counters.items():
         family, _, kind = name.partition(".")
-        families[family][kind] = count
+        if family not in (PREFILL_SAVED, LOAD_WAIT):
+            families[family][kind] = count
     fields = {}
     if looked_up := families.pop("prompt_tokens", {}).get("looked_up"):
         hit = sum(families.get("hit_tokens", {}).values())
@@ -102,6 +109,18 @@ def _lifetime(counters: Mapping[str, int]) -> dict[str, str]:
         ranked = sorted(counts.items(), key=lambda item: -item[1])
         fields[title] = ", ".join(f"{shown(count)} {kind}".strip() for kind, count in ranked)
     return fields
+
+
+def _print_speeds(speeds: Sequence[EngineSpeeds]) -> None:
+    rows = [
+        (short(it.namespace), tier, round(rate), round(it.break_even), f"{rate / it.break_even:.2f}x")
+        for it in speeds[:_MOST_ROWS]
+        for tier, rate in it.tiers.items()
+        if it.break_even
+    ]
+    if rows:
+        print()
+        print_table(("namespace", "tier", "tokens/s loaded", "break-even", "speed"), rows)
 
 
 def _print_amounts(headings: Sequence[str], rows: Sequence[tuple[Sequence[object], Amount]]) -> None:

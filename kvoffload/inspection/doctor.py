@@ -17,7 +17,7 @@ from kvoffload.errors import InputError, KVOffloadError, StoreError
 from kvoffload.inspection import disk_speed
 from kvoffload.inspection.models import TokenSize, token_size
 from kvoffload.keys import KEY_SCHEMA
-from kvoffload.store.admin import Catalog, Layout, Tables, filesystem_type, space
+from kvoffload.store.admin import Catalog, Layout, Tables, filesystem_type, read_speeds, space
 from kvoffload.units import MIB, format_size
 
 _ENGINE_HOOKS = "kvoffload.inspection"
@@ -61,7 +61,7 @@ def examine(root: Path, model: str | None) -> list[Check]:
             checks.append(
                 Check("index", "failed", str(error), "end the process that is stuck, or run kvoffload verify")
             )
-        return [*checks, *_speed(root, values, size), *_engines()]
+        return [*checks, *_speed(root, values, size), *_measured(catalog.layout), *_engines()]
 
 
 def _filesystem(root: Path) -> Check:
@@ -149,6 +149,16 @@ def _speed(root: Path, values: settings.Settings, size: TokenSize | None) -> Ite
         rate = int(speed.read / size.bytes)
         finding = f"loading from this disk beats a prefill that is slower than {rate:,} tokens a second"
         yield Check("break_even", "ok", finding, None, {"tokens_per_second": rate})
+
+
+def _measured(layout: Layout) -> Iterator[Check]:
+    """What the last engine's cost model found, under its own traffic."""
+    last = next(reversed(read_speeds(layout).values()), None)
+    if last and last.break_even and (rate := last.tiers.get("disk")):
+        finding = f"the last engine loaded {rate:,.0f} tokens a second from disk, and prefilled {last.break_even:,.0f}"
+        figures = {"disk_tokens_per_second": int(rate), "prefill_tokens_per_second": int(last.break_even)}
+        verdict = "" if rate > last.break_even else ", so the disk pays only while requests queue"
+        yield Check("measured", "ok", finding + verdict, None, figures)
 
 
 def _engines() -> Iterator[Check]:

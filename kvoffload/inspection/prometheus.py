@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from kvoffload.inspection.stats import Stats
 
-_Sample = tuple[Mapping[str, object], int]
+_Sample = tuple[Mapping[str, object], float]
 _PER_NAMESPACE = {
     "blocks": "Blocks held, each counted once however many parts it has.",
     "tokens": "Tokens in those blocks.",
@@ -29,6 +29,16 @@ def prometheus_text(stats: Stats) -> str:
     labelled = [({"namespace": row.id, "model": row.model or ""}, row) for row in stats.namespaces]
     for field, meaning in _PER_NAMESPACE.items():
         families.append((f"namespace_{field}", meaning, [(labels, getattr(row, field)) for labels, row in labelled]))
+    saved: list[_Sample] = [({"tier": tier}, seconds) for tier, seconds in stats.time_saved_seconds.items()]
+    loads: list[_Sample] = [
+        ({"namespace": row.namespace, "tier": tier}, rate) for row in stats.speeds for tier, rate in row.tiers.items()
+    ]
+    prefills: list[_Sample] = [({"namespace": it.namespace}, it.break_even) for it in stats.speeds if it.break_even]
+    families += [
+        ("time_saved_seconds", "Estimated prefill time that hits saved, less their loads' time.", saved),
+        ("load_tokens_per_second", "The speed of loads, as last measured.", loads),
+        ("prefill_tokens_per_second", "The speed of prefill, which a tier must beat.", prefills),
+    ]
     counters: defaultdict[str, list[_Sample]] = defaultdict(list)
     for name, count in stats.counters.items():
         family, _, kind = name.partition(".")

@@ -6,7 +6,7 @@ const MOST_IN_A_GROUP = 100;
 const RAMP = [[203, 216, 234], [250, 222, 140], [240, 140, 60], [178, 34, 44]];
 
 const byId = (id) => document.getElementById(id);
-const { stats, made_at: madeAt, boxes, bars } = JSON.parse(byId("data").textContent);
+const { stats, speeds, made_at: madeAt, boxes, bars } = JSON.parse(byId("data").textContent);
 const count = (number) => number.toLocaleString("en-US");
 const total = (list) => list.reduce((sum, box) => sum + box.bytes, 0);
 
@@ -26,6 +26,16 @@ function add(parent, tag, text = "") {
   return element;
 }
 
+function seconds(amount) {
+  return Math.abs(amount) < 3600 ? `${amount.toFixed(2)} s` : `${(amount / 3600).toFixed(1)} h`;
+}
+
+function speedRows({ model, namespace, break_even: breakEven, tiers }) {
+  const name = `${(model ?? "?").split("/").pop()} (${namespace.slice(0, 6)})`;
+  const rates = [["prefill", breakEven], ...Object.entries(tiers)].filter(([, rate]) => rate);
+  return rates.map(([what, rate]) => [`${what}, ${name}`, rate]);
+}
+
 function counted(...families) {
   return Object.entries(stats.counters).filter(([name]) => families.includes(name.split(".")[0]));
 }
@@ -39,6 +49,7 @@ function drawFigures() {
     [count(stats.tokens), `tokens in ${count(stats.blocks)} blocks`],
     lookedUp ? [`${((100 * hit) / lookedUp).toFixed(1)}%`, "of prompt tokens hit"] : [count(hit), "tokens served"],
     [stats.stored_bytes ? `${(stats.raw_bytes / stats.stored_bytes).toFixed(2)}x` : "-", "compression"],
+    [seconds(Object.values(stats.time_saved_seconds).reduce((sum, saved) => sum + saved, 0)), "of prefill saved"],
   ];
   for (const [figure, meaning] of figures) {
     const card = add(byId("figures"), "section");
@@ -48,11 +59,11 @@ function drawFigures() {
 }
 
 function drawBars(id, rows, format) {
-  const largest = Math.max(1, ...rows.map(([, value]) => value));
+  const largest = Math.max(Number.MIN_VALUE, ...rows.map(([, value]) => value));
   for (const [name, value] of rows) {
     const row = add(byId(id), "tr");
     add(row, "th", name).title = name;
-    add(add(row, "td"), "div").style.width = `${(100 * value) / largest}%`;
+    add(add(row, "td"), "div").style.width = `${(100 * Math.max(0, value)) / largest}%`;
     add(row, "td", format(value));
   }
   if (!rows.length) add(add(byId(id), "tr"), "th", "none").className = "faint";
@@ -144,6 +155,9 @@ function zoom(box) {
 }
 
 drawFigures();
+drawBars("saved", Object.entries(stats.time_saved_seconds).filter(([, saved]) => saved), seconds);
+drawBars("speeds", speeds.flatMap(speedRows), count);
+drawBars("declined", Object.entries(stats.loads_declined).filter(([, loads]) => loads), count);
 for (const [id, rows] of Object.entries(bars)) drawBars(id, rows, size);
 drawBars("misses", counted("miss", "bypass").sort((a, b) => b[1] - a[1]), count);
 byId("scale").style.background = `linear-gradient(to right, ${RAMP.map((rgb) => `rgb(${rgb})`)})`;

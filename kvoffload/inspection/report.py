@@ -51,6 +51,7 @@ def build_report(catalog: Catalog, decode: Decode | None = None) -> str:
     return _page(
         {
             "stats": summary,
+            "speeds": msgspec.to_builtins(stats.speeds),
             "made_at": now // 10**6,
             "boxes": _largest(_boxes(catalog, stats, now), catalog, decode),
             "bars": {

@@ -9,7 +9,7 @@ import msgspec
 from kvoffload.keys import KEY_SCHEMA, Lora
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.settings import Settings, file_values
-from kvoffload.store.admin import Catalog, Usage, all_usage, lifetime_counts, ram_records
+from kvoffload.store.admin import Catalog, Usage, all_usage, lifetime_counts, ram_records, read_speeds, time_saved
 
 _Key = TypeVar("_Key")
 
@@ -45,6 +45,15 @@ class TenantAmount(Amount, kw_only=True):
     id: str  # the digest of its salt
 
 
+class EngineSpeeds(msgspec.Struct):
+    """As the last engine of a namespace measured them, in tokens a second."""
+
+    namespace: str
+    model: str | None
+    break_even: float | None  # the speed of prefill
+    tiers: dict[str, float]
+
+
 class Stats(Amount, kw_only=True):
     """Here `disk_bytes` includes the index, as the limit does."""
 
@@ -59,6 +68,9 @@ class Stats(Amount, kw_only=True):
     adapters: list[AdapterAmount]
     tenants: list[TenantAmount]
     counters: dict[str, int]
+    time_saved_seconds: dict[str, float]  # by tier
+    loads_declined: dict[str, int]
+    speeds: list[EngineSpeeds]
 
 
 def lasting_settings(catalog: Catalog) -> Settings:
@@ -68,7 +80,7 @@ def lasting_settings(catalog: Catalog) -> Settings:
 
 def gather_stats(catalog: Catalog) -> Stats:
     rows, settings = all_usage(catalog), lasting_settings(catalog)
-    total = _amount(rows)
+    total, saved = _amount(rows), time_saved(counts := lifetime_counts(catalog.layout))
     total["disk_bytes"] += catalog.overhead_bytes()
     adapters = _grouped((row for row in rows if row.adapter is not None), lambda row: (row.adapter, row.adapter_digest))
     tenants = _grouped((row for row in rows if row.tenant), lambda row: row.tenant or "")
@@ -86,7 +98,14 @@ def gather_stats(catalog: Catalog) -> Stats:
         ],
         adapters=[AdapterAmount(name=name or "", digest=digest or "", **amount) for (name, digest), amount in adapters],
         tenants=[TenantAmount(id=tenant, **amount) for tenant, amount in tenants],
-        counters=dict(sorted(lifetime_counts(catalog.layout).items())),
+        counters=dict(sorted(counts.items())),
+        time_saved_seconds=saved,
+        loads_declined={tier: counts[f"declined_loads.{tier}"] for tier in saved},
+        speeds=[
+            EngineSpeeds(name, model_of(catalog, name), speeds.break_even, speeds.tiers)
+            for name, speeds in reversed(read_speeds(catalog.layout).items())
+            if any(row.namespace == name for row in rows)
+        ],
     )
 
 

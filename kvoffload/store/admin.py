@@ -16,6 +16,7 @@ from kvoffload.store.disk.search import Run, Search
 from kvoffload.store.disk.tables import LiveTables, Tables, Usage
 from kvoffload.store.entry import Entry, Stretch, entry_key
 from kvoffload.store.live import all_usage, ram_records, ram_usage
+from kvoffload.store.measured import LOAD_WAIT, PREFILL_SAVED, read_speeds, time_saved
 from kvoffload.store.opening import open_existing, open_or_create, required_path, set_lasting
 from kvoffload.store.policy.eviction import Plan, Truncation, record_use, stale_then_least_recent, time_of_use
 from kvoffload.store.policy.visibility import Visibility
@@ -48,7 +49,9 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ASIDE_SUFFIX",
+    "LOAD_WAIT",
     "POLL_SECONDS",
+    "PREFILL_SAVED",
     "ROOT",
     "Catalog",
     "Change",
@@ -104,6 +107,7 @@ __all__ = [
     "read_entry",
     "read_header",
     "read_small_file",
+    "read_speeds",
     "read_state",
     "record_use",
     "required_path",
@@ -113,6 +117,7 @@ __all__ = [
     "stale_then_least_recent",
     "sync_filesystem",
     "time_of_use",
+    "time_saved",
 ]
 
 # Imported on first use, so that commands which only read the index start without numpy.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -19,6 +20,7 @@ from kvoffload.store.format.header import MAX_BLOCK_BYTES, PACK_BYTES, PAGE_BYTE
 from kvoffload.store.loads import Load, Sink
 from kvoffload.store.pipeline.arrays import Blocks
 from kvoffload.store.pipeline.loads import Request
+from kvoffload.store.pipeline.prefetch import Prefetch
 from kvoffload.store.pipeline.runtime import Runtime
 from kvoffload.store.pipeline.saves import STALL_SECONDS, Wanted
 from kvoffload.store.saves import Buffer
@@ -36,6 +38,7 @@ class Store:
 
     def __init__(self, path: str | os.PathLike[str] | None = None, **settings: object) -> None:
         self._open(settings if path is None else {**settings, "store": path}, {})
+        self._runtime.ram.warn_if_too_small(PAGE_BYTES)
 
     def _open(self, arguments: Mapping[str, object], shares: Mapping[str, int], *, shares_ram: bool = False) -> None:
         """`shares` replace sizes that were given for a whole engine."""
@@ -103,11 +106,7 @@ class Store:
     def lookup(self, chain: Chain, *, local: bool = False) -> int:
         """The number of leading blocks present in all parts; with `local`, on this node. It does not count as use."""
         _checked_part(chain, 0, 0, 0)
-        runtime = self._runtime
-        blocks = runtime.lookup(chain)
-        if local or not runtime.shared or runtime.refusal(chain):
-            return blocks
-        return runtime.shared.lookups.lookup(chain, blocks)
+        return self._runtime.lookup(chain, local=local)
 
     def load(self, chain: Chain, out: Any, *, part: int = 0, start: int = 0) -> int:
         """Fills `out` with the chain's blocks from `start` on. Returns how many were loaded and verified in a row."""
@@ -128,6 +127,17 @@ class Store:
         """Counts as a use of the chain's blocks, as when the engine's own cache served them."""
         if chain.hashes:
             self._runtime.use(chain, len(chain), hits=1)
+
+    def prefetch(self, chain: Chain) -> Prefetch:
+        """Starts to bring the chain's hit from the disk or the shared tier into RAM. It counts as no hit and no use.
+
+        Prefetched blocks that no load has used take at most half of `ram_size`, and the oldest give way.
+        """
+        _checked_part(chain, 0, 0, 0)
+        runtime = self._runtime
+        # What is downloaded is kept only by a store that may save.
+        find = functools.partial(runtime.lookup, local=self.mode != "on")
+        return runtime.prefetcher.start(chain, range(len(chain.namespace.parts)), 0, find)
 
     def preload(self, namespace: Namespace, parts: Iterable[int] | None = None) -> None:
         """Starts to fill spare RAM with the namespace's pinned and hottest blocks. It counts as no hit and no use."""

@@ -1,16 +1,25 @@
 """A `Store` for each process of an engine. Workers hold the RAM tier, and the scheduler a mirror of its directory."""
 
+import itertools
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from kvoffload.keys import Chain
+from kvoffload.keys import Chain, Namespace
+from kvoffload.settings import resolve
 from kvoffload.store.api import Store
+from kvoffload.store.format.header import longest_pack
 from kvoffload.store.loads import Load
+from kvoffload.store.measured import Speeds, read_speeds
+from kvoffload.store.pipeline.cost_model import CostModel
 from kvoffload.store.pipeline.loads import Request
+from kvoffload.store.pipeline.prefetch import Prefetch
+from kvoffload.store.pipeline.rates import Sample
 from kvoffload.store.pipeline.saves import Wanted
+from kvoffload.store.pipeline.speeds import PrefillSpeed
 from kvoffload.store.ram.directory import RamChange
 from kvoffload.store.ram.mirror import Mirror
 from kvoffload.store.ram.replicas import Follower, Invitation, Leader
+from kvoffload.store.tier import TIERS, LocalHoldings
 from kvoffload.transfer.host import Copy, HostBlocks, Target
 from kvoffload.units import MIB
 
@@ -19,6 +28,7 @@ class SchedulerStore(Store):
     """It looks up and moves no blocks."""
 
     def __init__(self, arguments: Mapping[str, object]) -> None:
+        self.engine_ram_size = resolve(arguments).ram_size  # over all its workers
         self._open(arguments, {"ram_size": 0, "staging_size": MIB})
         self._runtime.local.ram = self._mirror = Mirror(self._runtime.ram.rules)
         self._runtime.probes.pool.start()
@@ -27,9 +37,43 @@ class SchedulerStore(Store):
         """Take in what `WorkerStore.take_changes` gave, in each worker's order."""
         self._mirror.apply(changes)
 
-    def hit_in_ram(self, chain: Chain) -> int:
-        """The leading blocks that every rank is known to hold in RAM."""
-        return 0 if self._runtime.refusal(chain) else self._runtime.local.hit_in_ram(chain) or 0
+    def hit_in_ram(self, chain: Chain, start: int = 0) -> int:
+        """The hit that every rank is known to hold in RAM, for an engine that has the blocks before `start`."""
+        return 0 if self._runtime.refusal(chain) else self._runtime.local.hit_in_ram(chain, start) or 0
+
+    def branch_point(self, chain: Chain) -> int:
+        """Right after `probe` has answered: where the chain leaves the stored ones, if that is beyond its hit."""
+        return max(self._runtime.probes.branch(chain), LocalHoldings(chain, self._mirror).find().branch)
+
+    def probe_shared(self, chain: Chain, on_node: int) -> int | None:
+        """As `probe`, given its answer for this node."""
+        shared = self._runtime.shared
+        return shared.lookups.probe(chain, on_node) if shared and not self._runtime.refusal(chain) else on_node
+
+    def bytes_by_tier(self, chain: Chain, start: int, stop: int, on_node: int) -> dict[str, int]:
+        """What the first rank reads to load blocks [start, stop), of which this node has those up to `on_node`."""
+        sizes = dict.fromkeys(TIERS, 0)
+        for index, part in enumerate(chain.namespace.parts):
+            if part.rank == 0:
+                first = start if part.window is None else max(start, stop - part.window)
+                in_ram = self._mirror.reach(chain, index, first, stop)
+                edges = (first, in_ram, max(in_ram, min(on_node, stop)), stop)
+                for tier, (low, high) in zip(TIERS, itertools.pairwise(edges), strict=True):
+                    sizes[tier] += (high - low) * part.block_bytes
+        return sizes
+
+    def cost_model(self, namespace: Namespace, batch_tokens: int) -> CostModel:
+        """A new one, with what the last engine of this namespace measured. It reads a file."""
+        pack_bytes = max(longest_pack(part) * part.block_bytes for part in namespace.parts)
+        catalog = self._runtime.catalog
+        speeds = read_speeds(catalog.layout).get(namespace.id) if catalog else None
+        prefill = PrefillSpeed(speeds.steps if speeds else ())
+        return CostModel(_trial_packs(self._runtime.depth) * pack_bytes, batch_tokens, prefill)
+
+    def note_speeds(self, namespace: Namespace, speeds: Speeds) -> None:
+        """They reach the store's folder with the next counts."""
+        if housekeeping := self._runtime.housekeeping:
+            housekeeping.speeds[namespace.id] = speeds
 
     def is_about_to_answer(self) -> bool:
         """Whether the disk is still being asked about a chain that was expected a moment ago."""
@@ -52,7 +96,8 @@ class WorkerStore(Store):
         self._follower: Follower | None = None
         self._open(arguments, {"ram_size": ram_size}, shares_ram=may_lead)
         self._runtime.ram.record_changes()
-        self._runtime.loads.serves_engine = True
+        self._runtime.loads.serves_engine, self._runtime.ram.may_warn = True, False
+        self._trial: Load | None = None
         self._runtime.start_threads()
 
     def lead(self, followers: int) -> Invitation:
@@ -75,6 +120,26 @@ class WorkerStore(Store):
 
     def take_changes(self) -> list[RamChange]:
         return self._runtime.ram.take_changes()
+
+    def take_samples(self) -> list[Sample]:
+        samples = self._runtime.loads.samples
+        return [samples.popleft() for _ in range(len(samples))]
+
+    def start_prefetch(self, hit: Chain, parts: Collection[int], start: int) -> Prefetch:
+        """As `prefetch`, for this rank's parts of a known hit, from block `start` on."""
+        return self._runtime.prefetcher.start(hit, parts, start, len)
+
+    def start_trial(self, hit: Chain, part: int, start: int) -> None:
+        """Read enough of a hit, from block `start` on, to measure the tier that has it. Nobody waits for that."""
+        runtime, spec = self._runtime, hit.namespace.parts[part]
+        if self._trial is None or self._trial.poll() is not None:
+            start = start if spec.window is None else max(start, len(hit) - spec.window)
+            stop = min(len(hit), start + _trial_packs(runtime.depth) * longest_pack(spec))
+            self._trial = runtime.loads.fetch(Request(hit, part, start, stop, 0), runtime.refusal(hit))
+
+    def progress(self, load: Load) -> int:
+        """The blocks of a load whose copies have started."""
+        return load._handed_over
 
     def use(self, chain: Chain, hits: int) -> None:
         """As `touch`. Only one rank should count the hit."""
@@ -108,10 +173,11 @@ class WorkerStore(Store):
         wanted: Sequence[Wanted],
         fill: Callable[[list[list[HostBlocks]]], Copy],
         is_valid: Callable[[], bool] | None = None,
+        spared: Collection[object] = (),
     ) -> list[int]:
         """Save runs with one copy, as `Saves.gather` describes. Return how far there was room for each."""
         if self.mode == "on":
-            return self._runtime.saves.gather(wanted, fill, is_valid)
+            return self._runtime.saves.gather(wanted, fill, is_valid, spared)
         self._runtime.saves.drops.add("mode")
         return [run.start for run in wanted]
 
@@ -119,3 +185,8 @@ class WorkerStore(Store):
         super().close(timeout)
         if replica := self._leader or self._follower:
             replica.close()
+
+
+def _trial_packs(depth: int) -> int:
+    """As many as are read at once."""
+    return depth or 16

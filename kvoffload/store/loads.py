@@ -50,6 +50,8 @@ class Load:
         self._delivered: dict[int, tuple[int, str]] = {}  # beyond a gap, by their first block
         self._failure: Exception | None = None
         self._has_ended = False
+        self._handed_over = 0  # blocks whose copies have started
+        self._on_delivery: Callable[[Load, Sequence[HostBlocks], str], None] | None = None
         self._changed = threading.Condition()
 
     def poll(self) -> int | None:
@@ -78,6 +80,11 @@ class Load:
         """Ends the load. It waits only for copies that are already under way."""
         self.abort()
         self.wait()
+
+    def _unless_ended(self, call: Callable[[], None]) -> None:
+        with self._changed:
+            if not self._has_ended:
+                call()
 
     def _seconds_left(self) -> float:
         return max(0.0, self._deadline - time.monotonic())
@@ -113,6 +120,9 @@ class Load:
                 self._starting -= 1
                 if copy is not None:
                     self._copying.append(_Delivery(copy, pieces, tier))
+                    self._handed_over += sum(map(len, pieces))
+                    if self._on_delivery:
+                        self._on_delivery(self, pieces, tier)
                 self._update()
         return copy is not None
 

@@ -4,9 +4,37 @@ from kvoffload.store.api import Store
 from kvoffload.store.counters import Counters
 from kvoffload.store.engine import SchedulerStore, WorkerStore
 from kvoffload.store.loads import Load
+from kvoffload.store.measured import LOAD_WAIT, PREFILL_SAVED, Speeds, time_saved
+from kvoffload.store.pipeline.cost_model import Budget, CostModel, Way
 from kvoffload.store.pipeline.loads import Request
+from kvoffload.store.pipeline.prefetch import RAM_SHARE, Prefetch
+from kvoffload.store.pipeline.rates import Sample
 from kvoffload.store.pipeline.saves import Wanted
 from kvoffload.store.ram.directory import RamChange
 from kvoffload.store.ram.replicas import Invitation
+from kvoffload.store.ram.tier import warn_of_small_ram
+from kvoffload.store.tier import TIERS
 
-__all__ = ["Counters", "Invitation", "Load", "RamChange", "Request", "SchedulerStore", "Store", "Wanted", "WorkerStore"]
+__all__ = [
+    "LOAD_WAIT",
+    "PREFILL_SAVED",
+    "RAM_SHARE",
+    "TIERS",
+    "Budget",
+    "CostModel",
+    "Counters",
+    "Invitation",
+    "Load",
+    "Prefetch",
+    "RamChange",
+    "Request",
+    "Sample",
+    "SchedulerStore",
+    "Speeds",
+    "Store",
+    "Wanted",
+    "Way",
+    "WorkerStore",
+    "time_saved",
+    "warn_of_small_ram",
+]

@@ -2,11 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from kvoffload.keys import Chain
 
+TIERS = ("ram", "disk", "shared")  # from the nearest to the farthest
+
 _Result = TypeVar("_Result")
+
+
+class Found(NamedTuple):
+    blocks: int  # of the hit
+    branch: int  # how far the full-attention parts go, which is further if no checkpoint ends there
 
 
 class Holdings(ABC):
@@ -23,17 +30,20 @@ class Holdings(ABC):
 
     def hit(self) -> int:
         """The most leading blocks for which every part has what it needs."""
+        return self.find().blocks
+
+    def find(self) -> Found:
         blocks = len(self._chain)
         for index, part in enumerate(self._parts):
             if part.window is None:
                 blocks = self.first_missing(index, 0, blocks)
         windows = [(index, part.window) for index, part in enumerate(self._parts) if part.window is not None]
-        agreed = None
+        agreed, branch = None, blocks if len(windows) < len(self._parts) else 0
         while blocks != agreed:
             agreed = blocks
             for index, window in windows:
                 blocks = self.deepest_checkpoint(index, window, blocks)
-        return blocks
+        return Found(blocks, branch)
 
     def deepest_checkpoint(self, part: int, window: int, blocks: int) -> int:
         """The deepest end, up to `blocks`, of a whole window of this part."""
@@ -60,12 +70,13 @@ class BlocksInRam(Protocol):
 class LocalHoldings(Holdings):
     """What RAM and the disk hold between them. The disk has the parents of all its blocks, and RAM need not."""
 
-    def __init__(self, chain: Chain, ram: BlocksInRam, disk: Holdings | None = None) -> None:
+    def __init__(self, chain: Chain, ram: BlocksInRam, disk: Holdings | None = None, start: int = 0) -> None:
+        """The caller has the full-attention blocks before `start`."""
         super().__init__(chain)
-        self._ram, self._disk = ram, disk
+        self._ram, self._disk, self._start = ram, disk, start
 
     def first_missing(self, part: int, start: int, stop: int) -> int:
-        position, before = 0 if self._parts[part].window is None else start, -1
+        position, before = min(self._start, stop) if self._parts[part].window is None else start, -1
         while before < position < stop:
             before = position = self._ram.reach(self._chain, part, position, stop)
             if self._disk and position < stop:

@@ -15,6 +15,7 @@ from kvoffload.warmup.prompt import Encoded, Prompt, common_length
 
 # A request that sets this in its `kv_transfer_params` gets back its `Keying` and its block hashes there.
 RECEIPT_FIELD = "kvoffload_receipt"
+WARMUP_FIELD = "kvoffload_warmup"  # marks a request that counts as no hit and no miss
 
 
 class EngineError(KVOffloadError):

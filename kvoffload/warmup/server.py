@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from kvoffload.warmup.client import Client, Refused
-from kvoffload.warmup.engines import RECEIPT_FIELD, Computed, EngineError, Keying, Served
+from kvoffload.warmup.engines import RECEIPT_FIELD, WARMUP_FIELD, Computed, EngineError, Keying, Served
 from kvoffload.warmup.prompt import Prompt
 from kvoffload.warmup.stored import split_hashes
 
@@ -62,8 +62,8 @@ class Server:
         body = {"model": prompt.model, **prompt.body(), "max_tokens": 1, "temperature": 0}
         if prompt.cache_salt:
             body["cache_salt"] = prompt.cache_salt
-        if wants_receipt:
-            body["kv_transfer_params"] = {RECEIPT_FIELD: True}
+        if wants_receipt or self.served.is_vllm:
+            body["kv_transfer_params"] = {RECEIPT_FIELD: wants_receipt, WARMUP_FIELD: True}
         return self._client.call("v1/completions" if prompt.messages is None else "v1/chat/completions", body)
 
     def _list_models(self, model: str | None) -> Served:

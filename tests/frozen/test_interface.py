@@ -12,11 +12,12 @@ import kvoffload_transformers
 from kvoffload.settings import Settings
 from kvoffload.store.counters import Counters
 from kvoffload.store.loads import Load
+from kvoffload.store.pipeline.prefetch import Prefetch
 from kvoffload.store.saves import Buffer
 
 PINNED = Path(__file__).with_name("interface.txt")
 # Handed out by the store, and never constructed by a caller.
-RETURNED = {"Buffer": Buffer, "Chain": kvoffload.Chain, "Load": Load}
+RETURNED = {"Buffer": Buffer, "Chain": kvoffload.Chain, "Load": Load, "Prefetch": Prefetch}
 
 
 def parameters(name, function):
@@ -58,11 +59,12 @@ def setting_names():
 
 
 def metric_names():
-    from kvoffload_vllm.telemetry.prometheus import FAMILIES, OTHER, PREFIX, TIMINGS
+    from kvoffload_vllm.telemetry.prometheus import FAMILIES, LEVELS, OTHER, PREFIX, TIMINGS
 
     for counters, family in (FAMILIES | {"*": OTHER}).items():
         yield f"metric {PREFIX}{family.metric}_total{{{family.label}}} counts {counters}.*"
         yield from (f"metric {PREFIX}{family.metric}_total{{{family.label}={it}}}" for it in family.starting_at_zero)
+    yield from (f"metric {PREFIX}{name}{{{family.label}}}" for name, family in LEVELS.items())
     yield from (f"metric {PREFIX}{timing}_seconds" for timing in TIMINGS)
 
 

@@ -61,8 +61,12 @@ class RequestIdentity:
     @property
     def pending(self) -> bool:
         """Whether a lookup should wait for digests. It never has to for long: it may miss instead."""
+        return self.is_hashing and time.monotonic() <= self._deadline
+
+    @property
+    def is_hashing(self) -> bool:
         engine = self._engine
-        if engine.current is None or engine.refusal or time.monotonic() > self._deadline:
+        if engine.current is None or engine.refusal:
             return False
         return (
             (self._adapter is not None and engine.adapters.digest(self._adapter) is None)

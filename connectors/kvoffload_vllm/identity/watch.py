@@ -84,11 +84,21 @@ def _watch(worker: Any, identity: "WorkerIdentity") -> None:
 
     @contextlib.contextmanager
     def sleep(*_: Any, **__: Any) -> Iterator[None]:
+        identity.page_losses += 1
         weights.fall_asleep()
         yield
 
     @contextlib.contextmanager
+    def execute_model(*_: Any, **__: Any) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            identity.page_losses += 1
+            raise
+
+    @contextlib.contextmanager
     def discard(tags: tuple[str, ...]) -> Iterator[None]:
+        identity.page_losses += 1
         if "weights" in tags:
             weights.fall_asleep()
         yield
@@ -104,7 +114,7 @@ def _watch(worker: Any, identity: "WorkerIdentity") -> None:
         listener(name)
         yield
 
-    for hook in (load_model, reload_weights, update_config, sleep, discard, wake_up):
+    for hook in (load_model, reload_weights, update_config, sleep, execute_model, discard, wake_up):
         _surround(worker, hook.__name__, hook)
     for name in _UPDATES:
         _surround(worker, name, functools.partial(announce, weights.changed, name))

@@ -54,6 +54,7 @@ class WorkerIdentity:
     def __init__(self, worker: Any, weights_id: str | None, memo_dir: Path | None) -> None:
         self.count: Count = lambda name: None
         self.loaded = False
+        self.page_losses = 0  # times that the KV cache may have changed with no word from the scheduler
         self.weights = Weights(worker, weights_id, memo_dir)
         self._worker = worker
         self._memo_dir = memo_dir
@@ -101,6 +102,11 @@ class WorkerIdentity:
         self._unconfirmed_steps = max(0, self._unconfirmed_steps - 1)
         if has_failed:
             self._failure = _STEP_FAILED
+
+    @property
+    def is_unconfirmed(self) -> bool:
+        """Whether saves must wait a few steps for what the other ranks have to say."""
+        return self._unconfirmed_steps > 0
 
     def report(self, vllm_config: Any) -> Report:
         """For the handshake. The first call waits for the fingerprint."""

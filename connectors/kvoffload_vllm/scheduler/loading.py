@@ -1,98 +1,79 @@
-"""Decides, on the scheduler, how much of a request to load, and learns from how its loads end."""
+"""Takes a request on the scheduler from its lookup to the end of its load."""
 
+import functools
 import itertools
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from kvoffload.keys import Chain
-from kvoffload.store.store import SchedulerStore
+from kvoffload.keys import Chain, Namespace
+from kvoffload.store.store import CostModel, SchedulerStore
 from kvoffload_vllm import versions
 from kvoffload_vllm.groups import Group
 from kvoffload_vllm.messages import Run, Transfer
-from kvoffload_vllm.scheduler.cost_model import CostModel
+from kvoffload_vllm.scheduler.choosing import Choosing
+from kvoffload_vllm.scheduler.followers import Followers
+from kvoffload_vllm.scheduler.lookups import Lookups
+from kvoffload_vllm.scheduler.prefetching import Prefetching
 from kvoffload_vllm.scheduler.provenance import Producer, Provenance
-from kvoffload_vllm.scheduler.purges import labels_of
-from kvoffload_vllm.scheduler.request_state import Probed, RequestState
+from kvoffload_vllm.scheduler.queue import EngineQueue
+from kvoffload_vllm.scheduler.request_state import RequestState
 from kvoffload_vllm.telemetry.stats import StatsTap
+from kvoffload_vllm.telemetry.worth import Worth
 
 MAX_FAILED_LOADS = 2  # the second tries the valid blocks before the damage
-ANSWER_LASTS_NS = 10**9
 
 
 class Loading:
-    def __init__(self, store: SchedulerStore, tap: StatsTap, groups: Sequence[Group], provenance: Provenance) -> None:
-        self.cost_model = CostModel()
-        self._store = store
+    def __init__(
+        self,
+        store: SchedulerStore,
+        namespace: Namespace,
+        groups: Sequence[Group],
+        provenance: Provenance,
+        queue: EngineQueue,
+        model: CostModel,
+        tap: StatsTap,
+    ) -> None:
+        self._store, self._groups, self._provenance = store, groups, provenance
+        self._queue, self._model, self._tap = queue, model, tap
         self._numbers = itertools.count()
-        self._tap = tap
-        self._groups = groups
-        self._provenance = provenance
-        self._block_tokens = groups[0].engine_tokens * groups[0].span
+        self._block_tokens = size = namespace.block_tokens
+        ranks, has_checkpoints = len({part.rank for part in namespace.parts}), any(it.window for it in groups)
+        self.ram_bytes = store.engine_ram_size // ranks
+        self.lookups = Lookups(store, size, has_checkpoints=has_checkpoints)
+        self.prefetching = Prefetching(store, model, self.lookups, queue, self.ram_bytes, ranks)
+        self.worth = Worth(store, model, namespace, tap)
+        self._choosing = Choosing(store, model, queue, self.prefetching, self.ram_bytes)
+        self._followers = Followers(queue, model, size, has_checkpoints=has_checkpoints)
 
     def look_up(self, state: RequestState) -> int | None:
         """Tokens to load beyond the engine's own hit, or None to be asked again. It may be asked many times."""
-        state.asked_at = state.asked_at or time.monotonic()
+        state.asked_at, state.is_waiting = state.asked_at or time.monotonic(), False
         # The engine found no room for the load that followed a failed one. It may never: it counts the request's own
         # reservation against it, and holds up all behind it meanwhile. Computing needs no such room.
         if state.is_retry_offered:
             state.failed_loads = MAX_FAILED_LOADS
         tokens = self._tokens_to_load(state)
         state.is_retry_offered = bool(tokens and state.failed_loads)
-        if tokens is not None:
+        if tokens is not None or state.is_waiting:
             if not state.is_answered:
                 self._tap.observe("lookup", time.monotonic() - state.asked_at)
             state.is_answered, state.asked_at = True, 0.0
+        if tokens:
+            self._followers.note_offer(state)
         return tokens
-
-    def loadable(self, chain: Chain, request: Any) -> Chain:
-        """The last token is always computed, since its logits are wanted."""
-        blocks = (request.num_tokens - 1) // self._block_tokens
-        return chain if len(chain) <= blocks else chain.head(blocks)
-
-    def expect(self, state: RequestState) -> None:
-        """Have the disk's answer ready for when the engine asks, which would otherwise cost the request a step."""
-        if not state.identity.pending and (chain := state.identity.chain(state.request.num_tokens)):
-            self._store.expect(self.loadable(chain, state.request))
-
-    def _tokens_to_load(self, state: RequestState) -> int | None:
-        request, attempt = state.request, state.attempt
-        if state.identity.pending:
-            return None
-        chain = state.identity.chain(request.num_tokens)
-        if not chain:
-            return 0
-        state.labels = state.labels or labels_of(chain)
-        chain = self.loadable(chain, request)
-        chain = chain if state.first_bad is None else chain.head(state.first_bad)
-        attempt.miss_reason = self._why_not_load(state)
-        stored = self._probe(state, chain) if chain else 0
-        if stored is None and attempt.local < len(chain) and not attempt.miss_reason and self._may_wait(state):
-            return None
-        attempt.stored = stored or 0
-        if attempt.stored <= attempt.local:
-            attempt.miss_reason = None
-        if attempt.stored:
-            attempt.hit = chain.head(attempt.stored)
-        return 0 if attempt.miss_reason else max(0, attempt.stored - attempt.local) * self._block_tokens
-
-    def _probe(self, state: RequestState, chain: Chain) -> int | None:
-        """A request at the head of a full engine's queue is looked up in every step, so its answer is kept a while."""
-        attempt, known = state.attempt, state.probed
-        if known and known.last_hash == chain.hashes[-1] and 0 <= attempt.began_at - known.began_at < ANSWER_LASTS_NS:
-            attempt.began_at = known.began_at
-            return known.stored
-        stored = self._store.probe(chain)
-        state.probed = None if stored is None else Probed(chain.hashes[-1], attempt.began_at, stored)
-        return stored
 
     def begin(self, state: RequestState, tables: Sequence[Sequence[Any]], tokens: int) -> Transfer:
         """The engine has set blocks aside for these tokens, which may be fewer than were offered."""
-        attempt = state.attempt
+        attempt, request_id = state.attempt, state.request.request_id
         stop = attempt.local + tokens // self._block_tokens
-        assert attempt.hit is not None
-        attempt.is_loading, state.probed, state.is_retry_offered = True, None, False
-        self.cost_model.load_began()
+        assert attempt.hit and attempt.way
+        attempt.is_loading, state.is_retry_offered = True, False
+        if attempt.way.tier == "ram":
+            self.prefetching.stop(state)
+        self._model.end_job(state)  # the load takes over from its prefetch
+        self._model.begin_job(request_id, attempt.way.nbytes)
         runs, producer = [], Producer(attempt.began_at, stop * self._block_tokens, state.labels)
         for group, table in zip(self._groups, tables, strict=True):
             start = attempt.local if group.window is None else max(attempt.local, stop - group.window)
@@ -104,37 +85,91 @@ class Loading:
         attempt.loaded = stop - attempt.local
         if tokens % self._block_tokens:  # no release cuts a hit like this, but half a block must never pass for loaded
             runs = []
-        return Transfer(
-            state.request.request_id,
-            attempt.hit.head(stop),
-            state.identity.claim,
-            runs,
-            attempt.loaded,
-            next(self._numbers),
-        )
+        hit, hit_blocks = attempt.hit.head(stop), 0 if state.is_warmup else attempt.loaded
+        return Transfer(request_id, hit, state.identity.claim, runs, hit_blocks, next(self._numbers), attempt.budget)
 
     def end(self, state: RequestState) -> None:
         """Every rank has reported. After a failure the engine looks the request up again."""
-        attempt = state.attempt
-        seconds = max((end.seconds for end in attempt.load_ends), default=0.0)
-        first_bad = min((end.first_bad for end in attempt.load_ends if end.first_bad is not None), default=None)
-        timed_out = any(end.timed_out for end in attempt.load_ends)
+        attempt, ends = state.attempt, state.attempt.load_ends
+        assert attempt.way
+        seconds = max((end.seconds for end in ends), default=0.0)
+        first_bad = min((end.first_bad for end in ends if end.first_bad is not None), default=None)
+        late_at = min((end.late_at for end in ends if end.late_at is not None), default=None)
         attempt.is_loading = False
+        self._model.end_job(state.request.request_id)
+        self.prefetching.stop(state)
         self._tap.observe("load", seconds)
-        if first_bad is None or timed_out:
-            self.cost_model.load_ended(attempt.loaded * self._block_tokens, seconds, timed_out)
-        if timed_out:
+        if not state.is_warmup:
+            start = attempt.local * self._block_tokens
+            stop = start + (attempt.loaded * self._block_tokens if first_bad is None else 0)
+            self.worth.note_load(start, stop, _origins(state), seconds)
+        if late_at is not None or (attempt.budget and first_bad is None and attempt.budget.is_spent(seconds, 1)):
+            self._model.note_late(attempt.way, seconds, 1 if late_at is None else late_at)
+        if late_at is None:
+            state.probed = None
+        if any(end.timed_out for end in ends):
             state.failed_loads = MAX_FAILED_LOADS
         elif first_bad is not None:
-            state.failed_loads += 1
-            state.first_bad = first_bad or None  # a refusal says nothing of the blocks
+            state.failed_loads, state.was_late = state.failed_loads + 1, late_at is not None
+            state.first_bad = None if state.was_late else first_bad or None  # a refusal says nothing of the blocks
+
+    def note_start(self, state: RequestState) -> None:
+        """The request has been given its first step."""
+        self.prefetching.release(state)
+        self._choosing.note_start(state)
+        state.waits_since, state.leader, state.followed_from = 0.0, None, None
+
+    def note_finish(self, state: RequestState) -> None:
+        self.prefetching.release(state)
+        self._followers.forget(state)
+        self._model.end_job(state.request.request_id)
+        state.leader = None
+
+    def _tokens_to_load(self, state: RequestState) -> int | None:
+        attempt = state.attempt
+        if state.identity.pending:
+            return None
+        if not (chain := self.lookups.chain(state)):
+            return 0
+        attempt.miss_reason = self._why_not_load(state)
+        is_wanted = attempt.local < len(chain) and not attempt.miss_reason
+        if not attempt.miss_reason and self._followers.has_leader(state):
+            if state.may_wait_on(self._store.settings.load_timeout):
+                return None
+            state.may_follow = False
+        found = self.lookups.probe(state, chain, attempt.began_at)
+        if found.stored is None and is_wanted and self._may_wait(state, chain):
+            return None
+        attempt.began_at, attempt.branch = found.began_at, found.branch
+        attempt.on_node = self._store.hit_in_ram(chain) if found.on_node is None else found.on_node
+        attempt.stored = found.stored or attempt.on_node
+        attempt.hit = chain.head(attempt.stored) if attempt.stored else None
+        if attempt.stored <= attempt.local:
+            attempt.miss_reason = "miss.slow_lookup" if found.stored is None and is_wanted else None
+        elif attempt.hit and is_wanted and not self._choosing.choose(state, attempt.hit):
+            return None
+        return attempt.way.stop - attempt.local * self._block_tokens if attempt.way else 0
 
     def _why_not_load(self, state: RequestState) -> str | None:
         if versions.must_be_computed(state.request):
             return "bypass.must_compute"
-        if state.failed_loads >= MAX_FAILED_LOADS:
-            return "miss.gave_up"
-        return "miss.slow_tier" if self.cost_model.declines() else None
+        return "miss.gave_up" if state.failed_loads >= MAX_FAILED_LOADS else None
 
-    def _may_wait(self, state: RequestState) -> bool:
-        return time.monotonic() < state.asked_at + self._store.settings.load_timeout
+    def _may_wait(self, state: RequestState, chain: Chain) -> bool:
+        settings, size = self._store.settings, self._block_tokens
+        start, waited = state.attempt.local * size, time.monotonic() - state.asked_at
+        if waited >= settings.load_timeout or settings.load == "always":
+            return waited < settings.load_timeout
+        return self._model.may_await_lookup(
+            start, len(chain) * size, waited, functools.partial(self._queue.slack, state)
+        )
+
+
+def _origins(state: RequestState) -> dict[str, int]:
+    """A load's bytes by tier. What was prefetched for it is owed to the tier that it came from."""
+    assert state.attempt.way
+    origins = dict(state.attempt.way.nbytes)
+    for tier, nbytes in state.prefetched.nbytes.items() if state.prefetched else ():
+        moved = min(origins["ram"], max(0, nbytes - origins[tier]))
+        origins["ram"], origins[tier] = origins["ram"] - moved, origins[tier] + moved
+    return origins

@@ -33,16 +33,37 @@ class Provenance:
     def __init__(self, pool: Any) -> None:
         self._producers: dict[int, Producer] = {}
         self._pool = pool
-        allocate = pool.get_new_blocks
+        self._reused: list[int] | None = []
+        allocate, reset = pool.get_new_blocks, pool.reset_prefix_cache
 
         # No connector hook reports an allocation, and a block that was freed, evicted or reset is used only after one.
         def allocate_and_forget(*args: Any, **kwargs: Any) -> Any:
             blocks = allocate(*args, **kwargs)
             for block in blocks:
                 self._producers.pop(block.block_id, None)
+            if self._reused is not None:
+                self._reused += [block.block_id for block in blocks]
             return blocks
 
-        pool.get_new_blocks = allocate_and_forget
+        def reset_and_note(*args: Any, **kwargs: Any) -> Any:
+            if is_reset := reset(*args, **kwargs):
+                self.distrust_all()
+            return is_reset
+
+        pool.get_new_blocks, pool.reset_prefix_cache = allocate_and_forget, reset_and_note
+
+    @property
+    def distrusts_all(self) -> bool:
+        return self._reused is None
+
+    def distrust_all(self) -> None:
+        """No block is to be copied for a save that was planned before now."""
+        self._reused = None
+
+    def take_reused(self) -> list[int] | None:
+        """The blocks that may be written again since the last call, or None for all."""
+        reused, self._reused = self._reused, []
+        return reused
 
     def of(self, block_id: int) -> Producer | None:
         return self._producers.get(block_id)
@@ -57,6 +78,8 @@ class Provenance:
         self._producers.update(dict.fromkeys(block_ids, producer))
 
     def copy(self, source_id: int, destination_id: int) -> None:
+        if self._reused is not None:  # a recurrent state may be copied aside so that its request can write on
+            self._reused.append(source_id)
         if producer := self._producers.get(source_id):
             self._producers.setdefault(destination_id, producer)
 

@@ -1,10 +1,14 @@
 """What the scheduler side remembers of a request."""
 
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kvoffload.keys import Chain
 from kvoffload.settings import MODES
+from kvoffload.store.store import Budget, Way
+from kvoffload.warmup.engines import WARMUP_FIELD
 from kvoffload_vllm.identity.requests import RequestIdentity
 from kvoffload_vllm.messages import LoadEnd
 from kvoffload_vllm.scheduler.provenance import Producer
@@ -18,8 +22,14 @@ class Attempt:
     began_at: int  # ns since the epoch, taken before the lookup so that a purge during it is not missed
     local: int = 0  # stored blocks' worth of the engine's own hit
     stored: int = 0  # leading blocks that the store has
-    hit: Chain | None = None  # the chain of those
+    on_node: int = 0  # those of them that need no shared tier
+    branch: int = 0  # where the prompt leaves the stored ones, if no checkpoint ends there
+    hit: Chain | None = None  # the chain of `stored`
     miss_reason: str | None = None
+    way: Way | None = None  # of the load that was offered
+    declined: str | None = None  # the tier of blocks that are computed because that is sooner
+    measures_prefill: bool = False  # by computing blocks that could be loaded
+    budget: Budget | None = None
     loaded: int = 0  # blocks that the engine accepted
     is_loading: bool = False
     load_ends: list[LoadEnd] = field(default_factory=list)
@@ -27,31 +37,66 @@ class Attempt:
     is_running: bool = False
     producer: Producer | None = None  # None while it runs: it stands on KV of unknown origin
     computed_at: int = 0
-    prefill: tuple[float, int] | None = None  # when it began, and its tokens
     cursors: list[int] = field(default_factory=list)  # for each group, the next block to save
     examined: int = 0  # blocks that saving has looked at
-    retry_at: float = 0.0
 
 
 class Probed(NamedTuple):
+    """The store's answers for a chain, each None while it is not in."""
+
     last_hash: bytes
     began_at: int
-    stored: int
+    on_node: int | None = None
+    stored: int | None = None
+    branch: int = 0
 
 
 @dataclass
+class Prefetched:
+    nbytes: Mapping[str, int]  # of one rank, by tier
+    stop: int  # the end of the hit, if all of it is being fetched, and otherwise 0
+    ranks_at_work: int
+
+
+@dataclass(eq=False)
 class RequestState:
     request: Any
     identity: RequestIdentity
     mode: str
     attempt: Attempt
+    is_warmup: bool = False
+    arrived_at: float = field(default_factory=time.monotonic)
+    tokens_ahead: int = 0  # that an engine with no cache would have had to compute first
+    shared_tokens: int | None = None  # that the engine has, or will have from an earlier request
+    tokens_in_ram: int = 0  # when it was considered for a prefetch
     labels: Labels | None = None
     asked_at: float = 0.0  # when the lookup that is still unanswered began
     is_answered: bool = False
     probed: Probed | None = None
+    prefetched: Prefetched | None = None
+    needs_no_prefetch: bool = False
+    waits_since: float = 0.0  # for its prefetch, or for another request's load
+    is_waiting: bool = False  # as of its last lookup
+    leader: "RequestState | None" = None  # whose load it waits for
+    followed_from: int | None = None  # the engine's own hit when it last waited for another request's load
+    has_followed: bool = False  # and gained by it
+    may_follow: bool = True
     failed_loads: int = 0
     is_retry_offered: bool = False
+    was_late: bool = False  # a load was given up as slower than computing
     first_bad: int | None = None  # where a load failed; no later hit goes past it
+
+    def may_wait_on(self, timeout: float) -> bool:
+        """Start or go on waiting, unless the request has done so for this long."""
+        now = time.monotonic()
+        self.waits_since = self.waits_since or now
+        self.is_waiting = now < self.waits_since + timeout
+        return self.is_waiting
+
+
+def is_warmup(request: Any) -> bool:
+    parameters = request.kv_transfer_params
+    return isinstance(parameters, dict) and parameters.get(WARMUP_FIELD) is True
 
 
 def requested_mode(request: Any) -> str:

@@ -1,6 +1,6 @@
 """Decides, on the scheduler, which engine blocks the workers copy out in each step.
 
-A copy is made after the step's forward pass and before the next one, so no block is ever held for a save.
+A copy is made after the step's forward pass, or in a later step if there is no room, so no block is held for a save.
 """
 
 import itertools
@@ -10,12 +10,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kvoffload_vllm.groups import Group
-from kvoffload_vllm.messages import DroppedSave, Run, Transfer
+from kvoffload_vllm.messages import Run, Transfer
+from kvoffload_vllm.scheduler.checkpoints import checkpoint_runs
 from kvoffload_vllm.scheduler.provenance import Producer, Provenance
 from kvoffload_vllm.scheduler.request_state import RequestState
 
 GENERATED_TOKENS_PER_SAVE = 256  # fewer would make many small packs, and cost the engine a copy in most steps
-RETRY_SECONDS = 0.5
+KEYS_SECONDS = 10.0  # that a finished request's blocks wait for the digests in their keys
 UNDER_WAY_SECONDS = 2.0
 
 Tables = Sequence[Sequence[Any]]  # a request's KVCacheBlocks, for each group
@@ -28,6 +29,7 @@ class _Leftover(NamedTuple):
     tokens: int
     tables: Tables
     producers: dict[int, Producer | None]
+    deadline: float
 
 
 def is_at_last_step(request: Any) -> bool:
@@ -46,15 +48,15 @@ class Saving:
         self._batch = max(1, GENERATED_TOKENS_PER_SAVE // self._block_tokens) if can_wait else 1
         self._leftovers: list[_Leftover] = []
 
-    def begin(self, state: RequestState, tables: Tables) -> None:
-        """Requests that arrive together share a prefix which the store does not list yet. Only the first saves it."""
+    def begin(self, state: RequestState, tables: Tables, start: int) -> None:
+        """Save from block `start` on. Of requests that arrive together, only the first saves their shared prefix."""
         attempt = state.attempt
-        attempt.cursors = [attempt.stored] * len(self._groups)
+        attempt.cursors = [start] * len(self._groups)
         for group, table in zip(self._groups, tables, strict=True):
-            if group.window is None and attempt.stored < attempt.local:
+            if group.window is None and start < attempt.local:
                 producer = self._provenance.of(table[attempt.local * group.span - 1].block_id)
                 if producer and time.monotonic() < producer.sent_at + UNDER_WAY_SECONDS:
-                    attempt.cursors[group.index] = max(attempt.stored, min(attempt.local, producer.sent_blocks))
+                    attempt.cursors[group.index] = max(start, min(attempt.local, producer.sent_blocks))
         attempt.examined = min(attempt.cursors)
 
     def of_running(self, state: RequestState, scheduled: int) -> Transfer | None:
@@ -64,14 +66,13 @@ class Saving:
         # Past `num_tokens` lie drafts, and tokens that the scheduler has not seen yet.
         tokens = min(request.num_computed_tokens + scheduled, request.num_tokens)
         waiting = tokens // self._block_tokens - attempt.examined
-        if waiting <= 0 or (attempt.retry_at and time.monotonic() < attempt.retry_at):
+        if waiting <= 0:
             return None
         # Also after the prefill, if the prompt's keys were not known then, as before ranks agree on an adapter.
         is_prompt = (attempt.examined + 1) * self._block_tokens < request.num_prompt_tokens
         is_prefill = is_prompt or request.num_computed_tokens < request.num_prompt_tokens
-        if waiting < self._batch and not (is_prefill or is_at_last_step(request) or attempt.retry_at):
+        if waiting < self._batch and not (is_prefill or is_at_last_step(request)):
             return None
-        attempt.retry_at = 0.0
         return self._transfer(state, tokens, self._manager.get_blocks(request.request_id).blocks, None)
 
     def request_finished(self, state: RequestState) -> None:
@@ -84,20 +85,20 @@ class Saving:
                 for group, cursor, table in zip(self._groups, cursors, tables, strict=True)
                 for block in table[cursor * group.span :]
             }
-            self._leftovers.append(_Leftover(state, tokens, tables, producers))
+            self._leftovers.append(_Leftover(state, tokens, tables, producers, time.monotonic() + KEYS_SECONDS))
+
+    @property
+    def has_leftovers(self) -> bool:
+        return bool(self._leftovers)
 
     def take_leftovers(self, wanted: bool) -> list[tuple[RequestState, Transfer]]:
-        leftovers, self._leftovers = self._leftovers, []
-        return [(left.state, save) for left in leftovers if wanted and (save := self._transfer(*left))]
-
-    def dropped(self, state: RequestState, dropped: DroppedSave) -> None:
-        """A running request still holds its full-attention blocks, so a save that found no room is made again."""
-        attempt = state.attempt
-        if attempt.cursors and attempt.producer:
-            attempt.producer.sent_blocks = min(attempt.producer.sent_blocks, dropped.start)
-            attempt.cursors[dropped.group] = min(attempt.cursors[dropped.group], dropped.start)
-            attempt.examined = min(attempt.examined, dropped.start)
-            attempt.retry_at = time.monotonic() + RETRY_SECONDS
+        leftovers, self._leftovers, saves = self._leftovers, [], []
+        for left in leftovers if wanted else ():
+            if left.state.identity.is_hashing and time.monotonic() < left.deadline:
+                self._leftovers.append(left)
+            elif save := self._transfer(left.state, left.tokens, left.tables, left.producers):
+                saves.append((left.state, save))
+        return saves
 
     def _transfer(
         self, state: RequestState, tokens: int, tables: Tables, producers: dict[int, Producer | None] | None
@@ -109,16 +110,27 @@ class Saving:
         attempt.examined = len(chain)
         runs = []
         for group, table in zip(self._groups, tables, strict=True):
-            blocks = range(attempt.cursors[group.index], len(chain))
-            for start, stop in self._valid_runs(state.request, group, table, blocks, producers):
-                runs.append(Run(group.index, start, stop, [table[at].block_id for at in group.positions(start, stop)]))
-                attempt.cursors[group.index] = stop
-                if group.window is None and attempt.producer:
-                    attempt.producer.sent_blocks, attempt.producer.sent_at = stop, time.monotonic()
+            for blocks, is_spare in self._wanted(state, group, len(chain)):
+                for start, stop in self._valid_runs(state.request, group, table, blocks, producers):
+                    ids = [table[at].block_id for at in group.positions(start, stop)]
+                    runs.append(Run(group.index, start, stop, ids, is_spare))
+                    attempt.cursors[group.index] = stop
+                    if group.window is None and attempt.producer:
+                        attempt.producer.sent_blocks, attempt.producer.sent_at = stop, time.monotonic()
         if not runs:
             return None
         chain = replace(chain, computed_at=attempt.computed_at)
-        return Transfer(state.request.request_id, chain, state.identity.claim, runs)
+        return Transfer(state.request.request_id, chain, state.identity.claim, runs, must_be_written=state.is_warmup)
+
+    def _wanted(self, state: RequestState, group: Group, blocks: int) -> list[tuple[range, bool]]:
+        """The group's unsaved blocks, and whether they are spare."""
+        request, attempt, size = state.request, state.attempt, self._block_tokens
+        cursor = attempt.cursors[group.index]
+        if group.window is None or group.kind == "recurrent":  # whose checkpoints the engine has chosen
+            return [(range(cursor, blocks), False)]
+        branches = (attempt.branch, attempt.local, request.shared_prefix_boundary // size)
+        runs = checkpoint_runs(group.window, size, request.num_prompt_tokens, branches)
+        return [(range(max(cursor, start), min(blocks, stop or blocks)), stop is not None) for start, stop in runs]
 
     def _valid_runs(
         self,

@@ -8,22 +8,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from kvoffload.keys import Chain
-from kvoffload.store.store import SchedulerStore
-from kvoffload_vllm import versions
+from kvoffload.keys import Chain, Namespace
+from kvoffload.store.store import SchedulerStore, warn_of_small_ram
 from kvoffload_vllm.geometry import parts_and_geometry
 from kvoffload_vllm.groups import UnsupportedError, read_groups
+from kvoffload_vllm.identity.refusals import Refusal
 from kvoffload_vllm.identity.requests import early_chain
 from kvoffload_vllm.identity.scheduler import SchedulerIdentity
 from kvoffload_vllm.messages import Handshake, Report, Step, Transfer
 from kvoffload_vllm.scheduler import arrivals
+from kvoffload_vllm.scheduler.backlog import Backlog
 from kvoffload_vllm.scheduler.guard import Guard
 from kvoffload_vllm.scheduler.loading import Loading
-from kvoffload_vllm.scheduler.provenance import Producer, Provenance
+from kvoffload_vllm.scheduler.outcomes import count_outcome
+from kvoffload_vllm.scheduler.provenance import Provenance
 from kvoffload_vllm.scheduler.purges import EVERYTHING, PurgeWatch
+from kvoffload_vllm.scheduler.queue import EngineQueue
 from kvoffload_vllm.scheduler.receipt import receipt
-from kvoffload_vllm.scheduler.request_state import Attempt, RequestState, requested_mode
-from kvoffload_vllm.scheduler.saving import Saving, is_at_last_step
+from kvoffload_vllm.scheduler.request_state import Attempt, RequestState, is_warmup, requested_mode
+from kvoffload_vllm.scheduler.running import Running
+from kvoffload_vllm.scheduler.saving import is_at_last_step
 from kvoffload_vllm.startup import place_of
 from kvoffload_vllm.telemetry.events import Announcer
 from kvoffload_vllm.telemetry.stats import StatsTap
@@ -58,25 +62,48 @@ class SchedulerSide:
             manager, self.namespace, lambda chain: 0 if self._identity.refusal else store.lookup(chain)
         )
         self._provenance = Provenance(manager.block_pool)
-        self._loading = Loading(store, tap, self._groups, self._provenance)
-        self._saving = Saving(config, manager, self._groups, self._provenance)
-        self._purges = PurgeWatch(store.path) if store.path else None
         self._requests: dict[str, RequestState] = {}
+        # An engine that is refused has no namespace, and its requests no keys. Its sizes serve all the same.
+        sizes = self.namespace or Namespace("", "00", self._block_tokens, parts=parts)
+        self._model = store.cost_model(sizes, config.scheduler_config.max_num_batched_tokens)
+        self._queue = EngineQueue(config, manager, self._requests, self._model)
+        self._loading = Loading(store, sizes, self._groups, self._provenance, self._queue, self._model, tap)
+        self._backlog = Backlog(manager.block_pool, self._provenance)
+        keeps_in_ram = self._loading.ram_bytes >= max(part.block_bytes for part in parts)
+        if store.engine_ram_size and not keeps_in_ram:
+            warn_of_small_ram(store.engine_ram_size, sum(part.block_bytes for part in parts))
+        self._running = Running(
+            config, manager, self._groups, self._provenance, store, self._requests, keeps_in_ram=keeps_in_ram
+        )
+        self._saving = self._running.saving
+        self._purges = PurgeWatch(store.path) if store.path else None
         self._loads: list[Transfer] = []
-        self._speculates = config.speculative_config is not None
-        self._leaks_adapters = versions.leaks_adapters(config)
         self._computed_steps = 0
         self._was_off = store.mode == "off"
         self._guard = Guard(self._count)
         self._uses: list[Chain] = []
         self._unasked: dict[str, RequestState] = {}  # new requests that have not been looked up, the oldest first
+        self._unstarted: dict[str, RequestState] = {}  # those, and the ones that still wait after a lookup
         self._expect_at = 0.0
         self._holds_all = False  # until the end of this step's scheduling
         self._engine_thread = threading.get_ident()
         arrivals.listen(manager, self._on_arrival)
 
+    @property
+    def why_stopped(self) -> str | None:
+        """Why the engine serves uncached until it restarts."""
+        return "error" if self._guard.is_broken else "identity" if self._identity.refusal else None
+
+    @property
+    def needs_steps(self) -> bool:
+        """Whether an engine with no request should step on, for saves or for events."""
+        has_saves = not self._guard.is_broken and (self._backlog.needs_steps or self._saving.has_leftovers)
+        return has_saves or bool(self.announcer and self.announcer.has_events)
+
     def close(self) -> None:
         arrivals.listen(self._manager, None)
+        with self._guard:
+            self._loading.worth.publish(at_once=True)
         if self._purges:
             self._purges.close()
         if self.announcer:
@@ -86,7 +113,7 @@ class SchedulerSide:
         """Hash the prompt and ask the disk while the engine is busy with a step. `add` makes up for any failure."""
         with contextlib.suppress(Exception):
             if requested_mode(request) != "off" and (chain := early_chain(self._identity, request)):
-                answered = self._store.expect(self._loading.loadable(chain, request))
+                answered = self._store.expect(self._loading.lookups.loadable(chain, request))
                 if answered and threading.get_ident() != self._engine_thread:
                     answered.wait(ARRIVAL_SECONDS)
 
@@ -94,11 +121,14 @@ class SchedulerSide:
         with self._guard:
             self._follow_operator()  # here too, since an idle engine takes no steps
             identity, mode = self._identity.admit(request), requested_mode(request)
-            state = self._requests[request.request_id] = RequestState(request, identity, mode, Attempt(time.time_ns()))
+            state = self._requests[request.request_id] = RequestState(
+                request, identity, mode, Attempt(time.time_ns()), is_warmup(request)
+            )
+            self._queue.add(state)
             if "off" not in (mode, self._store.mode):
-                self._unasked[request.request_id] = state
+                self._unasked[request.request_id] = self._unstarted[request.request_id] = state
                 if len(self._unasked) <= EXPECTED_REQUESTS:
-                    self._loading.expect(state)
+                    self._loading.lookups.expect(state)
 
     def look_up(self, request: Any, local_tokens: int) -> int | None:
         """The engine asks whenever a request is about to start from nothing: new, preempted or after a failed load."""
@@ -125,65 +155,74 @@ class SchedulerSide:
                 load = self._loading.begin(self._requests[request.request_id], blocks.blocks, tokens)
             self._loads.append(load)
 
+    def hit_sources(self, request: Any, tokens: int) -> dict[str, int]:
+        """A load's tokens by the tier that it reads them from."""
+        state = self._requests.get(request.request_id)
+        if not (state and (way := state.attempt.way) and (total := sum(way.nbytes.values()))):
+            return {}
+        nearer = {tier: tokens * nbytes // total for tier, nbytes in way.nbytes.items() if tier != way.tier}
+        return {tier: count for tier, count in (nearer | {way.tier: tokens - sum(nearer.values())}).items() if count}
+
     def plan_step(self, output: Any) -> Step:
         saves: list[Transfer] = []
         if not self._guard.is_broken:
             with self._guard:
+                self._queue.begin_step(output.num_scheduled_tokens)
                 saves = self._plan_saves(output)
-                self._expect_next()
+                self._look_ahead()
+                self._backlog.shelter()
+        if self.why_stopped:
+            self._provenance.distrust_all()
         loads, uses, self._loads, self._uses = self._loads, self._uses, [], []
         is_idle = not output.num_scheduled_tokens
         may_be_last = all(is_at_last_step(state.request) for state in self._requests.values())
         step = Step(self._lightened(loads), self._lightened(saves), uses, is_idle, self._computed_steps, may_be_last)
+        step.fetches, step.cancelled = self._loading.prefetching.take_orders()
+        step.reused_blocks = self._provenance.take_reused()
         self._computed_steps, self._holds_all = self._computed_steps + (not is_idle), False
         return step
 
-    def _expect_next(self) -> None:
-        """The answers for requests that have queued for long would be out of date."""
+    def end_step(self) -> None:
+        """The results of the oldest step under way are in."""
+        if not self._guard.is_broken:
+            with self._guard:
+                self._queue.end_step()
+                self._backlog.shelter()
+
+    def publish(self) -> None:
+        if not self._guard.is_broken:
+            with self._guard:
+                self._loading.worth.publish()
+
+    def _look_ahead(self) -> None:
+        """Prefetch for the requests that start next, and keep their lookups' answers fresh."""
+        if not self._unstarted or self._holds_all or self._store.mode == "off":
+            return
+        waiting = (state for state in self._unstarted.values() if not (state.attempt.loaded or state.leader))
+        self._loading.prefetching.consider(itertools.islice(waiting, EXPECTED_REQUESTS))
         if self._unasked and time.monotonic() >= self._expect_at:
             self._expect_at = time.monotonic() + EXPECT_SECONDS
             for state in itertools.islice(self._unasked.values(), EXPECTED_REQUESTS):
-                self._loading.expect(state)
+                self._loading.lookups.expect(state)
 
     def _plan_saves(self, output: Any) -> list[Transfer]:
-        self._follow_blocks(output)
-        may_save = self._store.mode == "on"
-        saves = self._saving.take_leftovers(may_save)
-        is_leaking = self._leaks_adapters and any(
-            self._requests[request_id].request.lora_request for request_id in output.num_scheduled_tokens
-        )
-        # In the order of scheduling, since a request may start from blocks that this step fills for an earlier one.
-        for request_id, scheduled in output.num_scheduled_tokens.items():
-            state = self._requests[request_id]
-            attempt = state.attempt
-            if not attempt.is_running:
-                self._start(state)
-            elif attempt.prefill:
-                self._time_prefill(state)
-            if is_leaking and attempt.producer and not state.request.lora_request:
-                attempt.producer, attempt.cursors = None, []
-                self._count("bypass.adapter_leak")
-            if attempt.producer:
-                attempt.producer.filled_tokens = state.request.num_computed_tokens + scheduled
-            if may_save and attempt.cursors and (save := self._saving.of_running(state, scheduled)):
-                saves.append((state, save))
+        saves = self._running.plan_saves(output, self._note_start)
         if self.announcer:
             for state, save in saves:
                 self.announcer.offer(state.request, save.chain)
         return [save for _, save in saves]
 
-    def _follow_blocks(self, output: Any) -> None:
-        for copy in output.kv_cache_block_copies or ():
-            self._provenance.copy(copy.src_block_id, copy.dst_block_id)
-        cached = output.scheduled_cached_reqs
-        for request_id, new_blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
-            if new_blocks and (producer := self._requests[request_id].attempt.producer):
-                for ids in new_blocks:
-                    self._provenance.claim(ids, producer)
-        # A rejected draft leaves its KV where that of the last token belongs.
-        for request_id in (output.preempted_req_ids or ()) if self._speculates else ():
-            if (state := self._requests.get(request_id)) and (producer := state.attempt.producer):
-                producer.filled_tokens = min(producer.filled_tokens, state.request.num_tokens - 1)
+    def _note_start(self, state: RequestState) -> None:
+        request, attempt = state.request, state.attempt
+        self._unstarted.pop(request.request_id, None)
+        self._queue.remove(state)
+        self._loading.note_start(state)
+        if not request.num_preemptions:
+            count_outcome(state, self._block_tokens, self._count)
+        if attempt.hit and not attempt.loaded:
+            self._uses.append(attempt.hit if self._store.settings.keep_tokens else replace(attempt.hit, tokens=None))
+        if attempt.hit and self.announcer:
+            self.announcer.offer(request, attempt.hit)
 
     def apply_report(self, report: Report | None, finished_loads: set[str]) -> None:
         with self._guard:
@@ -197,9 +236,14 @@ class SchedulerSide:
             for end in report.load_ends:
                 if state := self._requests.get(end.request_id):
                     state.attempt.load_ends.append(end)
-            for dropped in report.dropped:
-                if state := self._requests.get(dropped.request_id):
-                    self._saving.dropped(state, dropped)
+            for request_id in report.prefetch_ends:
+                if state := self._requests.get(request_id):
+                    self._loading.prefetching.note_end(state)
+            for sample in report.samples:
+                self._model.add_sample(sample)
+            self._backlog.apply(report.backlog_changes)
+            if any(isinstance(news.found, Refusal) for news in report.news):  # the other ranks do not know
+                self._provenance.distrust_all()
         for request_id in finished_loads:
             if (state := self._requests.get(request_id)) and state.attempt.is_loading:
                 self._loading.end(state)
@@ -222,54 +266,14 @@ class SchedulerSide:
     def finished(self, request: Any) -> None:
         state = self._requests.pop(request.request_id, None)
         self._unasked.pop(request.request_id, None)
+        self._unstarted.pop(request.request_id, None)
+        if state:
+            with self._guard:
+                self._queue.remove(state)
+                self._loading.note_finish(state)
         if state and state.attempt.is_running and request.num_computed_tokens and not self._guard.is_broken:
             with self._guard:
-                self._time_prefill(state)
-                if (producer := state.attempt.producer) and producer.is_purged:  # it has cached more blocks since
-                    self._manager.evict_blocks(set().union(*self._manager.get_block_ids(request.request_id)))
-                elif state.attempt.cursors:
-                    self._saving.request_finished(state)
-
-    def _start(self, state: RequestState) -> None:
-        """A request's first step. What it counts as computed came from the engine's cache or from a connector."""
-        request, attempt = state.request, state.attempt
-        cached = request.num_computed_tokens
-        attempt.is_running = True
-        attempt.prefill = None if request.num_output_tokens else (time.monotonic(), request.num_tokens - cached)
-        if not request.num_preemptions:
-            self._count_outcome(state)
-        if attempt.hit and not attempt.loaded:
-            self._uses.append(attempt.hit if self._store.settings.keep_tokens else replace(attempt.hit, tokens=None))
-        if attempt.hit and self.announcer:
-            self.announcer.offer(request, attempt.hit)
-
-        tables = self._manager.get_blocks(request.request_id).blocks
-        computed_at = self._provenance.oldest(tables, self._groups, cached)
-        if computed_at is None:
-            self._count("bypass.foreign_prefix")
-            return
-        attempt.producer = Producer(attempt.began_at, cached, state.labels)
-        attempt.computed_at = min(computed_at, attempt.began_at)
-        for group, table in zip(self._groups, tables, strict=True):
-            own = table[cached // group.engine_tokens :]
-            self._provenance.take_over([block.block_id for block in own], attempt.producer)
-        if state.mode == "on":
-            self._saving.begin(state, tables)
-
-    def _count_outcome(self, state: RequestState) -> None:
-        """A request that the engine's own cache served in full is neither a hit nor a miss."""
-        request, attempt = state.request, state.attempt
-        wanted = (request.num_tokens - 1) // self._block_tokens - attempt.local
-        if attempt.miss_reason:
-            self._count(attempt.miss_reason)
-        if wanted > 0 and not (attempt.miss_reason or "").startswith("bypass."):
-            self._count("requests.hit" if attempt.loaded else "requests.miss")
-            self._count("prompt_tokens.looked_up", wanted * self._block_tokens)
-
-    def _time_prefill(self, state: RequestState) -> None:
-        if state.attempt.prefill and state.request.num_output_tokens:
-            (began, tokens), state.attempt.prefill = state.attempt.prefill, None
-            self._loading.cost_model.computed(tokens, time.monotonic() - began)
+                self._running.finished(state)
 
     def _lightened(self, transfers: list[Transfer]) -> list[Transfer]:
         """Tokens go to the workers only if they are to be stored."""

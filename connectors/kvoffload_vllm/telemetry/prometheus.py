@@ -2,10 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from prometheus_client import Counter, Histogram
+from prometheus_client import Counter, Gauge, Histogram
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics
 
+from kvoffload.store.store import LOAD_WAIT, PREFILL_SAVED, TIERS
 from kvoffload_vllm.identity.refusals import REMEDIES
+from kvoffload_vllm.telemetry.stats import GAUGES
 
 PREFIX = "vllm:kvoffload_"  # vLLM unregisters its own prefix when a second engine starts in the process
 
@@ -24,6 +26,7 @@ FAMILIES = {
     "requests": Family("requests", "result", "Requests looked up in the store", ("hit", "miss")),
     "prompt_tokens": Family("prompt_tokens", "stage", "Prompt tokens of those requests", ("looked_up",)),
     "hit_tokens": Family("hit_tokens", "tier", "Tokens loaded and not computed", ("ram", "disk", "shared")),
+    "declined_loads": Family("declined_loads", "tier", "Hits that were computed, because that was sooner", TIERS),
     "bytes": Family(
         "bytes", "operation", "Bytes moved to and from the tiers", ("read", "written", "downloaded", "uploaded")
     ),
@@ -45,7 +48,10 @@ FAMILIES = {
         (*REMEDIES, "unsupported", "mode_off"),
     ),
     "dropped_saves": Family(
-        "dropped_saves", "reason", "Saves that were given up", ("queue_full", "shed", "disk_full", "error")
+        "dropped_saves",
+        "reason",
+        "Saves that were given up",
+        ("queue_full", "shed", "reused", "stalled", "disk_full", "error"),
     ),
     "errors": Family(
         "errors",
@@ -55,6 +61,21 @@ FAMILIES = {
     ),
 }
 OTHER = Family("other", "name", "Counters that have no metric of their own", ())
+
+LEVELS = {
+    family.metric: family
+    for family in (
+        Family("time_saved_seconds", "tier", "Estimated prefill time that hits saved, less their loads' time", TIERS),
+        Family("load_tokens_per_second", "tier", "Measured speed of loads", ()),
+        Family("prefill_tokens_per_second", "", "Measured speed of prefill, which a tier must beat", ()),
+        Family(
+            "stopped",
+            "reason",
+            "1 while the engine serves uncached until it restarts",
+            ("error", "identity", "unsupported"),
+        ),
+    )
+}
 
 TIMINGS = {
     "lookup": "Seconds from a request's first lookup to the answer",
@@ -75,6 +96,15 @@ class PromMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
             )
             for family in (*FAMILIES.values(), OTHER)
         }
+        self._gauges = {
+            name: metric_types[Gauge](
+                name=PREFIX + name,
+                documentation=f"{family.meaning}.",
+                labelnames=[*labelnames, *filter(None, [family.label])],
+                multiprocess_mode="mostrecent",
+            )
+            for name, family in LEVELS.items()
+        }
         self._histograms = {
             timing: metric_types[Histogram](
                 name=f"{PREFIX}{timing}_seconds", documentation=f"{meaning}.", labelnames=labelnames, buckets=_BUCKETS
@@ -85,6 +115,9 @@ class PromMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
             for family, counter in self._counters.items():
                 for value in family.starting_at_zero:
                     counter.labels(*labels, value)
+            for name, gauge in self._gauges.items():
+                for value in LEVELS[name].starting_at_zero:
+                    gauge.labels(*labels, value).set(0)
             for histogram in self._histograms.values():
                 histogram.labels(*labels)
 
@@ -95,7 +128,11 @@ class PromMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
                 histogram = self._histograms[name].labels(*labels)
                 for seconds in value:
                     histogram.observe(seconds)
-            else:
+            elif name == GAUGES:
+                for gauge, level in value.items():
+                    metric, *label = gauge.split(".")
+                    self._gauges[metric].labels(*labels, *label).set(level)
+            elif not name.startswith((PREFILL_SAVED, LOAD_WAIT)):  # whose difference is a gauge
                 prefix, _, rest = name.partition(".")
                 family = FAMILIES.get(prefix, OTHER)
                 self._counters[family].labels(*labels, name if family is OTHER else rest).inc(value)

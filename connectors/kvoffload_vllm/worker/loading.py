@@ -17,7 +17,9 @@ class _RequestLoad:
     unstarted: list[Run]
     began: float = field(default_factory=time.monotonic)
     loads: list[tuple[Run, Load]] = field(default_factory=list)
+    started_at: float = 0.0  # later than `began` if it had to wait for an adapter's digest
     is_refused: bool = False
+    late_at: float | None = None  # its progress when it was given up
 
 
 class Loading:
@@ -65,6 +67,7 @@ class Loading:
             elif not self._identity.allows(transfer.claim, saving=False):
                 self._abandon(request)
             else:
+                request.started_at = time.monotonic()
                 while request.unstarted:
                     request.loads.append((request.unstarted[0], self._submit(transfer, request.unstarted[0])))
                     del request.unstarted[0]
@@ -90,6 +93,9 @@ class Loading:
 
     def _end_of(self, request: _RequestLoad) -> LoadEnd | None:
         delivered = [load.poll() for _, load in request.loads]
+        if not request.unstarted and None in delivered and request.late_at is None:
+            self._give_up_if_late(request)
+            delivered = [load.poll() for _, load in request.loads]
         if request.unstarted or None in delivered:
             return None
         reached = [
@@ -100,4 +106,15 @@ class Loading:
             first_bad = 0
         seconds = max((load.seconds for _, load in request.loads), default=0.0)
         timed_out = any(load.shortfall == "timeout" for _, load in request.loads)
-        return LoadEnd(request.transfer.request_id, seconds, first_bad, timed_out)
+        return LoadEnd(request.transfer.request_id, seconds, first_bad, timed_out, request.late_at)
+
+    def _give_up_if_late(self, request: _RequestLoad) -> None:
+        if not (budget := request.transfer.budget) or self._store.is_following:  # a follower ends with its leader
+            return
+        blocks = [(self._store.progress(load), run.stop - run.start) for run, load in request.loads]
+        sizes = [self._pages[run.group].block_bytes * len(run.block_ids) for run, _ in request.loads]
+        progress = sum(size * done / total for size, (done, total) in zip(sizes, blocks, strict=True)) / sum(sizes)
+        if progress < 1 and budget.is_spent(time.monotonic() - request.started_at, progress):
+            request.late_at = progress
+            for _, load in request.loads:
+                load.abort()

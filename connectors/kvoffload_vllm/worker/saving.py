@@ -1,8 +1,12 @@
-"""A worker's saves: all that a step completes in one KV group leaves the engine's pages in one gather."""
+"""A worker's saves: all that a step completes in one KV group leaves the engine's pages in one gather.
+
+What finds no room stays in the pages, and is copied in later steps unless the engine reuses its blocks first.
+"""
 
 import functools
+import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from kvoffload.store.store import Wanted, WorkerStore
 from kvoffload.transfer.copier import Copier
@@ -10,7 +14,11 @@ from kvoffload.transfer.host import Copy, HostBlocks
 from kvoffload.transfer.paged import PagedKV
 from kvoffload_vllm.identity.adapters import Claim
 from kvoffload_vllm.identity.worker import WorkerIdentity
-from kvoffload_vllm.messages import DroppedSave, Rank, Run, Transfer
+from kvoffload_vllm.messages import BacklogChange, Rank, Run, Transfer
+
+STALL_SECONDS = 10.0  # with no room for this long, the backlog is given up
+_RETRY_SECONDS = 0.002
+_ALWAYS_SPARED = object()
 
 _Runs = list[tuple[Transfer, Run]]
 
@@ -20,44 +28,101 @@ class Saving:
         self, store: WorkerStore, copier: Copier, pages: Mapping[int, PagedKV], rank: Rank, identity: WorkerIdentity
     ) -> None:
         self._store, self._copier, self._pages, self._rank, self._identity = store, copier, pages, rank, identity
+        self._backlog: _Runs = []
+        self._has_told_backlog = False
+        self._moved_at = self._tried_at = 0.0
+        self._page_losses = identity.page_losses
 
-    def save(self, transfers: Sequence[Transfer], *, has_pages: bool) -> list[DroppedSave]:
-        """Return the runs that may be tried again, each from its first block that was not taken."""
-        dropped: list[DroppedSave] = []
+    def forget_reused(self, block_ids: Sequence[int] | None) -> None:
+        """Hear that these engine blocks, or all, are about to hold something else."""
+        if not self._backlog or block_ids == []:
+            return
+        reused, kept = set(block_ids or ()), []
+        for transfer, run in self._backlog if block_ids else ():
+            if not reused.isdisjoint(run.block_ids):
+                self._store.counters.add("dropped_saves.reused")
+                first = next(at for at, block_id in enumerate(run.block_ids) if block_id in reused)
+                run = _between(run, run.start, run.start + first // _kept(run))
+            kept += [(transfer, run)] if run.block_ids else []
+        self._store.counters.add("dropped_saves.reused", 0 if block_ids else len(self._backlog))
+        self._backlog = kept
+
+    def save(self, transfers: Sequence[Transfer]) -> list[BacklogChange]:
+        """Copy the backlog and then these, as far as there is room."""
+        now = time.monotonic()
+        if self._page_losses != self._identity.page_losses:
+            self._page_losses = self._identity.page_losses
+            self.forget_reused(None)
+        new = [(it, run) for it in transfers if self._rank.saves for run in it.runs if run.group in self._pages]
+        put_off: _Runs = []
+        if new or (self._backlog and now >= self._tried_at + _RETRY_SECONDS):
+            self._tried_at, self._moved_at = now, self._moved_at if self._backlog else now
+            self._backlog = self._copy([*self._backlog, *new])
+            fresh = set(map(id, transfers))
+            put_off = [(transfer, run) for transfer, run in self._backlog if id(transfer) in fresh]
+            self._store.counters.add("dropped_saves.queue_full", 0 if self._identity.is_unconfirmed else len(put_off))
+            if self._backlog and now > self._moved_at + STALL_SECONDS:
+                self._store.counters.warn("dropped_saves.stalled", "the disk takes nothing, so saves are given up")
+                self._backlog, put_off = [], []
+        if not put_off and self._has_told_backlog == bool(self._backlog):
+            return []
+        self._has_told_backlog = bool(self._backlog)
+        return [BacklogChange(self._rank.stored, [block_id for _, run in put_off for block_id in run.block_ids])]
+
+    def finish(self, deadline: float) -> None:
+        """Copy the backlog of an engine that will take no more steps. It waits for room."""
+        while self._backlog and not self._identity.is_unconfirmed and time.monotonic() < deadline:
+            self.save([])
+            time.sleep(_RETRY_SECONDS)
+
+    def _copy(self, runs: _Runs) -> _Runs:
+        """Return what is left."""
+        if self._identity.is_unconfirmed:
+            return runs
+        claims = {claim for claim in {it.claim for it, _ in runs} if self._identity.allows(claim, saving=True)}
         # An adapter whose files must be looked at once more gets a gather of its own, which that look may refuse.
-        gathers: defaultdict[tuple[int, Claim | None], _Runs] = defaultdict(list)
-        for transfer in transfers if self._rank.saves else ():
-            runs = [run for run in transfer.runs if run.group in self._pages]
-            if runs and not (has_pages and self._identity.allows(transfer.claim, saving=True)):
-                dropped += [DroppedSave(transfer.request_id, run.group, run.start) for run in runs]
-                continue
-            for run in runs:
-                gathers[run.group, transfer.claim if self._identity.has_peers else None].append((transfer, run))
-        for (group, claim), its_runs in gathers.items():
+        gathers: defaultdict[tuple[bool, int, Claim | None], _Runs] = defaultdict(list)
+        for transfer, run in runs:
+            if transfer.claim in claims:
+                claim = transfer.claim if self._identity.has_peers else None
+                gathers[run.is_spare, run.group, claim].append((transfer, run))
+        left: _Runs = []
+        spared = {_ALWAYS_SPARED, *(transfer.request_id for transfer, _ in runs)}
+        for (is_spare, group, claim), its_runs in sorted(gathers.items(), key=lambda item: item[0][0]):
             try:
-                dropped += self._gather(group, its_runs, claim)
+                is_behind = is_spare and any(not run.is_spare for _, run in left)
+                left += its_runs if is_behind else self._gather(group, its_runs, claim, spared)
             except Exception as error:
                 self._store.counters.warn("dropped_saves.error", f"KV could not be copied out: {error!r}")
-        return dropped
+        return left if self._store.mode == "on" else []
 
-    def _gather(self, group: int, runs: _Runs, claim: Claim | None) -> list[DroppedSave]:
+    def _gather(self, group: int, runs: _Runs, claim: Claim | None, spared: Collection[object]) -> _Runs:
         namespace = runs[0][0].chain.namespace
         part = self._rank.part(namespace, group)
         step = self._store.run_blocks(namespace, part)
-        wanted = [Wanted(transfer.chain, part, run.start, run.stop, step) for transfer, run in runs]
-        reached = self._store.gather(wanted, functools.partial(self._fill, runs), self._identity.recheck(claim))
-        return [
-            DroppedSave(transfer.request_id, group, block)
-            for (transfer, run), block in zip(runs, reached, strict=True)
-            if block < run.stop
+        wanted = [
+            Wanted(it.chain, part, run.start, run.stop, step, _ALWAYS_SPARED if it.must_be_written else it.request_id)
+            for it, run in runs
         ]
+        fill = functools.partial(self._fill, runs)
+        reached = list(zip(runs, self._store.gather(wanted, fill, self._identity.recheck(claim), spared), strict=True))
+        if any(block > run.start for (_, run), block in reached):
+            self._moved_at = self._tried_at
+        return [(transfer, _between(run, block, run.stop)) for (transfer, run), block in reached if block < run.stop]
 
     def _fill(self, runs: _Runs, pieces: list[list[HostBlocks]]) -> Copy:
         ids: list[int] = []
         for (_, run), its_pieces in zip(runs, pieces, strict=True):
             if its_pieces:
-                kept = len(run.block_ids) // (run.stop - run.start)
-                ids += run.block_ids[
-                    (its_pieces[0].start - run.start) * kept : (its_pieces[-1].stop - run.start) * kept
-                ]
+                ids += _between(run, its_pieces[0].start, its_pieces[-1].stop).block_ids
         return self._copier.gather(self._pages[runs[0][1].group], ids, [piece for some in pieces for piece in some])
+
+
+def _kept(run: Run) -> int:
+    """The engine blocks in each of a save's stored blocks."""
+    return len(run.block_ids) // (run.stop - run.start)
+
+
+def _between(run: Run, start: int, stop: int) -> Run:
+    first, last = ((block - run.start) * _kept(run) for block in (start, stop))
+    return run._replace(start=start, stop=stop, block_ids=run.block_ids[first:last])

@@ -18,7 +18,7 @@ from kvoffload.store.format.buffers import Bytes, aligned_bytes
 from kvoffload.store.format.header import Header
 from kvoffload.store.format.pack import Pack, build_pack, valid_blocks
 from kvoffload.store.live import ram_usage
-from kvoffload.store.pipeline.cost_model import CodecTrials, Rate
+from kvoffload.store.pipeline.rates import CodecTrials, Rate
 from kvoffload.store.policy.eviction import Plan, Truncation
 from kvoffload.store.policy.visibility import Visibility
 from kvoffload.store.records import Source

@@ -8,6 +8,7 @@ from kvoffload.errors import KVOffloadError
 from kvoffload.store.disk.tables import Tables
 from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.live import LiveFile
+from kvoffload.store.measured import Speeds, write_speeds
 from kvoffload.store.ram.tier import RamTier
 from kvoffload.threads import ThreadPool
 
@@ -46,6 +47,7 @@ class Housekeeping:
         self._live, self._published = LiveFile(folder.catalog.layout), ram.version
         self._described: set[str] = set()
         self._is_closing = False
+        self.speeds: dict[str, Speeds] = {}  # by namespace, until they are written
         self.record, self.upkeep = Chore("record", self._publish), Chore("upkeep", self._keep_up)
 
     def is_record_due(self) -> bool:
@@ -78,6 +80,8 @@ class Housekeeping:
                 if self._folder.settings.disk_size and not self._is_closing:
                     self._folder.enforce_limits()
                 self._folder.counters.persist(self._catalog, timeout=1.0)
+                if speeds := {name: self.speeds.pop(name) for name in list(self.speeds)}:
+                    write_speeds(self._catalog, speeds)
 
     @contextlib.contextmanager
     def _counting_faults(self, counter: str, what: str) -> Iterator[None]:

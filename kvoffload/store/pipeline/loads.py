@@ -1,7 +1,9 @@
 """Takes a load through the tiers in order: one copy of all that RAM has, and the rest from the next tiers."""
 
 import functools
-from collections.abc import Callable
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kvoffload.keys import Chain
@@ -9,13 +11,19 @@ from kvoffload.settings import Settings
 from kvoffload.store.counters import Counters
 from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.loads import Load, Sink
+from kvoffload.store.pipeline.rates import Meter, Sample
 from kvoffload.store.pipeline.reads import Reads
 from kvoffload.store.ram.tier import Held, RamTier
+from kvoffload.store.tier import TIERS
 from kvoffload.threads import ThreadPool
-from kvoffload.transfer.host import Target
+from kvoffload.transfer.host import Copy, FinishedCopy, HostBlocks, Target
 
 LOADS_AT_ONCE = 6
 _MAX_QUEUED = 65536
+_MAX_SAMPLES = 64
+_WAIT_SECONDS = 0.01
+
+_Gaps = list[tuple[int, int]]
 
 
 class Request(NamedTuple):
@@ -26,6 +34,11 @@ class Request(NamedTuple):
     start: int
     stop: int
     hit_blocks: int
+
+
+class _NoTarget:
+    def start_copy(self, pieces: Sequence[HostBlocks], may_wait: bool) -> Copy:
+        return FinishedCopy()
 
 
 class Loads:
@@ -44,6 +57,12 @@ class Loads:
         # Apart, so that a hung disk holds up no load from RAM.
         self._ram_pool, self._disk_pool = ThreadPool("ram-load", LOADS_AT_ONCE), ThreadPool("load", LOADS_AT_ONCE)
         self._under_way: set[Load] = set()
+        self._fetches: dict[Load, Request] = {}  # those of them that only bring blocks into RAM
+        self._reading: set[Load] = set()  # those of the others that need more than RAM
+        self.samples: deque[Sample] = deque(maxlen=_MAX_SAMPLES)
+        self._meters = {tier: Meter(tier, self.samples) for tier in TIERS}
+        self.on_fetched: Callable[[Request, Sequence[HostBlocks]], None] = lambda request, pieces: None
+        self.on_used: Callable[[Request, Sequence[HostBlocks]], None] = lambda request, pieces: None
         self.serves_engine = False  # which counts blocks as there once their copy has started, and polls late
         self.extend: Callable[[Load, Chain, int, int, int], None] | None = None  # takes over blocks that are not here
 
@@ -56,17 +75,20 @@ class Loads:
     ) -> Load:
         """With a `refusal`, the load ends at once for that reason."""
         ended = functools.partial(self._ended, request, on_end)
-        load = Load(request.start, request.stop, sink, self._settings().load_timeout, ended)
-        try:
-            self._under_way.add(load)
-            if refusal or request.start == request.stop:
-                load._stop_at(request.start, refusal or "absent")
-            else:
-                self._guarded(load, request.start, lambda: self._begin(load, request))
-        except BaseException:  # after an interrupt, nobody has the load to end it
-            load.cancel()
-            raise
-        return load
+        return self._start(
+            Load(request.start, request.stop, sink, self._settings().load_timeout, ended), request, refusal
+        )
+
+    def fetch(self, request: Request, refusal: str | None) -> Load:
+        """Bring blocks into the RAM tier. It measures their tier, and counts as no hit and no miss."""
+        load = Load(request.start, request.stop, _NoTarget(), self._settings().load_timeout, self._release)
+        self._fetches[load] = request
+        return self._start(load, request, refusal)
+
+    @property
+    def is_reading(self) -> bool:
+        """Whether a load that somebody waits for is using the disk or the shared tier."""
+        return bool(self._reading)
 
     def is_busy(self) -> bool:
         """It also ends the loads that nobody polls."""
@@ -80,51 +102,97 @@ class Loads:
         if self._reads:
             self._reads.workers.close()
 
+    def _start(self, load: Load, request: Request, refusal: str | None) -> Load:
+        load._on_delivery = functools.partial(self._delivered, request)
+        try:
+            self._under_way.add(load)
+            if refusal or request.start == request.stop:
+                load._stop_at(request.start, refusal or "absent")
+            else:
+                self._guarded(load, request.start, lambda: self._begin(load, request))
+        except BaseException:  # after an interrupt, nobody has the load to end it
+            load.cancel()
+            raise
+        return load
+
     def _begin(self, load: Load, request: Request) -> None:
         def with_waiting() -> None:
             self._ram.rules.watch.refresh()
-            self._from_ram(load, request, may_wait=True)
+            self._through_tiers(load, request, may_wait=True)
 
-        if not (self._ram.rules.watch.is_current() and self._from_ram(load, request, may_wait=False)):
+        if not (self._ram.rules.watch.is_current() and self._through_tiers(load, request, may_wait=False)):
             self._run(self._ram_pool, load, request.start, with_waiting)
         elif self.serves_engine:
             self._ram_pool.submit(load._await_copies)
 
-    def _from_ram(self, load: Load, request: Request, *, may_wait: bool) -> bool:
+    def _through_tiers(self, load: Load, request: Request, *, may_wait: bool) -> bool:
         """False if that would wait, and may not."""
+        if (gaps := self._from_ram(load, request, may_wait=may_wait)) and not (self._disk or self.extend):
+            load._stop_at(gaps[0][0], "absent")
+        elif gaps and self._reads and self._reads.workers.is_stuck(self._settings().load_timeout):
+            load._stop_at(gaps[0][0], "timeout")  # no reader would come for it before its deadline
+        elif gaps:
+            if load not in self._fetches:
+                load._unless_ended(lambda: self._reading.add(load))
+            self._run(self._disk_pool, load, gaps[0][0], lambda: self._fill(load, request, gaps))
+        return gaps is not None
+
+    def _from_ram(self, load: Load, request: Request, *, may_wait: bool) -> _Gaps | None:
+        """Return what RAM lacks, or None if this would wait, and may not."""
         held = self._ram.find(request.chain, request.part, request.start, request.stop)
         if self.serves_engine and any(it.landing for it in held):
             if not may_wait:
-                return False
+                return None
             for it in held:
                 if it.landing:
                     it.landing.ended.wait(load._seconds_left())
         pieces = [it.blocks for it in held if _has_landed(it)]
+        if sum(map(len, pieces)) == load._stop - load._start and load not in self._fetches:
+            self._measure(load, "ram", load._began)
         if not load._deliver(pieces, "ram", may_wait=may_wait):
-            return False
+            return None
         edges = [request.start, *(edge for piece in pieces for edge in (piece.start, piece.stop)), request.stop]
-        if gaps := [(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop]:
-            if not (self._disk or self.extend):
-                load._stop_at(gaps[0][0], "absent")
-            elif self._reads and self._reads.workers.is_stuck(self._settings().load_timeout):
-                load._stop_at(gaps[0][0], "timeout")  # no reader would come for it before its deadline
-            else:
-                self._run(self._disk_pool, load, gaps[0][0], lambda: self._fill(load, request, gaps))
-        return True
+        return [(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop]
 
-    def _fill(self, load: Load, request: Request, gaps: list[tuple[int, int]]) -> None:
+    def _fill(self, load: Load, request: Request, gaps: _Gaps) -> None:
         chain, part = request.chain, request.part
+        if load not in self._fetches and self._ram.capacity:
+            self._await_fetches(load, request)
+            # A prefetch or another load may have brought them meanwhile.
+            parts = [request._replace(start=start, stop=stop) for start, stop in gaps]
+            if not (gaps := [gap for it in parts for gap in self._from_ram(load, it, may_wait=True) or ()]):
+                return
+        began, runs, tier = time.monotonic(), [], "disk"
         found = self._disk.search(chain, lambda disk: [disk.runs(part, *gap) for gap in gaps]) if self._disk else None
-        runs = []
         for place, (start, stop) in enumerate(gaps):
             runs += found[place] if found else []
             if (held := max(start, runs[-1].stop if runs else 0)) < stop:
                 if not self.extend:
                     load._stop_at(held, "absent")
                     break
+                self._measure(load, tier := "shared", began)
                 self.extend(load, chain, part, held, stop)
         if self._reads:
+            self._measure(load, tier, began)
             self._reads.deliver(load, chain, part, runs)
+
+    def _await_fetches(self, load: Load, request: Request) -> None:
+        """Wait for those that are bringing only blocks which this load wants, so that none is read twice."""
+        for fetch, (chain, part, start, stop, _) in self._fetches.copy().items():
+            is_within = (chain.namespace, part) == (request.chain.namespace, request.part) and stop <= request.stop
+            if is_within and stop > request.start and chain.hashes[stop - 1] == request.chain.hashes[stop - 1]:
+                while fetch.wait(_WAIT_SECONDS) is None and load._wants(max(start, request.start)):
+                    pass
+
+    def _measure(self, load: Load, tier: str, began: float) -> None:
+        load._unless_ended(lambda: self._meters[tier].begin(load, began))
+
+    def _delivered(self, request: Request, load: Load, pieces: Sequence[HostBlocks], tier: str) -> None:
+        self._meters[tier].add(load, sum(piece.nbytes for piece in pieces))
+        if load not in self._fetches:
+            self.on_used(request, pieces)
+        elif tier != "ram":
+            self.on_fetched(request, pieces)
 
     def _run(self, pool: ThreadPool, load: Load, block: int, step: Callable[[], None]) -> None:
         def run() -> None:
@@ -146,8 +214,15 @@ class Loads:
             self._counters.warn("errors.load", f"a load failed: {error}")
             load._stop_at(block, "error")
 
-    def _ended(self, request: Request, on_end: Callable[[Load], None] | None, load: Load) -> None:
+    def _release(self, load: Load) -> None:
         self._under_way.discard(load)
+        self._reading.discard(load)
+        self._fetches.pop(load, None)
+        for meter in self._meters.values():
+            meter.end(load, is_telling=load.shortfall in (None, "timeout"))
+
+    def _ended(self, request: Request, on_end: Callable[[Load], None] | None, load: Load) -> None:
+        self._release(load)
         if on_end:
             on_end(load)
         if load._failure:

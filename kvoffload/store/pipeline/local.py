@@ -6,7 +6,7 @@ from typing import TypeVar
 from kvoffload.keys import Chain
 from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.disk.watch import RecordWatch
-from kvoffload.store.tier import BlocksInRam, Holdings, LocalHoldings
+from kvoffload.store.tier import BlocksInRam, Found, Holdings, LocalHoldings
 
 _Result = TypeVar("_Result")
 
@@ -15,14 +15,14 @@ class LocalTiers:
     def __init__(self, ram: BlocksInRam, watch: RecordWatch, disk: DiskTier | None) -> None:
         self.ram, self.disk, self._watch = ram, disk, watch
 
-    def hit_in_ram(self, chain: Chain) -> int | None:
+    def hit_in_ram(self, chain: Chain, start: int = 0) -> int | None:
         """It does no I/O. None if there may have been a purge that has not been read yet."""
-        return LocalHoldings(chain, self.ram).hit() if self._watch.is_current() else None
+        return LocalHoldings(chain, self.ram, start=start).hit() if self._watch.is_current() else None
 
-    def hit(self, chain: Chain) -> int:
+    def find(self, chain: Chain) -> Found:
         self._watch.refresh()
-        in_ram = LocalHoldings(chain, self.ram).hit()
-        return in_ram if in_ram == len(chain) or not self.disk else self.search(chain, Holdings.hit)
+        in_ram = LocalHoldings(chain, self.ram).find()
+        return in_ram if in_ram.blocks == len(chain) or not self.disk else self.search(chain, Holdings.find)
 
     def search(self, chain: Chain, query: Callable[[Holdings], _Result]) -> _Result:
         self._watch.refresh()

@@ -8,19 +8,21 @@ from dataclasses import dataclass, field
 
 from kvoffload.keys import Chain
 from kvoffload.store.counters import Counters
+from kvoffload.store.tier import Found
 from kvoffload.threads import ThreadPool
 
 _GIVE_UP_SECONDS = 2.0
 _FRESH_SECONDS = 1.0
 _YOUNG_SECONDS = 0.005
 _MAX_PENDING = 4096
+_NOTHING = Found(0, 0)
 
 
 @dataclass(eq=False)
 class _Probe:
     asked_at: float = field(default_factory=time.monotonic)
     answered: threading.Event = field(default_factory=threading.Event)
-    blocks: int = 0
+    found: Found = _NOTHING
     earlier: "_Probe | None" = None  # whose answer serves until this one's is in
 
     def is_usable(self, now: float) -> bool:
@@ -29,11 +31,12 @@ class _Probe:
 
 
 class Probes:
-    def __init__(self, lookup: Callable[[Chain], int], counters: Counters) -> None:
+    def __init__(self, lookup: Callable[[Chain], Found], counters: Counters) -> None:
         self._lookup, self._counters = lookup, counters
         self.pool = ThreadPool("probe", 1)
         self._probes: OrderedDict[tuple[str, bytes], _Probe] = OrderedDict()
         self._newest: _Probe | None = None
+        self._collected: tuple[tuple[str, bytes] | None, int] = (None, 0)
         self._lock = threading.Lock()
 
     def expect(self, chain: Chain) -> threading.Event | None:
@@ -51,7 +54,7 @@ class Probes:
             probe = self._probes.get(_key(chain))
             for known in (probe, probe and probe.earlier):
                 if known and known.is_usable(now):
-                    return known.blocks
+                    return known.found.blocks
             if probe is None or probe.answered.is_set():
                 probe = self._start(chain, None)
         if probe and now - probe.asked_at <= _GIVE_UP_SECONDS and not self.pool.is_stuck(_GIVE_UP_SECONDS):
@@ -65,14 +68,20 @@ class Probes:
 
     def forget(self, chain: Chain) -> None:
         with self._lock:
-            self._probes.pop(_key(chain), None)
+            probe = self._probes.pop(_key(chain), None)
+        self._collected = (_key(chain), (probe.earlier or probe).found.branch if probe else 0)
+
+    def branch(self, chain: Chain) -> int:
+        """`Found.branch` of the answer that was forgotten last, if that was about this chain."""
+        key, branch = self._collected
+        return branch if key == _key(chain) else 0
 
     def _start(self, chain: Chain, earlier: _Probe | None) -> _Probe | None:
         probe = _Probe(earlier=earlier)
 
         def answer() -> None:
             try:
-                probe.blocks = self._lookup(chain)
+                probe.found = self._lookup(chain)
             finally:
                 probe.answered.set()
                 probe.earlier = None

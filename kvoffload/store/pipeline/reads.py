@@ -17,6 +17,7 @@ from kvoffload.store.records import Source
 from kvoffload.transfer.host import HostBlocks
 
 _COPIES_PER_LOAD = 8  # more overlap better with the reads, and each takes the GIL from the engine
+_WAIT_SECONDS = 0.01  # on a slow disk, a load shows its progress and notices its end this often
 
 
 class Reads:
@@ -40,8 +41,8 @@ class Reads:
                     load._await_copies()
                     time.sleep(0.001)  # the arena gets memory back without a word
                     continue
-                reading[min(batch, len(reading)) - 1].batch.wait(load._seconds_left())
-                reading[0].batch.wait(load._seconds_left())
+                reading[min(batch, len(reading)) - 1].batch.wait(min(load._seconds_left(), _WAIT_SECONDS))
+                reading[0].batch.wait(min(load._seconds_left(), _WAIT_SECONDS))
                 failure = self._deliver_ended(load, chain, part, reading, failure)
                 if failure and failure[1] != "damaged":
                     break

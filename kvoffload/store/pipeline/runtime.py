@@ -18,6 +18,7 @@ from kvoffload.store.disk.watch import RecordWatch
 from kvoffload.store.pipeline.housekeeping import Housekeeping
 from kvoffload.store.pipeline.loads import Loads
 from kvoffload.store.pipeline.local import LocalTiers
+from kvoffload.store.pipeline.prefetch import Prefetcher
 from kvoffload.store.pipeline.preload import Preload
 from kvoffload.store.pipeline.probes import Probes
 from kvoffload.store.pipeline.saves import Drops, Saves
@@ -25,6 +26,7 @@ from kvoffload.store.pipeline.write_behind import WriteBehind
 from kvoffload.store.ram.arena import Arena
 from kvoffload.store.ram.rules import Rules
 from kvoffload.store.ram.tier import RamTier
+from kvoffload.store.tier import Found
 from kvoffload.threads import forks
 from kvoffload.transfer.pinning import pin
 
@@ -57,24 +59,26 @@ class Runtime:
         self.behind = WriteBehind(disk, self.ram, depth, drops.add) if disk else None
         self.saves = Saves(self.ram, self.behind, drops)
         self.loads = Loads(self.ram, disk, depth, lambda: self.settings, self.counters, self.use)
-        self.probes = Probes(self.lookup, self.counters)
+        self.prefetcher = Prefetcher(self.ram, self.loads, depth, self.counters, self.refusal, self.local.hit_in_ram)
+        self.depth, self.probes = depth, Probes(self.find, self.counters)
         self.shared = self._open_shared()
         self._closing = threading.Event()
         self.preload = Preload(disk, self.ram, self.loads.is_busy, self._closing) if disk else None
-        self._housekeeping = Housekeeping(self._folder, self.ram) if self._folder else None
-        if self._housekeeping:
-            self.ram.on_new_owner = self._housekeeping.record.request
+        self.housekeeping = Housekeeping(self._folder, self.ram) if self._folder else None
+        if self.housekeeping:
+            self.ram.on_new_owner = self.housekeeping.record.request
         threading.Thread(target=self._keep_house, name="kvoffload-housekeeping", daemon=True).start()
 
     def start_threads(self) -> None:
         """Start now what would start on first use, since starting a thread waits for it."""
         self.probes.pool.start()
         self.loads.start_threads()
+        self.prefetcher.pool.start()
         self.saves.start_threads()
         if self.behind:
             self.behind.start()
-        if self._housekeeping:
-            self._housekeeping.record.pool.start()
+        if self.housekeeping:
+            self.housekeeping.record.pool.start()
 
     def refusal(self, chain: Chain) -> str | None:
         """Why nothing of this chain is served, whatever is stored."""
@@ -82,14 +86,19 @@ class Runtime:
             return "mode"
         return "key_schema" if chain.namespace.key_schema != KEY_SCHEMA else None
 
-    def lookup(self, chain: Chain) -> int:
+    def find(self, chain: Chain) -> Found:
+        """In RAM and on disk."""
         if self.refusal(chain) or not chain.hashes:
-            return 0
+            return Found(0, 0)
         try:
-            return self.local.hit(chain)
+            return self.local.find(chain)
         except (OSError, KVOffloadError) as error:
             self.counters.warn("miss.lookup_error", f"a lookup failed: {error}")
-            return self.local.hit_in_ram(chain) or 0
+            return Found(self.local.hit_in_ram(chain) or 0, 0)
+
+    def lookup(self, chain: Chain, *, local: bool = False) -> int:
+        blocks = self.find(chain).blocks
+        return blocks if local or not self.shared or self.refusal(chain) else self.shared.lookups.lookup(chain, blocks)
 
     def probe(self, chain: Chain, *, local: bool) -> int | None:
         if self.refusal(chain) or not chain.hashes:
@@ -112,8 +121,8 @@ class Runtime:
     def flush(self, timeout: float | None) -> bool:
         deadline = None if timeout is None else time.monotonic() + timeout
         is_flushed = self.saves.flush(timeout)
-        if self._housekeeping and self._housekeeping.is_record_due():
-            self._housekeeping.record.request().wait(min(1.0, _seconds_until(deadline, 1.0)))
+        if self.housekeeping and self.housekeeping.is_record_due():
+            self.housekeeping.record.request().wait(min(1.0, _seconds_until(deadline, 1.0)))
         if self.shared:
             self.shared.flush(deadline)
         return is_flushed
@@ -121,6 +130,7 @@ class Runtime:
     def close(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
         self._closing.set()
+        self.prefetcher.close()
         self.loads.close()
         self.probes.pool.close()
         self.saves.flush(timeout)
@@ -130,8 +140,8 @@ class Runtime:
         self.saves.close()
         if self.behind:
             self.behind.close()
-        if self._housekeeping:
-            self._housekeeping.close(_seconds_until(deadline, 0))
+        if self.housekeeping:
+            self.housekeeping.close(_seconds_until(deadline, 0))
         if self.preload:
             self.preload.wait(min(timeout, 1.0))
         self.ram.clear()
@@ -170,7 +180,7 @@ class Runtime:
                 self.ram.sweep()
             except Exception as error:  # whatever it is: without this thread, no off switch would arrive
                 self.counters.warn("errors.housekeeping", f"housekeeping failed: {error!r}")
-            if housekeeping := self._housekeeping:
+            if housekeeping := self.housekeeping:
                 if housekeeping.is_record_due():
                     housekeeping.record.request()
                 if self.settings != before or refreshes % _REFRESHES_BETWEEN_CHORES == 1:

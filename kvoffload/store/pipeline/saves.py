@@ -3,7 +3,7 @@
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from kvoffload import native
@@ -32,6 +32,7 @@ class Wanted(NamedTuple):
     start: int
     stop: int
     step: int
+    owner: object = None  # by which their writes can be spared from shedding
 
 
 class Drops:
@@ -76,13 +77,13 @@ class Saves:
         else:
             self._share = offer
 
-    def allocate(self, start: int, stop: int, block_bytes: int, *, may_shed: bool = True) -> HostBlocks | None:
+    def allocate(self, start: int, stop: int, block_bytes: int, spared: Collection[object] = ()) -> HostBlocks | None:
         """Memory for these blocks of a chain. Writes are shed to make room only for what the RAM tier will keep."""
-        may_shed = may_shed and stop * block_bytes <= self._ram.capacity
+        may_shed = stop * block_bytes <= self._ram.capacity
         while (blocks := self._take(start, stop, block_bytes, self._most_staging)) is None:
             if self._behind:
                 self._behind.queue.hurry()
-            if not (may_shed and self._behind and self._behind.shed()):
+            if not (may_shed and self._behind and self._behind.shed(spared)):
                 return None
         return blocks if self._issued - self._finished < MAX_QUEUED else None
 
@@ -118,21 +119,28 @@ class Saves:
         wanted: Sequence[Wanted],
         fill: Callable[[list[list[HostBlocks]]], Copy],
         is_valid: Callable[[], bool] | None,
+        spared: Collection[object],
     ) -> list[int]:
         """Save with one copy, which `fill` starts into each run's pieces. Return how far there was room for each.
 
         The pieces enter the RAM tier before their bytes do, so that a step may save more than staging holds.
-        `is_valid` is asked on another thread once they have landed, and may still refuse them all.
+        `is_valid` is asked on another thread once they have landed, and may still refuse them all. No write of a
+        `spared` owner is shed to make room, so that a long prompt's end does not cost its beginning.
         """
         landing, reached = Landing(), [run.stop for run in wanted]
         pieces: list[list[HostBlocks]] = [[] for _ in wanted]
+        left_out: set[tuple[int, bytes]] = set()
         try:
             for place, run in enumerate(wanted):
                 chain, spec = run.chain, run.chain.namespace.parts[run.part]
+                # The disk takes no block before its parent.
+                if spec.window is None and any(at <= run.start and chain.hashes[at] == it for at, it in left_out):
+                    reached[place] = run.start
+                    continue
                 for start, stop in self._not_in_ram(run):
-                    if (blocks := self.allocate(start, stop, spec.block_bytes)) is None:
+                    if (blocks := self.allocate(start, stop, spec.block_bytes, spared)) is None:
                         reached[place] = start
-                        self.drops.add("queue_full")
+                        left_out.add((start, chain.hashes[start]))
                         break
                     pieces[place].append(blocks)
                     self._ram.add(chain, run.part, blocks, Source.of_chain(chain), landing)
@@ -154,7 +162,7 @@ class Saves:
                     self._ram.find(run.chain, run.part, run.start, run.stop)  # which drops them
             for run, its_pieces in zip(wanted, pieces, strict=True):
                 for blocks in its_pieces if has_landed else ():
-                    self._pass_on(run.chain, run.part, blocks, is_new=True)
+                    self._pass_on(run.chain, run.part, blocks, is_new=True, owner=run.owner)
 
         self._in_order(land, must_wait=bool(is_valid) or not copy.has_ended())
         return reached
@@ -181,12 +189,14 @@ class Saves:
 
     def _not_in_ram(self, wanted: Wanted) -> Iterator[tuple[int, int]]:
         """The pieces to copy. Leading blocks that RAM has need no copy, and go to the next tier from there."""
-        chain, part, start, stop, step = wanted
+        chain, part, start, stop, step, owner = wanted
         held = self._ram.find(chain, part, start, stop, unbroken=True)
         for blocks, source, landing in held if held and self._ram.rules.watch.is_current() else ():
             start = blocks.stop
             if not landing:  # or they are on their way already
-                self._in_order(functools.partial(self._pass_on, dated(chain, source), part, blocks, is_new=True))
+                self._in_order(
+                    functools.partial(self._pass_on, dated(chain, source), part, blocks, is_new=True, owner=owner)
+                )
         if held and start == stop:
             self._ram.use(chain, stop)
         del held  # which would keep evicted blocks in staging
@@ -243,9 +253,9 @@ class Saves:
         self._ram.add(chain, part, blocks, Source.of_chain(chain))
         self._pass_on(chain, part, blocks, is_new=is_new)
 
-    def _pass_on(self, chain: Chain, part: int, blocks: HostBlocks, *, is_new: bool) -> None:
+    def _pass_on(self, chain: Chain, part: int, blocks: HostBlocks, *, is_new: bool, owner: object = None) -> None:
         if self._behind:
-            self._behind.write(chain, part, blocks, is_new=is_new)
+            self._behind.write(chain, part, blocks, is_new=is_new, owner=owner)
         elif self._share and is_new:
             self._share(chain, part, blocks.start, blocks.stop)
 

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from kvoffload.errors import KVOffloadError
 from kvoffload.keys import Chain
@@ -20,6 +20,7 @@ from kvoffload.transfer.host import HostBlocks
 
 _SECONDS_BETWEEN_SWEEPS = 5.0
 _LEAST_PACKS_TAKEN = 16
+_STALLED_SECONDS = 2.0
 
 
 class WriteBehind:
@@ -48,12 +49,12 @@ class WriteBehind:
                 pool.submit(loop)
         return self._is_running
 
-    def write(self, chain: Chain, part: int, blocks: HostBlocks, *, is_new: bool = True) -> None:
+    def write(self, chain: Chain, part: int, blocks: HostBlocks, *, is_new: bool, owner: object) -> None:
         """Queue at most a pack's blocks. Those that came from the shared tier are not new, and do not go back to it."""
         if self.queue.is_closed or self.queue.is_full():
             self._drop("closed" if self.queue.is_closed else "shed", None)
         elif self.start():
-            self.queue.put(Item(Save(chain, part, blocks.start, blocks.stop, None), blocks, is_new))
+            self.queue.put(Item(Save(chain, part, blocks.start, blocks.stop, None), blocks, is_new, owner))
         else:
             self._drop("error", "no thread could be started for a save")
 
@@ -62,12 +63,16 @@ class WriteBehind:
         if self._disk.settings.mode == "on" and not (self.queue.is_closed or self.queue.is_full()) and self.start():
             self.queue.put(Item(Use(chain, blocks, hits)))
 
-    def shed(self) -> bool:
+    def shed(self, spared: Collection[object]) -> bool:
         """Give up queued writes whose blocks have left the RAM tier, and so take up staging. False if none has."""
+        if self.queue.is_stalled(_STALLED_SECONDS):
+            spared = ()
 
         def is_evicted(item: Item) -> bool:
             blocks, save = item.blocks, item.change
-            return bool(blocks and isinstance(save, Save) and not self._ram.holds(save.chain, save.part, blocks))
+            if not (blocks and isinstance(save, Save)) or item.owner in spared:
+                return False
+            return not self._ram.holds(save.chain, save.part, blocks)
 
         for _ in range(count := self.queue.shed(is_evicted)):
             self._drop("shed", "the disk is slower than the engine, so some blocks are not written to it")

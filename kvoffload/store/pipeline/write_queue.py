@@ -25,6 +25,7 @@ class Item:
     change: Save | Use
     blocks: HostBlocks | None = None
     is_new: bool = True  # to the shared tier
+    owner: object = None
     ticket: int = 0
     queued_at: float = field(default_factory=time.monotonic)
     is_started: bool = False
@@ -42,7 +43,7 @@ class WriteQueue:
     def __init__(self, most_taken_bytes: Callable[[], int]) -> None:
         self.finished = 0
         self.is_closed = False
-        self._taken_at = 0.0
+        self._taken_at = self._moved_at = 0.0
         self._busy_at = 0.0  # when the caller was last seen at work, or infinity while an engine has work
         self._most_taken_bytes = most_taken_bytes
         self._queued: deque[Item] = deque()
@@ -53,6 +54,10 @@ class WriteQueue:
 
     def is_full(self) -> bool:
         return len(self._queued) >= MAX_QUEUED
+
+    def is_stalled(self, seconds: float) -> bool:
+        """Whether writes have been under way for this long, and none has finished."""
+        return bool(self._taken) and time.monotonic() - self._moved_at > seconds
 
     def put(self, item: Item) -> None:
         with self._may_take:
@@ -111,6 +116,7 @@ class WriteQueue:
             while not self.is_closed and (seconds := self._seconds_until_due()) != 0:
                 self._may_take.wait(seconds)
             group, self._taken_at = [], time.monotonic()
+            self._moved_at = self._moved_at if self._taken else self._taken_at
             while not self.is_closed and self._queued and self._has_room():
                 group.append(item := self._queued.popleft())
                 self._taken.append(item)
@@ -148,7 +154,7 @@ class WriteQueue:
                 item = self._taken.popleft()
                 self._taken_bytes -= item.nbytes
                 item.blocks = item.write = item.error = None  # whoever hears of this finds the memory free
-            self.finished += count
+            self.finished, self._moved_at = self.finished + count, time.monotonic()
             self._has_finished.notify_all()
             if self._queued:
                 self._may_take.notify()

@@ -4,6 +4,7 @@ Staging is whatever of the arena is in use and not in the directory: blocks on t
 write, a copy or a caller still holds.
 """
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -18,7 +19,9 @@ from kvoffload.store.ram.directory import Cohort, Directory, Landing, RamChange,
 from kvoffload.store.ram.rules import Rules
 from kvoffload.store.records import Source
 from kvoffload.transfer.host import HostBlocks
-from kvoffload.units import NS_PER_SECOND
+from kvoffload.units import NS_PER_SECOND, format_size
+
+_log = logging.getLogger("kvoffload")
 
 
 class Held(NamedTuple):
@@ -35,6 +38,7 @@ class RamTier:
         self._directory = Directory(self._visible, counters.add)
         self._lock = threading.Lock()
         self._swept = rules.purges()
+        self.may_warn = True
         self.on_new_owner: Callable[[], object] = lambda: None  # a namespace, tenant or adapter has its first blocks
 
     @property
@@ -78,6 +82,15 @@ class RamTier:
         last = blocks.between(blocks.stop - 1, blocks.stop)
         return [held.blocks.address for held in self.find(chain, part, last.start, last.stop)] == [last.address]
 
+    def drop(self, chain: Chain, part: int, start: int, stop: int, address: int) -> None:
+        """Evict these blocks, if they still are the ones that lie at this address, and are not pinned."""
+        with self._lock:
+            for slot, first, _ in list(self._directory.runs(chain.namespace.id, part, chain.hashes, start, stop)):
+                if slot.blocks.address == address + (first - start) * slot.blocks.block_bytes:
+                    self._directory.truncate(
+                        slot, self.rules.watch.pins.leading(slot.namespace.id, slot.hashes), "unused"
+                    )
+
     def has(self, namespace_id: str, part: int, block_hash: bytes) -> bool:
         return self._directory.has(namespace_id, part, block_hash)
 
@@ -85,9 +98,15 @@ class RamTier:
         """Whether such blocks are kept at all."""
         return chain.namespace.key_schema == KEY_SCHEMA and chain.namespace.parts[part].block_bytes <= self.capacity
 
+    def warn_if_too_small(self, block_bytes: int) -> None:
+        if 0 < self.capacity < block_bytes and self.may_warn:
+            self.may_warn = False
+            warn_of_small_ram(self.capacity, block_bytes)
+
     def add(self, chain: Chain, part: int, blocks: HostBlocks, source: Source, landing: Landing | None = None) -> None:
         """Keep blocks that have an extent to themselves, as a use of the chain. None may change after `landing`."""
         if not (len(blocks) and self.keeps(chain, part)):
+            self.warn_if_too_small(blocks.block_bytes)
             return
         self.rules.note(source)
         hashes, directory = chain.hashes[blocks.start : blocks.stop], self._directory
@@ -183,6 +202,17 @@ class RamTier:
         if (expired_at := self._expired_at()) is not None and slot.cohort.used_at <= expired_at:
             return self.rules.watch.pins.leading(slot.namespace.id, slot.hashes), "expired"
         return len(slot.hashes), ""
+
+
+def warn_of_small_ram(ram_size: int, block_bytes: int) -> None:
+    example = f"{ram_size}GiB" if ram_size < 4096 else "8GiB"
+    _log.warning(
+        "kvoffload keeps nothing in RAM: ram_size is %s, and one block takes at least %s. "
+        'A number without a unit counts bytes, so write it like "%s".',
+        format_size(ram_size),
+        format_size(block_bytes),
+        example,
+    )
 
 
 def _pending(slot: Slot) -> Landing | None:

@@ -47,7 +47,9 @@ class Downloads:
             return
         keeper = _Keeper(self._local, self._saves, chain, part, start, self._disk.settings.mode == "on")
         for cell in names.cells(chain.namespace.parts[part], start, stop):
-            self._pool.submit(functools.partial(self._fetch, load, keeper, chain, part, *cell))
+            if not self._pool.submit(functools.partial(self._fetch, load, keeper, chain, part, *cell)):
+                load._stop_at(cell[0], "error")
+                return
 
     def close(self) -> None:
         self._pool.close()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from kvoffload.store.counters import Counters
-from kvoffload.store.pipeline.cost_model import Rate
+from kvoffload.store.pipeline.rates import Rate
 from kvoffload.store.shared.opening import open_storage
 from kvoffload.store.shared.storage import Listed, SharedError, Slice
 from kvoffload.threads import ThreadPool

@@ -73,7 +73,8 @@ class Lookups:
             self._run(probe.finding, trips=deadline - time.monotonic() > seconds / 2)
             probe.deadline = 0.0
 
-        self._pool.submit(answer)
+        if not self._pool.submit(answer):
+            probe.deadline = 0.0
         return probe
 
     def _run(self, finding: Finding, *, trips: bool) -> None:

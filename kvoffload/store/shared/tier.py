@@ -102,6 +102,7 @@ class SharedTier:
         if not self._closing.is_set():
             self._in_touch_until = time.monotonic() + _OUT_OF_TOUCH_SECONDS
             self.link.breaker.reset()
+            self.uploads.resume()
             if not self._chores.backlog():
                 self._chores.submit(self._do_chores)
 

@@ -91,6 +91,12 @@ class Uploads:
         """The tier has the cell that ends here, so for a while no save that follows it needs to ask."""
         self._confirmed.put((chain.namespace.id, part, chain.hashes[stop - 1]), True)
 
+    def resume(self) -> None:
+        """Put another thread to work on what is queued. The process may have been at its limit of threads before."""
+        with self._changed:
+            if self._queued and self._workers < UPLOADERS:
+                self._workers += self._pool.submit(self._work)
+
     def forget_confirmed(self) -> None:
         self._confirmed.clear()
 
@@ -99,6 +105,7 @@ class Uploads:
         with self._changed:
             for job in self._queued.values():
                 job.due_at = 0.0
+            self.resume()
             self._changed.notify_all()
             began, finished, give_up = time.monotonic(), -1, 0.0
             jobs = (self._running.values(), self._queued.values())
@@ -124,8 +131,7 @@ class Uploads:
             self._disk.counters.warn("dropped_uploads.queue_full", "the shared tier does not keep up with the saves")
             return
         self._queued.setdefault(job.key(job.stop - 1), job)
-        if self._workers < UPLOADERS:
-            self._workers += self._pool.submit(self._work)  # with no thread now, the next job tries again
+        self.resume()
 
     def _work(self) -> None:
         while job := self._take():

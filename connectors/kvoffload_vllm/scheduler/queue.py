@@ -1,0 +1,97 @@
+"""The engine's work as the cost model needs it: how long steps take, and how long a request would queue anyway."""
+
+import bisect
+import itertools
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from vllm.v1.request import RequestStatus
+
+from kvoffload.store.store import CostModel
+from kvoffload_vllm import versions
+from kvoffload_vllm.scheduler.request_state import RequestState
+
+_MOST_EXAMINED, _MOST_WAITING = 1024, 32
+_DECODE_TOKENS = 8  # a request with drafts has a few in each step
+
+
+class EngineQueue:
+    def __init__(self, config: Any, manager: Any, requests: Mapping[str, RequestState], model: CostModel) -> None:
+        """`requests` are in the order of their arrival."""
+        self._manager, self._requests, self._model = manager, requests, model
+        self._shares = bool(config.cache_config.enable_prefix_caching)
+        self._unstarted: dict[RequestState, int] = {}
+        self._unstarted_tokens = self._prefilling_tokens = 0
+        # When each step under way was planned, its prompt tokens and their pairs, or None if it computes nothing.
+        self._steps: deque[tuple[float, int, float] | None] = deque(
+            maxlen=config.parallel_config.pipeline_parallel_size + 2
+        )
+        self._ended_at = 0.0
+        self.last_step_seconds = 0.0
+
+    def add(self, state: RequestState) -> None:
+        state.tokens_ahead = self._unstarted_tokens + self._prefilling_tokens
+        self._unstarted[state] = state.request.num_tokens
+        self._unstarted_tokens += self._unstarted[state]
+
+    def remove(self, state: RequestState) -> None:
+        """It has started to run, or has ended."""
+        self._unstarted_tokens -= self._unstarted.pop(state, 0)
+
+    def begin_step(self, scheduled: Mapping[str, int]) -> None:
+        tokens, pairs, self._prefilling_tokens = 0, 0.0, 0
+        for request_id, count in scheduled.items():
+            if count > _DECODE_TOKENS:
+                request = self._requests[request_id].request
+                tokens, pairs = tokens + count, pairs + count * (request.num_computed_tokens + count / 2)
+                self._prefilling_tokens += max(0, request.num_tokens - request.num_computed_tokens)
+        self._steps.append((time.monotonic(), tokens, pairs) if scheduled else None)
+
+    def end_step(self) -> None:
+        """Steps may be planned ahead, so each is timed from the end of the one before it."""
+        if self._steps and (step := self._steps.popleft()):
+            (planned_at, tokens, pairs), now = step, time.monotonic()
+            self.last_step_seconds, self._ended_at = now - max(planned_at, self._ended_at), now
+            self._model.prefill.add(tokens, pairs, self.last_step_seconds)
+
+    def is_stepping(self) -> bool:
+        return any(state.request.status == RequestStatus.RUNNING for state in self._examined())
+
+    def slack(self, state: RequestState) -> float:
+        """Seconds that a request can wait at no cost: it would without a cache, and the engine has other work."""
+        if not (state.tokens_ahead and (prefill := self._model.prefill.estimate())):
+            return 0.0
+        each = prefill.seconds(0, state.request.num_tokens) / state.request.num_tokens
+        due_in = state.tokens_ahead * each - (time.monotonic() - state.arrived_at)
+        work, waiting = 0.0, 0
+        for other in self._examined():
+            if work >= due_in or waiting >= _MOST_WAITING:
+                break
+            if other is state or other.is_waiting:
+                continue
+            if not (start := other.request.num_computed_tokens):
+                start = max(self.shared_tokens(other), self.common_tokens(other, state), other.tokens_in_ram)
+                waiting += 1
+            work += prefill.seconds(start, other.request.num_tokens)
+        return max(0.0, min(due_in, work))
+
+    def shared_tokens(self, state: RequestState) -> int:
+        """The leading tokens of a waiting request that the engine's own cache has, or will have by its turn."""
+        if state.shared_tokens is None:
+            earlier = itertools.takewhile(lambda other: other is not state, self._unstarted)
+            common = [self.common_tokens(state, other) for other in itertools.islice(earlier, _MOST_WAITING)]
+            state.shared_tokens = max([versions.cached_tokens(self._manager, state.request), *common])
+        return state.shared_tokens
+
+    def common_tokens(self, one: RequestState, other: RequestState) -> int:
+        """How far the engine's own cache could serve one request with the other's blocks."""
+        ours, theirs = one.request.block_hashes, other.request.block_hashes
+        if not self._shares or ours[:1] != theirs[:1]:
+            return 0
+        blocks = bisect.bisect(range(min(len(ours), len(theirs))), False, key=lambda at: ours[at] != theirs[at])
+        return int(blocks * self._manager.block_pool.hash_block_size)
+
+    def _examined(self) -> Iterator[RequestState]:
+        return itertools.islice(self._requests.values(), _MOST_EXAMINED)

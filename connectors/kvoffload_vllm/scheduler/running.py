@@ -1,0 +1,100 @@
+"""Follows the requests that run, on the scheduler: whose KV each block holds, and what each step saves."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from kvoffload.store.store import SchedulerStore
+from kvoffload_vllm import versions
+from kvoffload_vllm.groups import Group
+from kvoffload_vllm.messages import Transfer
+from kvoffload_vllm.scheduler.provenance import Producer, Provenance
+from kvoffload_vllm.scheduler.request_state import Attempt, RequestState
+from kvoffload_vllm.scheduler.saving import Saving
+
+
+class Running:
+    def __init__(
+        self,
+        config: Any,
+        manager: Any,
+        groups: Sequence[Group],
+        provenance: Provenance,
+        store: SchedulerStore,
+        requests: Mapping[str, RequestState],
+        *,
+        keeps_in_ram: bool,
+    ) -> None:
+        self._manager, self._groups, self._provenance = manager, groups, provenance
+        self._store, self._requests, self._keeps_in_ram = store, requests, keeps_in_ram
+        self._count = store.counters.add
+        self._speculates = config.speculative_config is not None
+        self._leaks_adapters = versions.leaks_adapters(config)
+        self.saving = Saving(config, manager, groups, provenance)
+
+    def plan_saves(self, output: Any, on_start: Callable[[RequestState], None]) -> list[tuple[RequestState, Transfer]]:
+        """`on_start` hears of each request whose first step this is."""
+        self._follow_blocks(output)
+        may_save = self._store.mode == "on"
+        saves = self.saving.take_leftovers(may_save)
+        is_leaking = self._leaks_adapters and any(
+            self._requests[request_id].request.lora_request for request_id in output.num_scheduled_tokens
+        )
+        # In the order of scheduling, since a request may start from blocks that this step fills for an earlier one.
+        for request_id, scheduled in output.num_scheduled_tokens.items():
+            state = self._requests[request_id]
+            attempt = state.attempt
+            if not attempt.is_running:
+                on_start(state)
+                self._start(state)
+            if is_leaking and attempt.producer and not state.request.lora_request:
+                attempt.producer, attempt.cursors = None, []
+                self._count("bypass.adapter_leak")
+            if attempt.producer:
+                attempt.producer.filled_tokens = state.request.num_computed_tokens + scheduled
+            if may_save and attempt.cursors and (save := self.saving.of_running(state, scheduled)):
+                saves.append((state, save))
+        return saves
+
+    def _follow_blocks(self, output: Any) -> None:
+        for copy in output.kv_cache_block_copies or ():
+            self._provenance.copy(copy.src_block_id, copy.dst_block_id)
+        cached = output.scheduled_cached_reqs
+        for request_id, new_blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
+            if new_blocks and (producer := self._requests[request_id].attempt.producer):
+                for ids in new_blocks:
+                    self._provenance.claim(ids, producer)
+        # A rejected draft leaves its KV where that of the last token belongs.
+        for request_id in (output.preempted_req_ids or ()) if self._speculates else ():
+            if (state := self._requests.get(request_id)) and (producer := state.attempt.producer):
+                producer.filled_tokens = min(producer.filled_tokens, state.request.num_tokens - 1)
+
+    def finished(self, state: RequestState) -> None:
+        if (producer := state.attempt.producer) and producer.is_purged:  # it has cached more blocks since
+            self._manager.evict_blocks(set().union(*self._manager.get_block_ids(state.request.request_id)))
+        elif state.attempt.cursors:
+            self.saving.request_finished(state)
+
+    def _start(self, state: RequestState) -> None:
+        """A request's first step. What it counts as computed came from the engine's cache or from a connector."""
+        request, attempt = state.request, state.attempt
+        cached = request.num_computed_tokens
+        attempt.is_running = True
+        tables = self._manager.get_blocks(request.request_id).blocks
+        computed_at = self._provenance.oldest(tables, self._groups, cached)
+        if computed_at is None:
+            self._count("bypass.foreign_prefix")
+            return
+        attempt.producer = Producer(attempt.began_at, cached, state.labels)
+        attempt.computed_at = min(computed_at, attempt.began_at)
+        for group, table in zip(self._groups, tables, strict=True):
+            own = table[cached // group.engine_tokens :]
+            self._provenance.take_over([block.block_id for block in own], attempt.producer)
+        if state.mode == "on":
+            self.saving.begin(state, tables, self._first_to_save(attempt))
+
+    def _first_to_save(self, attempt: Attempt) -> int:
+        """Stored blocks that are computed after all go to the nearer tiers, for the next request to load."""
+        loaded_to = attempt.local + attempt.loaded
+        is_computed = attempt.stored > loaded_to and self._keeps_in_ram
+        held = self._store.hit_in_ram(attempt.hit) if attempt.hit and is_computed else attempt.on_node
+        return max(held, loaded_to) if attempt.loaded and not is_computed else held

@@ -1,0 +1,30 @@
+"""A worker's reads that no request waits for: prefetches, and trials that measure a tier."""
+
+from collections.abc import Iterable
+
+from kvoffload.store.store import Prefetch, WorkerStore
+from kvoffload_vllm.messages import Fetch, Rank
+
+
+class Fetching:
+    def __init__(self, store: WorkerStore, rank: Rank) -> None:
+        self._store, self._rank = store, rank
+        self._prefetches: dict[str, Prefetch] = {}
+
+    def follow(self, cancelled: Iterable[str], fetches: Iterable[Fetch]) -> None:
+        """They need no word on weights or adapters: blocks enter RAM under their own keys, and each load asks."""
+        for request_id in cancelled:
+            if prefetch := self._prefetches.pop(request_id, None):
+                prefetch.cancel()
+        for request_id, hit, start, is_trial in fetches if self._rank.saves else ():
+            parts = [index for index, part in enumerate(hit.namespace.parts) if part.rank == self._rank.stored]
+            if not is_trial:
+                self._prefetches[request_id] = self._store.start_prefetch(hit, parts, start)
+            elif parts:
+                self._store.start_trial(hit, parts[0], start)
+
+    def take_ended(self) -> list[str]:
+        ended = [request_id for request_id, prefetch in self._prefetches.items() if prefetch.poll() is not None]
+        for request_id in ended:
+            del self._prefetches[request_id]
+        return ended
