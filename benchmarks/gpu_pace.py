@@ -15,7 +15,7 @@ STEP_SECONDS, SECONDS_PER_PROMPT_TOKEN = 0.02, 30e-6
 PYTHON_SECONDS, TORCH_CALLS = 0.004, 200  # of each step, in which the engine competes for the GIL
 TOKEN_BYTES, PACK_TOKENS, BATCH_TOKENS = 2048, 128, 8192
 PREFILL_BYTES_PER_SECOND = TOKEN_BYTES / SECONDS_PER_PROMPT_TOKEN
-SETTINGS = {"ram_size": "256MiB", "staging_size": "16MiB"}  # a 64th of 16 GiB, and of the default
+SETTINGS = {"load": "auto", "ram_size": "256MiB", "staging_size": "16MiB"}  # a 64th of 16 GiB, and of the default
 
 
 def paced_engine(store: Path | None = None, *, pool_tokens: int = 65536, settings: dict | None = None) -> Engine:

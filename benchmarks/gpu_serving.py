@@ -94,6 +94,13 @@ def first_tokens(report: Report, engines: dict[str, Engine], tokens: int, rounds
         report.figure(f"first token of {tokens:,} {name}", [took * 1e3 for took in seconds], "ms")
 
 
+def choose_loads(llm: Any) -> None:
+    """Each tier's first token is timed with `load=always`, and traffic with the default."""
+    runtime = scheduler_of(llm).connector.store._runtime
+    runtime._layers["argument"]["load"] = "auto"
+    runtime._read_settings()
+
+
 def forget(llm: Any) -> None:
     """Empty the engine's own cache. The peer holds blocks until it has copied them, in later steps."""
     while scheduler_of(llm).has_requests() or not llm.reset_prefix_cache():
@@ -102,7 +109,7 @@ def forget(llm: Any) -> None:
 
 def starts(folder: Path, is_rehearsal: bool) -> dict[str, Callable[[], Engine]]:
     if is_rehearsal:  # vLLM's offloading refuses the CPU, so kvoffload's RAM tier stands in for it
-        model, sizes = tiny_model(), {"max_model_len": 2048, "kv_cache_memory_bytes": 4 << 20, "block_size": 32}
+        model, sizes = tiny_model(), {"max_model_len": 2048, "kv_cache_memory_bytes": 5 << 20, "block_size": 32}
         ours, peer = SETTINGS | {"ram_size": "256MiB"}, {"settings": {"disk_size": 0, "ram_size": "256MiB"}}
     else:
         model, sizes, ours = folder / "model", ENGINE, SETTINGS
@@ -146,6 +153,7 @@ def main() -> None:
         engines = {name: started.result() for name, started in starting.items()}
         for tokens in (129, 1025) if arguments.rehearse else (2000, 16000):
             first_tokens(report, engines, tokens, arguments.rounds)
+        engines[OURS].call(choose_loads)
         targets = {PLAIN: GPU_NO_REUSE_TARGET, PEER: 1}
         compare_without_reuse(report, engines, sized(NO_REUSE), min(3, arguments.rounds), targets)
         for title, traffic in (("Agents", AGENTS), ("Chats", CHATS)):

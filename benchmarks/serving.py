@@ -23,7 +23,7 @@ KV_BYTES = 256 << 20
 @contextlib.contextmanager
 def engines_of(model: str, store: Path, **sizes: int) -> Iterator[dict[str, Engine]]:
     sizes |= {"kv_cache_memory_bytes": KV_BYTES}
-    with Engine(model, **sizes) as plain, Engine(model, store, **sizes) as ours:
+    with Engine(model, **sizes) as plain, Engine(model, store, settings={"load": "auto"}, **sizes) as ours:
         for engine in (plain, ours):
             engine.ask([3] * (BLOCK - 1), 1)
         yield {PLAIN: plain, OURS: ours}

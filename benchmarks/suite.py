@@ -18,10 +18,12 @@ from benchmarks.plot import draw
 ROOT = Path(__file__).parents[1]
 RESULTS, DOCS = ROOT / "benchmark-results", ROOT / "docs"
 PAGE, PLOT = "benchmarks.md", "benchmarks.png"
-WITH_PEERS = ("disk", "ttft", "serving")
+WITH_PEERS = ("disk", "ttft", "serving", "worth_real")
+WITH_TRACE = ("trace", "checkpoints")
 NAMES = (
     *WITH_PEERS,
     "paced",
+    "worth",
     "system_calls",
     "transfer",
     "compression",
@@ -40,7 +42,8 @@ def run(name: str, arguments: list[str]) -> bool:
     python = ROOT / (".venv-peers" if name in WITH_PEERS else ".venv") / "bin/python"
     (path := RESULTS / f"{name}.jsonl").unlink(missing_ok=True)
     environment = os.environ | {"BENCHMARK_RESULTS": str(path)}
-    return not subprocess.call([python, "-m", f"benchmarks.{name}", *arguments], cwd=ROOT, env=environment)
+    command = ["benchmarks.worth", "--real"] if name == "worth_real" else [f"benchmarks.{name}"]
+    return not subprocess.call([python, "-m", *command, *arguments], cwd=ROOT, env=environment)
 
 
 def table(results: list[dict]) -> str:
@@ -67,15 +70,17 @@ def write(results: dict[str, list[dict]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)} and trace; by default all")
-    parser.add_argument("--trace", type=Path, help="a trace in Mooncake's format, without which `trace` is left out")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES + WITH_TRACE)}; by default all")
+    parser.add_argument("--trace", type=Path, help="a trace in Mooncake's format, for the last two")
     parser.add_argument("--publish", action="store_true", help="run nothing, and copy the last results into docs/")
     options = parser.parse_args()
     known = {name: ["--peers"] if name in ("disk", "ttft") else [] for name in NAMES}
     if options.trace:
-        known["trace"] = [str(options.trace)]
+        known["trace"] = known["checkpoints"] = [str(options.trace)]
     if unknown := [name for name in options.names if name not in known]:
-        parser.error("trace needs --trace FILE" if unknown == ["trace"] else f"there is no benchmark {unknown[0]!r}")
+        parser.error(
+            f"{unknown[0]} needs --trace FILE" if unknown[0] in WITH_TRACE else f"there is no benchmark {unknown[0]!r}"
+        )
 
     RESULTS.mkdir(exist_ok=True)
     short = [name for name in (() if options.publish else options.names or known) if not run(name, known[name])]

@@ -49,7 +49,7 @@ def first_token(engine: Engine, prompt: list[int]) -> float:
 @contextlib.contextmanager
 def bench(folder: Path, count: int, *, is_real: bool) -> Iterator[Bench]:
     def start(store: Path | None = None, **settings: Any) -> Engine:
-        settings |= {"compression": "off"}
+        settings |= {"compression": "off", "load": "auto"}
         if is_real:
             return Engine(SMOLLM, store, settings=settings, kv_cache_memory_bytes=128 << 20)
         return paced_engine(store, settings=settings)

@@ -36,7 +36,7 @@ from kvoffload_vllm.worker.side import WorkerSide
 logger = logging.getLogger("kvoffload.vllm")
 
 SHUTDOWN_SECONDS = 20.0  # for queued saves, within the 30 that Kubernetes allows by default
-_IDLE_SECONDS = 1e-4  # with 0, the engine takes the GIL back before a thread that waits for it has woken
+_OFFERS_OF_THE_GIL = 3  # after one, the engine takes it back before a thread that waits for it has woken
 _SOURCES = {"ram": CacheHitSource.HOST, "disk": CacheHitSource.DISK, "shared": CacheHitSource.EXTERNAL_UNSPECIFIED}
 
 
@@ -219,8 +219,8 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """With nothing to compute, an engine in its caller's process spins. It keeps the GIL unless it offers it."""
-        if self._step.is_idle:
-            time.sleep(_IDLE_SECONDS)
+        for _ in range(_OFFERS_OF_THE_GIL if self._step.is_idle else 0):
+            time.sleep(0)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Nothing is done by layer, so full CUDA graphs, which skip these two hooks, are safe."""

@@ -31,7 +31,8 @@ class Answer:
 
 
 def connector_config(store, **settings):
-    """The value of `kv_transfer_config` that a user would write."""
+    """The value of `kv_transfer_config` that a user would write. No hit depends on timing unless `load` is given."""
+    settings = {"load": "always"} | settings
     return {
         "kv_connector": "KVOffloadConnector",
         "kv_role": "kv_both",

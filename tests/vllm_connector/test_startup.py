@@ -153,3 +153,9 @@ def test_kvcached_is_refused(warm_store, right_tokens):
 @pytest.mark.skipif(not importlib.util.find_spec("kvcached"), reason="needs kvcached's source on PYTHONPATH")
 def test_kvcacheds_real_pool_is_refused(warm_store, right_tokens):
     assert_serves_uncached(warm_store, right_tokens, "kvcached", before=real_elastic_pool)
+
+
+def test_a_ram_size_with_no_unit_gets_a_warning_that_suggests_one(tmp_path):
+    with Engine(tiny_model(), tmp_path, settings={"ram_size": 8}) as engine:
+        (warning,) = warnings_in(engine.log)
+    assert '"8GiB"' in warning

@@ -30,21 +30,20 @@ class Choosing:
         if self._store.settings.load == "always":
             attempt.way = whole
             return True
-        has_checkpoints = any(part.window for part in hit.namespace.parts)
-        if model.wants_prefill_trial(start, whole) and not (
-            has_checkpoints and whole.stop - start > _LONGEST_WHOLE_TRIAL
-        ):
-            stop = attempt.local if has_checkpoints else len(hit) - -(-_TRIAL_TOKENS // size)
-            attempt.way, attempt.measures_prefill = self._way(state, hit, stop) if stop > attempt.local else None, True
-            return True
         ways = [way for way in ways if way.tier == "ram" or not state.was_late]
         way = model.choose(start, ways, slack, is_stepping=self._queue.is_stepping(), job=state) if ways else None
+        attempt.declined = None if way == whole else whole.tier
+        has_checkpoints = any(part.window for part in hit.namespace.parts)
+        may_cut = way and not (has_checkpoints and way.stop - start > _LONGEST_WHOLE_TRIAL)
+        if way and may_cut and model.wants_prefill_trial(start, way):
+            stop = attempt.local if has_checkpoints else (way.stop - _TRIAL_TOKENS) // size
+            way, attempt.measures_prefill = self._way(state, hit, stop) if stop > attempt.local else None, True
         if way and way.tier != "ram" and model.can_judge(way):
             if self._waits_for_prefetch(state, hit.head(way.stop // size), way, slack()):
                 return False
             keeps_progress = not has_checkpoints and sum(way.nbytes.values()) <= self._ram_bytes
             attempt.budget = model.budget(start, way, slack(), keeps_progress=keeps_progress, job=state)
-        attempt.way, attempt.declined = way, None if way == whole else whole.tier
+        attempt.way = way
         return True
 
     def note_start(self, state: RequestState) -> None:

@@ -20,7 +20,7 @@ _TRIAL_SECONDS = {
     "disk": 1.0,
     "shared": 4.0,
 }  # the least between two, since the shared tier's traffic may be billed
-_LONGEST_TRIAL_PAUSE_SECONDS = 4.0
+_LONGEST_TRIAL_PAUSE_SECONDS = 2.0
 _NOTICEABLE_SECONDS = 0.025
 _LOADS_WITHOUT_ESTIMATE = 32
 _MOST_PREFILL_TRIALS = 4
@@ -156,11 +156,11 @@ class CostModel:
         """Whether to compute tokens that could be loaded, since nothing else would tell how fast the engine is."""
         if self.prefill.is_own or self._prefill_trials >= _MOST_PREFILL_TRIALS or way.stop - start < LONG_STEP_TOKENS:
             return False
-        if (computing := self.computing_seconds(start, way.stop)) is None:
-            computing = 0.0
-            if self.tiers[way.tier].samples >= _LOADS_WITHOUT_ESTIMATE:
-                return True
-        return way.tier != "ram" and self.loading_seconds(way) > max(_NOTICEABLE_SECONDS, computing / 4)
+        computing = self.computing_seconds(start, way.stop)
+        if computing is None and self.tiers[way.tier].samples >= _LOADS_WITHOUT_ESTIMATE:
+            return True
+        surely_faster = (computing or 0.0) / 4 if self.prefill.is_known else 0.0
+        return way.tier != "ram" and self.loading_seconds(way) > max(_NOTICEABLE_SECONDS, surely_faster)
 
     def note_prefill_trial(self) -> None:
         self._prefill_trials += 1

@@ -77,7 +77,12 @@ class PrefillSpeed:
 
     def typical_steps(self) -> list[Step]:
         """One of each size."""
-        steps = list(((self._remembered if not self._is_own else {}) | self._own_steps()).values())
+        earlier = {} if self._is_own else self._remembered
+        own = {
+            size: step._replace(seen=max(step.seen, earlier.get(size, step).seen))
+            for size, step in self._own_steps().items()
+        }
+        steps = list((earlier | own).values())
         return steps if any(map(_is_long, steps)) or not self._first else [*steps, self._first]
 
     def _own_steps(self) -> dict[tuple[int, int], Step]:

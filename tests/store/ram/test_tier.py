@@ -39,7 +39,7 @@ def test_disk_size_0_is_for_one_process_and_leaves_the_disk_alone(path):
     before = kit.snapshot(path / "packs"), (path / "kvoffload.toml").read_text()
     with ram_only(path) as store:
         assert save(store, chain((2, 8)))
-        wait_for(lambda: (path / "counters.json").exists() and store._runtime._housekeeping.upkeep.request().wait())
+        wait_for(lambda: (path / "counters.json").exists() and store._runtime.housekeeping.upkeep.request().wait())
         assert (store.settings.disk_size, load(store, chain((1, 8))), load(store, chain((2, 8)))) == (0, 0, 8)
     assert before == (kit.snapshot(path / "packs"), (path / "kvoffload.toml").read_text())
 

@@ -5,7 +5,7 @@ import pytest
 from kvoffload import InputError
 from kvoffload.units import GIB, MIB
 from kvoffload_vllm.groups import Group
-from kvoffload_vllm.scheduler import cost_model
+from kvoffload_vllm.scheduler.checkpoints import checkpoint_runs
 from kvoffload_vllm.startup import check_memory, memory_limit
 
 
@@ -46,27 +46,14 @@ def test_a_stored_block_keeps_the_engine_blocks_that_a_hit_can_reach(reach, wind
     assert (group.window, list(group.positions(1, 3))) == (window, positions)
 
 
-def test_slow_loads_in_a_row_are_declined_but_for_a_trial_now_and_then():
-    now = 0.0
-    loads = cost_model.CostModel(lambda: now)
-    loads.computed(1000, 1.0)
-    for seconds in (3, 3, 1.1, 3, 3):
-        loads.load_ended(1000, seconds, timed_out=False)
-        assert not loads.declines()
-    loads.load_ended(1000, 3, timed_out=False)
-    assert loads.declines()
-    now += cost_model.TRIAL_SECONDS
-    assert not loads.declines()
-    loads.load_began()
-    assert loads.declines()
-    loads.load_ended(1000, 0.1, timed_out=False)
-    assert not loads.declines()
-
-
-def test_before_any_prefill_is_measured_only_timeouts_are_slow():
-    loads = cost_model.CostModel()
-    loads.computed(3, 0.001)
-    for timed_out in (False, True):
-        for _ in range(cost_model.SLOW_LOADS_TO_DECLINE):
-            loads.load_ended(1000, 9, timed_out)
-        assert loads.declines() == timed_out
+@pytest.mark.parametrize(
+    ("tokens", "branches", "runs"),
+    [
+        (1000, [], [(0, None)]),
+        (8192, [], [(0, 64), (192, 256), (431, None)]),
+        (8192, [0, 100, 300], [(0, 100), (192, 300), (431, None)]),
+        (8192, [440], [(0, 64), (192, 256), (376, None)]),
+    ],
+)
+def test_checkpoints_of_a_window_of_1024_tokens(tokens, branches, runs):
+    assert checkpoint_runs(64, 16, tokens, branches) == runs

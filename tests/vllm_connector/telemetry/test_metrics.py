@@ -44,6 +44,9 @@ def test_hits_damage_and_bypasses_reach_the_metrics_and_the_log_line(server):
     assert value(server, "hit_tokens_total", tier="disk") == HIT
     assert value(server, "requests_total", result="hit") == value(server, "load_seconds_count") == 1
     assert value(server, "bypasses_total", reason="request") == 1
+    by_source = [s for s in scrape(server) if s.name.endswith("cached_by_source_total") and s.value]
+    assert [(sample.labels["source"], sample.value) for sample in by_source] == [("disk", HIT)]
+    assert value(server, "load_tokens_per_second", tier="disk") > 0 == value(server, "stopped")
     assert value(server, "bytes_total", operation="written") == pack.stat().st_size
     assert min(value(server, f"{timing}_seconds_sum") for timing in ("lookup", "load", "save")) > 0
     wait_until(lambda: re.search(rf"KV Transfer metrics: .*hit_tokens\.disk={HIT}\b", server.log))
@@ -91,3 +94,11 @@ def test_each_change_is_handed_over_once_and_no_logger_changes_anothers_payload(
     assert total.reduce() == {"bytes.read": 7, "load.median_ms": 2.0, "load.max_ms": 3.0}
     assert first == {"bytes.read": 5, "load": [0.001]}
     assert tap.take() is None
+
+
+@pytest.mark.engine
+def test_an_engine_that_serves_uncached_says_so_for_as_long_as_it_does(tmp_path):
+    with Server(tiny_model(), tmp_path, load_format="dummy") as server:
+        for _ in range(2):
+            server.ask(TOKENS)
+            assert value(server, "stopped", reason="identity") == value(server, "stopped") == 1

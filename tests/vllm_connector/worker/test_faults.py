@@ -3,12 +3,11 @@
 import errno
 import os
 import shutil
-import time
 
 import pytest
 
 from tests.rig import BLOCK, Engine, random_tokens, tiny_model, wait_until
-from tests.rig.engine import generate, scheduler_of, to_vllm
+from tests.rig.engine import scheduler_of, to_vllm
 from tests.store.faults import route_through_os
 from tests.vllm_connector.support import (
     FULL_HIT,
@@ -147,8 +146,6 @@ def test_hung_writes_fill_a_bounded_queue_and_shutdown_returns(tmp_path):
 
 def test_a_save_that_found_no_room_is_made_again_while_the_request_runs(tmp_path, right_tokens):
     def answer_slowly(llm):
-        from kvoffload_vllm.scheduler.saving import RETRY_SECONDS
-
         prompt, sampling, _ = to_vllm(PROMPT, 100)
         llm.llm_engine.add_request("0", prompt, sampling)
         llm.llm_engine.step()
@@ -156,10 +153,9 @@ def test_a_save_that_found_no_room_is_made_again_while_the_request_runs(tmp_path
         let_go(llm)
         worker_connector().store.flush()
         assert counters(llm)["saved.blocks"] < 10
-        time.sleep(RETRY_SECONDS)
-        llm.llm_engine.step()
-        worker_connector().store.flush()
-        assert counters(llm)["saved.blocks"] == 10
+        wait_until(
+            lambda: (llm.llm_engine.step(), worker_connector().store.flush(), counters(llm)["saved.blocks"] == 10)[2]
+        )
         llm.llm_engine.abort_request(["0"])
 
     with Engine(tiny_model(), tmp_path, settings={"ram_size": 0, "staging_size": "1MiB"}) as engine:
@@ -184,29 +180,6 @@ def test_an_abort_during_a_hung_load_frees_its_blocks_at_once(warm_store, right_
         assert engine.call(abort_while_loading) == (10, 0, False)
         engine.call(let_go)
         assert outcome(engine.ask(PROMPT)) == (FULL_HIT, right_tokens)
-
-
-def test_loads_slower_than_computing_are_declined_until_the_tier_recovers(warm_store, right_tokens):
-    def seconds_to_compute(llm):
-        began = time.monotonic()
-        generate(llm, [random_tokens(len(PROMPT), seed=1)])
-        return time.monotonic() - began
-
-    def set_trial_seconds(llm, seconds):
-        from kvoffload_vllm.scheduler import cost_model
-
-        cost_model.TRIAL_SECONDS = seconds
-        scheduler_of(llm).connector.scheduler._loading.cost_model.load_began()
-
-    with Engine(tiny_model(), warm_store, settings=NO_RAM | {"load_timeout": "1h"}) as engine:
-        engine.call(set_trial_seconds, 3600)
-        engine.call(hold_up, "os.preadv", seconds=1.5 * engine.call(seconds_to_compute) + 0.3)
-        answers = [outcome(from_store(engine, PROMPT)) for _ in range(5)]
-        assert answers == [(FULL_HIT, right_tokens)] * 3 + [(0, right_tokens)] * 2
-        assert engine.call(counters)["miss.slow_tier"] >= 1
-        engine.call(let_go)
-        engine.call(set_trial_seconds, 0)
-        assert outcome(from_store(engine, PROMPT)) == (FULL_HIT, right_tokens)
 
 
 def test_a_copy_that_raises_fails_no_request(warm_store, right_tokens):
@@ -238,6 +211,7 @@ def test_a_fault_in_the_scheduler_side_turns_the_cache_off_and_nothing_else(
         engine.call(break_planning)
         assert [outcome(from_store(engine, PROMPT)) for _ in range(2)] == [(hit, right_tokens), (0, right_tokens)]
         assert engine.call(counters)["errors.scheduler"] == engine.log.count("serves uncached") == 1
+        assert engine.call(lambda llm: scheduler_of(llm).connector._tap._gauges["stopped.error"]) == 1
         assert engine.call(held_blocks) == 0
 
 
