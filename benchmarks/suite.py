@@ -24,6 +24,8 @@ NAMES = (
     *WITH_PEERS,
     "paced",
     "worth",
+    "audit_gap",
+    "audits",
     "system_calls",
     "transfer",
     "compression",

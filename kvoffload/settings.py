@@ -4,6 +4,7 @@ import difflib
 import json
 import os
 import re
+import shlex
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -86,10 +87,14 @@ def _timeout(value: object) -> float:
 
 
 def parse_share(value: object) -> float:
-    match = re.fullmatch(r"\s*([0-9]*\.?[0-9]+)\s*(%?)\s*", str(value))
+    match = re.fullmatch(r"\s*([0-9]*\.?[0-9]+(?:e-[0-9]+)?)\s*(%?)\s*", str(value))
     if not match or not 0 < (share := float(match[1]) / (100 if match[2] else 1)) <= 1:
         raise InputError(f"{value!r} is not a share: write a fraction such as 0.25, or 25%")
     return share
+
+
+def _share_or_none(value: object) -> float:
+    return 0.0 if re.fullmatch(r"\s*(0*\.?0+\s*%?|off|false)\s*", str(value).lower()) else parse_share(value)
 
 
 def _about(parse: Callable[[object], object], meaning: str) -> dict[str, object]:
@@ -118,6 +123,9 @@ class Settings:
     )
     load: str = field(
         default="auto", metadata=_about(_choice("auto", "always"), "auto declines loads that are slower than computing")
+    )
+    audit: float = field(
+        default=0.01, metadata=_about(_share_or_none, "the share of hits that are computed and compared")
     )
 
 
@@ -177,6 +185,12 @@ def check_tiers(settings: Settings) -> None:
         raise InputError("disk_size and ram_size are both 0, so there is nowhere to keep blocks")
     if settings.store is None and settings.shared:
         raise InputError("shared needs a store, also with disk_size=0: the fleet's purges are kept in its folder")
+
+
+def tier_options(settings: Settings) -> str:
+    """The options by which a command names these settings' store and shared tier."""
+    places = {"--store": settings.store, "--shared": settings.shared}
+    return " ".join(f"{option} {shlex.quote(str(place))}" for option, place in places.items() if place)
 
 
 def resolve(arguments: Mapping[str, object]) -> Settings:

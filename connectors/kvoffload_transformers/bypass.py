@@ -4,6 +4,7 @@ from typing import Literal
 
 Reason = Literal[
     "arguments",
+    "audit_failed",
     "cache_kind",
     "decoding",
     "error",

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kvoffload import Lora, Namespace, hash_media
+from kvoffload.keys.fingerprint import model_label
 from kvoffload_transformers.bypass import Bypass, Reason
 from kvoffload_transformers.layout import BLOCK_TOKENS, LAYOUT_VERSION, Layout, measure
 from kvoffload_transformers.modules import Description, survey
@@ -74,7 +75,7 @@ class Identifier:
         if not isinstance(layout, Layout):
             raise Bypass(*layout)
         namespace = Namespace(
-            model=self._model.name_or_path or type(self._model).__name__,
+            model=model_label(self._model.name_or_path) or type(self._model).__name__,
             weights=identity.weights,
             block_tokens=BLOCK_TOKENS,
             block_shape=(BLOCK_TOKENS, layout.token_bytes // layout.dtype.itemsize),

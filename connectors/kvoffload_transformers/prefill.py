@@ -25,6 +25,8 @@ class Prefill:
         if inputs.get("logits_to_keep", 1) != 1:
             raise Bypass("decoding", "the logits of more than the last token are asked for")
         self._chains = prompt.chains(namespace, self._identity.lora, salt)
+        exchange.auditing.check(self._chains)
+        self._audited: int | None = None  # the block that is computed again
         self._stored: list[int] = []  # of each row, the leading blocks that need no saving
         self._history = ExitStack()
         self.cached_tokens = 0
@@ -37,6 +39,9 @@ class Prefill:
         self._history.enter_context(whole_history(self._cache))
         try:
             if wanted := self._prompt.usable_blocks(min(self._stored), BLOCK_TOKENS):
+                can_stop_short = self._prompt.usable_blocks(wanted - 1, BLOCK_TOKENS) == wanted - 1
+                self._audited = self._exchange.auditing.block_to_audit(wanted, can_stop_short)
+            if wanted := wanted if self._audited is None else self._audited:
                 rows, loaded = self._exchange.load(self._layout, self._chains, wanted)
                 self._stored = [got if got < wanted else had for got, had in zip(loaded, self._stored, strict=True)]
                 if tokens := self._prompt.usable_blocks(min(loaded), BLOCK_TOKENS) * BLOCK_TOKENS:
@@ -52,7 +57,7 @@ class Prefill:
 
     def save(self, *, wait: bool, is_alone: bool) -> None:
         with self._history:
-            if min(self._stored) == len(self._chains[0]):
+            if min(self._stored) == len(self._chains[0]) and self._audited is None:
                 return
             if self._identity.rope_limit is not None and not is_alone:
                 raise Bypass("rope", "another call ran meanwhile, and a long one rewrites this model's RoPE tables")
@@ -60,6 +65,10 @@ class Prefill:
             self._layout.check_states(states, len(self._chains), self._prompt.length)
             if self._identifier.identify() != self._identity:
                 raise Bypass("weights", "the model changed while it computed the prompt")
+            if self._audited is not None:
+                for chain, row in {chain: row for row, chain in enumerate(self._chains)}.items():
+                    self._exchange.auditing.compare(chain.head(self._audited + 1), self._layout, states, row)
+                self._exchange.auditing.check(self._chains)
             self._exchange.save(self._layout, self._chains, self._stored, states, wait=wait)
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from kvoffload.audit.auditor import Finding
 from kvoffload.keys import Chain, Namespace
 from kvoffload.store.store import Budget, RamChange, Sample
 from kvoffload_vllm.identity.adapters import Claim
@@ -69,6 +70,7 @@ class Transfer(NamedTuple):
     number: int = 0  # tells a load from all others
     budget: Budget | None = None  # of a load
     must_be_written: bool = False  # of a save, however slow the disk
+    audits: frozenset[int] = frozenset()  # the numbers of those that a save's KV stands on
 
 
 class Fetch(NamedTuple):
@@ -92,6 +94,9 @@ class Step(KVConnectorMetadata):  # type: ignore[misc]
     cancelled: list[str] = field(default_factory=list)  # requests whose prefetches are not needed any more
     # Engine blocks that may be written from this step on. With None, none can be trusted to hold what it did.
     reused_blocks: list[int] | None = None
+    audits: list[Transfer] = field(default_factory=list)  # each of the block that ends its chain
+    open_audits: frozenset[int] = frozenset()
+    failed_audits: list[int] = field(default_factory=list)  # since the last step
 
 
 class LoadEnd(NamedTuple):
@@ -104,6 +109,13 @@ class LoadEnd(NamedTuple):
     late_at: float | None = None  # its progress, if it was given up as slower than computing
 
 
+class AuditEnd(NamedTuple):
+    """One rank's account of an audit."""
+
+    number: int
+    finding: Finding
+
+
 class BacklogChange(NamedTuple):
     """A rank has put off copying these engine blocks or, with none, has nothing left to copy."""
 
@@ -114,6 +126,7 @@ class BacklogChange(NamedTuple):
 @dataclass
 class Report(KVConnectorWorkerMetadata):  # type: ignore[misc]
     load_ends: list[LoadEnd] = field(default_factory=list)
+    audit_ends: list[AuditEnd] = field(default_factory=list)
     prefetch_ends: list[str] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     backlog_changes: list[BacklogChange] = field(default_factory=list)

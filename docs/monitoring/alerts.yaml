@@ -1,4 +1,4 @@
-# Prometheus rules for vLLM engines that use kvoffload. None of these faults fails a request, so none pages.
+# Prometheus rules for vLLM engines that use kvoffload. Only a failed audit pages: the other faults cost a recompute.
 groups:
   - name: kvoffload
     rules:
@@ -27,6 +27,14 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} found damaged KV, and recomputed it"
           description: This is expected after a power loss. Otherwise check the disk, and run kvoffload verify.
+
+      - alert: KVOffloadAuditFailed
+        expr: sum by (instance, model_name) (increase(vllm:kvoffload_audits_total{result="failed"}[1h])) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} computes other KV than the cache holds"
+          description: The stored KV or this engine is wrong. The engine's log names the pack, and the command that purges it.
 
       - alert: KVOffloadStopped
         expr: max by (instance, reason) (vllm:kvoffload_stopped) > 0

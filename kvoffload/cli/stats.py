@@ -82,6 +82,8 @@ def _print_stats(found: Stats) -> None:
     if any(saved := found.time_saved_seconds.values()):
         by_tier = ", ".join(f"{seconds:,.2f} s {tier}" for tier, seconds in found.time_saved_seconds.items() if seconds)
         fields["Time saved"] = f"{sum(saved):,.2f} s of prefill, net of load time ({by_tier})"
+    if any(found.audits.values()):
+        fields["Audits"] = ", ".join(f"{count:,} {outcome}" for outcome, count in found.audits.items())
     print_fields(fields | _lifetime(found.counters))
     _print_speeds(found.speeds)
     _print_amounts(("namespace", "model"), [((short(row.id), row.model or "?"), row) for row in found.namespaces])
@@ -97,7 +99,7 @@ def _lifetime(counters: Mapping[str, int]) -> dict[str, str]:
     families: defaultdict[str, dict[str, int]] = defaultdict(dict)
     for name, count in counters.items():
         family, _, kind = name.partition(".")
-        if family not in (PREFILL_SAVED, LOAD_WAIT):
+        if family not in (PREFILL_SAVED, LOAD_WAIT, "audits"):
             families[family][kind] = count
     fields = {}
     if looked_up := families.pop("prompt_tokens", {}).get("looked_up"):

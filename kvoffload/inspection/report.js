@@ -158,6 +158,7 @@ drawFigures();
 drawBars("saved", Object.entries(stats.time_saved_seconds).filter(([, saved]) => saved), seconds);
 drawBars("speeds", speeds.flatMap(speedRows), count);
 drawBars("declined", Object.entries(stats.loads_declined).filter(([, loads]) => loads), count);
+drawBars("audits", Object.entries(stats.audits), count);
 for (const [id, rows] of Object.entries(bars)) drawBars(id, rows, size);
 drawBars("misses", counted("miss", "bypass").sort((a, b) => b[1] - a[1]), count);
 byId("scale").style.background = `linear-gradient(to right, ${RAMP.map((rgb) => `rgb(${rgb})`)})`;

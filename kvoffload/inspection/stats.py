@@ -71,6 +71,7 @@ class Stats(Amount, kw_only=True):
     time_saved_seconds: dict[str, float]  # by tier
     loads_declined: dict[str, int]
     speeds: list[EngineSpeeds]
+    audits: dict[str, int]  # by outcome
 
 
 def lasting_settings(catalog: Catalog) -> Settings:
@@ -101,6 +102,7 @@ def gather_stats(catalog: Catalog) -> Stats:
         counters=dict(sorted(counts.items())),
         time_saved_seconds=saved,
         loads_declined={tier: counts[f"declined_loads.{tier}"] for tier in saved},
+        audits={outcome: counts[f"audits.{outcome}"] for outcome in ("passed", "failed", "skipped")},
         speeds=[
             EngineSpeeds(name, model_of(catalog, name), speeds.break_even, speeds.tiers)
             for name, speeds in reversed(read_speeds(catalog.layout).items())

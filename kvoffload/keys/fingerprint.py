@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from blake3 import blake3
@@ -26,6 +26,10 @@ _IRRELEVANT = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+# Configs, and what vLLM's models read past its loader.
+_BESIDE_WEIGHTS = re.compile(
+    r".*(config|quant|index).*\.json|(params|modules)\.json|mask_embedding\.pt|audio_tokenizer|.*\.gguf"
+)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -38,12 +42,30 @@ def fingerprint(
     files are remembered in `memo_dir`, or else in the user's cache folder, so an unchanged model is read once.
     """
     root = _locate(source, revision)
+    return _digest(root, lambda: _list_files(root), memo_dir)
+
+
+def fingerprint_checkpoint(folder: Path, weights: Collection[str], memo_dir: Path | None) -> str:
+    """As `fingerprint`, but only of these weight files, the model's configs and its code. Names are within `folder`.
+
+    The two are equal for a folder that holds nothing else of relevance.
+    """
+    return _digest(folder, lambda: _checkpoint_files(folder, weights), memo_dir)
+
+
+def model_label(name: str) -> str:
+    """The hub id for a path into the hub's cache, which engines give in its place when they are offline."""
+    match = re.search(r"/models--([^/]+)/snapshots/[0-9a-f]+/?$", name)
+    return match[1].replace("--", "/") if match else name
+
+
+def _digest(root: Path, list_files: Callable[[], dict[bytes, Path]], memo_dir: str | os.PathLike[str] | None) -> str:
     try:
         for _ in range(_ATTEMPTS):
-            files = _list_files(root)
+            files = list_files()
             stamps = stamp_files(list(files.values()))
             digests = digest_files(stamps, memo_dir)
-            if digests is not None and _list_files(root) == files and stamp_files(list(files.values())) == stamps:
+            if digests is not None and list_files() == files and stamp_files(list(files.values())) == stamps:
                 return _combine(list(files), digests)
     except OSError as error:
         raise InputError(f"cannot fingerprint {root}: {error.strerror}: {error.filename or root}") from error
@@ -68,6 +90,22 @@ def _list_files(root: Path) -> dict[bytes, Path]:
     if all(name.endswith((b".json", b".py")) for name in files):
         raise InputError(f"cannot fingerprint {root}: it holds no weights")
     return dict(sorted(files.items()))
+
+
+def _checkpoint_files(folder: Path, weights: Collection[str]) -> dict[bytes, Path]:
+    entries = [path for path in folder.iterdir() if not _IRRELEVANT.fullmatch(path.name)]
+    code = [path for path in entries if path.suffix == ".py" and path.is_file()]
+    # A model's own code may import packages beside it, and read any file that it names.
+    named = set(re.findall(r"[\w-]+(?:\.[\w-]+)*", " ".join(path.read_text(errors="replace") for path in code)))
+    packages = {name.partition(".")[0] for name in named}
+    paths = [folder / name for name in weights] + code
+    for path in entries:
+        is_read = _BESIDE_WEIGHTS.fullmatch(path.name)
+        if path.is_file() and (is_read or path.name in named):
+            paths.append(path)
+        elif path.is_dir() and (is_read or path.name in packages):
+            paths += [it for it in _walk(path, ()) if is_read or it.suffix == ".py" or it.name in named]
+    return dict(sorted({os.fsencode(path.relative_to(folder).as_posix()): path for path in paths}.items()))
 
 
 def _walk(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:

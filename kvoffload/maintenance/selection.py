@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from kvoffload.errors import InputError, suggestion
 from kvoffload.keys import Namespace
+from kvoffload.keys.fingerprint import model_label
 from kvoffload.store.admin import Catalog, all_usage
 
 
@@ -32,8 +33,8 @@ def described(catalog: Catalog, short_id: str) -> Namespace:
 def select_namespaces(catalog: Catalog, short_ids: Iterable[str] = (), models: Iterable[str] = ()) -> set[str]:
     """A model goes by its whole label, or by the last parts of it if the label is a path."""
     chosen = {by_short_id(short_id, namespace_ids(catalog)) for short_id in short_ids}
-    labels = {namespace.id: namespace.model for namespace in catalog.records.namespaces().values()}
-    for model in models:
+    labels = {namespace.id: model_label(namespace.model) for namespace in catalog.records.namespaces().values()}
+    for model in map(model_label, models):
         named = {label for label in labels.values() if label.rstrip("/") == model.rstrip("/")} or {
             label for label in labels.values() if label.rstrip("/").endswith(f"/{model.rstrip('/')}")
         }

@@ -2,14 +2,17 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 
+from kvoffload.audit.auditor import Finding
 from kvoffload.keys import Chain, Namespace
 from kvoffload.settings import resolve
 from kvoffload.store.api import Store
 from kvoffload.store.format.header import longest_pack
 from kvoffload.store.loads import Load
 from kvoffload.store.measured import Speeds, read_speeds
+from kvoffload.store.pipeline.audits import Computed
 from kvoffload.store.pipeline.cost_model import CostModel
 from kvoffload.store.pipeline.loads import Request
 from kvoffload.store.pipeline.prefetch import Prefetch
@@ -19,6 +22,7 @@ from kvoffload.store.pipeline.speeds import PrefillSpeed
 from kvoffload.store.ram.directory import RamChange
 from kvoffload.store.ram.mirror import Mirror
 from kvoffload.store.ram.replicas import Follower, Invitation, Leader
+from kvoffload.store.stock import Stock, local_stock, shared_stock
 from kvoffload.store.tier import TIERS, LocalHoldings
 from kvoffload.transfer.host import Copy, HostBlocks, Target
 from kvoffload.units import MIB
@@ -32,6 +36,14 @@ class SchedulerStore(Store):
         self._open(arguments, {"ram_size": 0, "staging_size": MIB})
         self._runtime.local.ram = self._mirror = Mirror(self._runtime.ram.rules)
         self._runtime.probes.pool.start()
+
+    def stocks(self) -> Iterator[Stock]:
+        """Of the disk and then of the shared tier, as far as they are in use. Each is read when it is asked for."""
+        runtime = self._runtime
+        if runtime.disk:
+            yield local_stock(runtime.disk.catalog)
+        if runtime.shared and runtime.shared.is_up():
+            yield shared_stock(runtime.shared.link)
 
     def apply_changes(self, changes: Iterable[RamChange]) -> None:
         """Take in what `WorkerStore.take_changes` gave, in each worker's order."""
@@ -190,3 +202,8 @@ class WorkerStore(Store):
 def _trial_packs(depth: int) -> int:
     """As many as are read at once."""
     return depth or 16
+
+
+def start_audit(store: Store, chain: Chain, parts: Sequence[Computed]) -> Future[Finding]:
+    """Compare the chain's last block, as the engine has just computed it, with the stored one. It does not wait."""
+    return store._runtime.audits.start(chain, parts)

@@ -22,6 +22,8 @@ _ARRANGEMENT = re.compile(
 )
 # Each release adds and drops fields of its own configs. The checkpoint's config lies deeper and gets no such leave.
 _ENGINE_FIELD = re.compile(r"(other_ranks\.[0-9]+\.)?(model|model\.model_arch_config|cache|mamba)\.[^.]*")
+# Older namespaces do not list a model's copies of its configs, and only Llama 4's say more than the checkpoint does.
+_COPIED_CONFIG = re.compile(r"(other_ranks\.[0-9]+\.)?loaded_configs\.(?!Llama4)[^.]*")
 _ABSENT = object()
 
 
@@ -40,7 +42,8 @@ def route_between(old: Namespace, new: Namespace) -> Route:
     before, after = old.traits, new.traits
     is_upgrade = before.get("engine") != after.get("engine")
     for path, first, second in _differences(before, after, ""):
-        if not (is_upgrade and _ABSENT in (first, second) and _ENGINE_FIELD.fullmatch(path)):
+        may_be_absent = _COPIED_CONFIG.fullmatch(path) or (is_upgrade and _ENGINE_FIELD.fullmatch(path))
+        if not (may_be_absent and _ABSENT in (first, second)):
             raise InputError(f"their model configs differ in {path} ({_brief(first)} and {_brief(second)})")
     windows = {part.group: part.window for part in new.parts}
     if windows != {part.group: part.window for part in old.parts}:

@@ -35,15 +35,18 @@ def assess(catalog: Catalog) -> Iterator[Finding]:
     for old, new in pairs:
         names = f"{old.id[:12]} to {new.id[:12]} ({new.model})"
         try:
-            route_between(old, new)
+            yield Finding(ORIGIN, True, f"{names}: they differ in arrangement alone", command(old, new))
         except InputError as error:
             yield Finding(ORIGIN, False, f"{names}: {error}")
-        else:
-            command = f"kvoffload migrate rehome {old.id[:12]} {new.id[:12]}"
-            yield Finding(ORIGIN, True, f"{names}: they differ in arrangement alone", command)
     if not pairs:
         why = "no two namespaces are of one model: start the new engine on this store, and warm one cached prompt"
         yield Finding(ORIGIN, False, why)
+
+
+def command(old: Namespace, new: Namespace) -> str:
+    """Raises `InputError` with the reason if there is none."""
+    route_between(old, new)
+    return f"kvoffload migrate rehome {old.id[:12]} {new.id[:12]}"
 
 
 @contextlib.contextmanager

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import typer
 
 import kvoffload as kv
@@ -33,3 +36,10 @@ def hit(store, chain, times=1):
 
 def all_bytes(path):
     return b"".join(file.read_bytes() for file in path.rglob("*") if file.is_file())
+
+
+def run(*arguments):
+    """Run the command in a process of its own, and return what it printed."""
+    done = subprocess.run([sys.executable, "-m", "kvoffload", *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -275,3 +275,22 @@ def test_bad_input_names_the_cause(hub, tmp_path):
     for source, cause in causes.items():
         with pytest.raises(InputError, match=cause):
             fingerprint(source)
+
+
+def test_a_checkpoint_is_its_loaded_weights_its_configs_and_its_code(tmp_path):
+    from kvoffload.keys.fingerprint import fingerprint_checkpoint
+
+    def digest_with(name, text="x"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+        return fingerprint_checkpoint(tmp_path, ["model.safetensors"], None)
+
+    digest_with("model.safetensors")
+    digests = [digest_with("config.json")]
+    assert digests == [fingerprint(tmp_path)]
+    unread = ("values.yaml", "original/params.json", "original/convert.py", "pytorch_model.bin", "scores.json")
+    assert set(map(digest_with, unread)) == set(digests)
+    digests.append(digest_with("modeling.py", "from .layers.rope import x; open('table.npy')"))
+    read = ("hf_quant_config.json", "layers/rope.py", "table.npy", "mask_embedding.pt", "audio_tokenizer/model.bin")
+    digests += [*map(digest_with, read), digest_with("model.safetensors", "y")]
+    assert len(set(digests)) == len(digests)

@@ -150,6 +150,20 @@ def cpu_attention_with_kv_cache(
         output[begin:end] = attended[0].transpose(0, 1).reshape(output[begin:end].shape)
 
 
+def prepack_moe_weight(weight, out, isa):
+    out.copy_(weight)
+
+
+def cpu_fused_moe(out, x, gate_and_up, down, bias, down_bias, shares, experts, is_weighted, activation, isa):
+    assert bias is None and down_bias is None and not is_weighted and activation == "silu", "not written for the rig"
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for expert in range(len(down)):
+        tokens, choices = (experts == expert).nonzero(as_tuple=True)
+        gate, up = (x[tokens] @ gate_and_up[expert].T).chunk(2, dim=-1)
+        total[tokens] += (torch.nn.functional.silu(gate) * up) @ down[expert].T * shares[tokens, choices, None]
+    out.copy_(total)
+
+
 def install():
     from vllm import _cpu_ops
 
@@ -166,6 +180,8 @@ def install():
         post_update_cpu,
         gumbel_sample_cpu,
         gelu_quick,
+        prepack_moe_weight,
+        cpu_fused_moe,
         rotary_embedding,
         cpu_attn_reshape_and_cache,
         *state_kernels.KERNELS,

@@ -42,7 +42,8 @@ def tiny_model(kind="llama", seed=0):
     """The folder of a model, shared by the whole run: copy it before changing it.
 
     Kinds: llama; gemma3 (sliding-window and full layers); mistral (every layer slides); llava (images, 64 tokens
-    each); mamba (a hybrid) and mla. A token is a byte, and there is a chat template.
+    each); mamba (a hybrid); mla; moe (eight experts) and llama4 (with `variations.LLAMA4`).
+    A token is a byte, and there is a chat template.
     """
     folder = scratch() / f"{kind}-{seed}"
     run_forked(_write_model, folder, kind, seed)
@@ -97,6 +98,33 @@ def _config(kind):
         case "mla":
             shape = SHAPE | {"num_key_value_heads": 4}
             return hf.DeepseekV2Config(**shape, first_k_dense_replace=4, q_lora_rank=None, num_experts_per_tok=2)
+        case "moe":
+            return hf.Qwen3MoeConfig(
+                **SHAPE, head_dim=32, num_experts=8, num_experts_per_tok=2, moe_intermediate_size=128
+            )
+        case "llama4":
+            text = hf.Llama4TextConfig(
+                **SHAPE | {"max_position_embeddings": 65536},
+                head_dim=32,
+                intermediate_size_mlp=256,
+                interleave_moe_layer_step=99,
+                num_local_experts=2,
+                no_rope_layers=[1, 0, 1, 0],
+                floor_scale=32,  # from this token on, and not from the 8,192nd, the temperature matters
+                attention_chunk_size=256,
+            )
+            sizes = dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 64)
+            vision = hf.Llama4VisionConfig(
+                hidden_size=32,
+                intermediate_size=128,
+                num_hidden_layers=1,
+                num_attention_heads=2,
+                image_size=28,
+                patch_size=14,
+                **sizes,
+            )
+            tokens = {"image_token_index": IMAGE_TOKEN, "boi_token_index": 260, "eoi_token_index": 261}
+            return hf.Llama4Config(text_config=text, vision_config=vision, **tokens)
         case "llava":
             vision = hf.CLIPVisionConfig(
                 hidden_size=64,
@@ -120,6 +148,13 @@ def _write_model(folder, kind, seed):
 
     torch.manual_seed(seed)
     tokenizer = _tokenizer()
+    if kind == "llama4":
+        model = hf.Llama4ForConditionalGeneration(_config(kind))
+        for weight in (it for it in model.parameters() if it.ndim > 1):
+            weight.data.normal_(0, SHAPE["initializer_range"])
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return
     if kind != "llava":
         hf.AutoModelForCausalLM.from_config(_config(kind)).save_pretrained(folder)
         tokenizer.save_pretrained(folder)

@@ -134,3 +134,26 @@ def prefix_caching_for_mla():
         config.cache_config.enable_prefix_caching = config.scheduler_config.enable_chunked_prefill = True
 
     _overrule_platform(turn_on)
+
+
+def without_images():
+    """Let Llama 4 start with no image processor, which needs torchvision."""
+    import sys
+    import types
+
+    name = "transformers.models.llama4.image_processing_llama4"
+    absent = sys.modules[name] = types.ModuleType(name)
+    absent.find_supported_resolutions = absent.get_best_fit = None
+    from vllm.model_executor.models import mllama4
+    from vllm.multimodal import encoder_budget
+
+    encoder_budget.get_mm_max_toks_per_item = lambda *args, **kwargs: {}
+    mllama4.Mllama4DummyInputsBuilder.get_dummy_text = lambda *args: ""
+
+
+LLAMA4 = {
+    "before": without_images,
+    "language_model_only": True,
+    "kv_cache_memory_bytes": 128 << 20,
+    "max_num_batched_tokens": 1024,
+}

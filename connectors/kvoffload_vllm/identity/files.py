@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from kvoffload.errors import InputError
 from kvoffload.keys.file_digests import stamp_files
-from kvoffload.keys.fingerprint import fingerprint
+from kvoffload.keys.fingerprint import fingerprint, fingerprint_checkpoint
 
 _Result = TypeVar("_Result")
 
@@ -31,14 +31,22 @@ def in_background(function: Callable[[], _Result]) -> Future[_Result]:
     return future
 
 
+class Checkpoint(NamedTuple):
+    folder: Path
+    weights: tuple[str, ...]  # the files in it that the loader read
+
+
 class Reading:
     """Create it before the engine opens `files`. If they are the same at the end, the digest is of what it read.
 
-    `timeout` is how many seconds to wait for another process that is fingerprinting the same folder.
+    `timeout` is how many seconds to wait for another process that is fingerprinting the same folder. Of a model's
+    folder only what an engine reads counts, and of an adapter's all.
     """
 
-    def __init__(self, folder: Path, files: Iterable[Path], memo_dir: Path | None, timeout: float = 0) -> None:
-        self.folder = folder
+    def __init__(
+        self, folder: Path, files: Iterable[Path], memo_dir: Path | None, timeout: float = 0, *, is_model: bool = False
+    ) -> None:
+        self.folder, self._is_model = folder, is_model
         self._timeout = timeout
         self._files = sorted(files)
         self._memo_dir = memo_dir
@@ -48,6 +56,10 @@ class Reading:
     @property
     def names(self) -> list[str]:
         return [os.path.relpath(path, self.folder) for path in self._files]
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.folder, tuple(name for name in self.names if not _is_stray(name)))
 
     def changed(self) -> bool:
         """Whether the files now hold something else. Raises OSError if they are gone."""
@@ -61,10 +73,17 @@ class Reading:
         return digests
 
     def _fingerprint(self) -> list[str]:
-        # An index may name shards outside the folder, or in a hidden one.
-        strays = [path for path, name in zip(self._files, self.names, strict=True) if "/." in f"/{name}"]
+        strays = [path for path, name in zip(self._files, self.names, strict=True) if _is_stray(name)]
         with _turn_at(self.folder, self._timeout):
-            return [fingerprint(path, memo_dir=self._memo_dir) for path in (self.folder, *strays)]
+            if not self._is_model:
+                return [fingerprint(path, memo_dir=self._memo_dir) for path in (self.folder, *strays)]
+            others = [fingerprint(path, memo_dir=self._memo_dir) for path in strays]
+            return [fingerprint_checkpoint(*self.checkpoint, self._memo_dir), *others]
+
+
+def _is_stray(name: str) -> bool:
+    """An index may name shards outside the folder, or in a hidden one."""
+    return "/." in f"/{name}"
 
 
 @contextlib.contextmanager

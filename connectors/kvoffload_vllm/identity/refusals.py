@@ -12,6 +12,7 @@ REMEDIES = {
     "weights_unknown": "Load the weights from local files that stay as they are, or vouch for them with weights_id.",
     "weights_changed": "Restart the engine on the new weights.",
     "step_failed": "Restart the engine: its own cache lists blocks that were never filled.",
+    "audit_failed": "Find out which of the two is wrong, purge the KV or mend the engine, and restart it.",
     "unconfirmed": "Saves resume by themselves in a few steps.",
     "not_causal": "This model's KV is no function of the prefix, so no cache can serve it.",
     "adapter_unknown": "Load the adapter from a folder that every worker can read and that stays as it is.",

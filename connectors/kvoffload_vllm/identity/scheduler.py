@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from kvoffload.keys.fingerprint import model_label
 from kvoffload.keys.namespace import Namespace
 from kvoffload.keys.part import Part
 from kvoffload_vllm.identity.adapter_digests import AdapterDigests
@@ -29,7 +30,7 @@ class SchedulerIdentity:
         self.adapters = AdapterDigests(vllm_config.parallel_config.world_size)
         self.media = MediaDigests(self._hash, getattr(vllm_config, "ec_transfer_config", None) is None)
         self.embeds = EmbedsDigests(self._hash)
-        self._model = str(vllm_config.model_config.served_model_name)
+        self._model = model_label(str(vllm_config.model_config.served_model_name))
         self._streams: list[RequestIdentity] = []
         self._hasher = ThreadPoolExecutor(1, thread_name_prefix="kvoffload-hash")
 
@@ -42,7 +43,7 @@ class SchedulerIdentity:
     ) -> Namespace | None:
         """Settle the namespace from every rank's report, in rank order. None means no hits, and has been logged."""
         if refusal := next((report.refusal for report in reports if report.refusal), None):
-            self._refuse_all(refusal)
+            self.refuse_all(refusal)
             return None
         self.adapters.memo_dir = reports[0].memo_dir
         first, *others = (report.traits for report in reports)
@@ -58,7 +59,7 @@ class SchedulerIdentity:
             if adapter is not None:
                 self.adapters.apply_news(rank, adapter, found)
             elif isinstance(found, Refusal):
-                self._refuse_all(found)
+                self.refuse_all(found)
 
     def admit(self, request: Any) -> RequestIdentity:
         """Call it for every new request, cached or not: all of them fill the engine's own prefix cache."""
@@ -69,7 +70,7 @@ class SchedulerIdentity:
             self._streams.append(identity)
         return identity
 
-    def _refuse_all(self, refusal: Refusal) -> None:
+    def refuse_all(self, refusal: Refusal) -> None:
         if self.refusal is None:
             self.refusal = refusal
             self.refusals.log(refusal)

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from blake3 import blake3
 
+from kvoffload_vllm.identity.variables import deciding_variables
 from kvoffload_vllm.versions import lookahead_tokens
 
 
@@ -51,7 +52,6 @@ _HARMLESS = {
 _HARMLESS_IN_HF_CONFIG = _names("_name_or_path _commit_hash transformers_version id2label label2id")
 _SUB_CONFIGS = ("model", "cache", "attention", "mamba", "kernel", "engram")
 _PARALLEL = _names("(tensor|pipeline|prefill_context|decode_context)_parallel_size d?cp_kv_cache_interleave_size")
-_VARIABLES = re.compile("VLLM_.*(LAYOUT|PARTITION|INVARIANT|AITER|FP4|FP8|QUANT|ROPE|ATTN|ATTENTION|MLA).*")
 _ROPE_OF_ANY_LENGTH = {"default", "linear", "llama3", "yarn", "deepseek_yarn", "mrope", "proportional"}
 
 
@@ -62,7 +62,7 @@ def engine_traits(vllm_config: Any, max_model_len: int) -> dict[str, Any]:
         "engine": engine_name(),
         "device": _device(),
         "parallel": {key: size for key, size in vars(vllm_config.parallel_config).items() if _PARALLEL.fullmatch(key)},
-        "variables": {name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)},
+        "variables": deciding_variables(os.environ),
         "lora": _unusual_lora_settings(vllm_config),
         "speculative": plain(vllm_config.speculative_config) if _has_draft_kv(vllm_config) else None,
         "lookahead": lookahead_tokens(vllm_config),

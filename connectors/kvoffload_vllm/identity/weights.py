@@ -10,16 +10,16 @@ from blake3 import blake3
 
 from kvoffload.errors import InputError
 from kvoffload.keys.encoding import field
-from kvoffload_vllm.identity.files import Reading
+from kvoffload_vllm.identity.files import Checkpoint, Reading
 from kvoffload_vllm.identity.refusals import Refusal
-from kvoffload_vllm.identity.sample import sample_digest, sample_parameters
+from kvoffload_vllm.identity.sample import sample_digest, sample_parameters, shared_sample
 
 # Formats whose loaders read the files that they name and nothing else. Others stream, invent or keep copies.
 _FILE_FORMATS = {
     *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt"),
     *("runai_streamer", "runai_streamer_sharded", "sharded_state"),
 }
-_FINGERPRINT_PATIENCE_SECONDS = 600
+_FINGERPRINT_SECONDS = 600
 
 
 class Weights:
@@ -28,6 +28,8 @@ class Weights:
 
     def __init__(self, worker: Any, weights_id: str | None, memo_dir: Path | None) -> None:
         self.refusal: Refusal | None = None
+        self.checkpoints: dict[str, Checkpoint] = {}  # by their digests
+        self.own_sample: str | None = None  # of this rank alone
         self._worker = worker
         self._weights_id = weights_id
         self._memo_dir = memo_dir
@@ -62,7 +64,8 @@ class Weights:
         """The `weights` of the namespace, and the traits that go with them. Sets `refusal` if there are none."""
         if self._weights_id:
             with self._or_refuse("weights_unknown"):
-                sample = sample_digest(self.models(), self._packed)
+                self.own_sample = sample_digest(self.models(), self._packed)
+                sample = shared_sample(self.own_sample, self._worker.parallel_config)
                 return {"weights": _as_digest(self._weights_id), "weights_sample": sample}
             return {}
         sources = [(reading.names, self._finish(reading, "weights_unknown")) for reading in self._readings]
@@ -71,6 +74,7 @@ class Weights:
             self._refuse("weights_unknown", "the model's loader named no files")
         if self.refusal:
             return {}
+        self.checkpoints = {digests[0]: it.checkpoint for it, (_, digests) in zip(self._readings, sources, strict=True)}
         first = sources[0][1][0]
         return {
             "weights": first,
@@ -143,8 +147,10 @@ class Weights:
         with self._or_refuse("weights_unknown"):
             if "://" in folder:
                 raise InputError("the weights are streamed from object storage")
-            paths = [Path(name) for name in files] or Path(folder).glob("*.safetensors")
-            self._readings.append(Reading(Path(folder), paths, self._memo_dir, _FINGERPRINT_PATIENCE_SECONDS))
+            paths = [Path(name) for name in files] or list(Path(folder).glob("*.safetensors"))
+            if not paths:
+                raise InputError(f"it is not known which files in {folder} the model's loader reads")
+            self._readings.append(Reading(Path(folder), paths, self._memo_dir, _FINGERPRINT_SECONDS, is_model=True))
 
     def _finish(self, reading: Reading, reason: str) -> list[str]:
         with self._or_refuse(reason):

@@ -2,13 +2,15 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from kvoffload.errors import KVOffloadError
 from kvoffload.store.admin import Layout
 from kvoffload_vllm.identity.adapters import AdapterName, Adapters, Claim
+from kvoffload_vllm.identity.files import Checkpoint
+from kvoffload_vllm.identity.loaded_configs import loaded_config_traits
 from kvoffload_vllm.identity.refusals import Count, Refusal, Refusals
 from kvoffload_vllm.identity.traits import engine_traits, why_not_causal
 from kvoffload_vllm.identity.weights import Weights
@@ -27,6 +29,9 @@ class Report(NamedTuple):
     traits: dict[str, Any]
     refusal: Refusal | None = None
     memo_dir: Path | None = None
+    # For finding the namespace that an earlier release gave this engine.
+    checkpoints: Mapping[str, Checkpoint] = {}
+    own_sample: str | None = None
 
 
 class News(NamedTuple):
@@ -155,6 +160,7 @@ class WorkerIdentity:
             if cause := why_not_causal(vllm_config):
                 return Report({}, Refusal("not_causal", cause))
             traits = self.weights.describe() | engine_traits(vllm_config, self._max_model_len)
+            traits |= loaded_config_traits(vllm_config, self.weights.models())
         except Exception as error:  # a newer vLLM must still start
             return Report({}, Refusal("weights_unknown", f"the engine's config cannot be described: {error!r}"))
-        return Report(traits, self.weights.check(), self._memo_dir)
+        return Report(traits, self.weights.check(), self._memo_dir, self.weights.checkpoints, self.weights.own_sample)

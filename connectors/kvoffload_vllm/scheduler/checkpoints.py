@@ -13,12 +13,13 @@ def checkpoint_runs(
     """Ranges of blocks, in order and apart. The last is the prompt's end, and goes on with what is generated.
 
     The others are the first window, one every few windows, and those before `branches`, where prompts have parted.
+    Each has one block more than a hit needs, since an audit resumes a block earlier.
     """
-    end = max(0, (prompt_tokens - 1 - NEAR_END_TOKENS) // block_tokens - window)
+    end = max(0, (prompt_tokens - 1 - NEAR_END_TOKENS) // block_tokens - window - 1)
     stride = max(WINDOWS_APART * window, LEAST_TOKENS_APART // block_tokens)
     runs: list[tuple[int, int]] = []
     for stop in sorted({window, *range(stride, end + window, stride), *filter(None, branches)}):
-        start = max(0, stop - window)
+        start = max(0, stop - window - 1)
         if runs and start <= runs[-1][1]:
             start = runs.pop()[0]
         runs.append((start, stop))

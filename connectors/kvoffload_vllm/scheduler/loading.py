@@ -11,6 +11,7 @@ from kvoffload.store.store import CostModel, SchedulerStore
 from kvoffload_vllm import versions
 from kvoffload_vllm.groups import Group
 from kvoffload_vllm.messages import Run, Transfer
+from kvoffload_vllm.scheduler.auditing import Auditing
 from kvoffload_vllm.scheduler.choosing import Choosing
 from kvoffload_vllm.scheduler.followers import Followers
 from kvoffload_vllm.scheduler.lookups import Lookups
@@ -34,14 +35,16 @@ class Loading:
         queue: EngineQueue,
         model: CostModel,
         tap: StatsTap,
+        auditing: Auditing,
     ) -> None:
+        self._auditing = auditing
         self._store, self._groups, self._provenance = store, groups, provenance
         self._queue, self._model, self._tap = queue, model, tap
         self._numbers = itertools.count()
         self._block_tokens = size = namespace.block_tokens
         ranks, has_checkpoints = len({part.rank for part in namespace.parts}), any(it.window for it in groups)
         self.ram_bytes = store.engine_ram_size // ranks
-        self.lookups = Lookups(store, size, has_checkpoints=has_checkpoints)
+        self.lookups = Lookups(store, auditing.auditor, size, has_checkpoints=has_checkpoints)
         self.prefetching = Prefetching(store, model, self.lookups, queue, self.ram_bytes, ranks)
         self.worth = Worth(store, model, namespace, tap)
         self._choosing = Choosing(store, model, queue, self.prefetching, self.ram_bytes)
@@ -59,6 +62,7 @@ class Loading:
         if tokens is not None or state.is_waiting:
             if not state.is_answered:
                 self._tap.observe("lookup", time.monotonic() - state.asked_at)
+            state.attempt.waits_since = 0.0 if not tokens or self._queue.is_stepping() else state.asked_at
             state.is_answered, state.asked_at = True, 0.0
         if tokens:
             self._followers.note_offer(state)
@@ -70,6 +74,7 @@ class Loading:
         stop = attempt.local + tokens // self._block_tokens
         assert attempt.hit and attempt.way
         attempt.is_loading, state.is_retry_offered = True, False
+        self._auditing.open(state)
         if attempt.way.tier == "ram":
             self.prefetching.stop(state)
         self._model.end_job(state)  # the load takes over from its prefetch
@@ -82,7 +87,7 @@ class Loading:
             self._provenance.claim(ids, producer)
             if ids:
                 runs.append(Run(group.index, stop - -(-len(ids) // group.kept), stop, ids))
-        attempt.loaded = stop - attempt.local
+        attempt.loaded, attempt.loader = stop - attempt.local, producer
         if tokens % self._block_tokens:  # no release cuts a hit like this, but half a block must never pass for loaded
             runs = []
         hit, hit_blocks = attempt.hit.head(stop), 0 if state.is_warmup else attempt.loaded
@@ -102,7 +107,10 @@ class Loading:
         if not state.is_warmup:
             start = attempt.local * self._block_tokens
             stop = start + (attempt.loaded * self._block_tokens if first_bad is None else 0)
-            self.worth.note_load(start, stop, _origins(state), seconds)
+            # In an idle engine, the lookup and the steps around the load delay the request too.
+            is_idle = attempt.waits_since and not self._queue.is_stepping()
+            waited = time.monotonic() - attempt.waits_since if is_idle else seconds
+            self.worth.note_load(start, stop, _origins(state), waited)
         if late_at is not None or (attempt.budget and first_bad is None and attempt.budget.is_spent(seconds, 1)):
             self._model.note_late(attempt.way, seconds, 1 if late_at is None else late_at)
         if late_at is None:
@@ -117,11 +125,13 @@ class Loading:
         """The request has been given its first step."""
         self.prefetching.release(state)
         self._choosing.note_start(state)
+        self._auditing.note_start(state)
         state.waits_since, state.leader, state.followed_from = 0.0, None, None
 
     def note_finish(self, state: RequestState) -> None:
         self.prefetching.release(state)
         self._followers.forget(state)
+        self._auditing.withdraw(state)
         self._model.end_job(state.request.request_id)
         state.leader = None
 
@@ -130,6 +140,7 @@ class Loading:
         if state.identity.pending:
             return None
         if not (chain := self.lookups.chain(state)):
+            attempt.miss_reason = "bypass.audit_failed" if state.is_barred else None
             return 0
         attempt.miss_reason = self._why_not_load(state)
         is_wanted = attempt.local < len(chain) and not attempt.miss_reason
@@ -147,6 +158,8 @@ class Loading:
         if attempt.stored <= attempt.local:
             attempt.miss_reason = "miss.slow_lookup" if found.stored is None and is_wanted else None
         elif attempt.hit and is_wanted and not self._choosing.choose(state, attempt.hit):
+            return None
+        if not self._auditing.consider(state):
             return None
         return attempt.way.stop - attempt.local * self._block_tokens if attempt.way else 0
 

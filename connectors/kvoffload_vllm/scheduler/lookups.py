@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from kvoffload.audit.auditor import Auditor
 from kvoffload.keys import Chain
 from kvoffload.store.store import SchedulerStore
 from kvoffload_vllm.scheduler.purges import labels_of
@@ -11,7 +12,8 @@ ANSWER_LASTS_NS = 10**9
 
 
 class Lookups:
-    def __init__(self, store: SchedulerStore, block_tokens: int, *, has_checkpoints: bool) -> None:
+    def __init__(self, store: SchedulerStore, auditor: Auditor, block_tokens: int, *, has_checkpoints: bool) -> None:
+        self._auditor = auditor
         self._store, self._block_tokens, self._has_checkpoints = store, block_tokens, has_checkpoints
 
     def loadable(self, chain: Chain, request: Any) -> Chain:
@@ -24,7 +26,8 @@ class Lookups:
         if not (chain := state.identity.chain(state.request.num_tokens)):
             return None
         state.labels = state.labels or labels_of(chain)
-        chain = self.loadable(chain, state.request)
+        trusted = self._auditor.trusted(chain)
+        chain, state.is_barred = self.loadable(trusted, state.request), trusted is not chain
         return chain if state.first_bad is None else chain.head(state.first_bad)
 
     def expect(self, state: RequestState) -> None:

@@ -19,5 +19,6 @@ def count_outcome(state: RequestState, block_tokens: int, count: Callable[[str, 
         if attempt.declined:
             count(f"declined_loads.{attempt.declined}", 1)
         if wanted or state.has_followed:
-            count("requests.hit" if attempt.loaded or state.has_followed else "requests.miss", 1)
+            is_hit = attempt.loaded or state.has_followed or attempt.audited is not None
+            count("requests.hit" if is_hit else "requests.miss", 1)
             count("prompt_tokens.looked_up", wanted * block_tokens)

@@ -29,8 +29,11 @@ class Attempt:
     way: Way | None = None  # of the load that was offered
     declined: str | None = None  # the tier of blocks that are computed because that is sooner
     measures_prefill: bool = False  # by computing blocks that could be loaded
+    audited: int | None = None  # the hit's last block, if it is computed and compared
     budget: Budget | None = None
     loaded: int = 0  # blocks that the engine accepted
+    loader: Producer | None = None  # of those blocks
+    waits_since: float = 0.0  # for its lookup and its load, if the engine had nothing else to do
     is_loading: bool = False
     load_ends: list[LoadEnd] = field(default_factory=list)
 
@@ -81,6 +84,8 @@ class RequestState:
     followed_from: int | None = None  # the engine's own hit when it last waited for another request's load
     has_followed: bool = False  # and gained by it
     may_follow: bool = True
+    is_audit_due: bool | None = None  # None until the request has a hit
+    is_barred: bool = False  # an audit of its chain has failed
     failed_loads: int = 0
     is_retry_offered: bool = False
     was_late: bool = False  # a load was given up as slower than computing

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from kvoffload.audit.auditor import Auditor
 from kvoffload.store.store import SchedulerStore
 from kvoffload_vllm import versions
 from kvoffload_vllm.groups import Group
@@ -21,6 +22,7 @@ class Running:
         provenance: Provenance,
         store: SchedulerStore,
         requests: Mapping[str, RequestState],
+        auditor: Auditor,
         *,
         keeps_in_ram: bool,
     ) -> None:
@@ -29,7 +31,7 @@ class Running:
         self._count = store.counters.add
         self._speculates = config.speculative_config is not None
         self._leaks_adapters = versions.leaks_adapters(config)
-        self.saving = Saving(config, manager, groups, provenance)
+        self.saving = Saving(config, manager, groups, provenance, auditor)
 
     def plan_saves(self, output: Any, on_start: Callable[[RequestState], None]) -> list[tuple[RequestState, Transfer]]:
         """`on_start` hears of each request whose first step this is."""
@@ -70,9 +72,12 @@ class Running:
 
     def finished(self, state: RequestState) -> None:
         if (producer := state.attempt.producer) and producer.is_purged:  # it has cached more blocks since
-            self._manager.evict_blocks(set().union(*self._manager.get_block_ids(state.request.request_id)))
+            self._evict_blocks_of(state)
         elif state.attempt.cursors:
             self.saving.request_finished(state)
+
+    def _evict_blocks_of(self, state: RequestState) -> None:
+        self._manager.evict_blocks(set().union(*self._manager.get_block_ids(state.request.request_id)))
 
     def _start(self, state: RequestState) -> None:
         """A request's first step. What it counts as computed came from the engine's cache or from a connector."""
@@ -85,6 +90,10 @@ class Running:
             self._count("bypass.foreign_prefix")
             return
         attempt.producer = Producer(attempt.began_at, cached, state.labels)
+        # A load that was under way at a purge or a mismatch has put its blocks into the engine's cache since.
+        if attempt.loaded and attempt.loader and attempt.loader.is_purged:
+            attempt.producer.is_purged = True
+            self._evict_blocks_of(state)
         attempt.computed_at = min(computed_at, attempt.began_at)
         for group, table in zip(self._groups, tables, strict=True):
             own = table[cached // group.engine_tokens :]
@@ -94,6 +103,8 @@ class Running:
 
     def _first_to_save(self, attempt: Attempt) -> int:
         """Stored blocks that are computed after all go to the nearer tiers, for the next request to load."""
+        if attempt.audited is not None:  # that block must stay the stored one
+            return max(attempt.on_node, attempt.audited + 1)
         loaded_to = attempt.local + attempt.loaded
         is_computed = attempt.stored > loaded_to and self._keeps_in_ram
         held = self._store.hit_in_ram(attempt.hit) if attempt.hit and is_computed else attempt.on_node

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from kvoffload.audit.auditor import Auditor
 from kvoffload_vllm.groups import Group
 from kvoffload_vllm.messages import Run, Transfer
 from kvoffload_vllm.scheduler.checkpoints import checkpoint_runs
@@ -37,8 +38,10 @@ def is_at_last_step(request: Any) -> bool:
 
 
 class Saving:
-    def __init__(self, config: Any, manager: Any, groups: Sequence[Group], provenance: Provenance) -> None:
-        self._manager = manager
+    def __init__(
+        self, config: Any, manager: Any, groups: Sequence[Group], provenance: Provenance, auditor: Auditor
+    ) -> None:
+        self._manager, self._auditor = manager, auditor
         self._groups = groups
         self._provenance = provenance
         self._block_tokens = groups[0].engine_tokens * groups[0].span
@@ -108,7 +111,7 @@ class Saving:
         if not chain:
             return None
         attempt.examined = len(chain)
-        runs = []
+        chain, runs = self._auditor.trusted(chain), []
         for group, table in zip(self._groups, tables, strict=True):
             for blocks, is_spare in self._wanted(state, group, len(chain)):
                 for start, stop in self._valid_runs(state.request, group, table, blocks, producers):

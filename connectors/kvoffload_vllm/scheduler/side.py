@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from kvoffload.keys import Chain, Namespace
+from kvoffload.store.admin import Tombstone
 from kvoffload.store.store import SchedulerStore, warn_of_small_ram
 from kvoffload_vllm.geometry import parts_and_geometry
 from kvoffload_vllm.groups import UnsupportedError, read_groups
@@ -17,17 +18,19 @@ from kvoffload_vllm.identity.requests import early_chain
 from kvoffload_vllm.identity.scheduler import SchedulerIdentity
 from kvoffload_vllm.messages import Handshake, Report, Step, Transfer
 from kvoffload_vllm.scheduler import arrivals
+from kvoffload_vllm.scheduler.auditing import Auditing
 from kvoffload_vllm.scheduler.backlog import Backlog
 from kvoffload_vllm.scheduler.guard import Guard
 from kvoffload_vllm.scheduler.loading import Loading
 from kvoffload_vllm.scheduler.outcomes import count_outcome
 from kvoffload_vllm.scheduler.provenance import Provenance
-from kvoffload_vllm.scheduler.purges import EVERYTHING, PurgeWatch
+from kvoffload_vllm.scheduler.purges import EVERYTHING, Purged, PurgeWatch, labels_of
 from kvoffload_vllm.scheduler.queue import EngineQueue
 from kvoffload_vllm.scheduler.receipt import receipt
 from kvoffload_vllm.scheduler.request_state import Attempt, RequestState, is_warmup, requested_mode
 from kvoffload_vllm.scheduler.running import Running
 from kvoffload_vllm.scheduler.saving import is_at_last_step
+from kvoffload_vllm.scheduler.settling import settled
 from kvoffload_vllm.startup import place_of
 from kvoffload_vllm.telemetry.events import Announcer
 from kvoffload_vllm.telemetry.stats import StatsTap
@@ -35,6 +38,7 @@ from kvoffload_vllm.telemetry.stats import StatsTap
 ARRIVAL_SECONDS = 0.003  # that a new request waits for the disk's index, off the engine's thread
 EXPECTED_REQUESTS = 16  # at the head of the queue
 EXPECT_SECONDS = 0.25
+_AUDITS_FAILED = Refusal("audit_failed", "stored KV is not what this engine computes")
 
 
 class SchedulerSide:
@@ -58,6 +62,8 @@ class SchedulerSide:
         self._identity = SchedulerIdentity(config, self._count)
         reports = [handshake.identity for handshake in handshakes]
         self.namespace = self._identity.namespace(reports, self._block_tokens, parts, {"geometry": geometry})
+        if self.namespace:
+            self.namespace = self._identity.current = settled(self.namespace, reports, store)
         self.announcer = Announcer.if_enabled(
             manager, self.namespace, lambda chain: 0 if self._identity.refusal else store.lookup(chain)
         )
@@ -67,13 +73,22 @@ class SchedulerSide:
         sizes = self.namespace or Namespace("", "00", self._block_tokens, parts=parts)
         self._model = store.cost_model(sizes, config.scheduler_config.max_num_batched_tokens)
         self._queue = EngineQueue(config, manager, self._requests, self._model)
-        self._loading = Loading(store, sizes, self._groups, self._provenance, self._queue, self._model, tap)
+        self._auditing = auditing = Auditing(store, sizes, self._groups, manager)
+        auditing.on_mismatch = self._distrust
+        self._loading = Loading(store, sizes, self._groups, self._provenance, self._queue, self._model, tap, auditing)
         self._backlog = Backlog(manager.block_pool, self._provenance)
         keeps_in_ram = self._loading.ram_bytes >= max(part.block_bytes for part in parts)
         if store.engine_ram_size and not keeps_in_ram:
             warn_of_small_ram(store.engine_ram_size, sum(part.block_bytes for part in parts))
         self._running = Running(
-            config, manager, self._groups, self._provenance, store, self._requests, keeps_in_ram=keeps_in_ram
+            config,
+            manager,
+            self._groups,
+            self._provenance,
+            store,
+            self._requests,
+            auditing.auditor,
+            keeps_in_ram=keeps_in_ram,
         )
         self._saving = self._running.saving
         self._purges = PurgeWatch(store.path) if store.path else None
@@ -92,13 +107,15 @@ class SchedulerSide:
     @property
     def why_stopped(self) -> str | None:
         """Why the engine serves uncached until it restarts."""
+        if self._auditing.auditor.has_stopped:
+            return "audit"
         return "error" if self._guard.is_broken else "identity" if self._identity.refusal else None
 
     @property
     def needs_steps(self) -> bool:
-        """Whether an engine with no request should step on, for saves or for events."""
-        has_saves = not self._guard.is_broken and (self._backlog.needs_steps or self._saving.has_leftovers)
-        return has_saves or bool(self.announcer and self.announcer.has_events)
+        """Whether an engine with no request should step on, for saves, audits or events."""
+        has_work = self._backlog.needs_steps or self._saving.has_leftovers or self._auditing.needs_steps
+        return (has_work and not self._guard.is_broken) or bool(self.announcer and self.announcer.has_events)
 
     def close(self) -> None:
         arrivals.listen(self._manager, None)
@@ -141,6 +158,7 @@ class SchedulerSide:
                 self._holds_all = True
                 return None
             self._unasked.pop(request.request_id, None)
+            self._auditing.note_lookup(state)
             state.attempt = Attempt(time.time_ns(), local=local_tokens // self._block_tokens)
             if "off" not in (state.mode, self._store.mode):
                 return self._loading.look_up(state)
@@ -177,6 +195,8 @@ class SchedulerSide:
         is_idle = not output.num_scheduled_tokens
         may_be_last = all(is_at_last_step(state.request) for state in self._requests.values())
         step = Step(self._lightened(loads), self._lightened(saves), uses, is_idle, self._computed_steps, may_be_last)
+        with self._guard:
+            self._auditing.plan(step, output.num_scheduled_tokens)
         step.fetches, step.cancelled = self._loading.prefetching.take_orders()
         step.reused_blocks = self._provenance.take_reused()
         self._computed_steps, self._holds_all = self._computed_steps + (not is_idle), False
@@ -244,14 +264,24 @@ class SchedulerSide:
             self._backlog.apply(report.backlog_changes)
             if any(isinstance(news.found, Refusal) for news in report.news):  # the other ranks do not know
                 self._provenance.distrust_all()
+        self._auditing.apply(report.audit_ends if report else ())
         for request_id in finished_loads:
             if (state := self._requests.get(request_id)) and state.attempt.is_loading:
                 self._loading.end(state)
+
+    def _distrust(self, chain: Chain) -> None:
+        """An audit of this chain has failed."""
+        if self._auditing.auditor.has_stopped:
+            self._identity.refuse_all(_AUDITS_FAILED)
+            self._provenance.evict(EVERYTHING)
+        else:
+            self._provenance.evict(Purged([Tombstone({"root": chain.hashes[0].hex()}, 0)]))
 
     def _follow_operator(self) -> None:
         """The engine's own cache holds what was loaded, so a purge and the off switch must reach it too."""
         if self._purges and (purged := self._purges.take_new()):
             self._provenance.evict(purged)
+            self._auditing.auditor.lift_bars(lambda chain: purged.may_cover(labels_of(chain)))
         is_off = self._store.mode == "off"
         if is_off and not self._was_off:
             self._provenance.evict(EVERYTHING)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from prometheus_client import Counter, Gauge, Histogram
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics
 
+from kvoffload.audit.auditor import OUTCOMES
 from kvoffload.store.store import LOAD_WAIT, PREFILL_SAVED, TIERS
 from kvoffload_vllm.identity.refusals import REMEDIES
 from kvoffload_vllm.telemetry.stats import GAUGES
@@ -27,6 +28,7 @@ FAMILIES = {
     "prompt_tokens": Family("prompt_tokens", "stage", "Prompt tokens of those requests", ("looked_up",)),
     "hit_tokens": Family("hit_tokens", "tier", "Tokens loaded and not computed", ("ram", "disk", "shared")),
     "declined_loads": Family("declined_loads", "tier", "Hits that were computed, because that was sooner", TIERS),
+    "audits": Family("audits", "result", "Hits whose last block was computed again and compared", OUTCOMES),
     "bytes": Family(
         "bytes", "operation", "Bytes moved to and from the tiers", ("read", "written", "downloaded", "uploaded")
     ),
@@ -72,7 +74,7 @@ LEVELS = {
             "stopped",
             "reason",
             "1 while the engine serves uncached until it restarts",
-            ("error", "identity", "unsupported"),
+            ("audit", "error", "identity", "unsupported"),
         ),
     )
 }

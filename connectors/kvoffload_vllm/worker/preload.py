@@ -9,6 +9,7 @@ from kvoffload.keys import Namespace
 from kvoffload.store.admin import Layout, Records
 from kvoffload.store.store import Store
 from kvoffload_vllm.identity.files import in_background
+from kvoffload_vllm.identity.inheritance import Inheritance, traits_by_rank
 from kvoffload_vllm.messages import Handshake
 
 
@@ -27,13 +28,12 @@ def start_preload(store: Store, handshake: Handshake) -> None:
 
 def _agrees(namespace: Namespace, handshake: Handshake) -> bool:
     """Whether all that this rank reports is so in the namespace, for its first rank or for another."""
-    first: dict[str, Any] = namespace.traits | {"weights": namespace.weights}
-    ranks = [first, *(first | difference for difference in first.get("other_ranks", ()))]
-    pages = first.get("geometry", {})
-    return any(_within(handshake.identity.traits, traits) for traits in ranks) and all(
+    report, pages = handshake.identity, namespace.traits.get("geometry", {})
+    ours, inheritance = report.traits | {"geometry": pages}, Inheritance([report], may_remember=False)
+    return all(
         _within(described, pages.get(f"stage{handshake.rank.stage}_group{group}", {}))
         for group, described in handshake.geometry.items()
-    )
+    ) and any(inheritance.is_same_rank(ours, theirs, report) for theirs in traits_by_rank(namespace, 1))
 
 
 def _within(reported: dict[str, Any], stored: dict[str, Any]) -> bool:

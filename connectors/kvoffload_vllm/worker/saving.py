@@ -1,6 +1,7 @@
 """A worker's saves: all that a step completes in one KV group leaves the engine's pages in one gather.
 
-What finds no room stays in the pages, and is copied in later steps unless the engine reuses its blocks first.
+What finds no room stays in the pages, and is copied in later steps unless the engine reuses its blocks first. So is
+KV that stands on a hit whose audit is still open.
 """
 
 import functools
@@ -29,6 +30,7 @@ class Saving:
     ) -> None:
         self._store, self._copier, self._pages, self._rank, self._identity = store, copier, pages, rank, identity
         self._backlog: _Runs = []
+        self._open_audits: frozenset[int] = frozenset()
         self._has_told_backlog = False
         self._moved_at = self._tried_at = 0.0
         self._page_losses = identity.page_losses
@@ -47,6 +49,14 @@ class Saving:
         self._store.counters.add("dropped_saves.reused", 0 if block_ids else len(self._backlog))
         self._backlog = kept
 
+    def follow_audits(self, still_open: frozenset[int], failed: Collection[int]) -> None:
+        if still_open != self._open_audits:
+            self._open_audits, self._tried_at, self._moved_at = still_open, 0.0, time.monotonic()
+        if failed:
+            kept = [(transfer, run) for transfer, run in self._backlog if transfer.audits.isdisjoint(failed)]
+            self._store.counters.add("dropped_saves.audit_failed", len(self._backlog) - len(kept))
+            self._backlog = kept
+
     def save(self, transfers: Sequence[Transfer]) -> list[BacklogChange]:
         """Copy the backlog and then these, as far as there is room."""
         now = time.monotonic()
@@ -60,8 +70,11 @@ class Saving:
             self._backlog = self._copy([*self._backlog, *new])
             fresh = set(map(id, transfers))
             put_off = [(transfer, run) for transfer, run in self._backlog if id(transfer) in fresh]
-            self._store.counters.add("dropped_saves.queue_full", 0 if self._identity.is_unconfirmed else len(put_off))
-            if self._backlog and now > self._moved_at + STALL_SECONDS:
+            crowded_out = sum(not self._is_held(transfer) for transfer, _ in put_off)
+            self._store.counters.add("dropped_saves.queue_full", 0 if self._identity.is_unconfirmed else crowded_out)
+            if all(self._is_held(transfer) for transfer, _ in self._backlog):
+                self._moved_at = now
+            elif now > self._moved_at + STALL_SECONDS:
                 self._store.counters.warn("dropped_saves.stalled", "the disk takes nothing, so saves are given up")
                 self._backlog, put_off = [], []
         if not put_off and self._has_told_backlog == bool(self._backlog):
@@ -69,16 +82,22 @@ class Saving:
         self._has_told_backlog = bool(self._backlog)
         return [BacklogChange(self._rank.stored, [block_id for _, run in put_off for block_id in run.block_ids])]
 
-    def finish(self, deadline: float) -> None:
+    def finish(self, deadline: float, passed_audits: Collection[int]) -> None:
         """Copy the backlog of an engine that will take no more steps. It waits for room."""
+        self.follow_audits(frozenset(), self._open_audits.difference(passed_audits))
         while self._backlog and not self._identity.is_unconfirmed and time.monotonic() < deadline:
             self.save([])
             time.sleep(_RETRY_SECONDS)
+
+    def _is_held(self, transfer: Transfer) -> bool:
+        return not transfer.audits.isdisjoint(self._open_audits)
 
     def _copy(self, runs: _Runs) -> _Runs:
         """Return what is left."""
         if self._identity.is_unconfirmed:
             return runs
+        held = [(transfer, run) for transfer, run in runs if self._is_held(transfer)]
+        runs = [(transfer, run) for transfer, run in runs if not self._is_held(transfer)]
         claims = {claim for claim in {it.claim for it, _ in runs} if self._identity.allows(claim, saving=True)}
         # An adapter whose files must be looked at once more gets a gather of its own, which that look may refuse.
         gathers: defaultdict[tuple[bool, int, Claim | None], _Runs] = defaultdict(list)
@@ -94,7 +113,7 @@ class Saving:
                 left += its_runs if is_behind else self._gather(group, its_runs, claim, spared)
             except Exception as error:
                 self._store.counters.warn("dropped_saves.error", f"KV could not be copied out: {error!r}")
-        return left if self._store.mode == "on" else []
+        return left + held if self._store.mode == "on" else []
 
     def _gather(self, group: int, runs: _Runs, claim: Claim | None, spared: Collection[object]) -> _Runs:
         namespace = runs[0][0].chain.namespace

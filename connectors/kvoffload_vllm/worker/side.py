@@ -14,6 +14,7 @@ from kvoffload_vllm.geometry import describe_pages, pages_of
 from kvoffload_vllm.groups import UnsupportedError
 from kvoffload_vllm.identity.worker import WorkerIdentity
 from kvoffload_vllm.messages import LoadEnd, Rank, Report, Step
+from kvoffload_vllm.worker.auditing import Auditing
 from kvoffload_vllm.worker.fetching import Fetching
 from kvoffload_vllm.worker.loading import Loading
 from kvoffload_vllm.worker.saving import Saving
@@ -45,6 +46,7 @@ class WorkerSide:
         identity.count = store.counters.add
         self._loading = Loading(store, self._copier, self._pages, rank, identity)
         self._saving = Saving(store, self._copier, self._pages, rank, identity)
+        self._auditing = Auditing(store, self._copier, self._pages, rank, identity)
         self._fetching = Fetching(store, rank)
         self._report = Report()
         self._computed_steps = 0
@@ -53,6 +55,7 @@ class WorkerSide:
     def begin_step(self, step: Step) -> None:
         self._store.note_step(goes_on=True)
         self._saving.forget_reused(step.reused_blocks)
+        self._saving.follow_audits(step.open_audits, step.failed_audits)
         for transfer in step.loads:
             self._loading.start(transfer, has_pages=self.has_pages)
         self._fetching.follow(step.cancelled, step.fetches)
@@ -68,6 +71,7 @@ class WorkerSide:
         """The scheduler counts a block as filled once its step is planned, whether or not that step then runs."""
         self._identity.note_step(has_failed=has_raised or step.computed_before > self._computed_steps)
         self._computed_steps = step.computed_before + (not step.is_idle)
+        self._auditing.start(step.audits, has_pages=self.has_pages)
         self._report.backlog_changes += self._saving.save(step.saves if self.has_pages else [])
         self._store.note_step(goes_on=not step.may_be_last)
 
@@ -76,7 +80,7 @@ class WorkerSide:
         prefetch_ends, samples = self._fetching.take_ended(), self._store.take_samples()
         report, changes = self._report, self._store.take_changes()
         report.news, report.ram_changes = self._identity.take_news(), changes if self._rank.saves else []
-        report.prefetch_ends = prefetch_ends
+        report.prefetch_ends, report.audit_ends = prefetch_ends, self._auditing.take_ended()
         # The ranks read alike and at the same time, so the first speaks for all.
         report.samples = samples if self._rank.saves and self._rank.stored == 0 else []
         if not any(vars(report).values()):
@@ -85,7 +89,7 @@ class WorkerSide:
         return report
 
     def finish_saves(self, deadline: float) -> None:
-        self._saving.finish(deadline)
+        self._saving.finish(deadline, self._auditing.finish(deadline))
 
     def release_pages(self) -> None:
         """The engine is about to unmap or free its KV memory. Queued saves have their own copies and go on."""

@@ -1,13 +1,12 @@
 """Compares blocks from the source, converted, with the same blocks as an engine computed them."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from kvoffload.audit.values import Values, as_values, true_dtype
 from kvoffload.keys import Namespace, Part
 from kvoffload.maintenance.copy.block_table import BlockTable, Place, Side
 from kvoffload.maintenance.copy.ends import Route, Source
@@ -19,8 +18,6 @@ SAMPLE_BLOCKS = 128
 _TOLERANCES = {"float64": 0.002, "float32": 0.002, "float16": 0.02, "bfloat16": 0.05}
 _FLOAT8_TOLERANCE = 0.15
 _SLICE_LENIENCY = 2  # one head of one layer is noisier than a whole block
-
-_Values = NDArray[np.floating[Any]]
 
 
 class Prover:
@@ -63,7 +60,7 @@ class _Gap:
     """
 
     def __init__(self, namespace: Namespace, part: Part) -> None:
-        self._dtype, self._shape = _true_dtype(namespace, part), (1, *part.block_shape)[-2:]
+        self._dtype, self._shape = true_dtype(namespace, part.dtype), (1, *part.block_shape)[-2:]
         self.tolerance = _FLOAT8_TOLERANCE if self._dtype.startswith("float8") else _TOLERANCES.get(self._dtype, 0.0)
         self.blocks, self._worst_block = 0, 0.0
         self._squares: Any = 0.0
@@ -73,7 +70,7 @@ class _Gap:
         if np.array_equal(converted, computed):
             return
         with np.errstate(all="ignore"):
-            old, new = _values(converted, self._dtype), _values(computed, self._dtype)
+            old, new = as_values(converted, self._dtype), as_values(computed, self._dtype)
             squares = np.stack([self._by_slice(old - new), self._by_slice(new)])
             self._squares = self._squares + squares
             error = _relative(squares.sum(axis=1, keepdims=True))
@@ -84,39 +81,14 @@ class _Gap:
         by_slice = _relative(self._squares) if np.ndim(self._squares) else 0.0
         return max(self._worst_block, by_slice / _SLICE_LENIENCY)
 
-    def _by_slice(self, values: _Values) -> _Values:
+    def _by_slice(self, values: Values) -> Values:
         """Sums of squares over the quarters of the last two axes, since backends put K and V in halves of either."""
         squares = np.square(values, dtype=np.float64).reshape(-1, *self._shape)
         quarters = [quarter for half in np.array_split(squares, 2, 1) for quarter in np.array_split(half, 2, 2)]
         return np.concatenate([quarter.sum(axis=(1, 2)) for quarter in quarters])
 
 
-def _relative(squares: _Values) -> float:
+def _relative(squares: Values) -> float:
     with np.errstate(all="ignore"):
         worst = float(np.where(squares[0] == 0, 0, squares[0] / squares[1]).max())
     return math.sqrt(worst) if math.isfinite(worst) else math.inf
-
-
-def _true_dtype(namespace: Namespace, part: Part) -> str:
-    """vLLM keeps 8-bit floats in tensors of plain bytes."""
-    cache = namespace.traits.get("cache")
-    named = cache.get("cache_dtype") if isinstance(cache, dict) and part.dtype == "uint8" else None
-    known = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
-    return known.get(str(named), part.dtype)
-
-
-def _values(block: Bytes, dtype: str) -> _Values:
-    if dtype.startswith("float8"):
-        return np.asarray(_float8_table(dtype).take(block))
-    if dtype == "bfloat16":
-        return np.asarray((block.view("<u2").astype("<u4") << 16).view("<f4"))
-    return block.view(dtype).astype(np.float64 if dtype == "float64" else np.float32)
-
-
-@functools.cache
-def _float8_table(dtype: str) -> _Values:
-    """Each code's value up to a common factor, which a relative error does not see."""
-    mantissa_bits, codes = (2 if "e5m2" in dtype else 3), np.arange(256)
-    exponent, mantissa = (codes & 127) >> mantissa_bits, codes % 2**mantissa_bits
-    size = np.where(exponent, (mantissa + 2**mantissa_bits) * 2.0 ** (exponent - 1), mantissa)
-    return np.asarray(np.where(codes < 128, size, -size), np.float32)

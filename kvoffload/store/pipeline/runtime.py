@@ -15,6 +15,7 @@ from kvoffload.store.disk.catalog import Catalog
 from kvoffload.store.disk.io import io_depth
 from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.disk.watch import RecordWatch
+from kvoffload.store.pipeline.audits import Audits
 from kvoffload.store.pipeline.housekeeping import Housekeeping
 from kvoffload.store.pipeline.loads import Loads
 from kvoffload.store.pipeline.local import LocalTiers
@@ -60,6 +61,7 @@ class Runtime:
         self.saves = Saves(self.ram, self.behind, drops)
         self.loads = Loads(self.ram, disk, depth, lambda: self.settings, self.counters, self.use)
         self.prefetcher = Prefetcher(self.ram, self.loads, depth, self.counters, self.refusal, self.local.hit_in_ram)
+        self.audits = Audits(self.ram, disk, self.saves, self.loads, self.counters)
         self.depth, self.probes = depth, Probes(self.find, self.counters)
         self.shared = self._open_shared()
         self._closing = threading.Event()
@@ -74,6 +76,7 @@ class Runtime:
         self.probes.pool.start()
         self.loads.start_threads()
         self.prefetcher.pool.start()
+        self.audits.pool.start()
         self.saves.start_threads()
         if self.behind:
             self.behind.start()
@@ -133,6 +136,7 @@ class Runtime:
         self.prefetcher.close()
         self.loads.close()
         self.probes.pool.close()
+        self.audits.pool.close()
         self.saves.flush(timeout)
         if self.shared:
             self.shared.close(deadline)

@@ -87,6 +87,10 @@ class Saves:
                 return None
         return blocks if self._issued - self._finished < MAX_QUEUED else None
 
+    def borrow(self, position: int, block_bytes: int) -> HostBlocks | None:
+        """Memory for one block that will not be saved. It may come from what is kept for loads."""
+        return self._take(position, position + 1, block_bytes, self._ram.staging_size)
+
     def submit(self, chain: Chain, part: int, start: int, buffer: Buffer, ready: Callable[[], object] | None) -> None:
         blocks, waits = buffer._hand_over(start), [ready] if ready else []
 

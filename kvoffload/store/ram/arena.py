@@ -82,7 +82,8 @@ class Arena:
         with self._lock:
             self._merge_returned()
             size = round_up(size)
-            place = next((i for i, (start, stop) in enumerate(self._free) if stop - round_up(start) >= size), None)
+            large = (place for place, (start, stop) in enumerate(self._free) if stop - start >= size)
+            place = next((it for it in large if self._free[it][1] - round_up(self._free[it][0]) >= size), None)
             if place is None:
                 return None
             start, stop = self._free[place]

@@ -1,0 +1,107 @@
+"""Finds the namespace that release a5c7182 gave an engine, so that it goes on hitting unless that KV is in doubt.
+
+The release took a model's whole folder, variables by a pattern, no copies of configs, and each rank's own sample.
+For most engines it came to the same namespace as today's rules do.
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from kvoffload.errors import KVOffloadError
+from kvoffload.keys import Namespace
+from kvoffload.keys.fingerprint import fingerprint, fingerprint_checkpoint, model_label
+from kvoffload.store.admin import Layout, read_small_file
+from kvoffload_vllm.identity import loaded_configs
+from kvoffload_vllm.identity.variables import deciding_variables
+from kvoffload_vllm.identity.worker import Report
+
+_Traits = dict[str, Any]
+
+
+class Inheritance:
+    def __init__(self, reports: Sequence[Report], *, may_remember: bool) -> None:
+        self._reports, self._memo_dir, self._may_remember = reports, reports[0].memo_dir, may_remember
+        self._checkpoints = {digest: it for report in reports for digest, it in report.checkpoints.items()}
+        self._whole: dict[str, str | None] = {}
+
+    def find(self, namespace: Namespace, stored: Collection[Namespace]) -> Namespace | None:
+        """The stored namespace that this engine's KV belongs in, under the engine's own label."""
+        ranks = len(self._reports)
+        ours = traits_by_rank(namespace, ranks)
+
+        def fits(other: Namespace) -> bool:
+            theirs = traits_by_rank(other, ranks)
+            is_alike = _shape(other) == _shape(namespace) and len(theirs) == ranks
+            return is_alike and all(map(self.is_same_rank, ours, theirs, self._reports))
+
+        def likeness_to_the_releases(other: Namespace) -> tuple[bool, bool, str]:
+            return other.traits.get("variables", {}).items() <= os.environ.items(), other != namespace, other.id
+
+        found = max(filter(fits, stored), key=likeness_to_the_releases, default=None)
+        return found and Namespace.from_dict(found.to_dict() | {"model": namespace.model})
+
+    def with_stored_weights(self, namespace: Namespace, stored: Collection[Namespace]) -> Namespace:
+        """A new namespace calls its weights as stored ones do, so that KV can be rehomed from them."""
+        known = {other.weights for other in stored if model_label(other.model) == namespace.model}
+        if known and namespace.weights not in known and (whole := self._among(namespace.weights, known)) in known:
+            return Namespace.from_dict(namespace.to_dict() | {"weights": whole})
+        return namespace
+
+    def is_same_rank(self, ours: _Traits, theirs: _Traits, report: Report) -> bool:
+        """Whether one rank's stored traits are its own, by today's rules or by the release's."""
+        ours, theirs = dict(ours), dict(theirs)
+        if theirs.get("variables") != ours.get("variables"):
+            theirs["variables"] = deciding_variables(theirs.get("variables") or {})
+        copies = ours.get(loaded_configs.TRAIT)
+        if copies and not theirs.get(loaded_configs.TRAIT) and not loaded_configs.depends_on_the_engine(copies):
+            del ours[loaded_configs.TRAIT]
+        if report.own_sample and theirs.get("weights_sample") == report.own_sample:
+            ours["weights_sample"] = report.own_sample
+        digests, stored = ([it.pop("weights"), *(it.pop("other_weights", None) or ())] for it in (ours, theirs))
+        if _as_json(ours) != _as_json(theirs):
+            return False
+        first, *others = (self._among(digest, stored) for digest in digests)
+        return stored == [first, *(digest for digest in others if digest != first)]
+
+    def _among(self, digest: str, stored: Collection[str]) -> str:
+        """The digest of this checkpoint's whole folder if that is the one stored, and otherwise its own."""
+        if digest in stored or digest not in self._checkpoints:
+            return digest
+        memo = self._memo_dir and self._memo_dir / f"folder-{digest}"
+        with contextlib.suppress(OSError, KVOffloadError, ValueError):
+            if memo and (whole := read_small_file(memo, len(digest)).decode()) in stored:
+                return whole
+        if (found := self._whole_folder(digest)) is None or found not in stored:
+            return digest
+        with contextlib.suppress(OSError):
+            if memo and self._may_remember:  # since the folder's other files may change
+                layout = Layout(memo.parent.parent)
+                layout.make_folder(memo.parent)
+                layout.replace_file(memo, found.encode(), durable=False)
+        return found
+
+    def _whole_folder(self, digest: str) -> str | None:
+        if digest not in self._whole:
+            checkpoint, self._whole[digest] = self._checkpoints[digest], None
+            with contextlib.suppress(KVOffloadError):
+                whole = fingerprint(checkpoint.folder, memo_dir=self._memo_dir)
+                if fingerprint_checkpoint(*checkpoint, self._memo_dir) == digest:  # still what the workers loaded
+                    self._whole[digest] = whole
+        return self._whole[digest]
+
+
+def traits_by_rank(namespace: Namespace, ranks: int) -> list[_Traits]:
+    first = namespace.traits | {"weights": namespace.weights}
+    others: list[_Traits] = first.pop("other_ranks", [{}] * (ranks - 1))
+    return [first, *(first | difference for difference in others)]
+
+
+def _shape(namespace: Namespace) -> tuple[object, ...]:
+    return namespace.key_schema, namespace.block_tokens, namespace.parts
+
+
+def _as_json(traits: _Traits) -> str:
+    return json.dumps({name: value for name, value in traits.items() if value}, sort_keys=True)
