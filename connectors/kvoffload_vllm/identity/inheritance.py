@@ -94,7 +94,7 @@ class Inheritance:
 
 
 def traits_by_rank(namespace: Namespace, ranks: int) -> list[_Traits]:
-    first = namespace.traits | {"weights": namespace.weights}
+    first: _Traits = namespace.traits | {"weights": namespace.weights}
     others: list[_Traits] = first.pop("other_ranks", [{}] * (ranks - 1))
     return [first, *(first | difference for difference in others)]
 
