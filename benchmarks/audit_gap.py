@@ -93,17 +93,22 @@ def wrong_writers(name: str, exact: Any) -> Iterator[tuple[str, Any]]:
         )
 
 
+def loaded(name: str, dtype: torch.dtype, **options: Any) -> Any:
+    """GPT-2 keeps its matrices transposed, which makes float16 many times slower on a CPU."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **options)
+    for module in (it for it in model.modules() if type(it).__name__ == "Conv1D"):
+        module.weight.data = module.weight.data.T.contiguous().T
+    return model
+
+
 @torch.inference_mode()
 def measure(name: str, valid: dict, wrong: dict) -> None:
     text = AutoTokenizer.from_pretrained(name)(topics["execmodel"][:6000]).input_ids
     tokens, beside = torch.tensor([text[:TOKENS]]), torch.tensor([text[:TOKENS], text[TOKENS : 2 * TOKENS]])
     exact = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    readers = {
-        dtype: AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="eager")
-        for dtype in (torch.bfloat16, torch.float16)
-    }
+    readers = {dtype: loaded(name, dtype, attn_implementation="eager") for dtype in (torch.bfloat16, torch.float16)}
     for dtype, kept in DTYPES:
-        for writer, batch in ((AutoModelForCausalLM.from_pretrained(name, dtype=dtype), beside), (exact, tokens)):
+        for writer, batch in ((loaded(name, dtype), beside), (exact, tokens)):
             valid.setdefault((name, kept), []).extend(errors(readers[dtype], tokens, states(writer, batch, kept)))
     for fault, writer in wrong_writers(name, exact):
         for dtype, kept in DTYPES:
@@ -117,7 +122,7 @@ def main() -> None:
     for name in parser.parse_args().models:
         measure(name, valid, wrong)
     for _, kept in DTYPES:
-        tolerance, label = 100 * TOLERANCES[dtype_name(kept)], dtype_name(kept)
+        tolerance, label = round(100 * TOLERANCES[dtype_name(kept)], 1), dtype_name(kept)
         worst = max(max(found) for (_, dtype), found in valid.items() if dtype == kept)
         report.ratio(f"{label}: largest error of valid KV", [100 * worst], at_most=tolerance, unit="%")
         for fault, found in ((fault, found) for (fault, dtype), found in wrong.items() if dtype == kept):

@@ -31,8 +31,11 @@ class Auditing:
         with self._lock:
             is_due = self._auditor.take_turn()
         if is_due and not can_stop_short:
-            self._store.counters.add("audits.skipped")
+            self.skip()
         return blocks - 1 if is_due and can_stop_short else None
+
+    def skip(self) -> None:
+        self._store.counters.add("audits.skipped")
 
     def compare(self, chain: Chain, layout: Layout, states: list[torch.Tensor], row: int) -> None:
         """`chain` ends with the audited block."""

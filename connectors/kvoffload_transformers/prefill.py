@@ -68,8 +68,12 @@ class Prefill:
             if self._audited is not None:
                 for chain, row in {chain: row for row, chain in enumerate(self._chains)}.items():
                     self._exchange.auditing.compare(chain.head(self._audited + 1), self._layout, states, row)
+                self._audited = None
                 self._exchange.auditing.check(self._chains)
             self._exchange.save(self._layout, self._chains, self._stored, states, wait=wait)
 
     def close(self) -> None:
+        if self._audited is not None:
+            self._audited = None
+            self._exchange.auditing.skip()
         self._history.close()

@@ -17,7 +17,7 @@ from kvoffload.keys.part import DTYPE_BYTES
 
 # docs/benchmarks.md has the gaps that these lie in.
 TOLERANCES = {"float64": 0.03, "float32": 0.03, "float16": 0.05, "bfloat16": 0.08} | {
-    name: 0.12 for name in DTYPE_BYTES if name.startswith("float8")
+    name: 0.1 for name in DTYPE_BYTES if name.startswith("float8")
 }
 _VALUES_PER_LAYER = 4096
 _STEP = 2_654_435_761  # a prime, so that the samples fall in no fixed column

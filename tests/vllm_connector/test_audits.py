@@ -176,3 +176,19 @@ def test_with_no_state_a_block_earlier_the_whole_hit_is_served_and_the_audit_ski
         right = engine.ask(PROMPT).tokens
         answer = from_store(engine, PROMPT)
         assert (answer.cached, answer.tokens, audits(engine)) == (FULL_HIT, right, (0, 0, 1))
+
+
+def test_a_mismatch_behind_an_earlier_load_bars_that_load_too_and_a_purge_by_origin_lifts_nothing(tmp_path):
+    longer, beside = (PROMPT[:FULL_HIT] + random_tokens(3 * BLOCK + 1, seed) for seed in (1, 2))
+    with Engine(tiny_model(), tmp_path, before=weaken_mlps) as writer:
+        writer.ask(longer, 1)
+    before = packs(tmp_path)
+    with Engine(tiny_model(), tmp_path, settings={"audit": "50%"}) as engine:
+        assert [engine.ask(prompt, 1).cached for prompt in (PROMPT, longer)] == [FULL_HIT, FULL_HIT + 2 * BLOCK]
+        assert audits(engine) == (0, 1, 0)
+        assert from_store(engine, beside).cached == 0
+        engine.ask(random_tokens(BLOCK + 1, seed=3), 1)
+        run("purge", "--origin", "import", "--yes", "--store", tmp_path)
+        wait_until(lambda: engine.ask(Prompt(PROMPT[: BLOCK + 1]), 1).cached == 0)  # the engine has heard of it
+        assert from_store(engine, PROMPT).cached == 0
+    assert len(packs(tmp_path)) == len(before) + 1

@@ -39,14 +39,20 @@ class Checkpoint(NamedTuple):
 class Reading:
     """Create it before the engine opens `files`. If they are the same at the end, the digest is of what it read.
 
-    `timeout` is how many seconds to wait for another process that is fingerprinting the same folder. Of a model's
-    folder only what an engine reads counts, and of an adapter's all.
+    `timeout` is how many seconds to wait for another process that is fingerprinting the same folder. With
+    `only_checkpoint`, the folder's other files count only if they are a model's configs or code.
     """
 
     def __init__(
-        self, folder: Path, files: Iterable[Path], memo_dir: Path | None, timeout: float = 0, *, is_model: bool = False
+        self,
+        folder: Path,
+        files: Iterable[Path],
+        memo_dir: Path | None,
+        timeout: float = 0,
+        *,
+        only_checkpoint: bool = False,
     ) -> None:
-        self.folder, self._is_model = folder, is_model
+        self.folder, self._only_checkpoint = folder, only_checkpoint
         self._timeout = timeout
         self._files = sorted(files)
         self._memo_dir = memo_dir
@@ -75,7 +81,7 @@ class Reading:
     def _fingerprint(self) -> list[str]:
         strays = [path for path, name in zip(self._files, self.names, strict=True) if _is_stray(name)]
         with _turn_at(self.folder, self._timeout):
-            if not self._is_model:
+            if not self._only_checkpoint:
                 return [fingerprint(path, memo_dir=self._memo_dir) for path in (self.folder, *strays)]
             others = [fingerprint(path, memo_dir=self._memo_dir) for path in strays]
             return [fingerprint_checkpoint(*self.checkpoint, self._memo_dir), *others]

@@ -7,6 +7,7 @@ For most engines it came to the same namespace as today's rules do.
 import contextlib
 import json
 import os
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from kvoffload_vllm.identity.variables import deciding_variables
 from kvoffload_vllm.identity.worker import Report
 
 _Traits = dict[str, Any]
+_RELEASES_VARIABLES = re.compile("VLLM_.*(LAYOUT|PARTITION|INVARIANT|AITER|FP4|FP8|QUANT|ROPE|ATTN|ATTENTION|MLA).*")
 
 
 class Inheritance:
@@ -37,11 +39,16 @@ class Inheritance:
             is_alike = _shape(other) == _shape(namespace) and len(theirs) == ranks
             return is_alike and all(map(self.is_same_rank, ours, theirs, self._reports))
 
-        def likeness_to_the_releases(other: Namespace) -> tuple[bool, bool, str]:
-            return other.traits.get("variables", {}).items() <= os.environ.items(), other != namespace, other.id
+        def preference(other: Namespace) -> tuple[object, ...]:
+            has_these_variables = other.traits.get("variables", {}) == _variables_of_the_release()
+            return other.id == chosen, has_these_variables, other != namespace, other.id
 
-        found = max(filter(fits, stored), key=likeness_to_the_releases, default=None)
-        return found and Namespace.from_dict(found.to_dict() | {"model": namespace.model})
+        chosen = self._recall(f"namespace-{namespace.id}")
+        if not (found := max(filter(fits, stored), key=preference, default=None)):
+            return None
+        if found.id not in (chosen, namespace.id):
+            self._remember(f"namespace-{namespace.id}", found.id)
+        return Namespace.from_dict(found.to_dict() | {"model": namespace.model})
 
     def with_stored_weights(self, namespace: Namespace, stored: Collection[Namespace]) -> Namespace:
         """A new namespace calls its weights as stored ones do, so that KV can be rehomed from them."""
@@ -70,18 +77,24 @@ class Inheritance:
         """The digest of this checkpoint's whole folder if that is the one stored, and otherwise its own."""
         if digest in stored or digest not in self._checkpoints:
             return digest
-        memo = self._memo_dir and self._memo_dir / f"folder-{digest}"
-        with contextlib.suppress(OSError, KVOffloadError, ValueError):
-            if memo and (whole := read_small_file(memo, len(digest)).decode()) in stored:
-                return whole
+        if (whole := self._recall(f"folder-{digest}")) in stored:
+            return whole
         if (found := self._whole_folder(digest)) is None or found not in stored:
             return digest
-        with contextlib.suppress(OSError):
-            if memo and self._may_remember:  # since the folder's other files may change
-                layout = Layout(memo.parent.parent)
-                layout.make_folder(memo.parent)
-                layout.replace_file(memo, found.encode(), durable=False)
+        self._remember(f"folder-{digest}", found)  # since the folder's other files may change
         return found
+
+    def _recall(self, name: str) -> str:
+        with contextlib.suppress(OSError, KVOffloadError, ValueError):
+            return read_small_file(self._memo_dir / name, 64).decode() if self._memo_dir else ""
+        return ""
+
+    def _remember(self, name: str, digest: str) -> None:
+        with contextlib.suppress(OSError):
+            if self._memo_dir and self._may_remember:
+                layout = Layout(self._memo_dir.parent)
+                layout.make_folder(self._memo_dir)
+                layout.replace_file(self._memo_dir / name, digest.encode(), durable=False)
 
     def _whole_folder(self, digest: str) -> str | None:
         if digest not in self._whole:
@@ -97,6 +110,10 @@ def traits_by_rank(namespace: Namespace, ranks: int) -> list[_Traits]:
     first: _Traits = namespace.traits | {"weights": namespace.weights}
     others: list[_Traits] = first.pop("other_ranks", [{}] * (ranks - 1))
     return [first, *(first | difference for difference in others)]
+
+
+def _variables_of_the_release() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _RELEASES_VARIABLES.fullmatch(name)}
 
 
 def _shape(namespace: Namespace) -> tuple[object, ...]:

@@ -11,6 +11,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -67,6 +68,7 @@ def engine_traits(vllm_config: Any, max_model_len: int) -> dict[str, Any]:
         "speculative": plain(vllm_config.speculative_config) if _has_draft_kv(vllm_config) else None,
         "lookahead": lookahead_tokens(vllm_config),
         "additional": _digest(plain(vllm_config.additional_config)) if vllm_config.additional_config else None,
+        "encoder_scales": _encoder_scales(vllm_config),
         **_layer_traits(vllm_config),
     }
     if _rope_depends_on_length(traits):
@@ -156,6 +158,12 @@ def _layer_traits(vllm_config: Any) -> dict[str, Any]:
         if hasattr(layer, "get_attn_backend")
     }
     return {"backends": dict(Counter(backend for backend, *_ in layers.values())), "layers": _digest(layers)}
+
+
+def _encoder_scales(vllm_config: Any) -> str | None:
+    """The config has only the path of this file, which may be calibrated again in place."""
+    path = getattr(vllm_config.model_config.multimodal_config, "mm_encoder_fp8_scale_path", None)
+    return blake3(Path(path).read_bytes()).hexdigest(16) if path else None
 
 
 def _unusual_lora_settings(vllm_config: Any) -> dict[str, Any]:

@@ -16,7 +16,12 @@ from kvoffload_vllm import versions
 _READ = re.compile(
     rb"""(?:environ(?:\.get\(|\.setdefault\(|\[)|getenv\()\s*["']([A-Z][A-Z0-9_]+)["']|["'](VLLM_[A-Z0-9_]+)["']"""
 )
-_DEFAULTS = {"VLLM_USE_DEEP_GEMM_E8M0": "1"}  # which vLLM sets by itself for some checkpoints
+# These values say nothing: they are defaults, or vLLM sets them by itself for some checkpoints.
+_DEFAULTS = {
+    "VLLM_USE_DEEP_GEMM_E8M0": "1",
+    "AITER_BF16_FP8_MOE_BOUND": "0",
+    "VLLM_FLOAT32_MATMUL_PRECISION": "highest",
+}
 
 
 def _listed(kind: str) -> frozenset[str]:

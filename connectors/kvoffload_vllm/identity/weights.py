@@ -147,10 +147,11 @@ class Weights:
         with self._or_refuse("weights_unknown"):
             if "://" in folder:
                 raise InputError("the weights are streamed from object storage")
-            paths = [Path(name) for name in files] or list(Path(folder).glob("*.safetensors"))
-            if not paths:
-                raise InputError(f"it is not known which files in {folder} the model's loader reads")
-            self._readings.append(Reading(Path(folder), paths, self._memo_dir, _FINGERPRINT_SECONDS, is_model=True))
+            # Of a loader that names no files, the whole folder counts.
+            paths = [Path(name) for name in files] or Path(folder).glob("*.safetensors")
+            self._readings.append(
+                Reading(Path(folder), paths, self._memo_dir, _FINGERPRINT_SECONDS, only_checkpoint=bool(files))
+            )
 
     def _finish(self, reading: Reading, reason: str) -> list[str]:
         with self._or_refuse(reason):

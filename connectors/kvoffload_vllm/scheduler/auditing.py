@@ -17,8 +17,10 @@ from kvoffload.store.store import SchedulerStore, Way
 from kvoffload_vllm.geometry import block_layout
 from kvoffload_vllm.groups import Group
 from kvoffload_vllm.messages import AuditEnd, Run, Step, Transfer
+from kvoffload_vllm.scheduler.provenance import Provenance
 from kvoffload_vllm.scheduler.request_state import RequestState
 
+_SILENT_RANK_SECONDS = 300.0  # which include the step; each worker gives up on a comparison by itself
 _CHECKPOINT_SECONDS = 0.25  # that a request waits to hear whether there is one a block earlier
 
 
@@ -32,7 +34,10 @@ class _Audit:
 
 
 class Auditing:
-    def __init__(self, store: SchedulerStore, namespace: Namespace, groups: Sequence[Group], manager: Any) -> None:
+    def __init__(
+        self, store: SchedulerStore, namespace: Namespace, groups: Sequence[Group], manager: Any, provenance: Provenance
+    ) -> None:
+        self._provenance = provenance
         self._store, self._groups, self._manager = store, groups, manager
         self.auditor = Auditor(lambda: store.settings.audit, store.counters.add, tier_options(store.settings))
         self._block_tokens, self._ranks = namespace.block_tokens, len({part.rank for part in namespace.parts})
@@ -72,7 +77,8 @@ class Auditing:
         """The request's load begins, or the request itself."""
         attempt = state.attempt
         if attempt.hit and attempt.audited is not None and state not in self._unsent:
-            suspect = Suspect(attempt.local, attempt.hit.hashes[attempt.local])
+            first = self._first_loaded(state)
+            suspect = Suspect(first, attempt.hit.hashes[first])
             chain = replace(attempt.hit.head(attempt.audited + 1), tokens=None)
             self._unsent[state] = _Audit(next(self._numbers), chain, suspect)
 
@@ -105,7 +111,7 @@ class Auditing:
             request, tokens = state.request, scheduled.get(state.request.request_id, 0)
             if tokens and request.num_computed_tokens + tokens >= len(audit.chain) * self._block_tokens:
                 step.audits.append(self._order(state, audit))
-                audit.deadline, state.is_audit_due = time.monotonic() + 2 * self._store.settings.load_timeout, False
+                audit.deadline, state.is_audit_due = time.monotonic() + _SILENT_RANK_SECONDS, False
                 self._sent[audit.number] = self._unsent.pop(state)
         if audits := [*self._unsent.values(), *self._sent.values()]:
             step.open_audits = frozenset(audit.number for audit in audits)
@@ -122,6 +128,12 @@ class Auditing:
         for audit in list(self._sent.values()):
             if len(audit.findings) >= self._ranks or time.monotonic() > (audit.deadline or 0):
                 self._close(self._sent.pop(audit.number))
+
+    def _first_loaded(self, state: RequestState) -> int:
+        """The engine's own share of a hit may have been loaded for an earlier request."""
+        group, table = self._groups[0], self._manager.get_blocks(state.request.request_id).blocks[0]
+        producers = (self._provenance.of(table[block * group.span].block_id) for block in range(state.attempt.local))
+        return next((at for at, it in enumerate(producers) if it is None or it.has_loaded), state.attempt.local)
 
     def _has_checkpoint(self, hit: Chain, local: int) -> bool | None:
         if len(hit) == local or not any(group.window for group in self._groups):

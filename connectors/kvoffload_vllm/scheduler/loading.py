@@ -79,7 +79,7 @@ class Loading:
             self.prefetching.stop(state)
         self._model.end_job(state)  # the load takes over from its prefetch
         self._model.begin_job(request_id, attempt.way.nbytes)
-        runs, producer = [], Producer(attempt.began_at, stop * self._block_tokens, state.labels)
+        runs, producer = [], Producer(attempt.began_at, stop * self._block_tokens, state.labels, has_loaded=True)
         for group, table in zip(self._groups, tables, strict=True):
             start = attempt.local if group.window is None else max(attempt.local, stop - group.window)
             # The engine gives no blocks for what lies before the window.

@@ -22,6 +22,7 @@ class Producer:
     # then preempt the request before that step runs.
     filled_tokens: int
     labels: Labels | None
+    has_loaded: bool = False  # and not computed
     is_purged: bool = False
     sent_blocks: int = 0  # leading full-attention blocks of its chain that are stored or on their way
     sent_at: float = 0.0

@@ -32,7 +32,9 @@ class Purged:
 
     def __init__(self, tombstones: Iterable[Tombstone]) -> None:
         self._values: defaultdict[tuple[PurgeField, ...], set[tuple[str | None, ...]]] = defaultdict(set)
+        self.is_by_origin = False
         for tombstone in tombstones:
+            self.is_by_origin |= "origin" in tombstone.match
             # A load does not tell which migration its blocks came from, so it may have been any.
             names = tuple(name for name in tombstone.match if name != "origin")
             self._values[names].add(tuple(tombstone.match[name] for name in names))

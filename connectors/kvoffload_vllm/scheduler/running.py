@@ -98,7 +98,7 @@ class Running:
         for group, table in zip(self._groups, tables, strict=True):
             own = table[cached // group.engine_tokens :]
             self._provenance.take_over([block.block_id for block in own], attempt.producer)
-        if state.mode == "on":
+        if state.mode == "on" and not attempt.producer.is_purged:
             self.saving.begin(state, tables, self._first_to_save(attempt))
 
     def _first_to_save(self, attempt: Attempt) -> int:

@@ -15,12 +15,16 @@ logger = logging.getLogger("kvoffload")
 def settled(namespace: Namespace, reports: Sequence[Report], store: SchedulerStore) -> Namespace:
     """It waits for the disk, and for a few seconds for the shared tier."""
     inheritance, stocks = Inheritance(reports, may_remember=store.mode == "on"), []
+    stored: list[Namespace] = []
     try:
         for stock in store.stocks():
-            if found := inheritance.find(namespace, stock.namespaces):
-                return found
             stocks.append(stock)
-        namespace = inheritance.with_stored_weights(namespace, [it for stock in stocks for it in stock.namespaces])
+            stored += stock.namespaces
+            # Its own may only be what an earlier start fell back on, while the shared tier was out.
+            if (found := inheritance.find(namespace, stored)) and found != namespace:
+                return found
+        if namespace in stored or (namespace := inheritance.with_stored_weights(namespace, stored)) in stored:
+            return namespace
         if message := explain_cold_start(namespace, stocks):
             logger.warning("%s", message)
     except Exception as error:  # its own namespace is always a valid one

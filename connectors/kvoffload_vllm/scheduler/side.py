@@ -73,7 +73,7 @@ class SchedulerSide:
         sizes = self.namespace or Namespace("", "00", self._block_tokens, parts=parts)
         self._model = store.cost_model(sizes, config.scheduler_config.max_num_batched_tokens)
         self._queue = EngineQueue(config, manager, self._requests, self._model)
-        self._auditing = auditing = Auditing(store, sizes, self._groups, manager)
+        self._auditing = auditing = Auditing(store, sizes, self._groups, manager, self._provenance)
         auditing.on_mismatch = self._distrust
         self._loading = Loading(store, sizes, self._groups, self._provenance, self._queue, self._model, tap, auditing)
         self._backlog = Backlog(manager.block_pool, self._provenance)
@@ -276,12 +276,17 @@ class SchedulerSide:
             self._provenance.evict(EVERYTHING)
         else:
             self._provenance.evict(Purged([Tombstone({"root": chain.hashes[0].hex()}, 0)]))
+        for attempt in (state.attempt for state in self._requests.values()):
+            if attempt.producer and attempt.producer.is_purged:  # no tombstone bars what it would save
+                attempt.cursors = []
 
     def _follow_operator(self) -> None:
         """The engine's own cache holds what was loaded, so a purge and the off switch must reach it too."""
         if self._purges and (purged := self._purges.take_new()):
             self._provenance.evict(purged)
-            self._auditing.auditor.lift_bars(lambda chain: purged.may_cover(labels_of(chain)))
+            self._auditing.auditor.lift_bars(
+                lambda chain: not purged.is_by_origin and purged.may_cover(labels_of(chain))
+            )
         is_off = self._store.mode == "off"
         if is_off and not self._was_off:
             self._provenance.evict(EVERYTHING)

@@ -2,8 +2,9 @@
 
 import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent import futures
+from typing import NamedTuple
 
 from kvoffload.audit.auditor import Finding, report
 from kvoffload.audit.comparison import BlockLayout
@@ -17,6 +18,14 @@ from kvoffload_vllm.geometry import block_layout
 from kvoffload_vllm.identity.worker import WorkerIdentity
 from kvoffload_vllm.messages import AuditEnd, Rank, Run, Transfer
 
+_COMPARING_SECONDS = 30.0
+
+
+class _Started(NamedTuple):
+    chain: Chain
+    future: futures.Future[Finding]
+    deadline: float
+
 
 class Auditing:
     def __init__(
@@ -24,7 +33,8 @@ class Auditing:
     ) -> None:
         self._store, self._copier, self._pages, self._rank, self._identity = store, copier, pages, rank, identity
         self._layouts: dict[int, BlockLayout] = {}
-        self._started: dict[int, tuple[Chain, futures.Future[Finding]]] = {}
+        self._started: dict[int, _Started] = {}
+        self._cleared: set[int] = set()
 
     def start(self, audits: Sequence[Transfer], *, has_pages: bool) -> None:
         for audit in audits if self._rank.saves else ():
@@ -36,22 +46,32 @@ class Auditing:
             except Exception as error:
                 self._store.counters.warn("errors.audit", f"KV could not be copied out for an audit: {error!r}")
                 future = start_audit(self._store, audit.chain, [])
-            self._started[audit.number] = (audit.chain, future)
+            self._started[audit.number] = _Started(
+                audit.chain, future, time.monotonic() + _COMPARING_SECONDS + self._store.settings.load_timeout
+            )
 
     def take_ended(self) -> list[AuditEnd]:
-        ends = [AuditEnd(number, future.result()) for number, (_, future) in self._started.items() if future.done()]
-        for end in ends:
-            del self._started[end.number]
+        ends, now = [], time.monotonic()
+        for number, (_, future, deadline) in list(self._started.items()):
+            if future.done() or now > deadline:
+                ends.append(AuditEnd(number, future.result() if future.done() else Finding()))
+                del self._started[number]
+                if ends[-1].finding.outcome != "failed":
+                    self._cleared.add(number)
         return ends
 
-    def finish(self, deadline: float) -> list[int]:
-        """No scheduler will hear of these any more, so they are reported here. Return those that did not fail."""
-        futures.wait([future for _, future in self._started.values()], max(0.0, deadline - time.monotonic()))
-        chains, ends = {number: chain for number, (chain, _) in self._started.items()}, self.take_ended()
-        for number, finding in ends:
+    def forget_closed(self, still_open: Collection[int]) -> None:
+        if self._cleared:
+            self._cleared.intersection_update(still_open)
+
+    def finish(self, deadline: float) -> set[int]:
+        """Report the last ones, which no scheduler will hear of. Return the open ones that did not fail."""
+        futures.wait([it.future for it in self._started.values()], max(0.0, deadline - time.monotonic()))
+        chains = {number: it.chain for number, it in self._started.items()}
+        for number, finding in self.take_ended():
             if self._rank.stored == 0 or finding.outcome == "failed":
                 report(chains[number], finding, self._store.counters.add, tier_options(self._store.settings))
-        return [number for number, finding in ends if finding.outcome != "failed"]
+        return self._cleared
 
     def _computed(self, namespace: Namespace, run: Run) -> Computed:
         if run.group not in self._layouts:

@@ -56,6 +56,7 @@ class WorkerSide:
         self._store.note_step(goes_on=True)
         self._saving.forget_reused(step.reused_blocks)
         self._saving.follow_audits(step.open_audits, step.failed_audits)
+        self._auditing.forget_closed(step.open_audits)
         for transfer in step.loads:
             self._loading.start(transfer, has_pages=self.has_pages)
         self._fetching.follow(step.cancelled, step.fetches)
