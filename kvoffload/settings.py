@@ -12,13 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from kvoffload.errors import InputError, suggestion
-from kvoffload.units import GIB, MIB, parse_duration, parse_size
+from kvoffload.units import GIB, KIB, MIB, parse_duration, parse_size
 
 SETTINGS_FILE = "kvoffload.toml"
+# Release a5c7182 refuses a file with a setting that it does not know, and then misses the off switch.
+NEWER_SETTINGS_FILE = "kvoffload-newer.toml"
+_NEWER_SETTINGS = ("audit", "load")
 ENV_PREFIX = "KVOFFLOAD_"
 MODES = ("on", "read_only", "off")  # from the most lenient to the strictest
 
 _MAX_FILE_BYTES = MIB
+_MAX_LINE_LENGTH, _MAX_SETTINGS_LENGTH = 4200, 32 * KIB  # besides comments: tomllib is quadratic in a dotted key
 _TRUTH = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
 
 
@@ -87,14 +91,15 @@ def _timeout(value: object) -> float:
 
 
 def parse_share(value: object) -> float:
-    match = re.fullmatch(r"\s*([0-9]*\.?[0-9]+(?:e-[0-9]+)?)\s*(%?)\s*", str(value))
+    match = re.fullmatch(r"([0-9]++(?:\.[0-9]++)?|\.[0-9]++)\s*+(%?)", str(value).strip())
     if not match or not 0 < (share := float(match[1]) / (100 if match[2] else 1)) <= 1:
         raise InputError(f"{value!r} is not a share: write a fraction such as 0.25, or 25%")
     return share
 
 
 def _share_or_none(value: object) -> float:
-    return 0.0 if re.fullmatch(r"\s*(0*\.?0+\s*%?|off|false)\s*", str(value).lower()) else parse_share(value)
+    text = f"{value:.12f}" if isinstance(value, float) else str(value).strip().lower()
+    return 0.0 if re.fullmatch(r"(0++(\.0++)?|\.0++)\s*+%?|off|false", text) else parse_share(text)
 
 
 def _about(parse: Callable[[object], object], meaning: str) -> dict[str, object]:
@@ -159,13 +164,22 @@ def environment_values() -> dict[str, Any]:
 
 
 def file_values(store: Path) -> dict[str, Any]:
-    path = store / SETTINGS_FILE
+    """The second file may hold settings of a later release, which are left to that."""
+    first, second = store / SETTINGS_FILE, store / NEWER_SETTINGS_FILE
+    newer = {name: value for name, value in _read_toml(second).items() if name in _NEWER_SETTINGS}
+    return _lasting_values(newer, str(second)) | _lasting_values(_read_toml(first), str(first))
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    text = _read_text(path)
+    lengths = [len(line) for line in text.split("\n") if not line.lstrip().startswith("#")]
+    if max(lengths, default=0) > _MAX_LINE_LENGTH or sum(lengths) > _MAX_SETTINGS_LENGTH:
+        raise InputError(f"{path} is too long: a setting has at most {_MAX_LINE_LENGTH:,} characters, and all 32KiB")
     try:
-        values = tomllib.loads(text := _read_text(path))
-    except tomllib.TOMLDecodeError as error:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         unseen = ", with plain spaces where it has no-break ones" if "\xa0" in text else ""
         raise InputError(f'{path}: {error}; settings are written like disk_size = "200GiB"{unseen}') from None
-    return _lasting_values(values, str(path))
 
 
 def _lasting_values(values: Mapping[str, object], origin: str) -> dict[str, Any]:
@@ -216,10 +230,18 @@ def combine(given: Mapping[str, Mapping[str, Any]]) -> tuple[Settings, dict[str,
     return Settings(**values), origins
 
 
-def edited_file(store: Path, changes: Mapping[str, object]) -> str:
-    """The text of the store's file with these settings set, or unset by None. Other lines and comments stay."""
+def edited_files(store: Path, changes: Mapping[str, object]) -> dict[Path, str]:
+    """The new text of each of the store's files that these settings change. None unsets one."""
     _lasting_values(changes, "")
-    lines = _read_text(store / SETTINGS_FILE).splitlines()
+    newer = {name: value for name, value in changes.items() if name in _NEWER_SETTINGS}
+    edits = {store / NEWER_SETTINGS_FILE: newer, store / SETTINGS_FILE: {**changes, **dict.fromkeys(newer)}}
+    texts = {path: (text := _read_text(path), _edited(text, its)) for path, its in edits.items() if its}
+    return {path: after for path, (before, after) in texts.items() if after != before}
+
+
+def _edited(text: str, changes: Mapping[str, object]) -> str:
+    """Other lines and comments stay."""
+    lines = text.splitlines()
     for name, value in changes.items():
         assignment = re.compile(rf"""\s*["']?{name}["']?\s*=""")
         place = next((number for number, line in enumerate(lines) if assignment.match(line)), len(lines))

@@ -61,6 +61,34 @@ class ThreadPool:
             del task  # or its buffer would stay out of the arena until the next task comes
 
 
+class Chore:
+    """A task on a thread of its own, since it may wait for a lock or a disk. Requests that pile up make one run."""
+
+    def __init__(self, name: str, task: Callable[[], None]) -> None:
+        self._task, self.pool = task, ThreadPool(name, 1)
+        self._next: threading.Event | None = None
+        self._lock = threading.Lock()
+
+    def request(self) -> threading.Event:
+        """Return the end of a run that has not begun yet."""
+        with self._lock:
+            if (ended := self._next) is None:
+                ended = self._next = threading.Event()
+                if not self.pool.submit(self._run):
+                    ended.set()
+                    self._next = None
+            return ended
+
+    def _run(self) -> None:
+        with self._lock:
+            ended, self._next = self._next, None
+        assert ended
+        try:
+            self._task()
+        finally:
+            ended.set()
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

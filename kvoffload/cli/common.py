@@ -47,6 +47,7 @@ def opened(store: str | None, *, writable: bool = False) -> Iterator[Catalog]:
     """An existing store. Unless `writable`, nothing in it changes."""
     with contextlib.closing(open_existing(store_path(store), writable=writable)) as catalog:
         yield catalog
+        catalog.make_durable()
 
 
 def check_output(name: str) -> Path:

@@ -17,7 +17,7 @@ from kvoffload.errors import InputError, KVOffloadError, StoreError
 from kvoffload.inspection import disk_speed
 from kvoffload.inspection.models import TokenSize, token_size
 from kvoffload.keys import KEY_SCHEMA
-from kvoffload.store.admin import Catalog, Layout, Tables, filesystem_type, read_speeds, space
+from kvoffload.store.admin import Catalog, Layout, Tables, doubt_about_filesystem, filesystem_type, read_speeds, space
 from kvoffload.units import MIB, format_size
 
 _ENGINE_HOOKS = "kvoffload.inspection"
@@ -68,6 +68,8 @@ def _filesystem(root: Path) -> Check:
     kind = filesystem_type(root) or "unknown"
     if kind in _FLEETING:
         return Check("filesystem", "warning", f"{kind} does not outlive {_FLEETING[kind]}", "mount a local disk here")
+    if doubt := doubt_about_filesystem(root):
+        return Check("filesystem", "warning", doubt, "keep the store on a local disk, and use this as the shared tier")
     return Check("filesystem", "ok", kind)
 
 
@@ -103,7 +105,7 @@ def _contents(catalog: Catalog) -> Iterator[Check]:
     if catalog.index.is_sealed() or not catalog.files.ids():
         yield Check("index", "ok", "in use as it was last written")
     else:
-        finding = "lost, touched from outside or from before a reboot, so each reading command builds its own"
+        finding = "lost, touched from outside or left unsynced before a reboot, so each reading command builds its own"
         yield Check("index", "warning", finding, "start an engine or run kvoffload gc, which rebuild it")
     if damaged := catalog.records.unreadable():
         yield Check("records", "failed", f"cannot read {', '.join(map(str, damaged))}", "run kvoffload verify")

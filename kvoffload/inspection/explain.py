@@ -18,6 +18,7 @@ from kvoffload.warmup.prompt import Encoded, Prompt
 if TYPE_CHECKING:
     from kvoffload.inspection.shared_view import SharedView
 
+_MOST_COMPARED = 8
 _MOST_NEIGHBOURS = 3
 _MOST_FIELDS = 4
 
@@ -53,10 +54,11 @@ class Explainer:
         self._adapters = stored_adapters(catalog)
         usage = LiveTables(catalog.read).usage()
         self._salted = {row.namespace for row in usage if row.tenant}
+        self._holders: dict[object, list[tuple[int, Namespace]]] = {}  # of the prompt that is being explained
         self._chosen = sorted(chosen or {*self._namespaces, *(row.namespace for row in usage)})
 
     def explain(self, prompt: Prompt) -> Explanation:
-        outcomes, unchecked = [], {}
+        outcomes, unchecked, self._holders = [], {}, {}
         for name in self._chosen:
             try:
                 if (namespace := self._namespaces.get(name)) is None:
@@ -123,11 +125,12 @@ class Explainer:
             yield Reason("other_salt", f"{tokens:,} tokens are cached without a salt.", {"tokens": tokens})
         elif not prompt.cache_salt and not own and namespace.id in self._salted:
             yield Reason("salts_unchecked", "Tenants may hold it under their salts, which cannot be seen without them.")
-        neighbours = [
-            (tokens, other, differences(namespace, other))
-            for other in self._namespaces.values()
-            if other != namespace and (tokens := tokens_hit(other, lora, prompt.cache_salt)) > own
-        ]
+        if (asked := (tuple(encoded.tokens), encoded.media, lora)) not in self._holders:
+            hits = ((tokens_hit(other, lora, prompt.cache_salt), other) for other in self._namespaces.values())
+            self._holders[asked] = sorted((hit for hit in hits if hit[0]), key=lambda hit: -hit[0])
+        better = [hit for hit in self._holders[asked] if hit[0] > own and hit[1] != namespace]
+        better.sort(key=lambda hit: (hit[1].weights != namespace.weights, hit[1].model != namespace.model))
+        neighbours = [(tokens, other, differences(namespace, other)) for tokens, other in better[:_MOST_COMPARED]]
         for tokens, other, fields in sorted(neighbours, key=lambda it: (len(it[2]), -it[0]))[:_MOST_NEIGHBOURS]:
             message = (
                 f"{tokens:,} tokens are cached under namespace {other.id[:12]}, which differs in {_listed(fields)}."

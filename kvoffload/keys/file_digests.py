@@ -52,7 +52,7 @@ def digest_files(stamps: Sequence[Stamp], memo_dir: str | os.PathLike[str] | Non
     unknown = [stamp for stamp, digest in digests.items() if digest is None]
 
     # A write in the same tick as the last one leaves the stamp as it is, so read only once that tick is over.
-    time.sleep(max((_tick_seconds(stamp) for stamp in unknown if _is_large(stamp)), default=0))
+    time.sleep(max((_seconds_to_wait(stamp) for stamp in unknown if _is_large(stamp)), default=0))
     for stamp, digest in zip(unknown, _map(_read_digest, unknown), strict=True):
         digests[stamp] = digest
         if digest is not None and _is_large(stamp):
@@ -66,11 +66,16 @@ def _is_large(stamp: Stamp) -> bool:
     return stamp.size >= REMEMBER_FROM_BYTES
 
 
-def _tick_seconds(stamp: Stamp) -> float:
+def _seconds_to_wait(stamp: Stamp) -> float:
     # The times may come from a file server's clock, so only a great age says that the tick is long past.
     if time.time() - stamp.ctime_ns / 1e9 > _CLOCK_SKEW_SECONDS:
         return 0
-    return _FINE_TICK_SECONDS if stamp.ctime_ns % 10**9 else _COARSE_TICK_SECONDS
+    return tick_seconds(stamp.ctime_ns)
+
+
+def tick_seconds(file_time_ns: int) -> float:
+    """For how long a filesystem that gave this time may give the same one again."""
+    return _FINE_TICK_SECONDS if file_time_ns % 10**9 else _COARSE_TICK_SECONDS
 
 
 def _map(function: Callable[[_In], _Out], items: Sequence[_In]) -> list[_Out]:

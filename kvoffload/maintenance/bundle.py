@@ -27,6 +27,7 @@ _FORMAT = 1
 _MAGIC = b"KVOBNDL\n"
 _START, _LENGTH = struct.Struct("<8sI"), struct.Struct("<Q")
 _MAX_MANIFEST_BYTES = 64 * MIB
+_MAX_MANIFEST_VALUES = 4_000_000
 _MAX_CHAIN_TOKENS = 2**25
 _CHUNK_BYTES = MIB // 4  # stays in the CPU's cache between the read and the checksum
 
@@ -128,6 +129,8 @@ class BundleReader:
         if (length := self._take_length()) > _MAX_MANIFEST_BYTES:
             raise self._bad("its list of namespaces claims an absurd size")
         manifest = self._take(length)
+        if sum(map(manifest.count, b",[{")) > _MAX_MANIFEST_VALUES:  # each takes far more memory than text
+            raise self._bad(f"its list of namespaces has more than {_MAX_MANIFEST_VALUES:,} values")
         try:
             return {namespace.id: namespace for namespace in map(Namespace.from_dict, json.loads(manifest))}
         except (ValueError, TypeError, RecursionError) as error:

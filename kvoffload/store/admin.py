@@ -11,7 +11,14 @@ from kvoffload.store.disk import space
 from kvoffload.store.disk.catalog import Catalog, Change
 from kvoffload.store.disk.files import is_damage
 from kvoffload.store.disk.index import Index, read_boot_id
-from kvoffload.store.disk.layout import ASIDE_SUFFIX, Layout, allocated_bytes, filesystem_type, read_small_file
+from kvoffload.store.disk.layout import (
+    ASIDE_SUFFIX,
+    Layout,
+    allocated_bytes,
+    doubt_about_filesystem,
+    filesystem_type,
+    read_small_file,
+)
 from kvoffload.store.disk.search import Run, Search
 from kvoffload.store.disk.tables import LiveTables, Tables, Usage
 from kvoffload.store.entry import Entry, Stretch, entry_key
@@ -89,6 +96,7 @@ __all__ = [
     "allocated_bytes",
     "built_upon",
     "dated",
+    "doubt_about_filesystem",
     "edit_state",
     "entry_key",
     "filesystem_type",

@@ -3,15 +3,18 @@
 import contextlib
 import logging
 import os
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from kvoffload import settings as settings_module
 from kvoffload.errors import InputError, StoreError
-from kvoffload.settings import ENV_PREFIX, SETTINGS_FILE
+from kvoffload.settings import ENV_PREFIX
+from kvoffload.store.disk import locks
 from kvoffload.store.disk.catalog import Catalog
-from kvoffload.store.disk.layout import Layout
+from kvoffload.store.disk.layout import Layout, doubt_about_filesystem
 
+_EDITOR_SECONDS = 1.0
 _log = logging.getLogger("kvoffload")
 
 
@@ -34,6 +37,8 @@ def open_or_create(root: Path, mode: str) -> Catalog:
     """A store that exists but cannot be written is opened for reading."""
     layout = Layout(root)
     exists = layout.holds_store()
+    if doubt := doubt_about_filesystem(root):
+        _log.warning("the store at %s may not be safe: %s", root, doubt)
     if exists:
         _check_access(layout, os.R_OK)
     if mode != "on":
@@ -53,10 +58,23 @@ def open_or_create(root: Path, mode: str) -> Catalog:
 
 
 def set_lasting(catalog: Catalog, changes: Mapping[str, object]) -> None:
-    """Writes settings into the store's own file, which live engines follow. None unsets one."""
-    root = catalog.layout.root
-    with catalog.write_lock.held():
-        catalog.layout.replace_file(root / SETTINGS_FILE, settings_module.edited_file(root, changes).encode())
+    """Writes settings into the store's own files, which live engines follow. None unsets one."""
+    with _turn_to_edit(catalog.layout.root):
+        for path, text in settings_module.edited_files(catalog.layout.root, changes).items():
+            catalog.layout.replace_file(path, text.encode())
+
+
+@contextlib.contextmanager
+def _turn_to_edit(root: Path) -> Iterator[None]:
+    """Editors take turns, so that none undoes another's change. One that is frozen holds up no off switch."""
+    descriptor, deadline = os.open(root, os.O_RDONLY | os.O_DIRECTORY), time.monotonic() + _EDITOR_SECONDS
+    locks.keep_from_children(descriptor)
+    try:
+        while not locks.try_lock(descriptor) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        yield
+    finally:
+        locks.release(descriptor)
 
 
 def _check_access(layout: Layout, access: int) -> None:

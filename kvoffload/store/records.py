@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import time
@@ -16,6 +17,7 @@ from blake3 import blake3
 
 from kvoffload.errors import DamageError, InputError
 from kvoffload.keys import Chain, Namespace
+from kvoffload.keys.file_digests import tick_seconds
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.store.disk.layout import Layout, read_small_file
 from kvoffload.store.entry import Entry
@@ -90,7 +92,7 @@ class Tombstone(msgspec.Struct, frozen=True):
         return blake3(msgspec.json.encode(self, order="sorted")).hexdigest(length=16)
 
     def covers(self, header: Header | Source) -> bool:
-        return header.computed_at <= self.purged_at and self.match.items() <= _purge_fields(header)
+        return Purges([self]).cover(header)
 
 
 class PinnedBlocks:
@@ -112,27 +114,33 @@ class PinnedBlocks:
 
 
 class Purges:
-    """All tombstones, filed so that checking a pack does not depend on how many there are."""
+    """All tombstones, merged and filed so that checking a pack does not depend on how many there are."""
 
     def __init__(self, tombstones: Iterable[Tombstone]) -> None:
-        self._filed: defaultdict[object, list[Tombstone]] = defaultdict(list)
+        # By the fields that they name, then by those fields' values: the latest purge.
+        self._filed: defaultdict[tuple[PurgeField, ...], dict[tuple[str | None, ...], int]] = defaultdict(dict)
         for tombstone in tombstones:
-            self._filed[max(tombstone.match.items(), default=None)].append(tombstone)
+            names = tuple(sorted(tombstone.match))
+            latest, values = self._filed[names], tuple(tombstone.match[name] for name in names)
+            latest[values] = max(tombstone.purged_at, latest.get(values, tombstone.purged_at))
 
     def cover(self, header: Header | Source) -> bool:
-        return bool(self._filed) and any(
-            tombstone.covers(header)
-            for item in (None, *_purge_fields(header))
-            for tombstone in self._filed.get(item, ())
+        fields = _purge_fields(header) if self._filed else {}
+        return any(
+            header.computed_at <= latest.get(values, -1)
+            for names, latest in self._filed.items()
+            for values in itertools.product(*(fields[name] for name in names))
         )
 
     @functools.cached_property
     def of_any_origin(self) -> "Purges":
         """The same, for KV that may have been computed on top of any origin's."""
+        if not any("origin" in names for names in self._filed):
+            return self
         return Purges(
-            Tombstone({name: value for name, value in it.match.items() if name != "origin"}, it.purged_at)
-            for filed in self._filed.values()
-            for it in filed
+            Tombstone({name: value or "" for name, value in zip(names, values, strict=True) if name != "origin"}, at)
+            for names, latest in self._filed.items()
+            for values, at in latest.items()
         )
 
 
@@ -149,6 +157,7 @@ class _Folder(Generic[_Record, _Summary]):
     ) -> None:
         self._layout, self._path, self._kind = layout, path, kind
         self._summarise, self._if_unreadable = summarise, if_unreadable
+        self._first_seen = (0, 0)  # the folder's time, and when it was first seen
         self._state: tuple[int | None, dict[str, _Record], _Summary] = (None, {}, summarise(()))
 
     def all(self) -> dict[str, _Record]:
@@ -174,6 +183,16 @@ class _Folder(Generic[_Record, _Summary]):
             return None
         return record if getattr(record, "id", None) == path.stem else None
 
+    def _read_new(self, name: str) -> _Record | None:
+        return self._read(path := self._path / f"{name}.json") or self._if_unreadable(path)
+
+    def _is_settled(self, changed: int) -> bool:
+        """A second change within one tick of the filesystem's clock would leave the folder's time as it is."""
+        if (first_seen := self._first_seen)[0] != changed:
+            first_seen = self._first_seen = (changed, time.monotonic_ns())
+        age = max(time.time_ns() - changed, time.monotonic_ns() - first_seen[1])  # also if the clock was set back
+        return age > tick_seconds(changed) * NS_PER_SECOND
+
     def _refreshed(self) -> tuple[int | None, dict[str, _Record], _Summary]:
         seen, known, summary = self._state
         try:
@@ -181,11 +200,9 @@ class _Folder(Generic[_Record, _Summary]):
         except FileNotFoundError:
             return self._state
         if changed != seen:
-            paths = _record_files(self._path)
-            found = {p.stem: known.get(p.stem) or self._read(p) or self._if_unreadable(p) for p in paths}
-            records = {name: record for name, record in found.items() if record is not None}
-            # A second change within the clock's granularity would leave the folder's time as it is.
-            is_settled = time.time_ns() - changed > 2 * NS_PER_SECOND
+            is_settled = self._is_settled(changed)
+            found = ((name, known.get(name) or self._read_new(name)) for name in _record_names(self._path))
+            records = {name: record for name, record in found if record is not None}
             summary = summary if records.keys() == known.keys() else self._summarise(records.values())
             self._state = (changed if is_settled else None, records, summary)
         return self._state
@@ -246,8 +263,12 @@ class Records:
 
 
 def _record_files(folder: Path) -> list[Path]:
+    return [folder / f"{name}.json" for name in _record_names(folder)]
+
+
+def _record_names(folder: Path) -> list[str]:
     try:
-        return [folder / name for name in sorted(os.listdir(folder)) if name.endswith(".json")]
+        return [name.removesuffix(".json") for name in sorted(os.listdir(folder)) if name.endswith(".json")]
     except FileNotFoundError:
         return []
 
@@ -260,13 +281,13 @@ def _purge_of_everything(path: Path) -> Tombstone | None:
         return None
 
 
-def _purge_fields(header: Header | Source) -> set[tuple[str, str | None]]:
+def _purge_fields(header: Header | Source) -> dict[PurgeField, tuple[str | None, ...]]:
     """A pack that went through several migrations names them all, as in `import+rehome`, and answers to each."""
     return {
-        ("tenant", header.tenant),
-        ("adapter", header.adapter),
-        ("adapter_digest", header.adapter_digest),
-        ("root", header.root.hex()),
-        ("namespace", header.namespace),
-        *(("origin", origin) for origin in (header.origin, *header.origin.split("+"))),
+        "tenant": (header.tenant,),
+        "adapter": (header.adapter,),
+        "adapter_digest": (header.adapter_digest,),
+        "root": (header.root.hex(),),
+        "namespace": (header.namespace,),
+        "origin": tuple({header.origin, *header.origin.split("+")}),
     }

@@ -188,3 +188,41 @@ def test_a_closed_store_says_so(store):
     store.close()
     with pytest.raises(kv.StoreError, match="closed"):
         store.lookup(chain((1, 2)))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "disk_size = " + "9" * 4000,
+        "ttl = " + "[" * 2000,
+        "a" + ".a" * 20000 + " = 1",
+        f'tenant_share = "{"1" * 4000}x"',
+    ],
+    ids=["digits", "brackets", "dots", "share"],
+)
+def test_an_absurd_settings_file_is_refused_by_name(path, text):
+    path.mkdir()
+    (path / settings.SETTINGS_FILE).write_text(text)
+    with pytest.raises(kv.InputError, match=settings.SETTINGS_FILE):
+        open_store(path)
+
+
+def test_a_later_releases_settings_are_left_to_it(path):
+    path.mkdir()
+    (path / settings.NEWER_SETTINGS_FILE).write_text('audit = "5%"\nnot_invented_yet = 1')
+    with open_store(path) as store:
+        assert store.settings.audit == 0.05
+
+
+@pytest.mark.parametrize("kind", ["gpfs", "wekafs", "virtiofs", "9p"])
+def test_a_filesystem_that_is_not_known_to_be_local_gets_a_warning(path, kind, monkeypatch, caplog):
+    monkeypatch.setattr(layout, "filesystem_type", lambda path: kind)
+    with open_store(path) as store:
+        assert save(store, chain((1, 1)))
+    assert f"{kind} is not known to be a local filesystem" in caplog.text
+
+
+def test_another_caches_folder_is_pointed_to_migrate(tmp_path):
+    (tmp_path / "model@1@0@abc@bfloat16.pt").touch()
+    with pytest.raises(kv.InputError, match=f"kvoffload migrate scan {tmp_path}"):
+        open_store(tmp_path)

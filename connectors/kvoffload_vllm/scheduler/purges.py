@@ -1,6 +1,7 @@
 """Carries a purge of the store on into the engine's own prefix cache."""
 
 import contextlib
+import logging
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
@@ -12,6 +13,7 @@ from kvoffload.store.admin import Layout, PurgeField, Records, Tombstone
 from kvoffload.store.format.header import label
 
 POLL_SECONDS = 0.25
+_log = logging.getLogger("kvoffload.vllm")
 
 Labels = Mapping[PurgeField, str | None]
 
@@ -55,6 +57,7 @@ class PurgeWatch:
         self._new: deque[Tombstone] = deque()
         self._closing = threading.Event()
         self._seen: set[str] = set()
+        self._summary: object = None
         self._poll()
         self._new.clear()
         threading.Thread(target=self._run, name="kvoffload-purges", daemon=True).start()
@@ -66,11 +69,19 @@ class PurgeWatch:
         self._closing.set()
 
     def _run(self) -> None:
+        has_failed = False
         while not self._closing.wait(POLL_SECONDS):
-            self._poll()
+            try:
+                self._poll()
+            except Exception:  # without this thread, no purge would reach the engine's own cache
+                if not has_failed:
+                    _log.exception("kvoffload could not read the store's purges. Later failures are not logged.")
+                has_failed = True
 
     def _poll(self) -> None:
         with contextlib.suppress(OSError, KVOffloadError):  # the store reports its own faults
-            found = self._tombstones.all()
+            if (summary := self._tombstones.summary()) is self._summary:
+                return
+            found, self._summary = self._tombstones.all(), summary
             self._new.extend([tombstone for name, tombstone in found.items() if name not in self._seen])
             self._seen = set(found)

@@ -13,16 +13,19 @@ import lmdb
 
 from kvoffload.errors import DamageError, StoreError
 from kvoffload.store.disk.files import PackFiles
-from kvoffload.store.disk.index import Index, IndexLostError
+from kvoffload.store.disk.index import Index, IndexLostError, ReadersStuckError
 from kvoffload.store.disk.journal import Item, Journal
 from kvoffload.store.disk.layout import Layout, allocated_bytes
 from kvoffload.store.disk.locks import LOCK_SECONDS, FileLock
 from kvoffload.store.disk.rebuild import fill_index
 from kvoffload.store.disk.tables import LiveTables, Tables
 from kvoffload.store.entry import Entry
+from kvoffload.store.policy.eviction import pull_back_clock
 from kvoffload.store.records import Records
+from kvoffload.threads import Chore
 from kvoffload.units import KIB
 
+_DURABLE_SECONDS = 0.2
 _Result = TypeVar("_Result")
 _log = logging.getLogger(__name__)
 
@@ -67,11 +70,19 @@ class Catalog:
         self._private = _PrivateIndex(self)
         # Threads queue here in order, where on the flock they would poll.
         self._writer = threading.Lock()
+        self._recovery = Chore("rebuild", self._recover)
 
-    def read(self, query: Callable[[Tables], _Result], timeout: float = LOCK_SECONDS) -> _Result:
-        """Runs a query on a snapshot of the index. Commits wait for it, so keep it short."""
+    def read(
+        self, query: Callable[[Tables], _Result], timeout: float = LOCK_SECONDS, *, awaits_rebuild: bool = True
+    ) -> _Result:
+        """Runs a query on a snapshot of the index. Commits wait for it, so keep it short.
+
+        Unless it `awaits_rebuild`, a lost index is rebuilt on another thread, and `timeout` holds for that too.
+        """
         with contextlib.suppress(IndexLostError), self.index.read(timeout) as tables:
             return query(tables)
+        if not awaits_rebuild and not self._recovery.request().wait(timeout):
+            raise StoreError(f"the index of {self.layout.root} is being rebuilt")
         if not self.writable:
             with self._private.current().read(timeout) as tables:
                 return query(tables)
@@ -91,7 +102,17 @@ class Catalog:
                 return self._change(journal, edit)
             except DamageError as error:
                 self._rebuild(journal, str(error))
-                return self._change(journal, edit)
+            except ReadersStuckError:
+                _log.warning("a stopped process holds the index of %s, which goes on in a copy", self.layout.root)
+                self.index.leave_readers_behind()
+            return self._change(journal, edit)
+
+    def make_durable(self) -> None:
+        """Lets the index outlast a reboot as it is now. It is skipped if another writer is at work."""
+        with contextlib.suppress(OSError, StoreError, DamageError):
+            if self.writable and self.index.needs_sync():
+                with self.write_lock.held(timeout=_DURABLE_SECONDS):
+                    self.index.make_durable()
 
     def rebuild(self) -> None:
         with self._journal(LOCK_SECONDS) as journal:
@@ -115,6 +136,7 @@ class Catalog:
         self.index.close()
         self.write_lock.close()
         self._private.close()
+        self._recovery.pool.close()
 
     def fill(self, index: Index) -> list[str]:
         """Replaces `index` with one derived from the packs. Returns the files that it leaves out."""
@@ -126,6 +148,10 @@ class Catalog:
 
         index.replace(fill)
         return useless
+
+    def _recover(self) -> None:
+        with contextlib.suppress(OSError, StoreError, DamageError):  # whoever waits for it meets the same fault
+            self.read(lambda tables: None)
 
     @contextlib.contextmanager
     def _journal(self, timeout: float) -> Iterator[Journal]:
@@ -145,6 +171,7 @@ class Catalog:
         self._settle(journal)
         try:
             with self.index.write() as tables:
+                pull_back_clock(tables)
                 change = Change(tables)
                 result = edit(change)
                 journal.add(change.unsettled)

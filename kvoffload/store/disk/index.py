@@ -6,13 +6,16 @@ a writer never reuses.
 
 The read lock's file holds a seal: the size and times of the index file after the last commit, and the boot it was made
 in. Whatever else touches the file, and a reboot that may have lost unsynced pages, breaks the seal. An unsealed file is
-never read, since LMDB answers a damaged one with SIGBUS.
+never read, since LMDB answers a damaged one with SIGBUS. A second copy of the seal follows once the file is synced, and
+then the boot does not count.
 """
 
 import contextlib
+import ctypes
 import errno
 import os
 import resource
+import shutil
 import stat
 import threading
 import weakref
@@ -22,25 +25,35 @@ from pathlib import Path
 import lmdb
 
 from kvoffload.errors import DamageError, StoreError
+from kvoffload.store.disk.fork_gate import fork_gate
 from kvoffload.store.disk.layout import Layout, open_regular
-from kvoffload.store.disk.locks import LOCK_SECONDS, FairLock, FileLock
+from kvoffload.store.disk.locks import LOCK_SECONDS, FairLock, FileLock, LockTimeoutError
 from kvoffload.store.disk.tables import Tables
 from kvoffload.threads import forks
 
 _MAP_BYTES = 2**36  # address space only; a fixed map never has to follow another process's growth
 _SEAL_BYTES = 160
+_READER_SECONDS = 5.0  # that a commit waits for one
 
 
 class IndexLostError(DamageError):
     """The index is missing or cannot be trusted, and must be rebuilt from the packs."""
 
 
+class ReadersStuckError(StoreError):
+    """A commit was not made, because a reader does not leave its snapshot."""
+
+
 class _Mapping:
     """An index file, open until its last user lets go. py-lmdb opens a file once per process, so stores share it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, identity: tuple[int, int]) -> None:
         self.environment = _open(path, readonly=not os.access(path, os.W_OK, effective_ids=True))
         self.descriptor, self.users = open_regular(path), 0
+        status = os.fstat(self.descriptor)
+        if (status.st_dev, status.st_ino) != identity:  # this process was stopped, and has been left behind
+            self.close()
+            raise IndexLostError("the index was replaced")
 
     def close(self) -> None:
         self.environment.close()
@@ -52,7 +65,7 @@ class _Lease:
 
     def __init__(self, path: Path, identity: tuple[int, int]) -> None:
         with _mappings_lock:
-            mapping = _mappings.get(identity) or _mappings.setdefault(identity, _Mapping(path))
+            mapping = _mappings.get(identity) or _mappings.setdefault(identity, _Mapping(path, identity))
             mapping.users += 1
         self.environment, self.descriptor = mapping.environment, mapping.descriptor
         self.identity, self.forks = identity, forks()
@@ -84,7 +97,11 @@ class Index:
         """A snapshot. Commits wait for it, so keep it short."""
         # A lock file that was replaced has an old seal, so only a broken seal calls for a look at its name.
         for recheck in (False, True):
-            with self._damage_as_lost(), self._read_lock.held(shared=True, timeout=timeout, recheck=recheck) as lock:
+            with (
+                fork_gate.passed(),
+                self._damage_as_lost(),
+                self._read_lock.held(shared=True, timeout=timeout, recheck=recheck) as lock,
+            ):
                 try:
                     mapping = self._sealed_mapping(lock)
                 except IndexLostError:
@@ -98,14 +115,17 @@ class Index:
     @contextlib.contextmanager
     def write(self) -> Iterator[Tables]:
         """A transaction that commits at the end. The caller holds the write lock."""
-        with self._damage_as_lost():
+        with self._damage_as_lost(), fork_gate.passed():
             with self._read_lock.file.opened() as lock:  # no other process can commit now
                 mapping = self._sealed_mapping(lock)
+                if any(_read_seals(lock)[1]):  # that copy must not outlive the first change, whatever else does
+                    os.pwrite(lock, bytes(_SEAL_BYTES), _SEAL_BYTES)
+                    os.fsync(lock)
             transaction = mapping.environment.begin(write=True)
             try:
                 yield (tables := Tables(transaction))
                 tables.finish()
-                with self._read_lock.held() as lock:
+                with self._readers_shut_out() as lock:
                     self._sealed_mapping(lock)
                     try:
                         transaction.commit()
@@ -117,6 +137,29 @@ class Index:
                         self._seal(lock)
             finally:
                 transaction.abort()
+
+    def needs_sync(self) -> bool:
+        with self._damage_as_lost(), self._read_lock.file.opened() as lock:
+            seal, copy = _read_seals(lock)
+        return seal != copy
+
+    def make_durable(self) -> None:
+        """The caller holds the write lock."""
+        with self._damage_as_lost(), self._read_lock.file.opened() as lock:
+            os.fsync(self._sealed_mapping(lock).descriptor)
+            os.pwrite(lock, _read_seals(lock)[0], _SEAL_BYTES)
+            os.fsync(lock)
+
+    def leave_readers_behind(self) -> None:
+        """Go on in a copy under new locks. A stopped reader keeps the old file, which nobody writes to again.
+
+        The caller holds the write lock.
+        """
+        with self._fresh_file() as fresh:
+            shutil.copyfile(self.path, fresh)
+            for path in (self._layout.queue_lock, self._layout.read_lock):
+                self._layout.replace_file(path, b"", durable=False)
+            self._swap_in(fresh)
 
     def is_sealed(self) -> bool:
         try:
@@ -145,23 +188,41 @@ class Index:
 
     def replace(self, fill: Callable[[lmdb.Environment], None]) -> None:
         """Swaps in a new generation, filled by `fill`. The caller holds the write lock."""
-        fresh = self.path.with_name("rebuilt.mdb")
-        fresh.unlink(missing_ok=True)
-        os.close(self._layout.create_file(fresh))
-        try:
-            with _open(fresh, readonly=False) as environment:
-                fill(environment)
-            with self._read_lock.held() as lock:
-                fresh.replace(self.path)
-                self._seal(lock)
-        except lmdb.Error as error:
-            raise OSError(f"cannot write the index: {error}") from None
-        finally:
-            fresh.unlink(missing_ok=True)
+        with self._fresh_file() as fresh:
+            try:
+                with fork_gate.passed(), _open(fresh, readonly=False) as environment:
+                    fill(environment)
+            except lmdb.Error as error:
+                raise OSError(f"cannot write the index: {error}") from None
+            self._swap_in(fresh)
 
     def close(self) -> None:
         self._mapping = None
         self._read_lock.close()
+
+    @contextlib.contextmanager
+    def _fresh_file(self) -> Iterator[Path]:
+        fresh = self.path.with_name("rebuilt.mdb")
+        fresh.unlink(missing_ok=True)
+        os.close(self._layout.create_file(fresh))
+        try:
+            yield fresh
+        finally:
+            fresh.unlink(missing_ok=True)
+
+    def _swap_in(self, fresh: Path) -> None:
+        with self._read_lock.held() as lock:
+            fresh.replace(self.path)
+            self._seal(lock)
+
+    @contextlib.contextmanager
+    def _readers_shut_out(self) -> Iterator[int]:
+        with contextlib.ExitStack() as stack:
+            try:
+                lock = stack.enter_context(self._read_lock.held(timeout=_READER_SECONDS))
+            except LockTimeoutError as error:
+                raise ReadersStuckError(str(error)) from None
+            yield lock
 
     @contextlib.contextmanager
     def _damage_as_lost(self) -> Iterator[None]:
@@ -180,8 +241,9 @@ class Index:
             raise
 
     def _sealed_mapping(self, lock: int) -> _Lease:
-        status = self.path.lstat()
-        if os.pread(lock, _SEAL_BYTES, 0) != _seal_of(status):
+        status, (seal, copy) = self.path.lstat(), _read_seals(lock)
+        # Without its last field, which is the boot.
+        if seal != (due := _seal_of(status)) and not (seal == copy and seal.split()[:4] == due.split()[:4]):
             raise IndexLostError("the index was changed from outside, or the machine has restarted")
         return self._map(status)
 
@@ -214,6 +276,11 @@ def _seal_of(status: os.stat_result) -> bytes:
     )
 
 
+def _read_seals(lock: int) -> tuple[bytes, bytes]:
+    both = os.pread(lock, 2 * _SEAL_BYTES, 0)
+    return both[:_SEAL_BYTES], both[_SEAL_BYTES:]
+
+
 def read_boot_id() -> str:
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -224,10 +291,14 @@ def read_boot_id() -> str:
 def _drop_inherited_mappings() -> None:
     global _mappings_lock
     _mappings_lock = threading.RLock()
+    was_empty = fork_gate.reset_in_child()
     for mapping in list(_mappings.values()):
-        mapping.close()
+        if was_empty:
+            mapping.close()
+        else:  # closing it, even at exit, would wait for a thread that this process does not have
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(mapping))
     _mappings.clear()
 
 
 _BOOT_ID = read_boot_id()
-os.register_at_fork(after_in_child=_drop_inherited_mappings)
+os.register_at_fork(before=fork_gate.close, after_in_parent=fork_gate.open, after_in_child=_drop_inherited_mappings)

@@ -4,19 +4,21 @@ import contextlib
 import errno
 import os
 import re
+import shlex
 import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kvoffload.errors import DamageError, InputError, StoreError
-from kvoffload.settings import SETTINGS_FILE
+from kvoffload.settings import NEWER_SETTINGS_FILE, SETTINGS_FILE
 from kvoffload.store.format.header import FORMAT_VERSION
 
 # An empty file whose name carries the version: it appears atomically and has no content to damage.
 _MARKER = re.compile(r"kvoffload-format-([0-9]+)")
 _FOUND_ON_FRESH_VOLUMES = {"lost+found", ".snapshot", ".snapshots", ".zfs", ".DS_Store", ".gitkeep"}
-_PUT_THERE_BEFOREHAND = {SETTINGS_FILE, "fingerprints"}
+_PUT_THERE_BEFOREHAND = {SETTINGS_FILE, NEWER_SETTINGS_FILE, "fingerprints"}
 _NETWORK_FILESYSTEMS = re.compile(r"nfs4?|cifs|smb3|ceph|lustre|beegfs|fuse\.(glusterfs|sshfs|s3fs|gcsfuse|juicefs)")
+_LOCAL_FILESYSTEMS = re.compile(r"ext[234]|xfs|btrfs|zfs|f2fs|bcachefs|jfs|reiserfs|nilfs2|tmpfs|ramfs|rootfs|overlay|")
 ASIDE_SUFFIX = ".aside"
 
 
@@ -62,7 +64,8 @@ class Layout:
         if (foreign := sorted(names - _FOUND_ON_FRESH_VOLUMES - _PUT_THERE_BEFOREHAND)) and not self.marker.exists():
             raise InputError(
                 f"{self.root} is not empty and not a kvoffload store (it holds {foreign[0]!r}): "
-                "give a new or empty folder"
+                "give a new or empty folder. If it holds another cache, such as vLLM's or LMCache's, "
+                f"`kvoffload migrate scan {shlex.quote(str(self.root))}` says what can be carried over"
             )
         return bool(foreign)
 
@@ -191,6 +194,12 @@ def allocated_bytes(path: Path) -> int:
         return path.lstat().st_blocks * 512
     except FileNotFoundError:
         return 0
+
+
+def doubt_about_filesystem(path: Path) -> str | None:
+    if _LOCAL_FILESYSTEMS.fullmatch(kind := filesystem_type(path)):
+        return None
+    return f"{kind} is not known to be a local filesystem, and the index's locks and memory map need one"
 
 
 def filesystem_type(path: Path) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import math
 import os
 import time
 import weakref
@@ -16,6 +17,7 @@ from kvoffload.threads import forks
 
 LOCK_SECONDS = 10.0
 _SECONDS_WHILE_STUCK = 0.05
+_SECONDS_IN_QUEUE, _SECONDS_OUT_OF_QUEUE = 0.1, 0.2
 
 _lock_holders: set[int] = set()
 # It never blocks as it is used here, so it keeps the GIL, which an engine's loop would be slow to give back.
@@ -36,28 +38,47 @@ class _OpenFile:
         self.inode = os.fstat(descriptor).st_ino
 
 
+class _Jam:
+    """Since when a lock has not been had, so that callers do not each wait out their whole timeout in turn."""
+
+    def __init__(self) -> None:
+        self._since = self._seen_at = -math.inf
+
+    def deadline(self, timeout: float) -> float:
+        now = time.monotonic()
+        since = self._since if now - self._seen_at < LOCK_SECONDS else now
+        return max(since + timeout, now + min(timeout, _SECONDS_WHILE_STUCK))
+
+    def note(self, waited_since: float) -> None:
+        now = time.monotonic()
+        self._since = self._since if now - self._seen_at < LOCK_SECONDS else waited_since
+        self._seen_at = now
+
+    def clear(self) -> None:
+        self._seen_at = -math.inf
+
+
 class FileLock:
     """Its files stay open between uses, one for each thread that holds the lock at a time."""
 
     def __init__(self, layout: Layout, path: Path, *, writable: bool) -> None:
         self._layout, self._path, self._writable = layout, path, writable
         self._idle: list[_OpenFile] = []
-        self._stuck = False
+        self._jam = _Jam()
 
     @contextlib.contextmanager
     def held(self, *, shared: bool = False, timeout: float = LOCK_SECONDS, recheck: bool = True) -> Iterator[int]:
-        """Yields a descriptor of the file. After one timeout, callers wait only briefly until the lock comes free."""
+        """Yields a descriptor of the file. The time that others have just waited in vain counts towards `timeout`."""
         with self.opened(recheck=recheck) as descriptor:
-            deadline = time.monotonic() + (min(timeout, _SECONDS_WHILE_STUCK) if self._stuck else timeout)
-            pause, forks_then = 0.0001, forks()
+            deadline, pause, forks_then = self._jam.deadline(timeout), 0.0001, forks()
             try:
                 while not try_lock(descriptor, shared=shared):
                     if time.monotonic() >= deadline:
-                        self._stuck = True
+                        self._jam.note(deadline - timeout)
                         raise LockTimeoutError(f"another process does not let go of {self._path}")
                     time.sleep(pause)
                     pause = min(pause * 1.5, 0.002)
-                self._stuck = False
+                self._jam.clear()
                 yield descriptor
             finally:
                 if forks_then == forks():
@@ -79,6 +100,9 @@ class FileLock:
         finally:
             self._idle.append(file)
 
+    def forget_waits(self) -> None:
+        self._jam.clear()
+
     def close(self) -> None:
         self._idle = []
 
@@ -91,11 +115,22 @@ class FairLock:
 
     @contextlib.contextmanager
     def held(self, *, shared: bool = False, timeout: float = LOCK_SECONDS, recheck: bool = True) -> Iterator[int]:
+        """A writer leaves the queue every so often, or one stopped reader would have it shut out all the others."""
         deadline = time.monotonic() + timeout
         with contextlib.ExitStack() as stack:
-            with self._queue.held(shared=shared, timeout=timeout, recheck=recheck):
-                left = deadline - time.monotonic()
-                descriptor = stack.enter_context(self.file.held(shared=shared, timeout=left, recheck=recheck))
+            while True:
+                left = max(0.0, deadline - time.monotonic())
+                try:
+                    with self._queue.held(shared=shared, timeout=left, recheck=recheck):
+                        if not shared:
+                            self.file.forget_waits()
+                        turn = max(0.0, deadline - time.monotonic()) if shared else min(left, _SECONDS_IN_QUEUE)
+                        descriptor = stack.enter_context(self.file.held(shared=shared, timeout=turn, recheck=recheck))
+                    break
+                except LockTimeoutError:
+                    if shared or time.monotonic() + _SECONDS_OUT_OF_QUEUE >= deadline:
+                        raise
+                    time.sleep(_SECONDS_OUT_OF_QUEUE)
             yield descriptor
 
     def close(self) -> None:

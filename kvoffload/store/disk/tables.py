@@ -42,7 +42,7 @@ class Usage(msgspec.Struct):
 
 class Totals(msgspec.Struct):
     disk_bytes: int = 0
-    clock: int = 0  # the latest time of use, which never goes back
+    clock: int = 0  # the latest time of use
     tip: bytes = b""  # the last key of the chain that was used then
     tip_depth: int = 0
     is_unbroken: bool = False  # no block used at that time has been cut; older releases drop it when they write
@@ -95,10 +95,10 @@ class Tables:
             schemas.append(int.from_bytes(row[0][1:6], "big"))
         return schemas[1:]
 
-    def by_age(self, scope: int | str) -> Iterator[tuple[int, bytes]]:
+    def by_age(self, scope: int | str, since: int = 0) -> Iterator[tuple[int, bytes]]:
         """(time of use, entry key) for a key schema or a tenant, the least recent first."""
         prefix = _age_prefix(scope)
-        for key, _ in self._rows(prefix):
+        for key, _ in self._rows(prefix, prefix + since.to_bytes(8, "big")):
             yield int.from_bytes(key[len(prefix) : len(prefix) + 8], "big"), key[len(prefix) + 8 :]
 
     def used_bytes(self) -> int:

@@ -41,7 +41,8 @@ class DiskTier:
 
     def search(self, chain: Chain, query: Callable[[Search], _Result]) -> _Result:
         visible = self.visibility()
-        return self.catalog.read(lambda tables: query(Search(tables, chain, visible)), self.settings.load_timeout)
+        timeout = self.settings.load_timeout
+        return self.catalog.read(lambda tables: query(Search(tables, chain, visible)), timeout, awaits_rebuild=False)
 
     def guess_missing(self, saves: Sequence[Save]) -> list[int | None]:
         """The first block that each save must write, or None if it is purged, all from one snapshot.
@@ -58,7 +59,7 @@ class DiskTier:
                 for save in saves
             ]
 
-        return self.catalog.read(guess, self.settings.load_timeout)
+        return self.catalog.read(guess)
 
     def read(self, run: Run, allocate: Callable[[int], Bytes] = aligned_bytes) -> Bytes:
         """The run's leading valid blocks, as [count, block_bytes]. The memory comes from `allocate`."""

@@ -1,8 +1,7 @@
 """A process's chores in its store's folder: the record of what it holds in RAM, its counts, and the size limit."""
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from kvoffload.errors import KVOffloadError
 from kvoffload.store.disk.tables import Tables
@@ -10,35 +9,7 @@ from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.live import LiveFile
 from kvoffload.store.measured import Speeds, write_speeds
 from kvoffload.store.ram.tier import RamTier
-from kvoffload.threads import ThreadPool
-
-
-class Chore:
-    """A task on a thread of its own, since it may wait for a lock or a disk. Requests that pile up make one run."""
-
-    def __init__(self, name: str, task: Callable[[], None]) -> None:
-        self._task, self.pool = task, ThreadPool(name, 1)
-        self._next: threading.Event | None = None
-        self._lock = threading.Lock()
-
-    def request(self) -> threading.Event:
-        """Return the end of a run that has not begun yet."""
-        with self._lock:
-            if (ended := self._next) is None:
-                ended = self._next = threading.Event()
-                if not self.pool.submit(self._run):
-                    ended.set()
-                    self._next = None
-            return ended
-
-    def _run(self) -> None:
-        with self._lock:
-            ended, self._next = self._next, None
-        assert ended
-        try:
-            self._task()
-        finally:
-            ended.set()
+from kvoffload.threads import Chore
 
 
 class Housekeeping:
@@ -82,6 +53,8 @@ class Housekeeping:
                 self._folder.counters.persist(self._catalog, timeout=1.0)
                 if speeds := {name: self.speeds.pop(name) for name in list(self.speeds)}:
                     write_speeds(self._catalog, speeds)
+        if self._is_closing:
+            self._catalog.make_durable()
 
     @contextlib.contextmanager
     def _counting_faults(self, counter: str, what: str) -> Iterator[None]:

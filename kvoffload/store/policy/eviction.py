@@ -17,6 +17,8 @@ from kvoffload.store.entry import Entry
 from kvoffload.store.records import PinnedBlocks
 from kvoffload.units import NS_PER_SECOND
 
+_CLOCK_SLACK_SECONDS = 1
+
 
 class Cohort(NamedTuple):
     """Packs with blocks that were last used together. Those blocks, and all older ones in the packs, go as one."""
@@ -76,6 +78,19 @@ def time_of_use(tables: Tables, chain: Chain, blocks: int, continues: bool | Non
     totals.tip_depth = max(totals.tip_depth, blocks - 1)
     totals.tip = chain.keys[totals.tip_depth]
     return totals.clock
+
+
+def pull_back_clock(tables: Tables) -> None:
+    """After the machine's clock was ahead, bring times of use that lie in the future back to now, in their order."""
+    now = time.time_ns()
+    if tables.totals.clock <= now + _CLOCK_SLACK_SECONDS * NS_PER_SECOND:
+        return
+    ahead = [row for key_schema in tables.key_schemas() for row in tables.by_age(key_schema, now)]
+    times = {used_at: now + rank for rank, used_at in enumerate(sorted({used_at for used_at, _ in ahead}))}
+    for entry in filter(None, map(tables.entry, {key for _, key in ahead})):
+        stretches = tuple(it._replace(used_at=times.get(it.used_at, it.used_at)) for it in entry.stretches)
+        tables.replace(entry, Entry(entry.header, entry.payload_offset, stretches))
+    tables.totals.clock, tables.totals.is_unbroken = now + len(times), False
 
 
 def record_use(tables: Tables, runs: Iterable[Run], used_at: int, hits: int = 0) -> None:

@@ -18,6 +18,7 @@ TOO_LONG = "it is longer than the limit of 16 MiB"
 NOT_TEXT = "it holds bytes that are not valid UTF-8: save the file as UTF-8"
 READ_ERRORS = (OSError, EOFError, zlib.error, zstandard.ZstdError, InputError)
 
+_MOST_BLANK_LINES = 100_000
 _HEAD_BYTES = 256 * KIB
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MARKS = (
@@ -70,8 +71,10 @@ def open_text(binary: IO[bytes]) -> tuple[str, IO[str]]:
 
 def bounded_lines(text: IO[str]) -> Iterator[str | None]:
     """Each line with its end, or None for one above the limit, which is never held whole."""
-    rest_of_long_line = ""
+    rest_of_long_line, blank_lines = "", 0
     while line := text.readline(MAX_RECORD_LENGTH + 2):
+        if (blank_lines := blank_lines + 1 if line.isspace() else 0) > _MOST_BLANK_LINES:
+            raise InputError(f"it has more than {_MOST_BLANK_LINES:,} blank lines in a row")
         if line == "\n" and rest_of_long_line.endswith("\r"):  # a read ended between the two
             rest_of_long_line = ""
         elif len(line) <= MAX_RECORD_LENGTH + 1:

@@ -167,12 +167,25 @@ def test_after_a_reboot_the_index_follows_the_files_and_keeps_its_history(path, 
     with open_store(path) as store:
         files = fill(store)
         load(store, PROMPT.head(5))
-    history = kit.entries(path)[0].stretches
+    assert kit.join(kit.fork(lambda: save(open_store(path), chain((2, 4))))) == 0  # which never closes the store
+    history = [entry.stretches for entry in kit.entries(path) if entry.header.root == PROMPT.hashes[0]]
     os.truncate(files[2], block_offset(2))  # as power loss might leave it
     monkeypatch.setattr(index, "_BOOT_ID", "another")
     with open_store(path) as store:
         assert store.lookup(PROMPT) == 18
-    assert kit.entries(path)[0].stretches == history
+    assert history[0] in [entry.stretches for entry in kit.entries(path)]
+    check_store(path)
+
+
+def test_a_pack_that_power_loss_cut_under_a_synced_index_costs_its_own_blocks(path, monkeypatch):
+    with open_store(path) as store:
+        files = fill(store)
+    os.truncate(files[2], block_offset(2))
+    monkeypatch.setattr(index, "_BOOT_ID", "another")
+    with open_store(path) as store:
+        assert load(store, PROMPT) == 18
+        assert save(store, PROMPT)
+        assert load(store, PROMPT) == 24
     check_store(path)
 
 
