@@ -44,7 +44,9 @@ def test_an_old_vllm_is_refused_and_told_why(tmp_path, version, why):
 def test_a_newer_vllm_starts_with_a_warning_and_a_namespace_of_its_own(warm_store, right_tokens):
     with Engine(tiny_model(), warm_store, before=pretend_version("0.36.0")) as engine:
         assert outcome(engine.ask(PROMPT)) == (0, right_tokens)
-    assert ["0.36" in warning for warning in warnings_in(engine.log)] == [True]
+    untested, cold_start = warnings_in(engine.log)
+    assert "0.36" in untested
+    assert "0.35" in cold_start and "0.36" in cold_start
     assert len(Records(Layout(warm_store)).namespaces()) == 2
 
 

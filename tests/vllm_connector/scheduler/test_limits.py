@@ -50,9 +50,9 @@ def test_a_stored_block_keeps_the_engine_blocks_that_a_hit_can_reach(reach, wind
     ("tokens", "branches", "runs"),
     [
         (1000, [], [(0, None)]),
-        (8192, [], [(0, 64), (192, 256), (431, None)]),
-        (8192, [0, 100, 300], [(0, 100), (192, 300), (431, None)]),
-        (8192, [440], [(0, 64), (192, 256), (376, None)]),
+        (8192, [], [(0, 64), (191, 256), (430, None)]),
+        (8192, [0, 100, 300], [(0, 100), (191, 300), (430, None)]),
+        (8192, [440], [(0, 64), (191, 256), (375, None)]),
     ],
 )
 def test_checkpoints_of_a_window_of_1024_tokens(tokens, branches, runs):

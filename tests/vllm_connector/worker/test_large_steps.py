@@ -136,7 +136,7 @@ def test_sliding_windows_are_saved_at_the_end_now_and_then_and_where_prompts_hav
     with Engine(tiny_model("gemma3"), tmp_path, settings={"ram_size": 0}) as engine:
         engine.ask(LONG, 1)
         engine.call(settle)
-        assert sum(header.blocks for header, _ in packs(tmp_path) if header.checkpoint) == 3 + 3 + 11
+        assert sum(header.blocks for header, _ in packs(tmp_path) if header.checkpoint) == 3 + 4 + 12
         answers = []
         for prompt in prompts:
             engine.forget()
