@@ -8,6 +8,7 @@ import pytest
 
 from kvoffload.store.disk.layout import Layout
 from kvoffload.store.records import Records
+from kvoffload_vllm import versions
 from tests.rig import Engine, tiny_model
 from tests.vllm_connector.support import FULL_HIT, PROMPT, outcome, packs, warnings_in
 
@@ -46,7 +47,7 @@ def test_a_newer_vllm_starts_with_a_warning_and_a_namespace_of_its_own(warm_stor
         assert outcome(engine.ask(PROMPT)) == (0, right_tokens)
     untested, cold_start = warnings_in(engine.log)
     assert "0.36" in untested
-    assert "0.35" in cold_start and "0.36" in cold_start
+    assert versions.name(versions.installed()) in cold_start and "0.36" in cold_start
     assert len(Records(Layout(warm_store)).namespaces()) == 2
 
 
