@@ -7,7 +7,9 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-COLOURS = {"kvoffload": "#1f6fb2", "vLLM": "#e08a1e", "vLLM as 16 requests": "#f3c98b", "LMCache": "#7a7a7a"}
+from benchmarks.disk import LMCACHE, OURS, VLLM, VLLM_SPREAD
+
+COLOURS = {OURS: "#1f6fb2", VLLM: "#e08a1e", VLLM_SPREAD: "#f3c98b", LMCACHE: "#7a7a7a"}
 
 
 def bars(axes: Axes, places: list[float], samples: list[list[float]], **style: object) -> None:
@@ -34,7 +36,7 @@ def disk_speeds(axes: Axes, results: list[dict], work: str) -> None:
 def first_tokens(axes: Axes, results: list[dict]) -> None:
     start = "first token from "
     found = {it["name"].removeprefix(start): it["values"] for it in results if it["name"].startswith(start)}
-    colours = [COLOURS.get(name.partition("'")[0], COLOURS["vLLM"]) for name in found]
+    colours = [COLOURS.get(name.partition("'")[0], COLOURS[VLLM]) for name in found]
     bars(axes, list(range(len(found))), list(found.values()), width=0.6, color=colours)
     axes.set_xticks(range(len(found)), ["\n".join(name.rsplit(" ", 1)) for name in found])
     axes.set(title="Time to first token (lower is better)", ylabel="ms")
