@@ -235,8 +235,9 @@ def edited_files(store: Path, changes: Mapping[str, object]) -> dict[Path, str]:
     _lasting_values(changes, "")
     newer = {name: value for name, value in changes.items() if name in _NEWER_SETTINGS}
     edits = {store / NEWER_SETTINGS_FILE: newer, store / SETTINGS_FILE: {**changes, **dict.fromkeys(newer)}}
-    texts = {path: (text := _read_text(path), _edited(text, its)) for path, its in edits.items() if its}
-    return {path: after for path, (before, after) in texts.items() if after != before}
+    before = {path: _read_text(path) for path in edits if edits[path]}
+    after = {path: _edited(text, edits[path]) for path, text in before.items()}
+    return {path: text for path, text in after.items() if text != before[path]}
 
 
 def _edited(text: str, changes: Mapping[str, object]) -> str:

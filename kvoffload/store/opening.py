@@ -70,8 +70,7 @@ def _turn_to_edit(root: Path) -> Iterator[None]:
     descriptor, deadline = os.open(root, os.O_RDONLY | os.O_DIRECTORY), time.monotonic() + _EDITOR_SECONDS
     locks.keep_from_children(descriptor)
     try:
-        while not locks.try_lock(descriptor) and time.monotonic() < deadline:
-            time.sleep(0.002)
+        locks.try_lock_until(descriptor, deadline)
         yield
     finally:
         locks.release(descriptor)

@@ -91,9 +91,6 @@ class Tombstone(msgspec.Struct, frozen=True):
     def id(self) -> str:
         return blake3(msgspec.json.encode(self, order="sorted")).hexdigest(length=16)
 
-    def covers(self, header: Header | Source) -> bool:
-        return Purges([self]).cover(header)
-
 
 class PinnedBlocks:
     def __init__(self, pins: Iterable[Pin]) -> None:

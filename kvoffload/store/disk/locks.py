@@ -70,14 +70,11 @@ class FileLock:
     def held(self, *, shared: bool = False, timeout: float = LOCK_SECONDS, recheck: bool = True) -> Iterator[int]:
         """Yields a descriptor of the file. The time that others have just waited in vain counts towards `timeout`."""
         with self.opened(recheck=recheck) as descriptor:
-            deadline, pause, forks_then = self._jam.deadline(timeout), 0.0001, forks()
+            deadline, forks_then = self._jam.deadline(timeout), forks()
             try:
-                while not try_lock(descriptor, shared=shared):
-                    if time.monotonic() >= deadline:
-                        self._jam.note(deadline - timeout)
-                        raise LockTimeoutError(f"another process does not let go of {self._path}")
-                    time.sleep(pause)
-                    pause = min(pause * 1.5, 0.002)
+                if not try_lock_until(descriptor, deadline, shared=shared):
+                    self._jam.note(deadline - timeout)
+                    raise LockTimeoutError(f"another process does not let go of {self._path}")
                 self._jam.clear()
                 yield descriptor
             finally:
@@ -136,6 +133,16 @@ class FairLock:
     def close(self) -> None:
         self.file.close()
         self._queue.close()
+
+
+def try_lock_until(descriptor: int, deadline: float, *, shared: bool = False) -> bool:
+    pause = 0.0001
+    while not try_lock(descriptor, shared=shared):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.002)
+    return True
 
 
 def try_lock(descriptor: int, *, shared: bool = False) -> bool:
