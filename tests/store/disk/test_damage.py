@@ -168,12 +168,12 @@ def test_after_a_reboot_the_index_follows_the_files_and_keeps_its_history(path, 
         files = fill(store)
         load(store, PROMPT.head(5))
     assert kit.join(kit.fork(lambda: save(open_store(path), chain((2, 4))))) == 0  # which never closes the store
-    history = [entry.stretches for entry in kit.entries(path) if entry.header.root == PROMPT.hashes[0]]
+    first = next(entry for entry in kit.entries(path) if entry.header.root == PROMPT.hashes[0])
     os.truncate(files[2], block_offset(2))  # as power loss might leave it
     monkeypatch.setattr(index, "_BOOT_ID", "another")
     with open_store(path) as store:
         assert store.lookup(PROMPT) == 18
-    assert history[0] in [entry.stretches for entry in kit.entries(path)]
+    assert [it.stretches for it in kit.entries(path) if it.header.id == first.header.id] == [first.stretches]
     check_store(path)
 
 
