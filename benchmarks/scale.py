@@ -18,7 +18,7 @@ from pathlib import Path
 
 import kvoffload as kv
 from benchmarks import stores
-from benchmarks.measure import Report, drop_from_page_cache, interleaved, ratios, seconds
+from benchmarks.measure import Report, interleaved, ratios, seconds
 from kvoffload.store.store import Store
 
 LONG_PROMPT_TOKENS = 32_000
@@ -80,16 +80,6 @@ def compare_sizes(report: Report, paths: dict[int, Path], rounds: int) -> None:
     report.ratio("Open and first lookup, the larger store", [run["open"] for run in large], at_most=200, unit="ms")
 
 
-def time_rebuild(report: Report, path: Path) -> None:
-    """What the first start after a reboot pays."""
-    drop_from_page_cache(path)
-    os.utime(path / "index" / "data.mdb")
-    with open_store(path, disk_size="100GiB") as store:
-        report.figure(
-            "rebuilding the larger index, cold page cache", [seconds(lambda: store.lookup(stores.prompt(0)))], "s"
-        )
-
-
 def compare_with_vllm(report: Report, path: Path) -> None:
     os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_TARGET_DEVICE": "cpu", "VLLM_LOGGING_LEVEL": "ERROR"}
     from vllm import SamplingParams
@@ -128,7 +118,6 @@ def main() -> None:
             stores.fill(path, blocks)
         compare_sizes(report, paths, rounds=3)
         compare_with_vllm(report, paths[arguments.blocks])
-        time_rebuild(report, paths[arguments.blocks])
     report.finish()
 
 

@@ -31,6 +31,7 @@ NAMES = (
     "compression",
     "memory",
     "scale",
+    "packs",
     "media",
     "shared",
     "migration",

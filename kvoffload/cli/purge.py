@@ -63,10 +63,13 @@ def purge(
     with purge_scope.opened(store, shared, writable=not dry_run, needs_packs=needs_packs) as scope:
         catalog = scope.known
         salts, given = selectors.read_salts(salt, salt_file), options.read(files)
+        unknown = scope.undescribed() if model or namespace else set()
+        if doubt := _doubt_about(unknown) if model else None:
+            common.print_error(doubt)
         choices: dict[PurgeField, list[str]] = {
             "tenant": selectors.tenant_ids(catalog, salts, tenant),
             "adapter": selectors.header_labels("--adapter", adapter),
-            "namespace": sorted(select_namespaces(catalog, namespace or (), model or ())),
+            "namespace": sorted(select_namespaces(catalog, namespace or (), model or (), unknown)),
             "origin": selectors.header_labels("--origin", origin),
         }
         if given:
@@ -90,8 +93,15 @@ def purge(
         _render(catalog, done, notes if yes or as_json else [], dry_run, as_json)
     for path in done.main.undeleted:
         common.print_error(f"cannot delete {path}: it is never served, but its bytes are still there")
-    if done.main.undeleted or scope.failure:
+    if done.main.undeleted or scope.failure or doubt:
         raise typer.Exit(common.EXIT_FAILED)
+
+
+def _doubt_about(namespace_ids: set[str]) -> str | None:
+    if not namespace_ids:
+        return None
+    options = " ".join(f"--namespace {common.short(name)}" for name in sorted(namespace_ids))
+    return f"the shared tier has packs of which it does not know the model. To purge those too: {options}"
 
 
 def _combinations(choices: dict[PurgeField, list[str]]) -> list[Match]:

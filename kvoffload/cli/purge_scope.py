@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -47,6 +48,14 @@ class Scope:
     link: Link | None = None
     failure: str | None = None  # why the store's shared tier is left out
 
+    def undescribed(self) -> set[str]:
+        """The shared tier's namespaces whose model nobody here knows."""
+        if self.link is None:
+            return set()
+        from kvoffload.maintenance.shared import inventory
+
+        return inventory.undescribed(self.link) - self.known.records.namespaces().keys()
+
     def plan(self, matches: Sequence[Match]) -> Outcome:
         local = plan_purge(self.local, matches) if self.local else None
         if self.link is None:
@@ -72,11 +81,14 @@ def opened(store: str | None, shared: str | None, *, writable: bool, needs_packs
     with contextlib.ExitStack() as stack:
         if url is None:
             catalog = stack.enter_context(common.opened(store, writable=writable))
+            catalog.awaits_rebuild = needs_packs or not writable  # the tombstones need not wait for one
             yield Scope(catalog, catalog)
             return
         from kvoffload.maintenance.shared import inventory
 
         local = stack.enter_context(common.opened(store, writable=writable)) if path else None
+        if local:
+            local.awaits_rebuild = needs_packs or not writable
         try:
             link = stack.enter_context(inventory.connected(url))
             entries = itertools.chain(local.entries() if local else (), inventory.packs(inventory.scan(link)))
@@ -94,16 +106,20 @@ def opened(store: str | None, shared: str | None, *, writable: bool, needs_packs
 
 def print_status(store: str | None, shared: str | None, as_json: bool) -> None:
     from kvoffload.maintenance.shared import inventory
-    from kvoffload.maintenance.shared.purge import node_statuses
+    from kvoffload.maintenance.shared.purge import late_uploads, node_statuses
 
     if (url := places(store, shared)[1]) is None:
         raise InputError("--status is about the nodes of a shared tier: pass --shared URL, or set KVOFFLOAD_SHARED")
     with inventory.connected(url) as link:
         tombstones, nodes = node_statuses(link)
+        late = len(late_uploads(link, inventory.objects(link)))
     if as_json:
-        common.print_json({"tombstones": tombstones, "nodes": nodes})
+        common.print_json({"tombstones": tombstones, "nodes": nodes, "undeleted": late})
         return
     rows = [(common.short(n.id), n.host, n.store, common.format_age(n.reported_at), len(n.pending)) for n in nodes]
     common.print_table(("node", "host", "store", "silent for", "pending"), rows)
     done = sum(not node.pending for node in nodes)
     print(f"{done:,} of {len(nodes):,} nodes have applied all {tombstones:,} tombstones.")
+    if late:
+        objects = common.counted(late, "purged object")
+        print(f"Not all is deleted: the tier has {objects}. To delete them: kvoffload gc --shared {shlex.quote(url)}")

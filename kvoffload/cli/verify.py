@@ -77,7 +77,7 @@ def _render(findings: Findings, is_repaired: bool, root: str) -> None:
     if not findings.damage:
         print("No damage found.")
     elif is_repaired:
-        print("Dropped what was damaged and rebuilt the index.")
+        print("Dropped what was damaged, and the index matches the packs.")
     else:
         print(
             common.plain(

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import stat
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Literal
@@ -18,7 +19,7 @@ from kvoffload.inspection import disk_speed
 from kvoffload.inspection.models import TokenSize, token_size
 from kvoffload.keys import KEY_SCHEMA
 from kvoffload.store.admin import Catalog, Layout, Tables, doubt_about_filesystem, filesystem_type, read_speeds, space
-from kvoffload.units import MIB, format_size
+from kvoffload.units import MIB, NS_PER_SECOND, format_size
 
 _ENGINE_HOOKS = "kvoffload.inspection"
 _SLOW_READS = 200 * MIB
@@ -102,13 +103,21 @@ def _mode(values: settings.Settings) -> Check:
 
 
 def _contents(catalog: Catalog) -> Iterator[Check]:
-    if catalog.index.is_sealed() or not catalog.files.ids():
+    if catalog.index.is_sealed() and catalog.state().rebuild:
+        finding = "a rebuild has not ended, so older packs miss"
+        yield Check("index", "warning", finding, "leave the engine running, or run kvoffload gc, which finishes it")
+    elif catalog.index.is_sealed() or not catalog.files.exceed(0):
         yield Check("index", "ok", "in use as it was last written")
     else:
         finding = "lost, touched from outside or left unsynced before a reboot, so each reading command builds its own"
         yield Check("index", "warning", finding, "start an engine or run kvoffload gc, which rebuild it")
     if damaged := catalog.records.unreadable():
         yield Check("records", "failed", f"cannot read {', '.join(map(str, damaged))}", "run kvoffload verify")
+    if ahead := catalog.records.tombstones.ahead():
+        until = datetime.fromtimestamp(max(it.purged_at for it in ahead.values()) // NS_PER_SECOND, UTC)
+        finding = f"a purge is dated {until:%Y-%m-%d %H:%M} UTC, which is ahead of this clock"
+        remedy = "check the clocks. Engines go on caching, and at that time lose what the purge matches once more"
+        yield Check("clock", "warning", finding, remedy)
     if stale := sum(row.disk_bytes for row in catalog.read(Tables.usage) if row.key_schema != KEY_SCHEMA):
         finding = f"{format_size(stale)} are of another key schema and never served"
         yield Check("key_schema", "warning", finding, "kvoffload gc --stale, once no other release uses the store")

@@ -13,13 +13,13 @@ from kvoffload.inspection.traces import Request
 from kvoffload.keys import KEY_SCHEMA, Chain, Namespace
 from kvoffload.store.admin import (
     Entry,
+    Order,
     PinnedBlocks,
     Plan,
     Search,
     Stretch,
     Tables,
     record_use,
-    stale_then_least_recent,
     time_of_use,
 )
 from kvoffload.store.format.header import PACK_BLOCKS, PAGE_BYTES, Header
@@ -93,8 +93,8 @@ def _serve(tables: Tables, chain: Chain, number: int) -> int:
 
 
 def _evict(tables: Tables, capacity_blocks: int) -> None:
-    plan = Plan(PinnedBlocks(()))
-    plan.free(tables.totals.disk_bytes - capacity_blocks * PAGE_BYTES, stale_then_least_recent(tables), "size")
+    plan = Plan(Order(PinnedBlocks(())))
+    plan.free(tables.totals.disk_bytes - capacity_blocks * PAGE_BYTES, plan.order.stale_first(tables), "size")
     for cut in plan.cuts:
         tables.replace(cut.entry.cut(cut.had), cut.entry.cut(cut.keep))
 

@@ -10,7 +10,7 @@ from kvoffload.keys import KEY_SCHEMA
 from kvoffload.maintenance.counting import count_blocks
 from kvoffload.maintenance.leftovers import Leftover, find_leftovers, remove_leftovers
 from kvoffload.settings import Settings
-from kvoffload.store.admin import Catalog, Entry, LiveTables, Plan, Truncation, space, stale_then_least_recent
+from kvoffload.store.admin import Catalog, Entry, LiveTables, Order, Plan, Truncation, space
 from kvoffload.units import NS_PER_SECOND
 
 _ANY_FULL_PART = -1
@@ -50,7 +50,7 @@ def plan_gc(
 
     `namespaces` go whole, or with `older_than` only their blocks that were unused for so many seconds.
     """
-    tables, plan = LiveTables(catalog.read), Plan(catalog.records.pins.summary())
+    tables, plan = LiveTables(catalog.read), Plan(Order(catalog.records.pins.summary()))
     purges = catalog.records.tombstones.summary()
     for entry in tables.entries():
         if purges.cover(entry.header):
@@ -68,7 +68,7 @@ def plan_gc(
     space.plan_limits(plan, catalog, tables, dataclasses.replace(settings, min_free=0), tenants=tenants)
     if max_size is not None:
         allocated = tables.totals.disk_bytes + catalog.overhead_bytes() - plan.disk_bytes
-        plan.free(allocated - max_size, stale_then_least_recent(tables), "size")
+        plan.free(allocated - max_size, plan.order.stale_first(tables), "size")
     return GcPlan(plan.cuts, find_leftovers(catalog))
 
 

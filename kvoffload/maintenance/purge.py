@@ -1,5 +1,6 @@
 """Deletes the KV of a tenant, an adapter, a prompt or a namespace, and bars what was computed before."""
 
+import contextlib
 import errno
 import functools
 import os
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kvoffload.errors import DamageError, InputError
+from kvoffload.errors import DamageError, InputError, StoreError
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.maintenance.counting import count_blocks
 from kvoffload.store.admin import (
@@ -59,6 +60,8 @@ def plan_purge(catalog: Catalog, matches: Sequence[Match]) -> Purge:
         raise InputError("a purge must say what to delete")
     # Whatever its date, so that a clock that was set back spares nothing that is here.
     selects = Purges(Tombstone(dict(match), _END_OF_TIME) for match in matches).cover
+    if catalog.writable:
+        catalog.recovery.finish()
     purge, unindexed = Purge(), set(catalog.files.ids())
     catalog.await_changes()  # so each of these files is in the index by now, or never will be
     for entry in catalog.entries():
@@ -81,7 +84,7 @@ def apply_purge(
     """Writes a tombstone for each match, and deletes. If it is interrupted, nothing purged is served: run it again."""
     if not matches or not all(matches):
         raise InputError("a purge must say what to delete")
-    now = time.time_ns()
+    last_use, now = _last_use(catalog), time.time_ns()
     tombstones = [Tombstone(dict(match), now) for match in matches]
     earlier = Purge()
     try:
@@ -89,9 +92,15 @@ def apply_purge(
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        earlier = _delete(catalog, matches, progress)  # which makes room for the tombstones
+        earlier = _delete(catalog, plan_purge(catalog, matches), progress)  # which makes room for the tombstones
         _bury(catalog, tombstones)
-    purge = _delete(catalog, matches, progress)
+    purge = plan_purge(catalog, matches)
+    # If this clock is behind, a restored backup would be newer than the tombstones once it is put right.
+    newest = max([last_use, *(entry.header.computed_at for entry in purge.entries + earlier.entries)])
+    for ahead in [Tombstone(dict(match), newest) for match in matches] if newest > time.time_ns() else ():
+        catalog.records.tombstones.note_ahead(ahead.id, now)
+        catalog.records.tombstones.add(ahead)
+    _delete(catalog, purge, progress)
     purge.entries += earlier.entries
     purge.leftovers |= earlier.leftovers
     purge.pins += earlier.pins
@@ -104,11 +113,17 @@ def _bury(catalog: Catalog, tombstones: Iterable[Tombstone]) -> None:
     for tombstone in tombstones:
         catalog.records.tombstones.add(tombstone)
     # A commit that began before the tombstones has ended once we get the lock, and every later one sees them.
-    catalog.change(lambda change: None)
+    catalog.change_part(lambda change: None)
 
 
-def _delete(catalog: Catalog, matches: Sequence[Match], progress: Callable[[int, int], None]) -> Purge:
-    purge = plan_purge(catalog, matches)
+def _last_use(catalog: Catalog) -> int:
+    """It hardly waits, so that the tombstones are written whatever the index does."""
+    with contextlib.suppress(OSError, StoreError, DamageError), catalog.index.read(timeout=0.5) as tables:
+        return tables.totals.clock
+    return 0
+
+
+def _delete(catalog: Catalog, purge: Purge, progress: Callable[[int, int], None]) -> Purge:
     # A cut spares what was used since it was planned, unless it was planned at the end of time.
     cuts = [
         Truncation(entry.used(entry.blocks, _END_OF_TIME), entry.blocks, 0, "purged")

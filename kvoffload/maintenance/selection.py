@@ -30,9 +30,11 @@ def described(catalog: Catalog, short_id: str) -> Namespace:
     return namespace
 
 
-def select_namespaces(catalog: Catalog, short_ids: Iterable[str] = (), models: Iterable[str] = ()) -> set[str]:
+def select_namespaces(
+    catalog: Catalog, short_ids: Iterable[str] = (), models: Iterable[str] = (), more_ids: Iterable[str] = ()
+) -> set[str]:
     """A model goes by its whole label, or by the last parts of it if the label is a path."""
-    chosen = {by_short_id(short_id, namespace_ids(catalog)) for short_id in short_ids}
+    chosen = {by_short_id(short_id, {*namespace_ids(catalog), *more_ids}) for short_id in short_ids}
     labels = {namespace.id: model_label(namespace.model) for namespace in catalog.records.namespaces().values()}
     for model in map(model_label, models):
         named = {label for label in labels.values() if label.rstrip("/") == model.rstrip("/")} or {

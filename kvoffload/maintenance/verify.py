@@ -1,11 +1,8 @@
 """Checks the packs against their checksums and the index against the packs, and repairs by dropping."""
 
-import contextlib
 import itertools
 import math
 import random
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -22,11 +19,10 @@ from kvoffload.store.admin import (
     Counters,
     DiskTier,
     Entry,
-    Index,
-    Layout,
     LiveTables,
     Run,
     Tables,
+    copy_of_index,
     is_damage,
 )
 
@@ -80,7 +76,7 @@ def verify(
 
 
 def repair(catalog: Catalog, findings: Findings) -> None:
-    """Drops each damaged pack from its first bad block on, removes leftovers, and rebuilds the index."""
+    """Drops each damaged pack from its first bad block on, removes leftovers, and rebuilds a bad index."""
 
     def drop(change: Change) -> None:
         for damage in findings.damage:
@@ -88,9 +84,11 @@ def repair(catalog: Catalog, findings: Findings) -> None:
                 change.cut(entry, damage.valid_blocks)
 
     catalog.records.replace_unreadable()
+    if any(damage.path == catalog.index.path for damage in findings.damage) or not catalog.index.is_sealed():
+        catalog.rebuild()
     catalog.change(drop)
     remove_leftovers(catalog, findings.leftovers)
-    catalog.rebuild()
+    catalog.compact(always=True)
 
 
 def _check_pack(disk: DiskTier, entry: Entry, read_blocks: bool) -> Damage | None:
@@ -113,28 +111,20 @@ def _check_pack(disk: DiskTier, entry: Entry, read_blocks: bool) -> Damage | Non
 
 
 def _check_index(catalog: Catalog) -> list[Damage]:
-    """Walks a copy, since the walk is slow and needs the file to hold still."""
     path = catalog.index.path
-    with tempfile.TemporaryDirectory(prefix="kvoffload-verify-") as folder:
-        copy = Index(Layout(Path(folder)), writable=False)
-        copy.path.parent.mkdir()
-        with contextlib.ExitStack() as lock:
-            with contextlib.suppress(FileNotFoundError):
-                lock.enter_context(catalog.write_lock.held(shared=True))
-            if path.is_symlink() or not path.is_file():
-                return [Damage(path, "it is missing")] if catalog.files.ids() else []
-            shutil.copyfile(path, copy.path)
-            is_in_use = catalog.index.is_sealed()
-        with copy.salvage() as tables:
-            try:
-                if tables is None:
-                    return [Damage(path, "its pages are damaged")]
-                if problem := tables.disagreement():
-                    return [Damage(path, problem)]
-                # After a reboot or a copy we read an index derived from the files, which cannot know what they lack.
-                return [] if is_in_use else list(_shorter_than_indexed(catalog, tables))
-            except (DamageError, lmdb.Error) as error:
-                return [Damage(path, str(error))]
+    with copy_of_index(catalog) as (copy, is_sealed), copy.salvage() as tables:
+        if not copy.path.exists():
+            return [Damage(path, "it is missing")] if catalog.files.ids() else []
+        try:
+            if tables is None:
+                catalog.index.is_shunned = True
+                return [Damage(path, "its pages are damaged")]
+            if problem := tables.disagreement():
+                return [Damage(path, problem)]
+            # After a reboot or a copy we read an index derived from the files, which cannot know what they lack.
+            return [] if is_sealed else list(_shorter_than_indexed(catalog, tables))
+        except (DamageError, lmdb.Error) as error:
+            return [Damage(path, str(error))]
 
 
 def _shorter_than_indexed(catalog: Catalog, tables: Tables) -> Iterator[Damage]:

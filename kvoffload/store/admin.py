@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from kvoffload.store.counters import Counters, lifetime_counts
 from kvoffload.store.disk import space
 from kvoffload.store.disk.catalog import Catalog, Change
+from kvoffload.store.disk.crashes import copy_of_index
 from kvoffload.store.disk.files import is_damage
-from kvoffload.store.disk.index import Index, read_boot_id
+from kvoffload.store.disk.index import read_boot_id
 from kvoffload.store.disk.layout import (
     ASIDE_SUFFIX,
     Layout,
@@ -25,9 +26,9 @@ from kvoffload.store.entry import Entry, Stretch, entry_key
 from kvoffload.store.live import all_usage, ram_records, ram_usage
 from kvoffload.store.measured import LOAD_WAIT, PREFILL_SAVED, read_speeds, time_saved
 from kvoffload.store.opening import open_existing, open_or_create, required_path, set_lasting
-from kvoffload.store.policy.eviction import Plan, Truncation, record_use, stale_then_least_recent, time_of_use
+from kvoffload.store.policy.eviction import Order, Plan, Truncation, record_use, time_of_use
 from kvoffload.store.policy.visibility import Visibility
-from kvoffload.store.records import Pin, PinnedBlocks, PurgeField, Purges, Records, Tombstone, dated
+from kvoffload.store.records import Pin, PinnedBlocks, PurgeField, Purges, Records, Tombstone, dated, horizon
 
 if TYPE_CHECKING:
     from kvoffload.store.disk.commit import SaveDroppedError
@@ -51,11 +52,12 @@ if TYPE_CHECKING:
     )
     from kvoffload.store.shared.recent import Recent
     from kvoffload.store.shared.storage import ROOT, Listed, SharedError
-    from kvoffload.store.shared.tier import POLL_SECONDS
+    from kvoffload.store.shared.tier import LATE_UPLOAD_NS, POLL_SECONDS
     from kvoffload.store.shared.writing import Writer
 
 __all__ = [
     "ASIDE_SUFFIX",
+    "LATE_UPLOAD_NS",
     "LOAD_WAIT",
     "POLL_SECONDS",
     "PREFILL_SAVED",
@@ -67,11 +69,11 @@ __all__ = [
     "Entry",
     "Finding",
     "FleetPurges",
-    "Index",
     "Layout",
     "Link",
     "Listed",
     "LiveTables",
+    "Order",
     "Piece",
     "Pin",
     "PinnedBlocks",
@@ -95,12 +97,14 @@ __all__ = [
     "all_usage",
     "allocated_bytes",
     "built_upon",
+    "copy_of_index",
     "dated",
     "doubt_about_filesystem",
     "edit_state",
     "entry_key",
     "filesystem_type",
     "head_bytes",
+    "horizon",
     "hot",
     "is_current",
     "is_damage",
@@ -122,7 +126,6 @@ __all__ = [
     "set_lasting",
     "shared_records",
     "space",
-    "stale_then_least_recent",
     "sync_filesystem",
     "time_of_use",
     "time_saved",
@@ -142,7 +145,7 @@ _LAZY_NAMES = {
     "shared.reading": ("Piece", "Reader", "head_bytes", "is_current", "read_blocks", "read_entry", "read_header"),
     "shared.recent": ("Recent",),
     "shared.storage": ("Listed", "ROOT", "SharedError"),
-    "shared.tier": ("POLL_SECONDS",),
+    "shared.tier": ("LATE_UPLOAD_NS", "POLL_SECONDS"),
     "shared.writing": ("Writer",),
 }
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from kvoffload import settings as settings_module
 from kvoffload.errors import InputError, StoreError
 from kvoffload.settings import ENV_PREFIX
-from kvoffload.store.disk import locks
+from kvoffload.store.disk import crashes, locks
 from kvoffload.store.disk.catalog import Catalog
 from kvoffload.store.disk.layout import Layout, doubt_about_filesystem
 
@@ -30,7 +30,7 @@ def open_existing(root: Path, *, writable: bool) -> Catalog:
     if not layout.holds_store():
         raise InputError(f"there is no kvoffload store at {root}")
     _check_access(layout, os.W_OK if writable else os.R_OK)
-    return Catalog(layout, writable=writable)
+    return _open_writable(layout) if writable else Catalog(layout, writable=False)
 
 
 def open_or_create(root: Path, mode: str) -> Catalog:
@@ -54,7 +54,8 @@ def open_or_create(root: Path, mode: str) -> Catalog:
             raise StoreError(f"cannot create a store at {root}: {cause}") from None
         _log.warning("the store at %s is read-only, so nothing new is saved: %s", root, cause)
         return Catalog(layout, writable=False)
-    return Catalog(layout, writable=True)
+    crashes.register(catalog := _open_writable(layout))
+    return catalog
 
 
 def set_lasting(catalog: Catalog, changes: Mapping[str, object]) -> None:
@@ -74,6 +75,11 @@ def _turn_to_edit(root: Path) -> Iterator[None]:
         yield
     finally:
         locks.release(descriptor)
+
+
+def _open_writable(layout: Layout) -> Catalog:
+    crashes.check_after_crashes(catalog := Catalog(layout, writable=True))
+    return catalog
 
 
 def _check_access(layout: Layout, access: int) -> None:

@@ -5,10 +5,12 @@ import functools
 import itertools
 import json
 import os
+import re
 import time
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, Literal, TypeVar
 
@@ -19,7 +21,7 @@ from kvoffload.errors import DamageError, InputError
 from kvoffload.keys import Chain, Namespace
 from kvoffload.keys.file_digests import tick_seconds
 from kvoffload.keys.hashing import HASH_BYTES
-from kvoffload.store.disk.layout import Layout, read_small_file
+from kvoffload.store.disk.layout import ASIDE_SUFFIX, Layout, read_small_file
 from kvoffload.store.entry import Entry
 from kvoffload.store.format.header import Header, label
 from kvoffload.units import MIB, NS_PER_SECOND
@@ -27,6 +29,7 @@ from kvoffload.units import MIB, NS_PER_SECOND
 MAX_RECORD_BYTES = 16 * MIB
 _EMPTY_NAMESPACES_KEPT = 16
 _UNREADABLE = (FileNotFoundError, DamageError, ValueError, msgspec.MsgspecError, RecursionError)
+_SEEN_AHEAD = re.compile(r"([0-9a-f]{32})\.([0-9]{1,19})\.ahead")
 _Record = TypeVar("_Record")
 _Summary = TypeVar("_Summary")
 
@@ -111,22 +114,37 @@ class PinnedBlocks:
 
 
 class Purges:
-    """All tombstones, merged and filed so that checking a pack does not depend on how many there are."""
+    """All tombstones, merged and filed so that checking a pack does not depend on how many there are.
 
-    def __init__(self, tombstones: Iterable[Tombstone]) -> None:
-        # By the fields that they name, then by those fields' values: the latest purge.
-        self._filed: defaultdict[tuple[PurgeField, ...], dict[tuple[str | None, ...], int]] = defaultdict(dict)
-        for tombstone in tombstones:
+    KV that is dated in the future may be older than any purge, so each one that matches it covers it.
+    """
+
+    def __init__(self, tombstones: Iterable[Tombstone], ahead: Iterable[tuple[Tombstone, int]] = ()) -> None:
+        """Those that are `ahead` of a clock bar up to the time beside them, and up to their own once that has come."""
+        self._tombstones, self._ahead = list(tombstones), list(ahead)
+        self.latest = 0
+        # By the fields that they name, then by those fields' values: the latest purge, and then any that are ahead.
+        self._filed: defaultdict[tuple[PurgeField, ...], dict[tuple[str | None, ...], list[int]]] = defaultdict(dict)
+        for tombstone, seen_at in (*((it, None) for it in self._tombstones), *self._ahead):
             names = tuple(sorted(tombstone.match))
-            latest, values = self._filed[names], tuple(tombstone.match[name] for name in names)
-            latest[values] = max(tombstone.purged_at, latest.get(values, tombstone.purged_at))
+            times = self._filed[names].setdefault(tuple(tombstone.match[name] for name in names), [-1])
+            times[0] = max(times[0], tombstone.purged_at if seen_at is None else min(seen_at, tombstone.purged_at))
+            self.latest = max(self.latest, tombstone.purged_at)
+            times += () if seen_at is None else (tombstone.purged_at,)
+
+    @classmethod
+    def of(cls, tombstones: Mapping[str, Tombstone], seen_at: Mapping[str, int]) -> "Purges":
+        """Both are by id."""
+        ahead = [(tombstones[name], at) for name, at in seen_at.items() if name in tombstones]
+        return cls((it for name, it in tombstones.items() if name not in seen_at), ahead)
 
     def cover(self, header: Header | Source) -> bool:
-        fields = _purge_fields(header) if self._filed else {}
+        fields, at = _purge_fields(header) if self._filed else {}, header.computed_at
         return any(
-            header.computed_at <= latest.get(values, -1)
-            for names, latest in self._filed.items()
+            at <= times[0] or at > (now := horizon()) or any(at <= later <= now for later in times[1:])
+            for names, filed in self._filed.items()
             for values in itertools.product(*(fields[name] for name in names))
+            if (times := filed.get(values))
         )
 
     @functools.cached_property
@@ -134,34 +152,47 @@ class Purges:
         """The same, for KV that may have been computed on top of any origin's."""
         if not any("origin" in names for names in self._filed):
             return self
-        return Purges(
-            Tombstone({name: value or "" for name, value in zip(names, values, strict=True) if name != "origin"}, at)
-            for names, latest in self._filed.items()
-            for values, at in latest.items()
-        )
+
+        def wider(tombstone: Tombstone) -> Tombstone:
+            return Tombstone(
+                {name: it for name, it in tombstone.match.items() if name != "origin"}, tombstone.purged_at
+            )
+
+        return Purges(map(wider, self._tombstones), ((wider(it), at) for it, at in self._ahead))
 
 
-class _Folder(Generic[_Record, _Summary]):
+def horizon() -> int:
+    """The time after which a date lies in the future, and is not just another machine's now."""
+    return time.time_ns() + NS_PER_SECOND
+
+
+@dataclass(frozen=True)
+class _Listing(Generic[_Record, _Summary]):
+    changed_at: int | None
+    file_names: set[str]
+    records: dict[str, _Record]
+    summary: _Summary
+
+
+class _Folder(ABC, Generic[_Record, _Summary]):
     """Files are named by their content's id, so each is read once, and the folder is listed only when it changes."""
 
-    def __init__(
-        self,
-        layout: Layout,
-        path: Path,
-        kind: type[_Record],
-        summarise: Callable[[Iterable[_Record]], _Summary],
-        if_unreadable: Callable[[Path], _Record | None],
-    ) -> None:
+    def __init__(self, layout: Layout, path: Path, kind: type[_Record]) -> None:
         self._layout, self._path, self._kind = layout, path, kind
-        self._summarise, self._if_unreadable = summarise, if_unreadable
         self._first_seen = (0, 0)  # the folder's time, and when it was first seen
-        self._state: tuple[int | None, dict[str, _Record], _Summary] = (None, {}, summarise(()))
+        self._state: _Listing[_Record, _Summary] = _Listing(None, set(), {}, self._summarise({}, ()))
+
+    @abstractmethod
+    def _summarise(self, records: Mapping[str, _Record], file_names: Iterable[str]) -> _Summary: ...
+
+    def _if_unreadable(self, path: Path) -> _Record | None:
+        return None
 
     def all(self) -> dict[str, _Record]:
-        return dict(self._refreshed()[1])
+        return dict(self._refreshed().records)
 
     def summary(self) -> _Summary:
-        return self._refreshed()[2]
+        return self._refreshed().summary
 
     def add(self, record: Pin | Tombstone) -> None:
         self._layout.replace_file(self._path / f"{record.id}.json", msgspec.json.encode(record))
@@ -190,27 +221,62 @@ class _Folder(Generic[_Record, _Summary]):
         age = max(time.time_ns() - changed, time.monotonic_ns() - first_seen[1])  # also if the clock was set back
         return age > tick_seconds(changed) * NS_PER_SECOND
 
-    def _refreshed(self) -> tuple[int | None, dict[str, _Record], _Summary]:
-        seen, known, summary = self._state
+    def _refreshed(self) -> _Listing[_Record, _Summary]:
+        before = self._state
         try:
             changed = self._path.stat().st_mtime_ns
         except FileNotFoundError:
-            return self._state
-        if changed != seen:
-            is_settled = self._is_settled(changed)
-            found = ((name, known.get(name) or self._read_new(name)) for name in _record_names(self._path))
+            return before
+        if changed != before.changed_at:
+            is_settled, names = (
+                self._is_settled(changed),
+                {it for it in _file_names(self._path) if ASIDE_SUFFIX not in it},
+            )
+            ids = sorted(name.removesuffix(".json") for name in names if name.endswith(".json"))
+            found = ((name, before.records.get(name) or self._read_new(name)) for name in ids)
             records = {name: record for name, record in found if record is not None}
-            summary = summary if records.keys() == known.keys() else self._summarise(records.values())
-            self._state = (changed if is_settled else None, records, summary)
+            is_same = records.keys() == before.records.keys() and names == before.file_names
+            summary = before.summary if is_same else self._summarise(records, names)
+            self._state = _Listing(changed if is_settled else None, names, records, summary)
         return self._state
+
+
+class _Pins(_Folder[Pin, PinnedBlocks]):
+    def _summarise(self, records: Mapping[str, Pin], file_names: Iterable[str]) -> PinnedBlocks:
+        return PinnedBlocks(records.values())
+
+
+class _Tombstones(_Folder[Tombstone, Purges]):
+    """Beside one that is dated in the future, an empty file says by its name when that was seen."""
+
+    def ahead(self) -> dict[str, Tombstone]:
+        """Those that are dated in the future."""
+        now, listing = horizon(), self._refreshed()
+        found = listing.records.items() if listing.summary.latest > now else ()
+        return {name: it for name, it in found if it.purged_at > now}
+
+    def note_ahead(self, tombstone_id: str, seen_at: int) -> bool:
+        """Until its own time comes, let it bar only what was computed by `seen_at`, so that caching goes on.
+
+        Return False if that was noted before.
+        """
+        if is_new := tombstone_id not in _seen_ahead(self._refreshed().file_names):
+            self._layout.replace_file(self._path / f"{tombstone_id}.{seen_at}.ahead", b"")
+        return is_new
+
+    def _summarise(self, records: Mapping[str, Tombstone], file_names: Iterable[str]) -> Purges:
+        return Purges.of(records, _seen_ahead(file_names))
+
+    def _if_unreadable(self, path: Path) -> Tombstone | None:
+        return _purge_of_everything(path)
 
 
 class Records:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._last_valid: tuple[str, int, int, int] | None = None
-        self.pins = _Folder(layout, layout.pins, Pin, PinnedBlocks, lambda path: None)
-        self.tombstones = _Folder(layout, layout.tombstones, Tombstone, Purges, _purge_of_everything)
+        self.pins = _Pins(layout, layout.pins, Pin)
+        self.tombstones = _Tombstones(layout, layout.tombstones, Tombstone)
 
     def namespace(self, namespace_id: str) -> Namespace | None:
         """None when its file is missing or damaged; the next save into it writes the file again."""
@@ -238,11 +304,11 @@ class Records:
         self._layout.replace_file(path, json.dumps(namespace.to_dict(), indent=1).encode(), durable=False)
         return True
 
-    def remove_namespaces(self, in_use: Callable[[], set[str]]) -> None:
+    def remove_namespaces(self, in_use: Callable[[], set[str] | None]) -> None:
         """Keeps the descriptions of those in use or pinned, and of the latest few others, which `explain` can name."""
         paths = _record_files(self._layout.namespaces)
-        if len(paths) > _EMPTY_NAMESPACES_KEPT:
-            kept = in_use() | {pin.namespace for pin in self.pins.all().values()}
+        if len(paths) > _EMPTY_NAMESPACES_KEPT and (known := in_use()) is not None:
+            kept = known | {pin.namespace for pin in self.pins.all().values()}
             unused = sorted((path for path in paths if path.stem not in kept), key=lambda path: path.lstat().st_mtime)
             for path in unused[:-_EMPTY_NAMESPACES_KEPT]:
                 path.unlink(missing_ok=True)
@@ -259,13 +325,18 @@ class Records:
             path.unlink(missing_ok=True)
 
 
+def _seen_ahead(file_names: Iterable[str]) -> dict[str, int]:
+    notes = (_SEEN_AHEAD.fullmatch(name) for name in file_names if name.endswith(".ahead"))
+    return dict(sorted((note[1], int(note[2])) for note in notes if note))
+
+
 def _record_files(folder: Path) -> list[Path]:
-    return [folder / f"{name}.json" for name in _record_names(folder)]
+    return [folder / name for name in sorted(_file_names(folder)) if name.endswith(".json")]
 
 
-def _record_names(folder: Path) -> list[str]:
+def _file_names(folder: Path) -> list[str]:
     try:
-        return [name.removesuffix(".json") for name in sorted(os.listdir(folder)) if name.endswith(".json")]
+        return os.listdir(folder)
     except FileNotFoundError:
         return []
 

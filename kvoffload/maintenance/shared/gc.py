@@ -1,4 +1,4 @@
-"""Reclaims space in the shared tier, from a listing alone. It goes by creation, since reads leave no trace."""
+"""Reclaims space in the shared tier, from a listing. It goes by creation, since reads leave no trace."""
 
 import math
 import time
@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 
 from kvoffload.keys import KEY_SCHEMA
 from kvoffload.maintenance.shared import inventory
+from kvoffload.maintenance.shared.purge import late_uploads
 from kvoffload.store.admin import Link, Listed, names
 from kvoffload.store.admin import shared_records as records
 
@@ -31,11 +32,15 @@ def plan_gc(
     described = records.read_namespaces(link).values() if stale else ()
     stale_ids = {namespace.id for namespace in described if namespace.key_schema != KEY_SCHEMA}
     kept: list[tuple[int, int, Listed]] = []
-    for item in inventory.objects(link):
+    objects = list(inventory.objects(link))
+    purged = set(late_uploads(link, objects))
+    for item in objects:
         parsed = names.parse(item.name)
         assert parsed is not None
         is_chosen = namespaces is None or parsed.namespace in namespaces
-        if parsed.namespace in stale_ids:
+        if item in purged:
+            plan["purged"].append(item)
+        elif parsed.namespace in stale_ids:
             plan["stale"].append(item)
         elif is_chosen and older_than is not None and item.created_at <= now - older_than:
             plan["expired"].append(item)

@@ -37,7 +37,7 @@ def connected(url: str) -> Iterator[Link]:
     with contextlib.closing(Link(url)) as link:
         is_missing = url.startswith("file://") and not os.path.isdir(url.removeprefix("file://"))
         folders = (names.NAMESPACES, names.NODES, names.PACKS, names.TOMBSTONES)
-        if is_missing or not any(next(link.list(folder), None) for folder in folders):
+        if is_missing or not (any(next(link.list(it), None) for it in folders) or link.read(names.PURGES, 0, 1)):
             raise InputError(f"there is no kvoffload shared tier at {url}")
         yield link
 
@@ -49,6 +49,10 @@ def objects(link: Link, namespaces: Collection[str] | None = None) -> Iterator[L
 
 
 def scan(link: Link, namespaces: Collection[str] | None = None) -> Iterator[Found]:
+    return read_heads(link, objects(link, namespaces))
+
+
+def read_heads(link: Link, items: Iterable[Listed]) -> Iterator[Found]:
     """Leaves out what has gone since it was listed."""
 
     def read(item: Listed) -> Entry | Header | DamageError | None:
@@ -61,7 +65,13 @@ def scan(link: Link, namespaces: Collection[str] | None = None) -> Iterator[Foun
         except DamageError as error:
             return error
 
-    return ((item, found) for item, found in link.stream(read, objects(link, namespaces)) if found is not None)
+    return ((item, found) for item, found in link.stream(read, items) if found is not None)
+
+
+def undescribed(link: Link) -> set[str]:
+    """The namespaces that have objects but no record, as after the tier was emptied under a node."""
+    held = {parsed.namespace for item in link.list(names.PACKS) if (parsed := names.parse(item.name))}
+    return held - records.read_namespaces(link).keys()
 
 
 def unfinished(link: Link) -> Iterator[tuple[Listed, Header]]:

@@ -1,6 +1,8 @@
 """Purges the whole fleet: tombstones for every node to apply, and deletion from the shared tier itself."""
 
-from collections.abc import Callable, Iterator, Sequence
+import bisect
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -10,10 +12,14 @@ from kvoffload.errors import DamageError
 from kvoffload.maintenance import purge as local
 from kvoffload.maintenance.purge import Match, Purge
 from kvoffload.maintenance.shared import inventory
-from kvoffload.store.admin import Entry, Link, Purges, Tombstone, hot, names
+from kvoffload.store.admin import LATE_UPLOAD_NS, Entry, Link, Listed, Purges, Tombstone, horizon, hot, names
 from kvoffload.store.admin import shared_records as records
+from kvoffload.store.format.header import Header
+from kvoffload.units import NS_PER_SECOND
 
 _END_OF_TIME = 2**63 - 1
+_CLOCK_AHEAD_NS = 60 * NS_PER_SECOND
+_log = logging.getLogger("kvoffload")
 
 
 class NodeStatus(msgspec.Struct):
@@ -43,13 +49,22 @@ def plan_purge(link: Link, matches: Sequence[Match]) -> Purge:
 
 
 def apply_purge(link: Link, tombstones: Sequence[Tombstone], progress: Callable[[int, int], None]) -> Purge:
-    """The tombstones go first, so that nothing purged is served if it is interrupted: then run it again."""
-    matches = [tombstone.match for tombstone in tombstones]
+    """The tombstones go first, so that nothing purged is served if it is interrupted: then run it again.
+
+    They are dated by this machine's clock, and go into the tier by the tier's.
+    """
+    matches, correction = [tombstone.match for tombstone in tombstones], _clock_correction(link)
+    tombstones = [Tombstone(tombstone.match, tombstone.purged_at + correction) for tombstone in tombstones]
     # Once they hear of it, nodes replace purged packs, and then nothing shows what was built on those.
     traced = plan_purge(link, matches) if any("origin" in match for match in matches) else Purge()
     records.add_tombstones(link, tombstones)
     _delete(link, traced, progress)
-    _delete(link, purge := plan_purge(link, matches), progress)
+    purge = plan_purge(link, matches)
+    # Other disks may hold KV from a node whose clock is ahead.
+    newest = max((entry.header.computed_at for entry in purge.entries + traced.entries), default=0)
+    if newest > horizon() + correction:
+        records.add_tombstones(link, [Tombstone(match, newest) for match in matches])
+    _delete(link, purge, progress)
     purge.entries += traced.entries
     purge.leftovers |= traced.leftovers
     purge.tombstones = list(tombstones)
@@ -58,6 +73,36 @@ def apply_purge(link: Link, tombstones: Sequence[Tombstone], progress: Callable[
         if len(kept := [run for run in runs if (run.namespace, run.root) not in roots]) < len(runs):
             hot.publish(link, node, kept)
     return purge
+
+
+def _clock_correction(link: Link) -> int:
+    """A purge that is dated a little late costs some misses, and one that is dated early lets KV through."""
+    least, most = records.clock_offset(link)
+    if least <= 0 and most >= -_CLOCK_AHEAD_NS:
+        return 0
+    if abs(most) > _CLOCK_AHEAD_NS:
+        way = "behind" if most > 0 else "ahead of"
+        _log.warning(
+            "this machine's clock is %d s %s the tier's, which dates the purge", abs(most) // NS_PER_SECOND, way
+        )
+    return most
+
+
+def late_uploads(link: Link, objects: Iterable[Listed]) -> list[Listed]:
+    """Those of the objects that a node uploaded after a purge had deleted, and before it heard of that."""
+    items = records.listed(link, names.TOMBSTONES)
+    times = sorted(item.created_at for item in items.values())
+
+    def is_near_a_purge(item: Listed) -> bool:
+        after = bisect.bisect_left(times, item.created_at - LATE_UPLOAD_NS / NS_PER_SECOND)
+        return after < len(times) and times[after] <= item.created_at + 60
+
+    if not (suspects := list(filter(is_near_a_purge, objects)) if times else []):
+        return []
+    tombstones = records.read_listed_tombstones(link, items, {})
+    purges = Purges.of(tombstones, records.seen_ahead(tombstones, items))
+    headers = ((item, getattr(found, "header", found)) for item, found in inventory.read_heads(link, suspects))
+    return [item for item, header in headers if isinstance(header, Header) and purges.cover(header)]
 
 
 def _delete(link: Link, purge: Purge, progress: Callable[[int, int], None]) -> None:

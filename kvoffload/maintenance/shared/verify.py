@@ -25,14 +25,15 @@ class Findings:
 
 def verify(link: Link, sample: float, progress: Callable[[int, int], None]) -> Findings:
     """Checks every header and length, and the checksums of a random `sample` of the packs. It changes nothing."""
-    findings, tombstones = Findings(), records.read_tombstones(link)
+    findings, items = Findings(), records.listed(link, names.TOMBSTONES)
+    tombstones = records.read_listed_tombstones(link, items, {})
     for name, tombstone in tombstones.items():
         if tombstone.id != name:
             findings.damage[names.record(names.TOMBSTONES, name)] = "it cannot be read, so it bars all that is older"
     for name in records.listed(link, names.NAMESPACES).keys() - records.read_namespaces(link).keys():
         findings.damage[names.record(names.NAMESPACES, name)] = "it does not describe its namespace"
 
-    purges, valid = Purges(tombstones.values()), []
+    purges, valid = Purges.of(tombstones, records.seen_ahead(tombstones, items)), []
     for item, found in inventory.scan(link):
         findings.packs += item.name.endswith(".pack")
         if isinstance(found, DamageError):

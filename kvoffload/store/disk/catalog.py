@@ -2,30 +2,30 @@
 
 import contextlib
 import logging
+import os
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-import lmdb
-
 from kvoffload.errors import DamageError, StoreError
 from kvoffload.store.disk.files import PackFiles
-from kvoffload.store.disk.index import Index, IndexLostError, ReadersStuckError
+from kvoffload.store.disk.free_space import is_full
+from kvoffload.store.disk.index import Index, IndexLostError, NewerIndexError, ReadersStuckError
 from kvoffload.store.disk.journal import Item, Journal
 from kvoffload.store.disk.layout import Layout, allocated_bytes
 from kvoffload.store.disk.locks import LOCK_SECONDS, FileLock
-from kvoffload.store.disk.rebuild import fill_index
-from kvoffload.store.disk.tables import LiveTables, Tables
+from kvoffload.store.disk.rebuild import Rebuild
+from kvoffload.store.disk.recovery import Recovery
+from kvoffload.store.disk.tables import LiveTables, State, Tables
 from kvoffload.store.entry import Entry
 from kvoffload.store.policy.eviction import pull_back_clock
 from kvoffload.store.records import Records
-from kvoffload.threads import Chore
 from kvoffload.units import KIB
 
 _DURABLE_SECONDS = 0.2
+_PACKS_FOR_AN_EMPTY_INDEX = 16
 _Result = TypeVar("_Result")
 _log = logging.getLogger(__name__)
 
@@ -49,8 +49,8 @@ class Change:
 
     def cut(self, entry: Entry, keep: int) -> None:
         """`entry` must come from this transaction."""
-        if entry.used_after(self.tables.totals.clock - 1) > keep:
-            self.tables.totals.is_unbroken = False  # so that the next use walks from the root, and meets the gap
+        # So that the next use of that chain walks from the root, and meets the gap.
+        self.tables.totals.close_uses(max((it.used_at for it in entry.stretches if it.end > keep), default=0))
         self.tables.replace(entry, entry.cut(keep))
         self.settle(entry.key, entry.header.id)
 
@@ -67,28 +67,38 @@ class Catalog:
         self.index = Index(layout, writable=writable)
         self.write_lock = FileLock(layout, layout.write_lock, writable=writable)
         self.stuck_bytes = 0
+        # Without it, a lost index is rebuilt in the background, and what it holds so far is used meanwhile.
+        self.awaits_rebuild = True
+        self.recovery = Recovery(self)
+        self.on_close: list[Callable[[], object]] = []
         self._private = _PrivateIndex(self)
         # Threads queue here in order, where on the flock they would poll.
         self._writer = threading.Lock()
-        self._recovery = Chore("rebuild", self._recover)
 
-    def read(
-        self, query: Callable[[Tables], _Result], timeout: float = LOCK_SECONDS, *, awaits_rebuild: bool = True
-    ) -> _Result:
-        """Runs a query on a snapshot of the index. Commits wait for it, so keep it short.
-
-        Unless it `awaits_rebuild`, a lost index is rebuilt on another thread, and `timeout` holds for that too.
-        """
+    def read(self, query: Callable[[Tables], _Result], timeout: float = LOCK_SECONDS) -> _Result:
+        """Runs a query on a snapshot of the index. Commits wait for it, so keep it short."""
         with contextlib.suppress(IndexLostError), self.index.read(timeout) as tables:
-            return query(tables)
-        if not awaits_rebuild and not self._recovery.request().wait(timeout):
-            raise StoreError(f"the index of {self.layout.root} is being rebuilt")
-        if not self.writable:
-            with self._private.current().read(timeout) as tables:
+            if tables.is_whole:
                 return query(tables)
-        self.change(lambda change: None, timeout)
-        with self.index.read(timeout) as tables:
+        has_ended = self._recover(timeout)
+        with contextlib.suppress(IndexLostError), self.index.read(timeout) as tables:
+            if tables.is_whole or not self.awaits_rebuild:
+                return query(tables)
+        if not has_ended or self.recovery.fault:
+            raise StoreError(self.recovery.fault or f"the index of {self.layout.root} is being rebuilt")
+        if self.writable:  # the query has met damage
+            self.change(lambda change: None, timeout)
+        with (self.index if self.writable else self.private_index()).read(timeout) as tables:
             return query(tables)
+
+    def read_part(self, query: Callable[[Tables], _Result]) -> _Result:
+        """As `read`, on whatever has been rebuilt so far. It is for writers."""
+        with contextlib.suppress(IndexLostError), self.index.read() as tables:
+            return query(tables)
+        return self.change_part(lambda change: query(change.tables))
+
+    def state(self) -> State:
+        return self.read_part(Tables.state)
 
     def entries(self) -> Iterator[Entry]:
         """Every entry, a few per snapshot, so that memory is bounded and no writer waits for a slow consumer."""
@@ -96,16 +106,34 @@ class Catalog:
 
     def change(self, edit: Callable[[Change], _Result], timeout: float = LOCK_SECONDS) -> _Result:
         """Runs `edit` in a transaction. If the index turns out to be lost, it runs again on a rebuilt one."""
+        return self.change_part(edit, timeout, lambda: self._recover(timeout))
+
+    def change_part(
+        self, edit: Callable[[Change], _Result], timeout: float = LOCK_SECONDS, if_lost: Callable[[], object] = bool
+    ) -> _Result:
+        """As `change`, but a lost index only starts over, and then `if_lost` is called without the lock."""
         with self._journal(timeout) as journal:
             try:
                 journal.load()
                 return self._change(journal, edit)
+            except NewerIndexError as error:
+                raise StoreError(str(error)) from None
             except DamageError as error:
-                self._rebuild(journal, str(error))
+                self._start_over(journal, str(error))
             except ReadersStuckError:
                 _log.warning("a stopped process holds the index of %s, which goes on in a copy", self.layout.root)
                 self.index.leave_readers_behind()
+                return self._change(journal, edit)
+        if_lost()
+        with self._journal(timeout) as journal:
+            journal.load()
             return self._change(journal, edit)
+
+    def is_whole(self) -> bool:
+        return self.read(lambda tables: tables.is_whole)
+
+    def private_index(self) -> Index:
+        return self._private.current()
 
     def make_durable(self) -> None:
         """Lets the index outlast a reboot as it is now. It is skipped if another writer is at work."""
@@ -116,12 +144,16 @@ class Catalog:
 
     def rebuild(self) -> None:
         with self._journal(LOCK_SECONDS) as journal:
-            self._rebuild(journal, None)
+            self._start_over(journal, "")
+        self._recover(LOCK_SECONDS)
 
-    def compact(self) -> None:
-        """LMDB never gives pages back, so an index that is mostly empty is made anew."""
-        if allocated_bytes(self.index.path) > 4 * self.read(Tables.used_bytes) + 256 * KIB:
-            self.rebuild()
+    def compact(self, *, always: bool = False) -> None:
+        """LMDB never gives pages back, so an index that is mostly empty is copied without the free ones."""
+        if self.is_whole():
+            self.index.lost_path.unlink(missing_ok=True)  # left if an older release finished the rebuild
+            if always or allocated_bytes(self.index.path) > 4 * self.read(Tables.used_bytes) + 256 * KIB:
+                with self._journal(LOCK_SECONDS), contextlib.suppress(IndexLostError):
+                    self.index.compact()
 
     def await_changes(self) -> None:
         """Returns once every change that was under way has ended. A reader may call it too."""
@@ -136,22 +168,17 @@ class Catalog:
         self.index.close()
         self.write_lock.close()
         self._private.close()
-        self._recovery.pool.close()
+        self.recovery.close()
+        for callback in self.on_close:
+            callback()
 
-    def fill(self, index: Index) -> list[str]:
-        """Replaces `index` with one derived from the packs. Returns the files that it leaves out."""
-        useless: list[str] = []
-
-        def fill(environment: lmdb.Environment) -> None:
-            with self.index.salvage() as old:
-                useless.extend(fill_index(environment, self.files, self.records.tombstones.summary(), old))
-
-        index.replace(fill)
-        return useless
-
-    def _recover(self) -> None:
-        with contextlib.suppress(OSError, StoreError, DamageError):  # whoever waits for it meets the same fault
-            self.read(lambda tables: None)
+    def _recover(self, timeout: float) -> bool:
+        """Return whether no rebuild of this process is under way any more."""
+        if not self.awaits_rebuild:
+            return self.recovery.start(timeout)
+        if self.writable:
+            self.recovery.finish()
+        return True
 
     @contextlib.contextmanager
     def _journal(self, timeout: float) -> Iterator[Journal]:
@@ -202,13 +229,22 @@ class Catalog:
             journal.settle(lengths)
         self.stuck_bytes = journal.stuck_bytes
 
-    def _rebuild(self, journal: Journal, why: str | None) -> None:
-        started = time.monotonic()
+    def _start_over(self, journal: Journal, why: str) -> None:
         self.layout.restore()
-        journal.restart([Item(b"", pack_id) for pack_id in self.fill(self.index)])
-        self._settle(journal)
-        if why and self.files.ids():
-            _log.warning("rebuilt the index of %s in %.1f s: %s", self.layout.root, time.monotonic() - started, why)
+        state = State(rebuild=os.urandom(8), why=why) if self.files.exceed(0) else State()
+        steps: list[Callable[[], object]] = [
+            self.index.discard,
+            lambda: self.files.trim(dict.fromkeys(self.files.some_ids(_PACKS_FOR_AN_EMPTY_INDEX), 0)),
+        ]
+        while True:
+            try:
+                self.index.start_over(state)
+                journal.restart([])
+                return
+            except OSError as error:
+                if not (steps and is_full(error, self.layout.root)):
+                    raise
+                steps.pop(0)()
 
 
 class _PrivateIndex:
@@ -226,12 +262,12 @@ class _PrivateIndex:
         with self._lock:
             if self._built is None or changed_at != self._packs_changed_at:
                 folder = tempfile.TemporaryDirectory(prefix="kvoffload-index-")
-                layout = Layout(Path(folder.name))
-                layout.make_folder(layout.index)
-                index = Index(layout, writable=True)
-                self._catalog.fill(index)
+                (layout := Layout(Path(folder.name))).create()
+                target = Catalog(layout, writable=True)
+                target.index.start_over(State(rebuild=b"private"))
+                Rebuild(self._catalog, target).run()
                 self.close()
-                self._built, self._packs_changed_at = (folder, index), changed_at
+                self._built, self._packs_changed_at = (folder, target.index), changed_at
             return self._built[1]
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ from kvoffload.store.disk.catalog import Change
 from kvoffload.store.disk.search import Search
 from kvoffload.store.entry import Entry, Stretch
 from kvoffload.store.format.pack import Pack
-from kvoffload.store.policy.eviction import continues_last_use, record_use, time_of_use
+from kvoffload.store.policy.eviction import open_use, record_use, time_of_use
 from kvoffload.store.records import Purges
 
 BlockKey = tuple[str, int, bytes]  # namespace, part and hash
@@ -84,15 +84,16 @@ class Commit:
         if pack and self._purges.cover(pack.header):
             return Result({}, error=SaveDroppedError("purged"))
         search = Search(self._tables, chain, self._visible)
-        if continues := continues_last_use(self._tables, chain):
-            search.skip_used(self._tables.totals.clock, start)  # the packs of that use need no second look
+        use = open_use(self._tables, chain, start)
+        used_at = time_of_use(self._tables, chain, stop, start)
+        if use and use.used_at == used_at:
+            search.skip_used(used_at, start, stop - start)  # the packs of that use need no second look
         missing = search.first_missing(part, start, stop)
         is_orphan = missing < start and block_key(chain, part, start - 1) in self._beyond_failures
-        used_at = time_of_use(self._tables, chain, stop, continues)
         record_use(self._tables, search.needed(stop), used_at)
         if is_orphan:
             self._beyond_failures.add(block_key(chain, part, stop - 1))
-            self._tables.totals.is_unbroken = False
+            self._tables.totals.open_uses = []
         if pack and pack.header.depth == (start if is_orphan else missing):
             self._change.add(Entry(pack.header, len(pack.head), (Stretch(pack.header.blocks, used_at, 0),)))
             return Result({part: missing} if is_orphan else {}, is_added=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import itertools
 import mmap
 import os
 import re
@@ -36,6 +37,16 @@ class PackFiles:
 
     def ids(self) -> list[str]:
         return [name.removesuffix(".pack") for name in _pack_names(self._layout.packs)]
+
+    def some_ids(self, most: int) -> list[str]:
+        """Without listing them all."""
+        with contextlib.suppress(FileNotFoundError), os.scandir(self._layout.packs) as found:
+            names = (it.name.removesuffix(".pack") for it in found if _NAME.fullmatch(it.name))
+            return list(itertools.islice(names, most))
+        return []
+
+    def exceed(self, count: int) -> bool:
+        return len(self.some_ids(count + 1)) > count
 
     def read_head(self, pack_id: str) -> tuple[Header, bytes, int, int]:
         """The header, the packed tokens, where the payload begins, and the length of the file."""

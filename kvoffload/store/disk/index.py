@@ -19,7 +19,7 @@ import shutil
 import stat
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import lmdb
@@ -28,7 +28,7 @@ from kvoffload.errors import DamageError, StoreError
 from kvoffload.store.disk.fork_gate import fork_gate
 from kvoffload.store.disk.layout import Layout, open_regular
 from kvoffload.store.disk.locks import LOCK_SECONDS, FairLock, FileLock, LockTimeoutError
-from kvoffload.store.disk.tables import Tables
+from kvoffload.store.disk.tables import INDEX_VERSION, State, Tables
 from kvoffload.threads import forks
 
 _MAP_BYTES = 2**36  # address space only; a fixed map never has to follow another process's growth
@@ -38,6 +38,10 @@ _READER_SECONDS = 5.0  # that a commit waits for one
 
 class IndexLostError(DamageError):
     """The index is missing or cannot be trusted, and must be rebuilt from the packs."""
+
+
+class NewerIndexError(IndexLostError):
+    """A later release wrote the index. It is left alone, or the two would rebuild each other's without end."""
 
 
 class ReadersStuckError(StoreError):
@@ -69,6 +73,7 @@ class _Lease:
             mapping.users += 1
         self.environment, self.descriptor = mapping.environment, mapping.descriptor
         self.identity, self.forks = identity, forks()
+        self.is_whole = False  # once it is, it stays so: a rebuild begins a new file
         weakref.finalize(self, _give_back, identity, mapping).atexit = False
 
 
@@ -86,6 +91,8 @@ _mappings_lock = threading.RLock()  # a lease may be collected under it
 class Index:
     def __init__(self, layout: Layout, *, writable: bool) -> None:
         self.path = layout.index / "data.mdb"
+        self.lost_path = layout.index / "lost.mdb"  # the last one, which a rebuild takes times of use from
+        self.is_shunned = False  # by a reader that has found its pages damaged, and may not break its seal
         self._layout = layout
         self._read_lock = FairLock(
             *(FileLock(layout, p, writable=writable) for p in (layout.read_lock, layout.queue_lock))
@@ -109,7 +116,7 @@ class Index:
                         raise
                     continue
                 with mapping.environment.begin() as transaction:
-                    yield Tables(transaction, mapping.descriptor)
+                    yield self._checked(mapping, Tables(transaction, mapping.descriptor))
                 return
 
     @contextlib.contextmanager
@@ -123,7 +130,7 @@ class Index:
                     os.fsync(lock)
             transaction = mapping.environment.begin(write=True)
             try:
-                yield (tables := Tables(transaction))
+                yield (tables := self._checked(mapping, Tables(transaction)))
                 tables.finish()
                 with self._readers_shut_out() as lock:
                     self._sealed_mapping(lock)
@@ -131,8 +138,7 @@ class Index:
                         transaction.commit()
                     except lmdb.Error as error:
                         # The last snapshot is intact, and a full disk is no reason to rebuild.
-                        code = errno.ENOSPC if isinstance(error, lmdb.DiskError) else errno.EIO
-                        raise OSError(code, f"cannot write the index: {error}") from None
+                        raise _write_error(error) from None
                     finally:
                         self._seal(lock)
             finally:
@@ -157,9 +163,34 @@ class Index:
         """
         with self._fresh_file() as fresh:
             shutil.copyfile(self.path, fresh)
-            for path in (self._layout.queue_lock, self._layout.read_lock):
-                self._layout.replace_file(path, b"", durable=False)
+            self._renew_locks()
             self._swap_in(fresh)
+
+    def compact(self) -> None:
+        """Go on in a copy without the free pages. The caller holds the write lock."""
+        with self._fresh_file() as fresh:
+            with self._damage_as_lost(), fork_gate.passed(), self._read_lock.file.opened() as lock:
+                environment = self._sealed_mapping(lock).environment
+            with fork_gate.passed(), open(fresh, "wb") as file:
+                environment.copyfd(file.fileno(), compact=True)
+            self._swap_in(fresh)
+
+    def start_over(self, state: State) -> None:
+        """Go on with an empty index, and put this one aside if a rebuild follows. The caller holds the write lock."""
+        with self._fresh_file() as fresh:
+            with fork_gate.passed(), _open(fresh, readonly=False) as environment, environment.begin(write=True) as it:
+                Tables(it).set_state(state)
+            # The one that an unfinished rebuild was reading knows more.
+            with contextlib.suppress(OSError):
+                if state.rebuild and stat.S_ISREG(self.path.lstat().st_mode):
+                    os.link(self.path, self.lost_path)
+            self._swap_in(fresh)
+
+    def discard(self) -> None:
+        """Free the space of a lost index. The caller holds the write lock."""
+        self._mapping = None
+        for path in (self.path, self.lost_path):
+            path.unlink(missing_ok=True)
 
     def is_sealed(self) -> bool:
         try:
@@ -167,6 +198,12 @@ class Index:
                 return True
         except IndexLostError:
             return False
+
+    def has_seal(self) -> bool:
+        """As `is_sealed`, but it reads no page. The caller holds the write lock."""
+        with contextlib.suppress(FileNotFoundError), self._read_lock.file.opened() as lock:
+            return _is_under_seal(self.path.lstat(), lock)
+        return False
 
     def distrust(self) -> None:
         with contextlib.suppress(OSError), self._read_lock.held() as lock:
@@ -186,16 +223,6 @@ class Index:
         with transaction or contextlib.nullcontext():
             yield Tables(transaction) if transaction else None
 
-    def replace(self, fill: Callable[[lmdb.Environment], None]) -> None:
-        """Swaps in a new generation, filled by `fill`. The caller holds the write lock."""
-        with self._fresh_file() as fresh:
-            try:
-                with fork_gate.passed(), _open(fresh, readonly=False) as environment:
-                    fill(environment)
-            except lmdb.Error as error:
-                raise OSError(f"cannot write the index: {error}") from None
-            self._swap_in(fresh)
-
     def close(self) -> None:
         self._mapping = None
         self._read_lock.close()
@@ -207,13 +234,25 @@ class Index:
         os.close(self._layout.create_file(fresh))
         try:
             yield fresh
+        except lmdb.Error as error:
+            raise _write_error(error) from None
         finally:
             fresh.unlink(missing_ok=True)
 
     def _swap_in(self, fresh: Path) -> None:
-        with self._read_lock.held() as lock:
+        with contextlib.ExitStack() as stack:
+            try:
+                lock = stack.enter_context(self._readers_shut_out())
+            except ReadersStuckError:
+                self._renew_locks()
+                lock = stack.enter_context(self._readers_shut_out())
             fresh.replace(self.path)
+            self.is_shunned = False
             self._seal(lock)
+
+    def _renew_locks(self) -> None:
+        for path in (self._layout.queue_lock, self._layout.read_lock):
+            self._layout.replace_file(path, b"", durable=False)
 
     @contextlib.contextmanager
     def _readers_shut_out(self) -> Iterator[int]:
@@ -240,10 +279,18 @@ class Index:
                 raise IndexLostError("the index is missing") from None
             raise
 
+    def _checked(self, mapping: _Lease, tables: Tables) -> Tables:
+        if not mapping.is_whole:
+            if (state := tables.state()).version > INDEX_VERSION:
+                raise NewerIndexError(
+                    f"the index of {self._layout.root} has version {state.version}, and this kvoffload knows "
+                    f"{INDEX_VERSION}: upgrade, or run `kvoffload verify --repair` once no newer one uses the store"
+                )
+            tables.is_whole = mapping.is_whole = not state.rebuild
+        return tables
+
     def _sealed_mapping(self, lock: int) -> _Lease:
-        status, (seal, copy) = self.path.lstat(), _read_seals(lock)
-        # Without its last field, which is the boot.
-        if seal != (due := _seal_of(status)) and not (seal == copy and seal.split()[:4] == due.split()[:4]):
+        if not _is_under_seal(status := self.path.lstat(), lock) or self.is_shunned:
             raise IndexLostError("the index was changed from outside, or the machine has restarted")
         return self._map(status)
 
@@ -270,10 +317,21 @@ def _open(path: Path, *, readonly: bool) -> lmdb.Environment:
         raise StoreError(f"cannot open the index: {error}") from None
 
 
+def _write_error(error: lmdb.Error) -> OSError:
+    """py-lmdb has a class for ENOSPC, and only the text of other codes."""
+    is_full = isinstance(error, lmdb.DiskError) or os.strerror(errno.EDQUOT) in str(error)
+    return OSError(errno.ENOSPC if is_full else errno.EIO, f"cannot write the index: {error}")
+
+
 def _seal_of(status: os.stat_result) -> bytes:
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {_BOOT_ID}".encode().ljust(
         _SEAL_BYTES
     )
+
+
+def _is_under_seal(status: os.stat_result, lock: int) -> bool:
+    (seal, copy), due = _read_seals(lock), _seal_of(status)
+    return seal == due or (seal == copy and seal.split()[:4] == due.split()[:4])  # the fifth field is the boot
 
 
 def _read_seals(lock: int) -> tuple[bytes, bytes]:

@@ -32,7 +32,7 @@ class Layout:
         self.namespaces = root / "namespaces"
         self.pins = root / "pins"
         self.tombstones = root / "tombstones"
-        self.live = root / "live"  # made by the first process that holds blocks in RAM
+        self.live = root / "live"  # a file or two for each running process
         self.write_lock = root / "write.lock"
         self.read_lock = root / "read.lock"
         self.queue_lock = root / "queue.lock"

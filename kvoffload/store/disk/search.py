@@ -46,14 +46,14 @@ class Search(Holdings):
         self._found: dict[tuple[int, int], Run | None] = {}
         self._walks_from: dict[int, int] = {}  # by part, where that is not the chain's first block
 
-    def skip_used(self, used_at: int, block: int) -> None:
-        """Begins each later walk at a pack shortly before `block` that was used at this time, where there is one.
+    def skip_used(self, used_at: int, block: int, stride: int) -> None:
+        """Begins each later walk at a pack shortly before `block` that was used since this time, where there is one.
 
         The caller knows that such a pack has all its parents. A long prompt's packs then cost the same as a short's.
         """
         for part in range(len(self._parts)):
-            for run in self._shortly_before(part, block) or ():
-                if run.entry.stretches[0].used_at == used_at:
+            for run in self._shortly_before(part, block, stride) or ():
+                if run.entry.stretches[0].used_at >= used_at:
                     self._walks_from[part] = run.start
                     break
 
@@ -62,7 +62,7 @@ class Search(Holdings):
         self._reads_ahead = False  # most saves find nothing
         if self._pack(part, start):
             self._walks_from[part] = start
-        elif (nearby := self._shortly_before(part, start + 1)) is not None:
+        elif (nearby := self._shortly_before(part, start + 1, stop - start)) is not None:
             self._walks_from[part] = next((run.start for run in nearby), start)
         return max(start, self.first_missing(part, start, stop))
 
@@ -116,11 +116,14 @@ class Search(Holdings):
         blocks = min(entry.matching(self._chain.hashes), self._visible(entry))
         return Run(entry, depth, depth + blocks) if blocks else None
 
-    def _shortly_before(self, part: int, block: int) -> Iterator[Run] | None:
-        """The packs that begin within a pack's length before it, the nearest first. None if a walk takes less."""
+    def _shortly_before(self, part: int, block: int, stride: int) -> Iterator[Run] | None:
+        """The packs that begin within a pack's length before it, the nearest first. None if a walk takes less.
+
+        `stride` is the likely length of a pack.
+        """
         spec = self._parts[part]
         longest = longest_pack(spec)
-        if spec.window is not None or block <= longest**2:
+        if spec.window is not None or block <= longest * min(longest, max(1, stride)):
             return None
         return filter(None, (self._pack(part, depth) for depth in reversed(range(block - longest, block))))
 

@@ -1,24 +1,22 @@
 """Keeps a store within its size, its tenants within their share, and the filesystem above its floor of free space."""
 
-import errno
 import functools
-import shutil
 import time
 from collections.abc import Sequence
 
 from kvoffload.settings import Settings
 from kvoffload.store.disk.catalog import Catalog, Change
+from kvoffload.store.disk.free_space import is_full, spare_bytes
 from kvoffload.store.disk.tables import Tables
-from kvoffload.store.policy.eviction import Plan, Policy, Truncation, oldest_first, stale_then_least_recent
-from kvoffload.units import GIB, NS_PER_SECOND
+from kvoffload.store.policy.eviction import Plan, Truncation
+from kvoffload.units import NS_PER_SECOND
 
 CUTS_PER_CHANGE = 256  # bounds how long one writer holds the lock
 
 
 def free_space_shortfall(catalog: Catalog, settings: Settings) -> int:
     """How far the filesystem is below the floor; negative when it is above."""
-    disk = shutil.disk_usage(catalog.layout.root)
-    return (min(GIB, disk.total // 20) if settings.min_free is None else settings.min_free) - disk.free
+    return -spare_bytes(catalog.layout.root, settings.min_free)
 
 
 def plan_limits(
@@ -29,7 +27,6 @@ def plan_limits(
     *,
     tenants: Sequence[str] = (),
     incoming_bytes: int = 0,
-    policy: Policy = stale_then_least_recent,
 ) -> None:
     """Adds to a plan what the settings call for. `incoming_bytes` are about to be written."""
     if settings.ttl:
@@ -37,10 +34,11 @@ def plan_limits(
     for tenant in tenants if settings.tenant_share < 1 else ():
         planned = sum(cut.disk_bytes for cut in plan.cuts if cut.entry.header.tenant == tenant)
         held = sum(row.disk_bytes for row in tables.usage(tenant)) - planned
-        plan.free(held - int(settings.tenant_share * settings.disk_size), oldest_first(tables, tenant), "tenant_share")
+        share = int(settings.tenant_share * settings.disk_size)
+        plan.free(held - share, plan.order.within(tables, tenant), "tenant_share")
     allocated = tables.totals.disk_bytes + catalog.overhead_bytes()
     excess = max(allocated - settings.disk_size, free_space_shortfall(catalog, settings) + incoming_bytes)
-    plan.free(excess - plan.disk_bytes, policy(tables), "size")
+    plan.free(excess - plan.disk_bytes, plan.order.stale_first(tables), "size")
 
 
 def make_cuts(cuts: Sequence[Truncation], change: Change) -> list[Truncation]:
@@ -63,7 +61,7 @@ def apply_cuts(catalog: Catalog, cuts: Sequence[Truncation]) -> list[Truncation]
         try:
             made += catalog.change(functools.partial(make_cuts, batch))
         except OSError as error:
-            if error.errno != errno.ENOSPC and shutil.disk_usage(catalog.layout.root).free:
+            if not is_full(error, catalog.layout.root):
                 raise
             # Even unindexing needs space, so here the files go first. A missing file is a miss.
             catalog.files.trim({cut.entry.header.id: cut.entry.file_bytes(cut.keep) for cut in batch})

@@ -5,6 +5,7 @@ s + key schema + used_at + entry key  -> nothing  one row for each distinct time
 t + tenant + used_at + entry key      -> nothing  the same again for salted packs
 u + tenant + namespace + part + ...   -> Usage    running totals
 m                                     -> Totals
+v                                     -> State    an index without this row is whole, and of version 1
 """
 
 import itertools
@@ -18,6 +19,8 @@ import xxhash
 from kvoffload.errors import DamageError
 from kvoffload.store.entry import Entry
 from kvoffload.store.format.header import Header
+
+INDEX_VERSION = 1
 
 _Record = TypeVar("_Record")
 _ROWS_PER_SNAPSHOT = 512
@@ -40,15 +43,36 @@ class Usage(msgspec.Struct):
     disk_bytes: int = 0  # with headers, in whole pages
 
 
+class OpenUse(msgspec.Struct, array_like=True):
+    """A use of a chain that later saves may go on with. No block that has its time, or a later one, has been cut."""
+
+    used_at: int
+    tip: bytes  # the key of its deepest block
+    depth: int
+
+
 class Totals(msgspec.Struct):
     disk_bytes: int = 0
     clock: int = 0  # the latest time of use
-    tip: bytes = b""  # the last key of the chain that was used then
-    tip_depth: int = 0
-    is_unbroken: bool = False  # no block used at that time has been cut; older releases drop it when they write
+    open_uses: list[OpenUse] = []  # the latest last; older releases drop them when they write
+
+    def advance(self, used_at: int) -> None:
+        self.clock = max(self.clock, used_at)
+
+    def close_uses(self, until: int) -> None:
+        self.open_uses = [use for use in self.open_uses if use.used_at > until]
+
+
+class State(msgspec.Struct):
+    version: int = INDEX_VERSION
+    rebuild: bytes = b""  # a random id, for as long as there may be valid packs that the index lacks
+    why: str = ""  # the last index was given up
+    packs_read: int = 0  # by that rebuild
 
 
 class Tables:
+    is_whole = True  # or it is being rebuilt
+
     def __init__(self, transaction: lmdb.Transaction, descriptor: int | None = None) -> None:
         """`descriptor` is the index file's, given if the transaction only reads and no commit can happen meanwhile."""
         self._transaction, self._descriptor = transaction, descriptor
@@ -61,6 +85,12 @@ class Tables:
         if self._totals is None:
             self._totals = self._get(b"m", Totals) or Totals()
         return self._totals
+
+    def state(self) -> State:
+        return self._get(b"v", State) or State()
+
+    def set_state(self, state: State) -> None:
+        self._put(b"v", state)
 
     def entry(self, key: bytes) -> Entry | None:
         return self._get(b"p" + key, Entry)

@@ -11,6 +11,7 @@ from kvoffload.store.counters import Counters
 from kvoffload.store.disk import space
 from kvoffload.store.disk.catalog import Catalog, Change
 from kvoffload.store.disk.commit import BlockKey, Commit, Result, Save, SaveDroppedError, Use
+from kvoffload.store.disk.free_space import spare_files
 from kvoffload.store.disk.search import Run, Search
 from kvoffload.store.disk.tables import Tables, Usage
 from kvoffload.store.entry import Entry
@@ -19,11 +20,12 @@ from kvoffload.store.format.header import Header
 from kvoffload.store.format.pack import Pack, build_pack, valid_blocks
 from kvoffload.store.live import ram_usage
 from kvoffload.store.pipeline.rates import CodecTrials, Rate
-from kvoffload.store.policy.eviction import Plan, Truncation
+from kvoffload.store.policy.eviction import Order, Plan, Truncation
 from kvoffload.store.policy.visibility import Visibility
 from kvoffload.store.records import Source
 
 _MAX_REMEMBERED_DAMAGE = 65536
+_PACKS_PER_REFUSAL, _SHARE_PER_REFUSAL = 4, 1 / 64
 _Result = TypeVar("_Result")
 
 
@@ -34,6 +36,7 @@ class DiskTier:
         self.read_rate, self.write_rate = Rate(), Rate()
         self._codec_trials = CodecTrials()
         self._damaged: dict[str, int] = {}
+        self._order: Order | None = None
         self.bars: Callable[[Header], bool] | None = None  # the shared tier's purges
 
     def visibility(self) -> Visibility:
@@ -42,7 +45,7 @@ class DiskTier:
     def search(self, chain: Chain, query: Callable[[Search], _Result]) -> _Result:
         visible = self.visibility()
         timeout = self.settings.load_timeout
-        return self.catalog.read(lambda tables: query(Search(tables, chain, visible)), timeout, awaits_rebuild=False)
+        return self.catalog.read(lambda tables: query(Search(tables, chain, visible)), timeout)
 
     def guess_missing(self, saves: Sequence[Save]) -> list[int | None]:
         """The first block that each save must write, or None if it is purged, all from one snapshot.
@@ -114,6 +117,7 @@ class DiskTier:
             pack = build_pack(chain, part, first, rest, compress=compress, keep_tokens=self.settings.keep_tokens)
             if self.catalog.records.tombstones.summary().cover(pack.header):
                 raise SaveDroppedError("purged")
+            self.keep_files_spare(1)
             if self.make_room(pack.size) < pack.size:
                 raise SaveDroppedError("disk_full")
             with self.write_rate.timing(pack.size):
@@ -138,7 +142,7 @@ class DiskTier:
             results = Commit(change, visible, visible.purges, failures).apply(items)
             chains = [item.chain for item, result in zip(items, results, strict=False) if result.is_added]
             for namespace in {chain.namespace for chain in chains}:
-                self.describe(namespace, change.tables.usage)
+                self.describe(namespace, change.tables)
             tenants = sorted({chain.tenant for chain in chains if chain.tenant})
             cuts = space.make_cuts(self._plan(change.tables, tenants, 0), change) if chains else []
             return change, results, tenants, cuts
@@ -154,12 +158,17 @@ class DiskTier:
                 self.enforce_limits(tenants=tenants)
         return results
 
-    def describe(self, namespace: Namespace, usage: Callable[[], list[Usage]]) -> None:
-        """Make sure that the store has the namespace's file. `usage` gives the index's."""
+    def describe(self, namespace: Namespace, tables: Tables | None = None) -> None:
+        """Make sure that the store has the namespace's file. `tables` is the transaction, if there is one."""
         records = self.catalog.records
+
+        def in_use() -> set[str] | None:
+            usage = _whole_usage(tables) if tables else self.catalog.read(_whole_usage)
+            return None if usage is None else {row.namespace for row in (*usage, *ram_usage(self.catalog.layout))}
+
         if records.add_namespace(namespace):
             # Weights that change with every training step would otherwise leave a file behind each time.
-            records.remove_namespaces(lambda: {row.namespace for row in (*usage(), *ram_usage(self.catalog.layout))})
+            records.remove_namespaces(in_use)
 
     def make_room(self, size: int) -> int:
         """Evict to leave `size` bytes above the filesystem's floor of free space. Return how many there are."""
@@ -169,6 +178,19 @@ class DiskTier:
             self.enforce_limits(incoming_bytes=size)
             room = -space.free_space_shortfall(self.catalog, self.settings)
         return room
+
+    def keep_files_spare(self, incoming: int = 0) -> None:
+        """Evict whole packs if the filesystem is short of inodes for this many more."""
+        while (spare := spare_files(self.catalog.layout.root)) is not None and spare < incoming:
+            packs = sum(row.packs for row in self.catalog.read(Tables.usage))
+            # As with bytes, nothing is evicted in vain.
+            if incoming - spare > packs or not self._free(0, incoming - spare):
+                return
+
+    def yield_room(self, size: int) -> bool:
+        """Evict after the filesystem has refused `size` bytes, as under a quota. Return whether anything went."""
+        held = self.catalog.read(lambda tables: tables.totals.disk_bytes)
+        return size <= held and self._free(max(size, int(held * _SHARE_PER_REFUSAL)), _PACKS_PER_REFUSAL)
 
     def enforce_limits(self, *, tenants: Sequence[str] = (), incoming_bytes: int = 0) -> None:
         """Evicts until the store is within its limits, or nothing more can go."""
@@ -189,10 +211,30 @@ class DiskTier:
         return result
 
     def _plan(self, tables: Tables, tenants: Sequence[str], incoming_bytes: int) -> list[Truncation]:
-        plan = Plan(self.catalog.records.pins.summary(), space.CUTS_PER_CHANGE)
+        plan = self._new_plan()
         space.plan_limits(plan, self.catalog, tables, self.settings, tenants=tenants, incoming_bytes=incoming_bytes)
         return plan.cuts
+
+    def _new_plan(self) -> Plan:
+        pins = self.catalog.records.pins.summary()
+        if (order := self._order) is None or order.pinned is not pins or order.is_old():
+            order = self._order = Order(pins)
+        return Plan(order, space.CUTS_PER_CHANGE)
+
+    def _free(self, disk_bytes: int, files: int) -> bool:
+        def choose(tables: Tables) -> list[Truncation]:
+            plan = self._new_plan()
+            plan.free(disk_bytes, plan.order.stale_first(tables), "size")
+            plan.free_files(files, plan.order.stale_first(tables), "size")
+            return plan.cuts
+
+        self._count(made := space.apply_cuts(self.catalog, self.catalog.read(choose)))
+        return bool(made)
 
     def _count(self, cuts: Sequence[Truncation]) -> None:
         for cut in cuts:
             self.counters.add(f"evicted_blocks.{cut.reason}", cut.blocks)
+
+
+def _whole_usage(tables: Tables) -> list[Usage] | None:
+    return tables.usage() if tables.is_whole else None

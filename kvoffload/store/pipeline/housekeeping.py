@@ -1,15 +1,18 @@
 """A process's chores in its store's folder: the record of what it holds in RAM, its counts, and the size limit."""
 
 import contextlib
+import logging
+import time
 from collections.abc import Iterator
 
 from kvoffload.errors import KVOffloadError
-from kvoffload.store.disk.tables import Tables
 from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.live import LiveFile
 from kvoffload.store.measured import Speeds, write_speeds
 from kvoffload.store.ram.tier import RamTier
 from kvoffload.threads import Chore
+
+_log = logging.getLogger("kvoffload")
 
 
 class Housekeeping:
@@ -41,20 +44,29 @@ class Housekeeping:
                 self._live.publish(record)
                 for namespace in namespaces:
                     if namespace.id not in self._described:
-                        self._folder.describe(namespace, lambda: self._catalog.read(Tables.usage))
+                        self._folder.describe(namespace)
                 self._published, self._described = version, {namespace.id for namespace in namespaces}
 
     def _keep_up(self) -> None:
         self._described = set()  # somebody may have deleted a namespace's file
         if self._folder.settings.mode == "on":
+            with self._counting_faults("errors.records", "cannot note a purge that is dated in the future"):
+                self._note_purges_ahead()
             with self._counting_faults("errors.index", "cannot update the index"):
                 if self._folder.settings.disk_size and not self._is_closing:
                     self._folder.enforce_limits()
+                    self._folder.keep_files_spare()
                 self._folder.counters.persist(self._catalog, timeout=1.0)
                 if speeds := {name: self.speeds.pop(name) for name in list(self.speeds)}:
                     write_speeds(self._catalog, speeds)
         if self._is_closing:
             self._catalog.make_durable()
+
+    def _note_purges_ahead(self) -> None:
+        tombstones = self._catalog.records.tombstones
+        for name in tombstones.ahead():
+            if tombstones.note_ahead(name, time.time_ns()):
+                _log.warning("purge %s is dated in the future, so until then it counts from now", name[:12])
 
     @contextlib.contextmanager
     def _counting_faults(self, counter: str, what: str) -> Iterator[None]:

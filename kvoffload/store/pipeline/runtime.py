@@ -1,6 +1,7 @@
 """The tiers, threads and memory behind a Store. They belong to one process: a forked child makes its own."""
 
 import dataclasses
+import sys
 import threading
 import time
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from kvoffload.settings import Settings, combine, file_values
 from kvoffload.store.counters import Counters
 from kvoffload.store.disk.catalog import Catalog
 from kvoffload.store.disk.io import io_depth
+from kvoffload.store.disk.rebuild import Limits
 from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.disk.watch import RecordWatch
 from kvoffload.store.pipeline.audits import Audits
@@ -48,6 +50,9 @@ class Runtime:
         self.counters = Counters()
         # A store's folder has its settings and purges also for a process that keeps no blocks there.
         self._folder = DiskTier(catalog, settings, self.counters) if catalog else None
+        if catalog:
+            catalog.awaits_rebuild = False
+            catalog.recovery.limits = lambda: Limits(self.settings.disk_size or sys.maxsize, self.settings.min_free)
         self.disk = disk = self._folder if settings.disk_size else None
         self.watch = RecordWatch(catalog)
         self._read_records()

@@ -1,7 +1,6 @@
 """Takes landed blocks to the disk. One thread starts their writes, and one commits whatever is written as a group."""
 
 import contextlib
-import errno
 import time
 from collections.abc import Callable, Collection
 
@@ -9,6 +8,7 @@ from kvoffload.errors import KVOffloadError
 from kvoffload.keys import Chain
 from kvoffload.native.workers import Workers
 from kvoffload.store.disk.commit import BlockKey, Result, Save, SaveDroppedError, Use, block_key
+from kvoffload.store.disk.free_space import is_full
 from kvoffload.store.disk.io import PackWrite
 from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.format.header import PACK_BYTES, PAGE_BYTES
@@ -112,6 +112,7 @@ class WriteBehind:
                 wanted.append((item, save, item.blocks.between(first, save.stop)))
         if not wanted:
             return
+        disk.keep_files_spare(len(wanted))
         sizes = [blocks.nbytes + PAGE_BYTES for _, _, blocks in wanted]
         room, started, rights = disk.make_room(sum(sizes)), 0, disk.catalog.layout.new_file_rights()
         for (item, save, blocks), size in zip(wanted, sizes, strict=True):
@@ -176,6 +177,8 @@ class WriteBehind:
                 self._heal(Use(change.chain, change.start, 0), change.part, result.missing[change.part])
             elif result.missing or isinstance(failure, FileNotFoundError):
                 self._complete(change, item.blocks)
+            elif self._is_full(failure):
+                self._retry_in_more_room(change, item.blocks)
             elif failure:
                 return self._fail(change, failure)
             if self.share and item.is_new:
@@ -190,8 +193,19 @@ class WriteBehind:
             self._drop(error.reason, None)
             return
         self._beyond_failures.add(block_key(save.chain, save.part, save.stop - 1))
-        is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-        self._drop("disk_full" if is_full else "error", f"a save failed: {error}")
+        self._drop("disk_full" if self._is_full(error) else "error", f"a save failed: {error}")
+
+    def _is_full(self, error: Exception | None) -> bool:
+        return is_full(error, self._disk.catalog.layout.root)
+
+    def _retry_in_more_room(self, save: Save, blocks: HostBlocks | None) -> None:
+        """The filesystem may refuse a write although it shows free space: a quota, or its metadata, is used up."""
+        try:
+            self._complete(save, blocks)  # an earlier save of the group may have made room
+        except OSError as error:
+            if not (self._is_full(error) and self._disk.yield_room(blocks.nbytes if blocks else 0)):
+                raise
+            self._complete(save, blocks)
 
     def _heal(self, use: Use, part: int, missing: int) -> None:
         """Write what was used and is only in RAM, as after a write was shed or failed."""

@@ -7,17 +7,20 @@ taking the oldest time first, deepest block first, never strands a block or part
 import bisect
 import itertools
 import time
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from kvoffload.keys import KEY_SCHEMA, Chain
 from kvoffload.store.disk.search import Run
-from kvoffload.store.disk.tables import Tables
+from kvoffload.store.disk.tables import OpenUse, Tables
 from kvoffload.store.entry import Entry
+from kvoffload.store.policy.sharing import LONG_BLOCKS, OPEN_USES, is_recent
 from kvoffload.store.records import PinnedBlocks
 from kvoffload.units import NS_PER_SECOND
 
 _CLOCK_SLACK_SECONDS = 1
+_ORDER_SECONDS = 600
+_LARGE_COHORT_PACKS, _BITES = 64, 16
 
 
 class Cohort(NamedTuple):
@@ -44,40 +47,64 @@ class Truncation(NamedTuple):
         return self.entry.disk_bytes(self.had) - self.entry.disk_bytes(self.keep)
 
 
-Policy = Callable[[Tables], Iterator[Cohort]]
-"""Yields cohorts in the order in which they are to go. A child's must not come after its parent's."""
+class Order:
+    """The cohorts, least recently used first. It remembers how far they were all pinned, and begins after that."""
+
+    def __init__(self, pinned: PinnedBlocks) -> None:
+        self.pinned = pinned
+        self._since: dict[int | str, int] = {}
+        self._made_at = time.monotonic()
+
+    def is_old(self) -> bool:
+        """Another process's rebuild may have put blocks among the pinned ones, so no order should be kept for ever."""
+        return time.monotonic() - self._made_at > _ORDER_SECONDS
+
+    def stale_first(self, tables: Tables) -> Iterator[Cohort]:
+        for key_schema in sorted(tables.key_schemas(), key=lambda schema: schema == KEY_SCHEMA):
+            yield from self.within(tables, key_schema)
+
+    def within(self, tables: Tables, scope: int | str) -> Iterator[Cohort]:
+        """The cohorts of a key schema or a tenant that have blocks which are not pinned."""
+        totals, since = tables.totals, self._since.get(scope, 0)
+        if not tables.is_whole or since > totals.clock:  # a rebuild and a clock that was ahead add earlier times
+            self._since, since = {}, 0
+        # A time that is still in use may get more blocks.
+        closed_until = min((use.used_at for use in totals.open_uses), default=totals.clock) if tables.is_whole else 0
+        for used_at, rows in itertools.groupby(tables.by_age(scope, since), key=lambda row: row[0]):
+            entries = [entry for _, key in rows if (entry := tables.entry(key))]
+            if any(self.pinned.within(entry) < entry.used_after(used_at - 1) for entry in entries):
+                closed_until = 0
+                yield Cohort(used_at, entries)
+            elif used_at < closed_until:
+                self._since[scope] = used_at + 1
 
 
-def stale_then_least_recent(tables: Tables) -> Iterator[Cohort]:
-    for key_schema in sorted(tables.key_schemas(), key=lambda schema: schema == KEY_SCHEMA):
-        yield from oldest_first(tables, key_schema)
+def open_use(tables: Tables, chain: Chain, start: int = 0) -> OpenUse | None:
+    """The use that a save from block `start` on goes on with, or each pack and rank would stamp all the others."""
+    totals, now = tables.totals, time.time_ns()
+    for use in reversed(totals.open_uses):
+        is_same_chain = use.depth < len(chain) and _key(chain, use.depth) == use.tip
+        if is_same_chain and (use.used_at == totals.clock or start >= LONG_BLOCKS):
+            return use if is_recent(now - use.used_at, use.depth) else None
+    return None
 
 
-def oldest_first(tables: Tables, scope: int | str) -> Iterator[Cohort]:
-    """The cohorts of a key schema or a tenant."""
-    for used_at, rows in itertools.groupby(tables.by_age(scope), key=lambda row: row[0]):
-        if entries := [entry for _, key in rows if (entry := tables.entry(key))]:
-            yield Cohort(used_at, entries)
+def time_of_use(tables: Tables, chain: Chain, blocks: int, start: int = 0) -> int:
+    """The time to stamp on a use of the chain's first `blocks` blocks. No other chain has it."""
+    totals, now = tables.totals, time.time_ns()
+    if (use := open_use(tables, chain, start)) is None:
+        totals.clock = max(now, totals.clock + 1)
+        others = [
+            it for it in totals.open_uses if it.depth + 1 >= LONG_BLOCKS and is_recent(now - it.used_at, it.depth)
+        ]
+        totals.open_uses = [*others[-OPEN_USES:], use := OpenUse(totals.clock, b"", 0)]
+    use.depth = max(use.depth, blocks - 1)
+    use.tip = _key(chain, use.depth)
+    return use.used_at
 
 
-def continues_last_use(tables: Tables, chain: Chain) -> bool:
-    """The packs and ranks of one request share a time, or each of them would stamp all the others again.
-
-    No block with that time has been cut, so each of them still has its parents.
-    """
-    totals = tables.totals
-    is_same_chain = totals.tip_depth < len(chain) and chain.keys[totals.tip_depth] == totals.tip
-    return is_same_chain and totals.is_unbroken and 0 <= time.time_ns() - totals.clock < NS_PER_SECOND
-
-
-def time_of_use(tables: Tables, chain: Chain, blocks: int, continues: bool | None = None) -> int:
-    """The time to stamp on a use of the chain's first `blocks` blocks, later than any other chain's."""
-    totals = tables.totals
-    if not (continues_last_use(tables, chain) if continues is None else continues):
-        totals.clock, totals.tip_depth, totals.is_unbroken = max(time.time_ns(), totals.clock + 1), 0, True
-    totals.tip_depth = max(totals.tip_depth, blocks - 1)
-    totals.tip = chain.keys[totals.tip_depth]
-    return totals.clock
+def _key(chain: Chain, depth: int) -> bytes:
+    return bytes.fromhex(chain.namespace.id) + chain.hashes[depth]
 
 
 def pull_back_clock(tables: Tables) -> None:
@@ -90,7 +117,7 @@ def pull_back_clock(tables: Tables) -> None:
     for entry in filter(None, map(tables.entry, {key for _, key in ahead})):
         stretches = tuple(it._replace(used_at=times.get(it.used_at, it.used_at)) for it in entry.stretches)
         tables.replace(entry, Entry(entry.header, entry.payload_offset, stretches))
-    tables.totals.clock, tables.totals.is_unbroken = now + len(times), False
+    tables.totals.clock, tables.totals.open_uses = now + len(times), []
 
 
 def record_use(tables: Tables, runs: Iterable[Run], used_at: int, hits: int = 0) -> None:
@@ -101,10 +128,11 @@ def record_use(tables: Tables, runs: Iterable[Run], used_at: int, hits: int = 0)
 class Plan:
     """Cuts chosen from the index, children before parents. Pinned blocks are spared."""
 
-    def __init__(self, pinned: PinnedBlocks, max_cuts: int | None = None) -> None:
+    def __init__(self, order: Order, max_cuts: int | None = None) -> None:
+        """With `max_cuts` it is one of many small plans, which may each take a little more than they must."""
         self.cuts: list[Truncation] = []
         self.disk_bytes = 0
-        self._pinned, self._max_cuts = pinned, max_cuts
+        self.order, self._pinned, self._max_cuts = order, order.pinned, max_cuts
         self._left: dict[str, int] = {}
 
     def left(self, entry: Entry) -> int:
@@ -122,12 +150,24 @@ class Plan:
         """Frees this many more bytes, or all that it can."""
         goal = self.disk_bytes + disk_bytes
         while self.disk_bytes < goal and not self._is_full() and (cohort := next(cohorts, None)):
-            self._take(cohort, self._depth_that_frees(cohort, goal - self.disk_bytes), reason)
+            wanted = goal - self.disk_bytes
+            # Reading a long prompt's cohort costs much, so the next few saves should not have to.
+            if self._max_cuts and len(cohort.entries) > _LARGE_COHORT_PACKS:
+                wanted = max(wanted, sum(entry.disk_bytes() for entry in cohort.entries) // _BITES)
+            self._take(cohort, self._depth_that_frees(cohort, wanted), reason)
+
+    def free_files(self, count: int, cohorts: Iterator[Cohort], reason: str) -> None:
+        """Has this many packs go whole, counting those that already do, or all that can."""
+        count -= sum(not cut.keep for cut in self.cuts)
+        while count > 0 and not self._is_full() and (cohort := next(cohorts, None)):
+            before, depths = len(self.cuts), sorted(entry.header.depth for entry in cohort.entries)
+            self._take(cohort, 0 if _has_checkpoint(cohort) else depths[-count:][0], reason)
+            count -= sum(not cut.keep for cut in self.cuts[before:])
 
     def expire(self, tables: Tables, unused_since: int, reason: str, namespaces: Container[str] | None = None) -> None:
         """Takes what was last used at or before this time, in these namespaces or in all."""
         for key_schema in tables.key_schemas():
-            for cohort in oldest_first(tables, key_schema):
+            for cohort in self.order.within(tables, key_schema):
                 if cohort.used_at > unused_since or self._is_full():
                     break
                 chosen = [e for e in cohort.entries if namespaces is None or e.header.namespace in namespaces]
@@ -142,8 +182,7 @@ class Plan:
 
     def _depth_that_frees(self, cohort: Cohort, disk_bytes: int) -> int:
         """The deepest point at which cutting the cohort's chain frees enough, or else 0."""
-        # Without the checkpoint at its end, the rest of the cohort would be of no use.
-        if any(entry.header.checkpoint for entry in cohort.entries):
+        if _has_checkpoint(cohort):
             return 0
         spans = [(e, max(e.used_after(cohort.used_at), self._pinned.within(e)), self.left(e)) for e in cohort.entries]
 
@@ -155,3 +194,8 @@ class Plan:
 
         deepest = max(entry.header.depth + left for entry, _, left in spans)
         return max(0, bisect.bisect(range(deepest), False, key=frees_too_little) - 1)
+
+
+def _has_checkpoint(cohort: Cohort) -> bool:
+    """Without the checkpoint at its end, the rest of a cohort would be of no use."""
+    return any(entry.header.checkpoint for entry in cohort.entries)

@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 from kvoffload.keys import Chain, Namespace
 from kvoffload.store.disk.tables import Usage
+from kvoffload.store.policy.sharing import LONG_BLOCKS, OPEN_USES, is_recent
 from kvoffload.store.records import PinnedBlocks, Source
 from kvoffload.transfer.host import HostBlocks
-from kvoffload.units import NS_PER_SECOND
 
 
 class Landing:
@@ -64,6 +64,23 @@ class Slot:
     landing: Landing | None
 
 
+@dataclass(eq=False, slots=True)
+class _Use:
+    """A use of a chain's first blocks, which later saves may go on with."""
+
+    cohort: Cohort
+    namespace: str
+    blocks: int = 0
+    tip: bytes = b""
+
+    def is_of(self, chain: Chain) -> bool:
+        is_as_long = self.namespace == chain.namespace.id and self.blocks <= len(chain)
+        return is_as_long and chain.hashes[self.blocks - 1] == self.tip
+
+    def is_recent(self, now: int) -> bool:
+        return is_recent(now - self.cohort.used_at, self.blocks)
+
+
 class Directory:
     def __init__(self, visible: Callable[[Slot], tuple[int, str]], count: Callable[[str, int], None]) -> None:
         """`visible` gives a slot's leading blocks that may be served, and why the rest may not."""
@@ -79,7 +96,7 @@ class Directory:
         self._order: OrderedDict[Cohort, None] = OrderedDict()  # the next to go first
         self._order_by_tenant: dict[str, OrderedDict[Cohort, None]] = {}
         self._pinned: dict[Cohort, None] = {}  # out of the order, so that no eviction walks past them
-        self._last_use: tuple[Cohort, str, int, bytes] | None = None  # with its namespace, depth and deepest hash
+        self._open_uses: list[_Use] = []  # the latest last
 
     def runs(
         self, namespace_id: str, part: int, hashes: Sequence[bytes], start: int, stop: int, *, unbroken: bool = False
@@ -110,23 +127,24 @@ class Directory:
         self.truncate(slot, keep, reason)
         return False
 
-    def use(self, chain: Chain, blocks: int, now: int) -> Cohort:
+    def use(self, chain: Chain, blocks: int, now: int, saved_from: int = 0) -> Cohort:
         """Stamp what a hit of the chain's first `blocks` blocks reads. A request's saves go on with one stamp."""
-        cohort, stamped, namespace = Cohort(now, chain.tenant), 0, chain.namespace
-        if self._last_use:
-            last, namespace_id, depth, tip = self._last_use
-            is_same_chain = namespace_id == namespace.id and depth <= len(chain) and chain.hashes[depth - 1] == tip
-            if is_same_chain and 0 <= now - last.used_at < NS_PER_SECOND:
-                cohort, stamped = last, depth
+        namespace, uses = chain.namespace, self._open_uses
+        candidates = reversed(uses) if saved_from >= LONG_BLOCKS else uses[-1:]
+        use = next((it for it in candidates if it.is_of(chain) and it.is_recent(now)), None)
+        if use is None:
+            uses[:] = [it for it in uses[-OPEN_USES:] if it.blocks >= LONG_BLOCKS and it.is_recent(now)]
+            uses.append(use := _Use(Cohort(now, chain.tenant), namespace.id))
+        cohort, stamped = use.cohort, use.blocks
         for index, part in enumerate(namespace.parts):
             start = stamped if part.window is None else max(0, blocks - part.window)
             for slot, _, end in list(self.runs(namespace.id, index, chain.hashes, start, blocks)):
-                if slot.cohort is not cohort:
+                if slot.cohort is not cohort and (use is uses[-1] or slot.cohort.used_at <= cohort.used_at):
                     self._split(slot, end)
                     self._leave(slot)
                     self._join(slot, cohort)
-        depth = max(stamped, blocks)
-        self._last_use = (cohort, namespace.id, depth, chain.hashes[depth - 1])
+        use.blocks = max(stamped, blocks)
+        use.tip = chain.hashes[use.blocks - 1]
         return cohort
 
     def add(self, new: Slot, *, goes_first: bool = False) -> list[Slot]:

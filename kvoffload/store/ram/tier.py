@@ -111,7 +111,7 @@ class RamTier:
         self.rules.note(source)
         hashes, directory = chain.hashes[blocks.start : blocks.stop], self._directory
         with self._lock:
-            cohort = directory.use(chain, blocks.stop, time.time_ns())
+            cohort = directory.use(chain, blocks.stop, time.time_ns(), blocks.start)
             if self.rules.is_purged(source):
                 return
             known = list(directory.runs(chain.namespace.id, part, chain.hashes, blocks.start, blocks.stop))

@@ -54,6 +54,13 @@ def pack_of(header: Header) -> str:
     return _name(header.namespace, header.hash_at(0), header.depth, f"{header.part}.pack")
 
 
+def packs_within(header: Header) -> list[str]:
+    """Where a local pack's blocks would begin objects: at its first, and at each cell's. For checkpoints, at any."""
+    step = 1 if header.checkpoint else max(1, min(PACK_BLOCKS, PACK_BYTES // header.block_bytes))
+    firsts = [at for at in range(header.blocks) if not at or (header.depth + at) % step == 0]
+    return [_name(header.namespace, header.hash_at(at), header.depth + at, f"{header.part}.pack") for at in firsts]
+
+
 def mark_over(chain: Chain, position: int, span: int) -> str:
     depth = position - position % span
     return _name(chain.namespace.id, chain.hashes[depth], depth, f"{span}.mark")

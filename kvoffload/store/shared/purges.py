@@ -1,8 +1,10 @@
 """Brings the fleet's purges to this node."""
 
+import contextlib
 import functools
+import os
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from kvoffload.store.disk.catalog import Catalog, Change
 from kvoffload.store.disk.space import CUTS_PER_CHANGE
@@ -12,6 +14,7 @@ from kvoffload.store.records import Purges, Tombstone
 from kvoffload.store.shared import names, records
 from kvoffload.store.shared.lineage import built_upon
 from kvoffload.store.shared.link import Link
+from kvoffload.store.shared.storage import SharedError
 
 SECONDS_BETWEEN_LISTINGS = 600.0  # in case a purge died between its tombstones and its stamp
 
@@ -24,7 +27,8 @@ class FleetPurges:
         self.is_known = False
         self.summary = Purges(())
         self._opened_at = time.time_ns()
-        self._stamp: bytes | None = None
+        self.stamp: bytes | None = None  # changes with a purge, and when the tier is emptied
+        self._seen_ahead: dict[str, int] = {}
         self._list_again_at = 0.0
 
     def bars(self, header: Header) -> bool:
@@ -35,18 +39,24 @@ class FleetPurges:
         """For a shared pack. This node's own purges count too."""
         return self.summary.cover(header) or self._catalog.records.tombstones.summary().cover(header)
 
-    def refresh(self) -> list[Tombstone]:
+    def refresh(self, *, may_stamp: bool = False) -> list[Tombstone]:
         """One small read, unless there was a purge. Returns the new tombstones, which hold from now on."""
         stamp = records.read_whole(self._link, names.PURGES)
-        if stamp == self._stamp and time.monotonic() < self._list_again_at:
+        if stamp is None and may_stamp:
+            with contextlib.suppress(SharedError):
+                self._link.create(names.PURGES, os.urandom(16).hex().encode())
+                stamp = records.read_whole(self._link, names.PURGES)
+        if stamp == self.stamp and time.monotonic() < self._list_again_at:
             return []
         known = self._catalog.records.tombstones.all() | self.tombstones
         valid = {name: tombstone for name, tombstone in known.items() if tombstone.id == name}
-        found = records.read_tombstones(self._link, valid)
+        items = records.listed(self._link, names.TOMBSTONES)
+        found = records.read_listed_tombstones(self._link, items, valid)
+        self._seen_ahead = records.seen_ahead(found, items) | self._seen_ahead
         new = [tombstone for name, tombstone in found.items() if self.tombstones.get(name) != tombstone]
         self.tombstones, self.listed = self.tombstones | found, found.keys()
-        self.summary = Purges(self.tombstones.values())
-        self._stamp, self._list_again_at = stamp, time.monotonic() + SECONDS_BETWEEN_LISTINGS
+        self.summary = Purges.of(self.tombstones, self._seen_ahead)
+        self.stamp, self._list_again_at = stamp, time.monotonic() + SECONDS_BETWEEN_LISTINGS
         self.is_known = True
         return new
 
@@ -62,14 +72,20 @@ class FleetPurges:
             if tombstone.id not in held and tombstone.match:
                 if were_served:
                     local.add(Tombstone(tombstone.match, now))
+                if tombstone.id in self._seen_ahead:
+                    local.note_ahead(tombstone.id, self._seen_ahead[tombstone.id])
                 local.add(tombstone)
 
-    def sweep(self) -> list[Entry]:
-        """Deletes from the local disk whatever is purged. Returns the packs that went for being built on that."""
+    def sweep(self, take_back: Callable[[list[Entry]], None]) -> list[Entry]:
+        """Deletes from the local disk whatever is purged, after `take_back` has heard of it.
+
+        Returns the packs that went for being built on that.
+        """
         catalog = self._catalog
         catalog.await_changes()  # a commit that began before the tombstones has ended, and later ones see them
         by_origin = Purges(tombstone for tombstone in self.tombstones.values() if "origin" in tombstone.match)
         doomed = [entry for entry in catalog.entries() if self.cover(entry.header)]
+        take_back(doomed)
         imported = [entry for entry in doomed if by_origin.cover(entry.header)]
         descendants = built_upon(catalog, imported) if imported else []
         # The deepest go first, since after a kill only their parents lead to them.

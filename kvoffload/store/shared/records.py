@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import time
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
@@ -12,10 +13,11 @@ from kvoffload.keys import Namespace
 from kvoffload.store.records import MAX_RECORD_BYTES, Tombstone
 from kvoffload.store.shared import names
 from kvoffload.store.shared.link import Link
-from kvoffload.store.shared.storage import Listed
+from kvoffload.store.shared.storage import Listed, SharedError
 from kvoffload.units import NS_PER_SECOND
 
 _Record = TypeVar("_Record")
+_TICK_NS = NS_PER_SECOND // 100  # of a filesystem's clock
 _MALFORMED = (ValueError, msgspec.MsgspecError, RecursionError)
 
 
@@ -60,16 +62,46 @@ def add_namespace(link: Link, namespace: Namespace) -> None:
         link.replace(names.record(names.NAMESPACES, namespace.id), json.dumps(namespace.to_dict(), indent=1).encode())
 
 
-def read_tombstones(link: Link, known: Mapping[str, Tombstone] | None = None) -> dict[str, Tombstone]:
+def read_tombstones(link: Link) -> dict[str, Tombstone]:
+    return read_listed_tombstones(link, listed(link, names.TOMBSTONES), {})
+
+
+def seen_ahead(tombstones: Mapping[str, Tombstone], items: Mapping[str, Listed]) -> dict[str, int]:
+    """When they were written by the tier's clock, for the tombstones that are dated later."""
+    written = {name: _end_of_second(items[name]) for name in tombstones.keys() & items.keys()}
+    return {name: at for name, at in written.items() if tombstones[name].purged_at > at + NS_PER_SECOND}
+
+
+def clock_offset(link: Link) -> tuple[int, int]:
+    """The least and the most by which the tier's clock is ahead of this machine's, in ns."""
+    probe, before = os.urandom(16).hex(), time.time_ns()
+    link.replace(name := f"{names.INCOMING}/{probe}", b"clock")
+    after, item = time.time_ns(), listed(link, names.INCOMING).get(probe)
+    with contextlib.suppress(SharedError):  # then `gc` takes it
+        link.delete([name])
+    if item is None:
+        return 0, 0
+    earliest = int(item.created_at * NS_PER_SECOND)
+    latest = _end_of_second(item) if item.created_at.is_integer() else earliest + _TICK_NS
+    return earliest - _TICK_NS - after, latest - before
+
+
+def _end_of_second(item: Listed) -> int:
+    """S3 gives whole seconds."""
+    return int(item.created_at + 1) * NS_PER_SECOND
+
+
+def read_listed_tombstones(
+    link: Link, items: Mapping[str, Listed], known: Mapping[str, Tombstone]
+) -> dict[str, Tombstone]:
     """By the id in their names. A damaged one could have been for anyone, so it bars all that is older than itself."""
-    items, known = listed(link, names.TOMBSTONES), known or {}
 
     def read(tombstone_id: str) -> Tombstone | None:
         if (data := read_whole(link, items[tombstone_id].name)) is None:
             return None
         if (tombstone := decoded(data, Tombstone)) and tombstone.id == tombstone_id:
             return tombstone
-        return Tombstone({}, int(items[tombstone_id].created_at + 1) * NS_PER_SECOND)
+        return Tombstone({}, _end_of_second(items[tombstone_id]))
 
     unknown = items.keys() - known.keys()
     read_now = {name: tombstone for name, tombstone in link.stream(read, unknown) if tombstone}

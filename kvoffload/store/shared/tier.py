@@ -1,13 +1,14 @@
 """The shared tier of one process, and the thread that keeps it in touch with the fleet."""
 
 import contextlib
+import functools
 import socket
 import threading
 import time
 
 import msgspec
 
-from kvoffload.errors import KVOffloadError
+from kvoffload.errors import DamageError, KVOffloadError
 from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.entry import Entry
 from kvoffload.store.pipeline.saves import STALL_SECONDS, Saves
@@ -19,11 +20,12 @@ from kvoffload.store.shared.link import Link
 from kvoffload.store.shared.lookups import Lookups
 from kvoffload.store.shared.node import NodeState, edit_state, remembered_mount
 from kvoffload.store.shared.purges import FleetPurges
-from kvoffload.store.shared.reading import Reader
+from kvoffload.store.shared.reading import Reader, head_bytes, read_entry
 from kvoffload.store.shared.uploads import Uploads
 from kvoffload.store.shared.writing import Writer
 from kvoffload.store.tier import Searchable
 from kvoffload.threads import ThreadPool
+from kvoffload.units import NS_PER_SECOND
 
 POLL_SECONDS = 10.0
 PUBLISH_SECONDS = 600.0
@@ -31,6 +33,7 @@ OPENING_SECONDS = 5.0
 _FIRST_PAUSE_SECONDS = 1.0
 _OUT_OF_TOUCH_SECONDS = 60.0
 _PARTING_SECONDS = 5.0
+LATE_UPLOAD_NS = 600 * NS_PER_SECOND  # a node that is out of touch stops uploading long before
 
 
 class SharedTier:
@@ -48,6 +51,7 @@ class SharedTier:
         self._reported: set[str] | None = None
         self._report_again_at = 0.0
         self._chores, self._doing_chores = ThreadPool("shared-chores", 1), threading.Lock()
+        self._hearing, self._may_be_emptied = threading.Lock(), False
         self._checked, self._closing = threading.Event(), threading.Event()
         disk.bars = self.purges.bars
         threading.Thread(target=self._keep_in_touch, name="kvoffload-shared", daemon=True).start()
@@ -90,15 +94,7 @@ class SharedTier:
                 pause = _FIRST_PAUSE_SECONDS
 
     def _check(self) -> None:
-        was_known = self.purges.is_known
-        if new := self.purges.refresh():
-            self.uploads.forget_confirmed()
-            self._writer.announced.clear()
-            try:
-                if self._catalog.writable:
-                    self.purges.bury(new, were_served=was_known)
-            except OSError as error:
-                self._counters.warn("errors.purge", f"cannot copy a tombstone to the local store: {error}")
+        self._hear_of_purges()
         if not self._closing.is_set():
             self._in_touch_until = time.monotonic() + _OUT_OF_TOUCH_SECONDS
             self.link.breaker.reset()
@@ -106,13 +102,37 @@ class SharedTier:
             if not self._chores.backlog():
                 self._chores.submit(self._do_chores)
 
+    def _hear_of_purges(self) -> None:
+        with self._hearing:
+            was_known, stamp = self.purges.is_known, self.purges.stamp
+            new = self.purges.refresh(may_stamp=self.may_write())
+            if new or (was_known and self.purges.stamp != stamp):
+                self.uploads.forget_confirmed()
+                self._writer.announced.clear()
+                self._may_be_emptied = was_known
+            try:
+                if new and self._catalog.writable:
+                    self.purges.bury(new, were_served=was_known)
+            except OSError as error:
+                self._counters.warn("errors.purge", f"cannot copy a tombstone to the local store: {error}")
+
+    def _restore_records(self) -> None:
+        """After the tier was emptied, a purge finds neither it nor the models whose packs have come since."""
+        if self._may_be_emptied:
+            for namespace in self._writer.namespaces.values():
+                self._writer.announce(namespace)
+            self._may_be_emptied, self._report_again_at = False, 0.0
+
     def _do_chores(self, is_parting: bool = False) -> None:
         if not self._catalog.writable or (self._closing.is_set() and not is_parting):
             return
         try:
+            if is_parting:
+                self._hear_of_purges()  # the last uploads may have come after a purge had deleted
             with self._doing_chores:
                 state = self._apply_purges()
                 if self.may_write():
+                    self._restore_records()
                     self._report(state, is_parting)
         except (OSError, KVOffloadError) as error:
             self._counters.warn("errors.shared_chores", f"cannot apply purges or report to the fleet: {error}")
@@ -130,10 +150,28 @@ class SharedTier:
                 records.add_tombstones(self.link, lost)
         if known.keys() - state.applied:
             self.purges.bury(list(known.values()), were_served=False)
-            self._take_back(self.purges.sweep())
+            if not self._catalog.is_whole():
+                return state
+            since = min(known[name].purged_at for name in known.keys() - state.applied) - LATE_UPLOAD_NS
+            self._take_back(self.purges.sweep(functools.partial(self._take_back_late, since)))
             if not self._catalog.stuck_bytes:
                 state = edit_state(self._catalog, self.link, lambda state: state.applied.update(known))
         return state
+
+    def _take_back_late(self, since: int, purged: list[Entry]) -> None:
+        """A process of this node may have uploaded these after the purge, and died before it heard of that."""
+
+        def remove(name: str) -> None:
+            with contextlib.suppress(DamageError):
+                found = self.link.read(name, 0, head_bytes())
+                if found and self.purges.bars((entry := read_entry(self.link, name, found)).header):
+                    self.reader.remove(entry)
+
+        headers = [it.header for it in purged if it.header.created_at >= since]
+        # A process that was running all along knows what it has uploaded.
+        if self.may_write() and self._reported is None:
+            for name in (name for header in headers for name in names.packs_within(header)):
+                remove(name)
 
     def _take_back(self, descendants: list[Entry]) -> None:
         """No tombstone covers what was computed on top of a purged origin, and this node may have uploaded some."""

@@ -74,9 +74,18 @@ class Uploads:
         chain = replace(chain, hashes=chain.hashes[:stop], tokens=None)
         with self._changed:
             running = {job.key(job.stop - 1) for job in self._running.values()}
-            for first, end in names.cells(spec, start if spec.window else 0, stop):
+
+            def is_seen_to(end: int) -> bool:
                 key = (chain.namespace.id, part, chain.hashes[end - 1])
-                if end <= start and (key in self._queued or key in running or self._confirmed.get(key)):
+                return key in self._queued or key in running or bool(self._confirmed.get(key))
+
+            # If the first and the last cell before these were offered lately, so were all between.
+            step = names.stride(spec)
+            cell = start - start % step
+            begin = start if spec.window else cell if cell and is_seen_to(step) and is_seen_to(cell) else 0
+            for first, end in names.cells(spec, begin, stop):
+                key = (chain.namespace.id, part, chain.hashes[end - 1])
+                if end <= start and is_seen_to(end):
                     continue
                 is_full = end % names.stride(spec) == 0
                 job = _Job(chain, part, first, end, now if is_full else now + LINGER_SECONDS, now)

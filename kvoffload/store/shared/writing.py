@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kvoffload.keys import Chain
+from kvoffload.keys import Chain, Namespace
 from kvoffload.store.entry import Entry, Stretch
 from kvoffload.store.format.buffers import Bytes
 from kvoffload.store.format.header import encode_head
@@ -14,6 +14,7 @@ from kvoffload.store.shared.recent import Recent
 from kvoffload.store.shared.storage import SharedError
 
 _LOST_RACES = 3
+_NAMESPACES = 16
 
 Source = Callable[[int, int], tuple[Chain, Bytes] | None]
 """Gives leading blocks of [start, stop), under a chain that says when and by what they were computed."""
@@ -24,10 +25,12 @@ class Writer:
         self._reader, self._link, self._setting = reader, reader.link, compression
         self._compression = Compression()
         self.announced: Recent[bool] = Recent(8192, REMEMBER_SECONDS)  # namespaces and marks
+        self.namespaces: Recent[Namespace] = Recent(_NAMESPACES, REMEMBER_SECONDS)
 
     def write(self, chain: Chain, part: int, start: int, stop: int, source: Source) -> bool:
         """Completes blocks [start, stop) of one cell. False if the source runs out, or its blocks are purged."""
         position, lost_races, entry = start, 0, None
+        self.announce(chain.namespace)  # first, or a purge by model might not find the packs
         while position < stop:
             if run := self._reader.covering(chain, part, position):
                 position, entry = run.stop, run.entry
@@ -39,10 +42,13 @@ class Writer:
                 raise SharedError("a name is taken, but its object cannot be read")
             if entry and part == names.marked_part(chain.namespace):
                 self._mark(chain, entry, min(position, stop))
-        if not self.announced.get(chain.namespace.id):
-            records.add_namespace(self._link, chain.namespace)
-            self.announced.put(chain.namespace.id, True)
         return True
+
+    def announce(self, namespace: Namespace) -> None:
+        if not self.announced.get(namespace.id):
+            records.add_namespace(self._link, namespace)
+            self.announced.put(namespace.id, True)
+            self.namespaces.put(namespace.id, namespace)
 
     def _pack(self, part: int, start: int, given: tuple[Chain, Bytes] | None) -> Pack | None:
         if given is None:

@@ -65,7 +65,7 @@ def test_lookups_stop_listing_the_tombstones_soon_after_a_purge(store, clock_err
     for _ in range(2):
         assert store.lookup(chain((1, 8))) == 8
         time.sleep(0.1)
-    listed, names = [], records._record_names
-    monkeypatch.setattr(records, "_record_names", lambda folder: listed.append(folder.name) or names(folder))
+    listed, names = [], records._file_names
+    monkeypatch.setattr(records, "_file_names", lambda folder: listed.append(folder.name) or names(folder))
     assert store.lookup(chain((1, 8))) == 8
     assert "tombstones" not in listed

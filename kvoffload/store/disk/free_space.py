@@ -1,0 +1,39 @@
+"""How far a filesystem is from full, in bytes and in files."""
+
+import contextlib
+import errno
+import os
+import shutil
+from pathlib import Path
+
+from kvoffload.units import GIB
+
+_SPARE_FILES = 4096
+
+
+def floor_bytes(root: Path, min_free: int | None) -> int:
+    return _floor(shutil.disk_usage(root).total, min_free)
+
+
+def spare_bytes(root: Path, min_free: int | None) -> int:
+    """How far the free space is above its floor; negative when it is below."""
+    disk = shutil.disk_usage(root)
+    return disk.free - _floor(disk.total, min_free)
+
+
+def spare_files(root: Path) -> int | None:
+    """The same for inodes, which a tombstone and the off switch need too. None where there is no fixed number."""
+    status = os.statvfs(root)
+    return status.f_favail - min(_SPARE_FILES, status.f_files // 20) if status.f_files else None
+
+
+def is_full(error: BaseException | None, root: Path) -> bool:
+    """Whether a write failed for want of room of any kind. LMDB reports a write that fell short as EIO."""
+    code = getattr(error, "errno", None)
+    with contextlib.suppress(OSError):
+        return code in (errno.ENOSPC, errno.EDQUOT) or (code == errno.EIO and not shutil.disk_usage(root).free)
+    return False
+
+
+def _floor(total_bytes: int, min_free: int | None) -> int:
+    return min(GIB, total_bytes // 20) if min_free is None else min_free
