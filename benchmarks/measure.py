@@ -51,11 +51,11 @@ def ratios(numerators: list[float], denominators: list[float]) -> list[float]:
     return [a / b for a, b in zip(numerators, denominators, strict=True)]
 
 
-def drop_from_page_cache(folder: Path) -> None:
-    for path in folder.rglob("*"):
-        if path.is_file() and path.suffix != ".mdb":
-            descriptor = os.open(path, os.O_RDONLY)
-            os.fsync(descriptor)
+def drop_from_page_cache(folder: Path, *, with_index: bool = False) -> None:
+    os.sync()
+    for parent, _, names in os.walk(folder):
+        for name in (it for it in names if with_index or not it.endswith(".mdb")):
+            descriptor = os.open(os.path.join(parent, name), os.O_RDONLY)
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
             os.close(descriptor)
 

@@ -52,7 +52,7 @@ def write_packs(path: Path, packs: int) -> None:
 
 
 def save(store: kv.Store, chain: kv.Chain, start: int = 0) -> None:
-    store.save(chain.head(start + 8), BLOCKS, start=start)
+    store.save(chain, BLOCKS, start=start)
     if not store.flush():
         raise RuntimeError(f"a save was dropped: {store.counters.snapshot()}")
 
@@ -67,7 +67,7 @@ def new_saves_ms(store: kv.Store) -> float:
 
 def recover(path: Path, newest: kv.Chain) -> dict[str, float]:
     """With a cold page cache, beside a save and a lookup every 0.1 s."""
-    drop_from_page_cache(path)
+    drop_from_page_cache(path, with_index=True)
     started, times, saves = time.perf_counter(), {}, []
     with open_store(path, load_timeout="100ms") as store:
         while "whole" not in times:
@@ -82,7 +82,7 @@ def recover(path: Path, newest: kv.Chain) -> dict[str, float]:
 
 
 def reboot_ms(path: Path, chain: kv.Chain) -> float:
-    drop_from_page_cache(path / "index")
+    drop_from_page_cache(path / "index", with_index=True)
     started = time.perf_counter()
     with mock.patch.object(index, "_BOOT_ID", "the next boot"), open_store(path) as store:
         if store.lookup(chain) != len(chain):
@@ -143,11 +143,12 @@ def compare_lengths(report: Report, folder: Path) -> None:
     chains, costs = [prompt(number, LONG_PACKS) for number in (1, 2)], []
     with open_store(folder / "long") as store:
         for start in range(0, 8 * LONG_PACKS, 8):
-            costs += [1000 * seconds(functools.partial(save, store, chain, start)) for chain in chains]
+            heads = [chain.head(start + 8) for chain in chains]
+            costs += [1000 * seconds(functools.partial(save, store, head, start)) for head in heads]
     fifth = len(costs) // 5
-    first, last = sum(costs[:fifth]) / fifth, sum(costs[-fifth:]) / fifth
-    report.figure(f"save in the first fifth of two prompts of {LONG_PACKS:,} packs", [first], "ms")
-    report.ratio("Cost of a save in their last fifth beside the first", [last / first], at_most=1.5)
+    means = [sum(costs[at * fifth :][:fifth]) / fifth for at in range(5)]
+    report.figure(f"save in each fifth of two prompts of {LONG_PACKS:,} packs", means, "ms")
+    report.ratio("Cost of a save in their last fifth beside the cheapest", [means[-1] / min(means)], at_most=1.5)
 
 
 def main() -> None:
