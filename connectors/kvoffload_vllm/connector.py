@@ -21,21 +21,22 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
+from kvoffload.connector.refusals import UnsupportedError
+from kvoffload.connector.startup import SHUTDOWN_SECONDS
+from kvoffload.connector.stats import StatsTap
 from kvoffload.store.store import Counters, SchedulerStore, WorkerStore
-from kvoffload_vllm.groups import UnsupportedError
 from kvoffload_vllm.identity.worker import WorkerIdentity
 from kvoffload_vllm.messages import Handshake, Rank, Report, Step
 from kvoffload_vllm.scheduler.side import SchedulerSide
 from kvoffload_vllm.startup import log_through_vllm, open_store, place_of
 from kvoffload_vllm.telemetry.prometheus import PromMetrics
-from kvoffload_vllm.telemetry.stats import Stats, StatsTap
+from kvoffload_vllm.telemetry.stats import Stats
 from kvoffload_vllm.worker.preload import start_preload
 from kvoffload_vllm.worker.replicas import join_replicas
 from kvoffload_vllm.worker.side import WorkerSide
 
 logger = logging.getLogger("kvoffload.vllm")
 
-SHUTDOWN_SECONDS = 20.0  # for queued saves, within the 30 that Kubernetes allows by default
 _OFFERS_OF_THE_GIL = 3  # after one, the engine takes it back before a thread that waits for it has woken
 _SOURCES = {"ram": CacheHitSource.HOST, "disk": CacheHitSource.DISK, "shared": CacheHitSource.EXTERNAL_UNSPECIFIED}
 
@@ -89,7 +90,7 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
                 self.scheduler.publish()
             if reason := self.scheduler.why_stopped if self.scheduler else "unsupported":
                 self._tap.set(f"stopped.{reason}", 1)
-        return self._tap.take()
+        return Stats(taken) if (taken := self._tap.take()) else None
 
     def shutdown(self) -> None:
         scheduler, worker, store = self.scheduler, self.worker, self.store

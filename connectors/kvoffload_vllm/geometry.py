@@ -1,17 +1,15 @@
 """How KV lies in an engine's pages, and the parts that the workers' shares add up to."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from kvoffload.audit.comparison import BlockLayout, Layers
-from kvoffload.audit.values import true_dtype
-from kvoffload.keys import Namespace, Part
-from kvoffload.keys.part import DTYPE_BYTES
+from kvoffload.connector.geometry import block_shape
+from kvoffload.connector.refusals import UnsupportedError
+from kvoffload.keys import Part
 from kvoffload.transfer.paged import PagedKV
-from kvoffload_vllm.groups import Group, UnsupportedError
+from kvoffload_vllm.groups import Group
 from kvoffload_vllm.messages import Handshake
 
 
@@ -57,32 +55,9 @@ def parts_and_geometry(
             if geometry.setdefault(f"stage{handshake.rank.stage}_group{index}", described) != described:
                 raise UnsupportedError(f"the tensor-parallel ranks lay out KV group {index} differently")
             if handshake.rank.saves:
-                shape, dtype = _block_shape(pages, group.kept)
+                shape, dtype = block_shape(pages, group.kept)
                 parts.append(
                     Part(rank=handshake.rank.stored, group=index, block_shape=shape, dtype=dtype, window=group.window)
                 )
     # Full attention comes first, since the first part says which tiers a hit came from.
     return sorted(parts, key=lambda part: (part.window is not None, part.rank, part.group)), geometry
-
-
-def _block_shape(pages: Mapping[str, Any], engine_blocks: int) -> tuple[tuple[int, ...], str]:
-    """Engine blocks, layers, then a page's axes as they lie in memory. Unlike pages make a block of plain bytes."""
-    page, *unlike = pages["layout"]
-    if unlike or page["dtype"] not in DTYPE_BYTES:
-        return (engine_blocks, pages["page_bytes"]), "uint8"
-    return (engine_blocks, page["layers"], *(page["shape"][axis] for axis in page["order"])), page["dtype"]
-
-
-def block_layout(namespace: Namespace, pages: Mapping[str, Any]) -> BlockLayout:
-    """Where an audit finds the layers of a group, from an entry of the `geometry` trait.
-
-    A recurrent state mixes types in one page, and so may any page of plain bytes beside pages of another kind.
-    """
-    layers, offset = [], 0
-    for page in pages["layout"] if pages["kind"] != "recurrent" else ():
-        if page["dtype"] not in DTYPE_BYTES:
-            break
-        dtype = true_dtype(namespace, page["dtype"]) if len(pages["layout"]) == 1 else page["dtype"]
-        layers.append(Layers(dtype, page["layers"], math.prod(page["shape"]) * DTYPE_BYTES[dtype], offset))
-        offset += layers[-1].number * layers[-1].layer_bytes
-    return BlockLayout(pages["page_bytes"], tuple(layers))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvoffload.errors import KVOffloadError
+from kvoffload.connector.refusals import UnsupportedError
 
 KINDS = {
     "FullAttentionManager": "full",
@@ -13,10 +13,6 @@ KINDS = {
     "ChunkedLocalAttentionManager": "chunked",
     "MambaManager": "recurrent",
 }
-
-
-class UnsupportedError(KVOffloadError):
-    """This engine's KV cannot be kept soundly, so it is served uncached."""
 
 
 @dataclass(frozen=True)

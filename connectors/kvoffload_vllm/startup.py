@@ -1,19 +1,17 @@
 """Opens the store for a process of an engine. Wrong settings stop the engine; an unusable volume does not."""
 
-import contextlib
 import logging
-import os
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from kvoffload.connector.refusals import UnsupportedError
+from kvoffload.connector.startup import check_memory, memory_limit
 from kvoffload.errors import InputError, StoreError
 from kvoffload.settings import resolve
 from kvoffload.store.admin import read_boot_id
 from kvoffload.store.store import SchedulerStore, WorkerStore
-from kvoffload.units import format_size
-from kvoffload_vllm.groups import UnsupportedError
 from kvoffload_vllm.messages import Rank
 
 
@@ -35,35 +33,6 @@ def open_store(arguments: Mapping[str, Any], parallel: Any, rank: Rank | None) -
         return WorkerStore(arguments, share, may_lead=rank.saves and rank.replicas > 1)
     except (StoreError, OSError) as error:
         raise UnsupportedError(str(error)) from error
-
-
-def check_memory(ram_size: int, staging: int, limit: int) -> None:
-    if ram_size + staging >= limit:
-        raise InputError(
-            f"kvoffload would take {format_size(ram_size)} for its RAM tier and {format_size(staging)} for staging, "
-            f"but memory is limited to {format_size(limit)} here: lower ram_size or staging_size, or raise the limit"
-        )
-
-
-def memory_limit(root: Path = Path("/")) -> int:
-    """The lowest of the machine's memory and the limits of this process's control groups."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for path in _limit_files(root):
-        with contextlib.suppress(OSError, ValueError):  # no such controller, or "max"
-            limits.append(int(path.read_text()))
-    return min(limits)
-
-
-def _limit_files(root: Path) -> Iterator[Path]:
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            group = Path(name.lstrip("/"))
-            for folder in (group, *group.parents):
-                if not controllers:
-                    yield root / "sys/fs/cgroup" / folder / "memory.max"
-                elif "memory" in controllers.split(","):
-                    yield root / "sys/fs/cgroup/memory" / folder / "memory.limit_in_bytes"
 
 
 def place_of(folder: Path | None) -> str:

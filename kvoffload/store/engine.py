@@ -28,14 +28,8 @@ from kvoffload.transfer.host import Copy, HostBlocks, Target
 from kvoffload.units import MIB
 
 
-class SchedulerStore(Store):
-    """It looks up and moves no blocks."""
-
-    def __init__(self, arguments: Mapping[str, object]) -> None:
-        self.engine_ram_size = resolve(arguments).ram_size  # over all its workers
-        self._open(arguments, {"ram_size": 0, "staging_size": MIB})
-        self._runtime.local.ram = self._mirror = Mirror(self._runtime.ram.rules)
-        self._runtime.probes.pool.start()
+class LookupStore(Store):
+    """What a scheduler asks of the tiers. None of it moves blocks."""
 
     def stocks(self) -> Iterator[Stock]:
         """Of the disk and then of the shared tier, as far as they are in use. Each is read when it is asked for."""
@@ -45,17 +39,13 @@ class SchedulerStore(Store):
         if runtime.shared and runtime.shared.is_up():
             yield shared_stock(runtime.shared.link)
 
-    def apply_changes(self, changes: Iterable[RamChange]) -> None:
-        """Take in what `WorkerStore.take_changes` gave, in each worker's order."""
-        self._mirror.apply(changes)
-
     def hit_in_ram(self, chain: Chain, start: int = 0) -> int:
         """The hit that every rank is known to hold in RAM, for an engine that has the blocks before `start`."""
         return 0 if self._runtime.refusal(chain) else self._runtime.local.hit_in_ram(chain, start) or 0
 
     def branch_point(self, chain: Chain) -> int:
         """Right after `probe` has answered: where the chain leaves the stored ones, if that is beyond its hit."""
-        return max(self._runtime.probes.branch(chain), LocalHoldings(chain, self._mirror).find().branch)
+        return max(self._runtime.probes.branch(chain), LocalHoldings(chain, self._runtime.local.ram).find().branch)
 
     def probe_shared(self, chain: Chain, on_node: int) -> int | None:
         """As `probe`, given its answer for this node."""
@@ -68,7 +58,7 @@ class SchedulerStore(Store):
         for index, part in enumerate(chain.namespace.parts):
             if part.rank == 0:
                 first = start if part.window is None else max(start, stop - part.window)
-                in_ram = self._mirror.reach(chain, index, first, stop)
+                in_ram = self._runtime.local.ram.reach(chain, index, first, stop)
                 edges = (first, in_ram, max(in_ram, min(on_node, stop)), stop)
                 for tier, (low, high) in zip(TIERS, itertools.pairwise(edges), strict=True):
                     sizes[tier] += (high - low) * part.block_bytes
@@ -97,6 +87,20 @@ class SchedulerStore(Store):
         if not (runtime.disk and chain.hashes) or runtime.refusal(chain):
             return None
         return None if runtime.local.hit_in_ram(chain) == len(chain) else runtime.probes.expect(chain)
+
+
+class SchedulerStore(LookupStore):
+    """For a process that looks up for its workers, in a mirror of their RAM tiers."""
+
+    def __init__(self, arguments: Mapping[str, object]) -> None:
+        self.engine_ram_size = resolve(arguments).ram_size  # over all its workers
+        self._open(arguments, {"ram_size": 0, "staging_size": MIB})
+        self._runtime.local.ram = self._mirror = Mirror(self._runtime.ram.rules)
+        self._runtime.probes.pool.start()
+
+    def apply_changes(self, changes: Iterable[RamChange]) -> None:
+        """Take in what `WorkerStore.take_changes` gave, in each worker's order."""
+        self._mirror.apply(changes)
 
 
 class WorkerStore(Store):

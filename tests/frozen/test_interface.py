@@ -59,7 +59,8 @@ def setting_names():
 
 
 def metric_names():
-    from kvoffload_vllm.telemetry.prometheus import FAMILIES, LEVELS, OTHER, PREFIX, TIMINGS
+    from kvoffload.connector.metrics import FAMILIES, LEVELS, OTHER, TIMINGS
+    from kvoffload_vllm.telemetry.prometheus import PREFIX
 
     for counters, family in (FAMILIES | {"*": OTHER}).items():
         yield f"metric {PREFIX}{family.metric}_total{{{family.label}}} counts {counters}.*"

@@ -79,8 +79,8 @@ def test_mamba_state_padded_to_the_attention_page_it_overlays(interface, layout)
 @pytest.mark.parametrize("layout", ["LHBNC", "LBNHC"])
 @pytest.mark.parametrize("capacity", [8, 11])
 def test_a_growable_cache_whose_tensors_span_more_blocks_than_it_has(interface, layout, capacity):
+    from kvoffload.connector.refusals import UnsupportedError
     from kvoffload_vllm.geometry import pages_of
-    from kvoffload_vllm.groups import UnsupportedError
 
     def pages(spec, kernel_block_size=None):
         _, layers = cache_of(interface, spec, layout, kernel_block_size)(capacity, 0)

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from kvoffload_vllm.scheduler.purges import EVERYTHING
+from kvoffload.connector.purges import EVERYTHING
 from kvoffload_vllm.versions import installed
 from tests.rig import BLOCK, Engine, Prompt, random_tokens, tiny_adapter, tiny_model, variations
 from tests.rig.engine import scheduler_of, to_vllm

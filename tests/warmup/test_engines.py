@@ -11,8 +11,9 @@ import kvoffload as kv
 from kvoffload.store.counters import lifetime_counts
 from kvoffload.store.disk.layout import Layout
 from kvoffload.warmup import warm
+from kvoffload.warmup.child import running
 from kvoffload.warmup.clock import Clock
-from kvoffload_vllm.warming.offline import _running, _store_and_flags
+from kvoffload_vllm.warming.offline import _MAIN, _store_and_flags
 from tests.rig import BLOCK, Server, engine_environment, run_forked, tiny_adapter, tiny_model, wait_until
 from tests.rig.engine import connector_config
 from tests.rig.environment import ENGINE_DEFAULTS
@@ -157,6 +158,6 @@ def test_the_offline_store_comes_from_the_flags_or_the_caller_and_they_must_agre
 def test_the_offline_engine_ends_when_its_parent_is_gone(store, monkeypatch):
     for name, value in engine_environment().items():
         monkeypatch.setenv(name, value)
-    with _running(["--version"], store, Clock()) as child:
+    with running(_MAIN, ["--version"], store, Clock()) as child:
         child.stdin.close()
         assert child.wait(120) == -9

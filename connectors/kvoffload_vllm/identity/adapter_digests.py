@@ -8,9 +8,9 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from kvoffload.connector.files import in_background
+from kvoffload.connector.refusals import Refusal
 from kvoffload_vllm.identity.adapters import AdapterName, digest_on_disk, reads_fused_experts
-from kvoffload_vllm.identity.files import in_background
-from kvoffload_vllm.identity.refusals import Refusal
 
 
 class AdapterDigests:

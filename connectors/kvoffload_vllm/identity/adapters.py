@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import msgspec
 from blake3 import blake3
 
+from kvoffload.connector.files import Reading, in_background
+from kvoffload.connector.refusals import Refusal
 from kvoffload.keys.encoding import field
 from kvoffload.keys.fingerprint import fingerprint
-from kvoffload_vllm.identity.files import Reading, in_background
-from kvoffload_vllm.identity.refusals import Refusal
 
 
 class AdapterName(NamedTuple):

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
+from kvoffload.connector.refusals import Refusal
 from kvoffload.errors import InputError
 from kvoffload.keys.media import hash_media
-from kvoffload_vllm.identity.refusals import Refusal
 
 # An id is forgotten once this many others have been used since. Its KV has long left the engine by then.
 REMEMBERED_IDS = 1 << 18

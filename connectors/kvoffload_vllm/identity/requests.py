@@ -4,13 +4,13 @@ import time
 from array import array
 from typing import Any, Protocol
 
+from kvoffload.connector.refusals import Refusal, Refusals
 from kvoffload.keys.namespace import Chain, Namespace
 from kvoffload.keys.tags import Lora, Media
 from kvoffload_vllm.identity.adapter_digests import AdapterDigests
 from kvoffload_vllm.identity.adapters import Claim, reads_fused_experts
 from kvoffload_vllm.identity.embeds import EmbedsDigests
 from kvoffload_vllm.identity.media import MediaDigests
-from kvoffload_vllm.identity.refusals import Refusal, Refusals
 
 _AMBIGUOUS = Refusal("embeds_ambiguous", "the engine's own cache cannot tell a token from an embedding in this prompt")
 _EARLY_CHAIN = "kvoffload_chain"

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from kvoffload.connector.refusals import Count, Refusal, Refusals
 from kvoffload.keys.fingerprint import model_label
 from kvoffload.keys.namespace import Namespace
 from kvoffload.keys.part import Part
 from kvoffload_vllm.identity.adapter_digests import AdapterDigests
 from kvoffload_vllm.identity.embeds import EmbedsDigests
 from kvoffload_vllm.identity.media import MediaDigests
-from kvoffload_vllm.identity.refusals import Count, Refusal, Refusals
 from kvoffload_vllm.identity.requests import RequestIdentity
 from kvoffload_vllm.identity.worker import News, Report
 from kvoffload_vllm.versions import lookahead_tokens

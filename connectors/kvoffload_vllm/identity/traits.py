@@ -4,30 +4,22 @@ Sub-configs are taken whole, less the fields listed here as harmless, so a field
 """
 
 import copy
-import dataclasses
-import enum
-import math
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from blake3 import blake3
 
+from kvoffload.connector.traits import any_of, as_json, digest_of
 from kvoffload_vllm.identity.variables import deciding_variables
 from kvoffload_vllm.versions import lookahead_tokens
 
-
-def _names(pattern: str) -> re.Pattern[str]:
-    return re.compile("|".join(pattern.split()))
-
-
 # By the name of the config's class. Overrides are absent because the config that they were applied to is present.
 _HARMLESS = {
-    "ModelConfig": _names("""
+    "ModelConfig": any_of("""
         model model_weights served_model_name hf_config_path config_format revision hf_token hf_overrides
         trust_remote_code tokenizer.* skip_tokenizer_init allowed_.*media.* io_processor_plugin renderer_.*
         (original_|spec_target_)?max_model_len enforce_eager seed config_updated allow_deprecated_quantization
@@ -35,24 +27,23 @@ _HARMLESS = {
         .*sleep.* enable_(cumem_allocator|nccl_comm_suspend|trace_replay|prompt_embeds|return_routed_experts)
         checkpoint_prepare_on_startup hf_text_config
     """),
-    "CacheConfig": _names("""
+    "CacheConfig": any_of("""
         .*memory.* num_.pu_blocks.* kv_cache_(size_tokens|max_concurrency) enable_extensible_kv_cache kv_offloading_.*
         enable_prefix_caching prefix_caching_hash_algo prefix_cache_retention_interval user_specified_.*
         effective_attention_block_size
     """),
-    "MultiModalConfig": _names("""
+    "MultiModalConfig": any_of("""
         limit_per_prompt media_io_kwargs mm_processor_cache_.* mm_shm_.* mm_hasher_algorithm mm_tensor_ipc mm_ipc_.*
         skip_mm_profiling interleave_mm_strings enable_mm_embeds .*_save_(path|margin)
     """),
-    "SpeculativeConfig": _names(
+    "SpeculativeConfig": any_of(
         "model revision enforce_eager max_model_len target_.*_config draft_(parallel|load)_config"
     ),
-    "KernelConfig": _names(".*(warmup|autotune) ir_op_priority"),
-    "LoRAConfig": _names("max_.* default_mm_loras specialize_active_lora fully_sharded_loras split_k_reduction"),
+    "KernelConfig": any_of(".*(warmup|autotune) ir_op_priority"),
+    "LoRAConfig": any_of("max_.* default_mm_loras specialize_active_lora fully_sharded_loras split_k_reduction"),
 }
-_HARMLESS_IN_HF_CONFIG = _names("_name_or_path _commit_hash transformers_version id2label label2id")
 _SUB_CONFIGS = ("model", "cache", "attention", "mamba", "kernel", "engram")
-_PARALLEL = _names("(tensor|pipeline|prefill_context|decode_context)_parallel_size d?cp_kv_cache_interleave_size")
+_PARALLEL = any_of("(tensor|pipeline|prefill_context|decode_context)_parallel_size d?cp_kv_cache_interleave_size")
 _ROPE_OF_ANY_LENGTH = {"default", "linear", "llama3", "yarn", "deepseek_yarn", "mrope", "proportional"}
 
 
@@ -67,7 +58,7 @@ def engine_traits(vllm_config: Any, max_model_len: int) -> dict[str, Any]:
         "lora": _unusual_lora_settings(vllm_config),
         "speculative": plain(vllm_config.speculative_config) if _has_draft_kv(vllm_config) else None,
         "lookahead": lookahead_tokens(vllm_config),
-        "additional": _digest(plain(vllm_config.additional_config)) if vllm_config.additional_config else None,
+        "additional": digest_of(plain(vllm_config.additional_config)) if vllm_config.additional_config else None,
         "encoder_scales": _encoder_scales(vllm_config),
         **_layer_traits(vllm_config),
     }
@@ -98,45 +89,7 @@ def why_not_causal(vllm_config: Any) -> str | None:
 
 
 def plain(value: Any) -> Any:
-    """A JSON value that differs whenever `value` does. What has no stable form gets its repr, which can only miss."""
-    if isinstance(value, enum.Enum):
-        return value.name
-    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
-        return value
-    if isinstance(value, Mapping):
-        return {key if isinstance(key, str) else repr(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted(map(plain, value), key=repr)
-    if isinstance(value, type):
-        return f"{value.__module__}.{value.__qualname__}"
-    if hasattr(value, "to_dict"):
-        return _without_labels(plain(value.to_dict()))
-    if hasattr(value, "tolist"):
-        return plain(value.tolist())
-    if dataclasses.is_dataclass(value):
-        return _plain_fields(value)
-    return repr(value)
-
-
-def _plain_fields(config: Any) -> dict[str, Any]:
-    harmless = _HARMLESS.get(type(config).__name__, _names(""))
-    # Fields and whatever was worked out from them, but no cached property: those come and go.
-    names = {field.name for field in dataclasses.fields(config)}
-    names |= {name for name in getattr(config, "__dict__", ()) if not hasattr(type(config), name)}
-    kept = (name for name in sorted(names) if not name.startswith("_") and not harmless.fullmatch(name))
-    return {name: plain(getattr(config, name, None)) for name in kept}
-
-
-def _without_labels(hf_config: Any) -> Any:
-    if not isinstance(hf_config, dict):
-        return hf_config
-    return {key: _without_labels(item) for key, item in hf_config.items() if not _HARMLESS_IN_HF_CONFIG.fullmatch(key)}
-
-
-def _digest(value: Any) -> str:
-    return blake3(ascii(value).encode()).hexdigest(16)
+    return as_json(value, _HARMLESS)
 
 
 def _device() -> str:
@@ -157,7 +110,7 @@ def _layer_traits(vllm_config: Any) -> dict[str, Any]:
         for name, layer in vllm_config.compilation_config.static_forward_context.items()
         if hasattr(layer, "get_attn_backend")
     }
-    return {"backends": dict(Counter(backend for backend, *_ in layers.values())), "layers": _digest(layers)}
+    return {"backends": dict(Counter(backend for backend, *_ in layers.values())), "layers": digest_of(layers)}
 
 
 def _encoder_scales(vllm_config: Any) -> str | None:

@@ -1,17 +1,15 @@
 """A worker's word on what it computes with."""
 
-import contextlib
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from kvoffload.errors import KVOffloadError
-from kvoffload.store.admin import Layout
+from kvoffload.connector.files import Checkpoint
+from kvoffload.connector.refusals import Count, Refusal, Refusals
+from kvoffload.connector.startup import fingerprint_memos
 from kvoffload_vllm.identity.adapters import AdapterName, Adapters, Claim
-from kvoffload_vllm.identity.files import Checkpoint
 from kvoffload_vllm.identity.loaded_configs import loaded_config_traits
-from kvoffload_vllm.identity.refusals import Count, Refusal, Refusals
 from kvoffload_vllm.identity.traits import engine_traits, why_not_causal
 from kvoffload_vllm.identity.weights import Weights
 
@@ -42,17 +40,6 @@ class News(NamedTuple):
     found: str | Refusal
 
 
-def _memo_dir(settings: Any) -> Path | None:
-    """Fingerprints are remembered in the store, where a new container finds them. It opens only after the load."""
-    with contextlib.suppress(KVOffloadError, OSError):
-        layout = Layout(Path(settings.store))
-        if not layout.holds_store() and settings.mode == "on":
-            layout.create()
-        if layout.holds_store():
-            return layout.root / "fingerprints"
-    return None
-
-
 class WorkerIdentity:
     _current: ClassVar["weakref.ref[WorkerIdentity] | None"] = None
 
@@ -74,7 +61,7 @@ class WorkerIdentity:
 
     @classmethod
     def begin(cls, worker: Any, settings: Any) -> "WorkerIdentity":
-        identity = cls(worker, settings.weights_id, _memo_dir(settings) if settings.store else None)
+        identity = cls(worker, settings.weights_id, fingerprint_memos(settings))
         cls._current = weakref.ref(identity)  # the worker's hooks keep it alive, and must not be kept alive by it
         return identity
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from kvoffload.audit.auditor import Auditor, Finding, Suspect
 from kvoffload.audit.comparison import worst
+from kvoffload.connector.geometry import block_layout
 from kvoffload.keys import Chain, Namespace
 from kvoffload.settings import tier_options
 from kvoffload.store.store import SchedulerStore, Way
-from kvoffload_vllm.geometry import block_layout
 from kvoffload_vllm.groups import Group
 from kvoffload_vllm.messages import AuditEnd, Run, Step, Transfer
 from kvoffload_vllm.scheduler.provenance import Provenance

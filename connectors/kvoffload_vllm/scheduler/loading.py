@@ -6,6 +6,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from kvoffload.connector.stats import StatsTap
+from kvoffload.connector.worth import Worth
 from kvoffload.keys import Chain, Namespace
 from kvoffload.store.store import CostModel, SchedulerStore
 from kvoffload_vllm import versions
@@ -19,8 +21,6 @@ from kvoffload_vllm.scheduler.prefetching import Prefetching
 from kvoffload_vllm.scheduler.provenance import Producer, Provenance
 from kvoffload_vllm.scheduler.queue import EngineQueue
 from kvoffload_vllm.scheduler.request_state import RequestState
-from kvoffload_vllm.telemetry.stats import StatsTap
-from kvoffload_vllm.telemetry.worth import Worth
 
 MAX_FAILED_LOADS = 2  # the second tries the valid blocks before the damage
 

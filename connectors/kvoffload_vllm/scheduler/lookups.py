@@ -3,9 +3,9 @@
 from typing import Any
 
 from kvoffload.audit.auditor import Auditor
+from kvoffload.connector.purges import labels_of
 from kvoffload.keys import Chain
 from kvoffload.store.store import SchedulerStore
-from kvoffload_vllm.scheduler.purges import labels_of
 from kvoffload_vllm.scheduler.request_state import Probed, RequestState
 
 ANSWER_LASTS_NS = 10**9

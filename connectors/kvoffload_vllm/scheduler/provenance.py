@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kvoffload.connector.purges import Labels, Purged
 from kvoffload_vllm.groups import Group
-from kvoffload_vllm.scheduler.purges import Labels, Purged
 
 
 @dataclass(eq=False)

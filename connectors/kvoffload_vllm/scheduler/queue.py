@@ -3,18 +3,17 @@
 import bisect
 import itertools
 import time
-from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from vllm.v1.request import RequestStatus
 
+from kvoffload.connector.steps import DECODE_TOKENS, StepTimer
 from kvoffload.store.store import CostModel
 from kvoffload_vllm import versions
 from kvoffload_vllm.scheduler.request_state import RequestState
 
 _MOST_EXAMINED, _MOST_WAITING = 1024, 32
-_DECODE_TOKENS = 8  # a request with drafts has a few in each step
 
 
 class EngineQueue:
@@ -24,12 +23,7 @@ class EngineQueue:
         self._shares = bool(config.cache_config.enable_prefix_caching)
         self._unstarted: dict[RequestState, int] = {}
         self._unstarted_tokens = self._prefilling_tokens = 0
-        # When each step under way was planned, its prompt tokens and their pairs, or None if it computes nothing.
-        self._steps: deque[tuple[float, int, float] | None] = deque(
-            maxlen=config.parallel_config.pipeline_parallel_size + 2
-        )
-        self._ended_at = 0.0
-        self.last_step_seconds = 0.0
+        self.steps = StepTimer(model, config.parallel_config.pipeline_parallel_size + 2)
 
     def add(self, state: RequestState) -> None:
         state.tokens_ahead = self._unstarted_tokens + self._prefilling_tokens
@@ -41,20 +35,13 @@ class EngineQueue:
         self._unstarted_tokens -= self._unstarted.pop(state, 0)
 
     def begin_step(self, scheduled: Mapping[str, int]) -> None:
-        tokens, pairs, self._prefilling_tokens = 0, 0.0, 0
+        prefills, self._prefilling_tokens = [], 0
         for request_id, count in scheduled.items():
-            if count > _DECODE_TOKENS:
+            if count > DECODE_TOKENS:
                 request = self._requests[request_id].request
-                tokens, pairs = tokens + count, pairs + count * (request.num_computed_tokens + count / 2)
+                prefills.append((request.num_computed_tokens, count))
                 self._prefilling_tokens += max(0, request.num_tokens - request.num_computed_tokens)
-        self._steps.append((time.monotonic(), tokens, pairs) if scheduled else None)
-
-    def end_step(self) -> None:
-        """Steps may be planned ahead, so each is timed from the end of the one before it."""
-        if self._steps and (step := self._steps.popleft()):
-            (planned_at, tokens, pairs), now = step, time.monotonic()
-            self.last_step_seconds, self._ended_at = now - max(planned_at, self._ended_at), now
-            self._model.prefill.add(tokens, pairs, self.last_step_seconds)
+        self.steps.begin(prefills if scheduled else None)
 
     def is_stepping(self) -> bool:
         return any(state.request.status == RequestStatus.RUNNING for state in self._examined())

@@ -5,14 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from kvoffload.connector.purges import Labels
 from kvoffload.keys import Chain
-from kvoffload.settings import MODES
 from kvoffload.store.store import Budget, Way
-from kvoffload.warmup.engines import WARMUP_FIELD
 from kvoffload_vllm.identity.requests import RequestIdentity
 from kvoffload_vllm.messages import LoadEnd
 from kvoffload_vllm.scheduler.provenance import Producer
-from kvoffload_vllm.scheduler.purges import Labels
 
 
 @dataclass
@@ -97,15 +95,3 @@ class RequestState:
         self.waits_since = self.waits_since or now
         self.is_waiting = now < self.waits_since + timeout
         return self.is_waiting
-
-
-def is_warmup(request: Any) -> bool:
-    parameters = request.kv_transfer_params
-    return isinstance(parameters, dict) and parameters.get(WARMUP_FIELD) is True
-
-
-def requested_mode(request: Any) -> str:
-    """`"kv_transfer_params": {"kvoffload": "off"}` rules the cache out. So does a value that is not understood."""
-    parameters = request.kv_transfer_params
-    mode = parameters.get("kvoffload", "on") if isinstance(parameters, dict) else "on"
-    return "on" if mode is True else mode if mode in MODES else "off"

@@ -8,32 +8,33 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from kvoffload.connector.guard import Guard
+from kvoffload.connector.parameters import is_warmup, requested_mode
+from kvoffload.connector.purges import EVERYTHING, Purged, PurgeWatch, labels_of
+from kvoffload.connector.refusals import Refusal, UnsupportedError
+from kvoffload.connector.stats import StatsTap
 from kvoffload.keys import Chain, Namespace
 from kvoffload.store.admin import Tombstone
 from kvoffload.store.store import SchedulerStore, warn_of_small_ram
 from kvoffload_vllm.geometry import parts_and_geometry
-from kvoffload_vllm.groups import UnsupportedError, read_groups
-from kvoffload_vllm.identity.refusals import Refusal
+from kvoffload_vllm.groups import read_groups
 from kvoffload_vllm.identity.requests import early_chain
 from kvoffload_vllm.identity.scheduler import SchedulerIdentity
 from kvoffload_vllm.messages import Handshake, Report, Step, Transfer
 from kvoffload_vllm.scheduler import arrivals
 from kvoffload_vllm.scheduler.auditing import Auditing
 from kvoffload_vllm.scheduler.backlog import Backlog
-from kvoffload_vllm.scheduler.guard import Guard
 from kvoffload_vllm.scheduler.loading import Loading
 from kvoffload_vllm.scheduler.outcomes import count_outcome
 from kvoffload_vllm.scheduler.provenance import Provenance
-from kvoffload_vllm.scheduler.purges import EVERYTHING, Purged, PurgeWatch, labels_of
 from kvoffload_vllm.scheduler.queue import EngineQueue
 from kvoffload_vllm.scheduler.receipt import receipt
-from kvoffload_vllm.scheduler.request_state import Attempt, RequestState, is_warmup, requested_mode
+from kvoffload_vllm.scheduler.request_state import Attempt, RequestState
 from kvoffload_vllm.scheduler.running import Running
 from kvoffload_vllm.scheduler.saving import is_at_last_step
 from kvoffload_vllm.scheduler.settling import settled
 from kvoffload_vllm.startup import place_of
 from kvoffload_vllm.telemetry.events import Announcer
-from kvoffload_vllm.telemetry.stats import StatsTap
 
 ARRIVAL_SECONDS = 0.003  # that a new request waits for the disk's index, off the engine's thread
 EXPECTED_REQUESTS = 16  # at the head of the queue
@@ -129,7 +130,7 @@ class SchedulerSide:
     def _on_arrival(self, request: Any) -> None:
         """Hash the prompt and ask the disk while the engine is busy with a step. `add` makes up for any failure."""
         with contextlib.suppress(Exception):
-            if requested_mode(request) != "off" and (chain := early_chain(self._identity, request)):
+            if requested_mode(request.kv_transfer_params) != "off" and (chain := early_chain(self._identity, request)):
                 answered = self._store.expect(self._loading.lookups.loadable(chain, request))
                 if answered and threading.get_ident() != self._engine_thread:
                     answered.wait(ARRIVAL_SECONDS)
@@ -137,9 +138,9 @@ class SchedulerSide:
     def add(self, request: Any) -> None:
         with self._guard:
             self._follow_operator()  # here too, since an idle engine takes no steps
-            identity, mode = self._identity.admit(request), requested_mode(request)
+            identity, mode = self._identity.admit(request), requested_mode(request.kv_transfer_params)
             state = self._requests[request.request_id] = RequestState(
-                request, identity, mode, Attempt(time.time_ns()), is_warmup(request)
+                request, identity, mode, Attempt(time.time_ns()), is_warmup(request.kv_transfer_params)
             )
             self._queue.add(state)
             if "off" not in (mode, self._store.mode):
@@ -206,7 +207,7 @@ class SchedulerSide:
         """The results of the oldest step under way are in."""
         if not self._guard.is_broken:
             with self._guard:
-                self._queue.end_step()
+                self._queue.steps.end()
                 self._backlog.shelter()
 
     def publish(self) -> None:
@@ -295,7 +296,7 @@ class SchedulerSide:
     def receipt(self, request: Any) -> dict[str, Any] | None:
         if self.namespace and (state := self._requests.get(request.request_id)):
             with self._guard:
-                return receipt(state, self.namespace, self._identity.lookahead, self._store)
+                return receipt(state, self._identity.lookahead, self._store)
         return None
 
     def finished(self, request: Any) -> None:

@@ -1,90 +1,13 @@
 """The cache's metrics on vLLM's `/metrics`."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from prometheus_client import Counter, Gauge, Histogram
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics
 
-from kvoffload.audit.auditor import OUTCOMES
-from kvoffload.store.store import LOAD_WAIT, PREFILL_SAVED, TIERS
-from kvoffload_vllm.identity.refusals import REMEDIES
-from kvoffload_vllm.telemetry.stats import GAUGES
+from kvoffload.connector.metrics import Metrics, MetricTypes
 
 PREFIX = "vllm:kvoffload_"  # vLLM unregisters its own prefix when a second engine starts in the process
-
-
-class Family(NamedTuple):
-    """The store's counters `family.value`, as one metric with a label."""
-
-    metric: str
-    label: str
-    meaning: str
-    # A series that first appears above zero shows no increase, so an alert would miss the first fault.
-    starting_at_zero: tuple[str, ...]
-
-
-FAMILIES = {
-    "requests": Family("requests", "result", "Requests looked up in the store", ("hit", "miss")),
-    "prompt_tokens": Family("prompt_tokens", "stage", "Prompt tokens of those requests", ("looked_up",)),
-    "hit_tokens": Family("hit_tokens", "tier", "Tokens loaded and not computed", ("ram", "disk", "shared")),
-    "declined_loads": Family("declined_loads", "tier", "Hits that were computed, because that was sooner", TIERS),
-    "audits": Family("audits", "result", "Hits whose last block was computed again and compared", OUTCOMES),
-    "bytes": Family(
-        "bytes", "operation", "Bytes moved to and from the tiers", ("read", "written", "downloaded", "uploaded")
-    ),
-    "saved": Family("saved", "unit", "What was written to the store", ("blocks",)),
-    "uploaded": Family("uploaded", "unit", "What was sent to the shared tier", ("blocks",)),
-    "shared_requests": Family("shared_requests", "operation", "Requests made to the shared tier", ()),
-    "dropped_uploads": Family("dropped_uploads", "reason", "Uploads that were given up", ("queue_full", "error")),
-    "evicted_blocks": Family("evicted_blocks", "reason", "Blocks that this engine evicted", ()),
-    "miss": Family(
-        "misses",
-        "reason",
-        "Lookups and loads that gave less than the store should have",
-        ("damaged", "timeout", "lookup_timeout", "lookup_error", "slow_tier", "error", "shared_down", "shared_timeout"),
-    ),
-    "bypass": Family(
-        "bypasses",
-        "reason",
-        "Requests, loads and saves that went around the cache",
-        (*REMEDIES, "unsupported", "mode_off"),
-    ),
-    "dropped_saves": Family(
-        "dropped_saves",
-        "reason",
-        "Saves that were given up",
-        ("queue_full", "shed", "reused", "stalled", "disk_full", "error"),
-    ),
-    "errors": Family(
-        "errors",
-        "kind",
-        "Faults, none of which failed a request",
-        ("damaged_packs", "damaged_shared_packs", "index", "load", "scheduler"),
-    ),
-}
-OTHER = Family("other", "name", "Counters that have no metric of their own", ())
-
-LEVELS = {
-    family.metric: family
-    for family in (
-        Family("time_saved_seconds", "tier", "Estimated prefill time that hits saved, less their loads' time", TIERS),
-        Family("load_tokens_per_second", "tier", "Measured speed of loads", ()),
-        Family("prefill_tokens_per_second", "", "Measured speed of prefill, which a tier must beat", ()),
-        Family(
-            "stopped",
-            "reason",
-            "1 while the engine serves uncached until it restarts",
-            ("audit", "error", "identity", "unsupported"),
-        ),
-    )
-}
-
-TIMINGS = {
-    "lookup": "Seconds from a request's first lookup to the answer",
-    "load": "Seconds until a load's KV was in the engine's pages, on the slowest rank",
-    "save": "Seconds that a worker's step spent on starting its saves",
-}
-_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 
 class PromMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
@@ -92,49 +15,8 @@ class PromMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
         self, vllm_config: Any, metric_types: dict[Any, Any], labelnames: list[str], engines: dict[int, list[object]]
     ) -> None:
         super().__init__(vllm_config, metric_types, labelnames, engines)
-        self._counters = {
-            family: metric_types[Counter](
-                name=PREFIX + family.metric, documentation=f"{family.meaning}.", labelnames=[*labelnames, family.label]
-            )
-            for family in (*FAMILIES.values(), OTHER)
-        }
-        self._gauges = {
-            name: metric_types[Gauge](
-                name=PREFIX + name,
-                documentation=f"{family.meaning}.",
-                labelnames=[*labelnames, *filter(None, [family.label])],
-                multiprocess_mode="mostrecent",
-            )
-            for name, family in LEVELS.items()
-        }
-        self._histograms = {
-            timing: metric_types[Histogram](
-                name=f"{PREFIX}{timing}_seconds", documentation=f"{meaning}.", labelnames=labelnames, buckets=_BUCKETS
-            )
-            for timing, meaning in TIMINGS.items()
-        }
-        for labels in engines.values():
-            for family, counter in self._counters.items():
-                for value in family.starting_at_zero:
-                    counter.labels(*labels, value)
-            for name, gauge in self._gauges.items():
-                for value in LEVELS[name].starting_at_zero:
-                    gauge.labels(*labels, value).set(0)
-            for histogram in self._histograms.values():
-                histogram.labels(*labels)
+        kinds = MetricTypes(*(metric_types[kind] for kind in (Counter, Gauge, Histogram)))
+        self._metrics = Metrics(PREFIX, kinds, labelnames, engines.values())
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
-        labels = self.per_engine_labelvalues[engine_idx]
-        for name, value in transfer_stats_data.items():
-            if name in self._histograms:
-                histogram = self._histograms[name].labels(*labels)
-                for seconds in value:
-                    histogram.observe(seconds)
-            elif name == GAUGES:
-                for gauge, level in value.items():
-                    metric, *label = gauge.split(".")
-                    self._gauges[metric].labels(*labels, *label).set(level)
-            elif not name.startswith((PREFILL_SAVED, LOAD_WAIT)):  # whose difference is a gauge
-                prefix, _, rest = name.partition(".")
-                family = FAMILIES.get(prefix, OTHER)
-                self._counters[family].labels(*labels, name if family is OTHER else rest).inc(value)
+        self._metrics.observe(transfer_stats_data, self.per_engine_labelvalues[engine_idx])

@@ -2,16 +2,12 @@
 
 import copy
 import statistics
-from collections import Counter
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorStats
 
-from kvoffload.store.store import Counters
-
-Timing = Literal["lookup", "load", "save"]
-GAUGES = "gauges"
+from kvoffload.connector.stats import GAUGES
 
 
 @dataclass
@@ -43,32 +39,3 @@ class Stats(KVConnectorStats):  # type: ignore[misc]
             elif name != GAUGES:
                 line[name] = value
         return line
-
-
-class StatsTap:
-    """Hands over what one process has counted and timed since it was last asked. For the engine's thread."""
-
-    def __init__(self, counters: Counters) -> None:
-        self._counters = counters
-        self._taken: Counter[str] = Counter()
-        self._version = 0
-        self._seconds: dict[str, list[float]] = {}
-        self._gauges: dict[str, float] = {}
-        self._changed_gauges: dict[str, float] = {}
-
-    def observe(self, timing: Timing, seconds: float) -> None:
-        self._seconds.setdefault(timing, []).append(seconds)
-
-    def set(self, gauge: str, value: float) -> None:
-        if self._gauges.get(gauge, 0) != value:
-            self._gauges[gauge] = self._changed_gauges[gauge] = value
-
-    def take(self) -> Stats | None:
-        if not (self._seconds or self._changed_gauges) and self._version == self._counters.version:
-            return None
-        self._version, counts = self._counters.version, self._counters.snapshot()
-        stats = Stats({**(counts - self._taken), **self._seconds})
-        if self._changed_gauges:
-            stats.data[GAUGES] = self._changed_gauges
-        self._taken, self._seconds, self._changed_gauges = counts, {}, {}
-        return stats

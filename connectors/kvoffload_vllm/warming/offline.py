@@ -5,13 +5,11 @@ Any other way in would have defaults, adapters and chat rendering of its own, an
 
 import argparse
 import contextlib
+import functools
 import json
 import math
 import os
 import secrets
-import signal
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,13 +18,13 @@ from typing import Any
 from kvoffload.errors import InputError
 from kvoffload.settings import resolve
 from kvoffload.store.admin import Layout, required_path
+from kvoffload.warmup.child import check_running, running
 from kvoffload.warmup.clock import Clock
-from kvoffload.warmup.engines import Engine, EngineError
+from kvoffload.warmup.engines import Engine
 from kvoffload_vllm.warming.encoding import require_vllm
 
 _CONNECTOR = "KVOffloadConnector"
-_SHUTDOWN_SECONDS = 60.0
-_STANDARD_ERROR = 2
+_MAIN = "vllm.entrypoints.cli.main"
 
 
 @contextlib.contextmanager
@@ -43,12 +41,8 @@ def start(model: str, arguments: Sequence[str], store: Path | None, clock: Clock
         socket, key = f"{folder}/vllm", secrets.token_hex()
         # The last flag wins, so a server's own command line can be passed as it is.
         ours = [*connector_flags, "--uds", socket, "--api-key", key, "--disable-uvicorn-access-log"]
-        with _running(["serve", model, *arguments, *ours], store, clock) as child:
-
-            def watch() -> None:
-                if child.poll() is not None:
-                    raise EngineError(f"vLLM exited with code {child.returncode}; its log above says why")
-
+        with running(_MAIN, ["serve", model, *arguments, *ours], store, clock) as child:
+            watch = functools.partial(check_running, "vLLM", child)
             client = Client("http://localhost", key, clock, math.inf, socket=socket, watch=watch)
             with contextlib.closing(client):
                 yield Server(client, None, store)
@@ -81,22 +75,3 @@ def _our_settings(config: Any) -> dict[str, Any] | None:
     if config.get("kv_connector") == _CONNECTOR:
         return extra
     return next((found for inner in extra.get("connectors", ()) if (found := _our_settings(inner)) is not None), None)
-
-
-@contextlib.contextmanager
-def _running(arguments: list[str], store: Path, clock: Clock) -> Iterator["subprocess.Popen[bytes]"]:
-    with subprocess.Popen(
-        [sys.executable, "-P", "-m", f"{__package__}.child", *arguments],
-        stdin=subprocess.PIPE,
-        stdout=_STANDARD_ERROR,
-        env=os.environ | {"KVOFFLOAD_STORE": str(store)},
-        start_new_session=True,
-    ) as child:
-        try:
-            yield child
-        finally:
-            child.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(min(_SHUTDOWN_SECONDS, clock.remaining + 1))
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)  # no worker may keep the GPU from the engine that starts next

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from kvoffload.audit.auditor import Finding, report
 from kvoffload.audit.comparison import BlockLayout
+from kvoffload.connector.geometry import block_layout
 from kvoffload.keys import Chain, Namespace
 from kvoffload.settings import tier_options
 from kvoffload.store.store import Computed, WorkerStore, start_audit
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.host import Copy, HostBlocks
 from kvoffload.transfer.paged import PagedKV
-from kvoffload_vllm.geometry import block_layout
 from kvoffload_vllm.identity.worker import WorkerIdentity
 from kvoffload_vllm.messages import AuditEnd, Rank, Run, Transfer
 

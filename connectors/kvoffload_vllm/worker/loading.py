@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from kvoffload.connector.loading import GroupLoads
 from kvoffload.store.store import Load, Request, WorkerStore
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.paged import PagedKV
@@ -15,11 +16,9 @@ from kvoffload_vllm.messages import LoadEnd, Rank, Run, Transfer
 class _RequestLoad:
     transfer: Transfer
     unstarted: list[Run]
+    loads: GroupLoads
     began: float = field(default_factory=time.monotonic)
-    loads: list[tuple[Run, Load]] = field(default_factory=list)
-    started_at: float = 0.0  # later than `began` if it had to wait for an adapter's digest
     is_refused: bool = False
-    late_at: float | None = None  # its progress when it was given up
 
 
 class Loading:
@@ -31,7 +30,8 @@ class Loading:
 
     def start(self, transfer: Transfer, *, has_pages: bool) -> None:
         runs = [run for run in transfer.runs if run.group in self._pages]
-        request = self._requests[transfer.request_id] = _RequestLoad(transfer, runs)
+        loads = GroupLoads(self._store, transfer.budget)
+        request = self._requests[transfer.request_id] = _RequestLoad(transfer, runs, loads)
         if not (transfer.runs and has_pages):
             self._abandon(request)
         self._start_runs(request)
@@ -53,8 +53,7 @@ class Loading:
         """It waits for the copies that are under way."""
         for request in self._requests.values():
             self._abandon(request)
-            for _, load in request.loads:
-                load.cancel()
+            request.loads.cancel()
 
     def _start_runs(self, request: _RequestLoad) -> None:
         transfer = request.transfer
@@ -67,54 +66,31 @@ class Loading:
             elif not self._identity.allows(transfer.claim, saving=False):
                 self._abandon(request)
             else:
-                request.started_at = time.monotonic()
                 while request.unstarted:
-                    request.loads.append((request.unstarted[0], self._submit(transfer, request.unstarted[0])))
+                    request.loads.add(*self._submit(transfer, request.unstarted[0]))
                     del request.unstarted[0]
         except Exception as error:
             self._abandon(request)
             self._store.counters.warn("errors.load", f"a load could not start: {error!r}")
 
-    def _submit(self, transfer: Transfer, run: Run) -> Load:
+    def _submit(self, transfer: Transfer, run: Run) -> tuple[Request, Load]:
         pages, chain = self._pages[run.group], transfer.chain
         part = self._rank.part(chain.namespace, run.group)
         kept = chain.namespace.parts[part].block_bytes // pages.block_bytes
         sink = self._copier.sink(pages, run.block_ids, run.stop * kept - len(run.block_ids))
         hit_blocks = transfer.hit_blocks if part == 0 and self._rank.saves else 0  # a hit counts once
         wanted = Request(chain, part, run.start, run.stop, hit_blocks)
-        return self._store.start_load((transfer.number, run.group), wanted, sink)
+        return wanted, self._store.start_load((transfer.number, run.group), wanted, sink)
 
     def _abandon(self, request: _RequestLoad) -> None:
         request.is_refused = True
         while request.unstarted:
             self._store.skip_load((request.transfer.number, request.unstarted.pop().group))
-        for _, load in request.loads:
-            load.abort()
+        request.loads.abort()
 
     def _end_of(self, request: _RequestLoad) -> LoadEnd | None:
-        delivered = [load.poll() for _, load in request.loads]
-        if not request.unstarted and None in delivered and request.late_at is None:
-            self._give_up_if_late(request)
-            delivered = [load.poll() for _, load in request.loads]
-        if request.unstarted or None in delivered:
+        if request.unstarted or (result := request.loads.poll()) is None:
             return None
-        reached = [
-            (run.start + (count or 0), run.stop) for (run, _), count in zip(request.loads, delivered, strict=True)
-        ]
-        first_bad = min((block for block, stop in reached if block < stop), default=None)
         if request.is_refused or not self._identity.allows(request.transfer.claim, saving=False):
-            first_bad = 0
-        seconds = max((load.seconds for _, load in request.loads), default=0.0)
-        timed_out = any(load.shortfall == "timeout" for _, load in request.loads)
-        return LoadEnd(request.transfer.request_id, seconds, first_bad, timed_out, request.late_at)
-
-    def _give_up_if_late(self, request: _RequestLoad) -> None:
-        if not (budget := request.transfer.budget) or self._store.is_following:  # a follower ends with its leader
-            return
-        blocks = [(self._store.progress(load), run.stop - run.start) for run, load in request.loads]
-        sizes = [self._pages[run.group].block_bytes * len(run.block_ids) for run, _ in request.loads]
-        progress = sum(size * done / total for size, (done, total) in zip(sizes, blocks, strict=True)) / sum(sizes)
-        if progress < 1 and budget.is_spent(time.monotonic() - request.started_at, progress):
-            request.late_at = progress
-            for _, load in request.loads:
-                load.abort()
+            result = result._replace(first_bad=0)
+        return LoadEnd(request.transfer.request_id, *result)

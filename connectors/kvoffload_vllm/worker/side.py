@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
+from kvoffload.connector.refusals import UnsupportedError
 from kvoffload.errors import InputError
 from kvoffload.store.store import WorkerStore
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.paged import PagedKV
 from kvoffload_vllm import versions
 from kvoffload_vllm.geometry import describe_pages, pages_of
-from kvoffload_vllm.groups import UnsupportedError
 from kvoffload_vllm.identity.worker import WorkerIdentity
 from kvoffload_vllm.messages import LoadEnd, Rank, Report, Step
 from kvoffload_vllm.worker.auditing import Auditing

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from kvoffload.connector.refusals import REMEDIES, Refusal
+from kvoffload.connector.sample import sample_digest
 from kvoffload.keys.part import Part
 from kvoffload_vllm.identity import media, scheduler
 from kvoffload_vllm.identity.adapters import AdapterName
-from kvoffload_vllm.identity.refusals import REMEDIES, Refusal
-from kvoffload_vllm.identity.sample import sample_digest
 from kvoffload_vllm.identity.scheduler import SchedulerIdentity
 from kvoffload_vllm.identity.worker import News, Report, WorkerIdentity
 from tests.rig import Engine, run_forked, tiny_model, wait_until

@@ -147,7 +147,7 @@ def test_weights_id_vouches_without_reading_files_and_a_forgotten_one_still_miss
     store, settings = tmp_path / "store", {"weights_id": fingerprint(tiny_model())}
 
     def forbid_fingerprints():
-        from kvoffload_vllm.identity import files
+        from kvoffload.connector import files
 
         del files.fingerprint, files.fingerprint_checkpoint
 

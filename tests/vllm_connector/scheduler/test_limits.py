@@ -3,10 +3,10 @@
 import pytest
 
 from kvoffload import InputError
+from kvoffload.connector.startup import check_memory, memory_limit
 from kvoffload.units import GIB, MIB
 from kvoffload_vllm.groups import Group
 from kvoffload_vllm.scheduler.checkpoints import checkpoint_runs
-from kvoffload_vllm.startup import check_memory, memory_limit
 
 
 @pytest.mark.parametrize(

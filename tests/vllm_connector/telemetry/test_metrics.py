@@ -79,18 +79,19 @@ def test_the_dashboard_the_alerts_and_the_manual_name_what_is_exported(server):
 
 @pytest.mark.slow
 def test_each_change_is_handed_over_once_and_no_logger_changes_anothers_payload():
+    from kvoffload.connector.stats import StatsTap
     from kvoffload.store.counters import Counters
-    from kvoffload_vllm.telemetry.stats import Stats, StatsTap
+    from kvoffload_vllm.telemetry.stats import Stats
 
     counters = Counters()
     tap = StatsTap(counters)
     assert tap.take() is None
     counters.add("bytes.read", 5)
     tap.observe("load", 0.001)
-    first = tap.take().data
+    first = tap.take()
     counters.add("bytes.read", 2)
     tap.observe("load", 0.003)
-    total = Stats(first).aggregate(tap.take())
+    total = Stats(first).aggregate(Stats(tap.take()))
     assert total.reduce() == {"bytes.read": 7, "load.median_ms": 2.0, "load.max_ms": 3.0}
     assert first == {"bytes.read": 5, "load": [0.001]}
     assert tap.take() is None

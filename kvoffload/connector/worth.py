@@ -3,16 +3,16 @@
 import time
 from collections.abc import Mapping
 
+from kvoffload.connector.stats import StatsTap
 from kvoffload.keys import Namespace
-from kvoffload.store.store import LOAD_WAIT, PREFILL_SAVED, TIERS, CostModel, SchedulerStore, Speeds, time_saved
-from kvoffload_vllm.telemetry.stats import StatsTap
+from kvoffload.store.store import LOAD_WAIT, PREFILL_SAVED, TIERS, CostModel, LookupStore, Speeds, time_saved
 
 _PUBLISH_SECONDS = 1.0
 _TYPICAL_TOKENS = 2048  # until a hit has shown what the prompts are like
 
 
 class Worth:
-    def __init__(self, store: SchedulerStore, model: CostModel, namespace: Namespace, tap: StatsTap) -> None:
+    def __init__(self, store: LookupStore, model: CostModel, namespace: Namespace, tap: StatsTap) -> None:
         self._store, self._model, self._namespace, self._tap = store, model, namespace, tap
         self._hit_tokens = _TYPICAL_TOKENS
         self._publish_at = 0.0

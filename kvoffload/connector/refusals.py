@@ -1,10 +1,12 @@
 """Why KV is neither loaded nor saved, and what an operator can do about it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-logger = logging.getLogger("kvoffload.vllm.identity")
+from kvoffload.errors import KVOffloadError
+
+logger = logging.getLogger("kvoffload.identity")
 
 Count = Callable[[str], None]
 
@@ -25,6 +27,10 @@ REMEDIES = {
 _LOGGED_PER_REASON = 8  # clients choose some of the causes, and must not be able to flood the log
 
 
+class UnsupportedError(KVOffloadError):
+    """This engine's KV cannot be kept soundly, so it is served uncached."""
+
+
 class Refusal(NamedTuple):
     reason: str  # a key of REMEDIES
     cause: str
@@ -33,8 +39,8 @@ class Refusal(NamedTuple):
 class Refusals:
     """Counts every refusal, and logs each distinct one once."""
 
-    def __init__(self, count: Count) -> None:
-        self._count = count
+    def __init__(self, count: Count, remedies: Mapping[str, str] = REMEDIES) -> None:
+        self._count, self._remedies = count, remedies
         self._logged: dict[str, set[str]] = {}
 
     def add(self, refusal: Refusal) -> None:
@@ -45,4 +51,4 @@ class Refusals:
         causes = self._logged.setdefault(refusal.reason, set())
         if refusal.cause not in causes and len(causes) < _LOGGED_PER_REASON:
             causes.add(refusal.cause)
-            logger.warning("kvoffload is bypassed (%s): %s. %s", *refusal, REMEDIES[refusal.reason])
+            logger.warning("kvoffload is bypassed (%s): %s. %s", *refusal, self._remedies[refusal.reason])

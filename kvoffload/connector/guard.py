@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from types import TracebackType
 
-logger = logging.getLogger("kvoffload.vllm")
+logger = logging.getLogger("kvoffload")
 
 
 class Guard:

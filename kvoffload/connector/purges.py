@@ -13,7 +13,7 @@ from kvoffload.store.admin import Layout, PurgeField, Records, Tombstone
 from kvoffload.store.format.header import label
 
 POLL_SECONDS = 0.25
-_log = logging.getLogger("kvoffload.vllm")
+_log = logging.getLogger("kvoffload")
 
 Labels = Mapping[PurgeField, str | None]
 

@@ -1,0 +1,1 @@
+"""What the connectors of serving engines share. Nothing here imports an engine."""

@@ -1,0 +1,76 @@
+"""Puts a request's hit to the cost model: load all of it, a part or nothing."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kvoffload.keys import Chain
+from kvoffload.store.store import Budget, CostModel, LookupStore, Way
+
+_TRIAL_TOKENS = 1024  # of a hit, that are computed to learn how fast the engine is
+_LONGEST_WHOLE_TRIAL = 8192  # a hit cannot be cut between checkpoints
+
+
+class Hit(NamedTuple):
+    chain: Chain  # as far as it is stored
+    local: int  # the leading blocks that the engine has itself
+    on_node: int  # and those that need no shared tier
+
+    @property
+    def start(self) -> int:
+        """The first token to load."""
+        return self.local * self.chain.namespace.block_tokens
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return any(part.window for part in self.chain.namespace.parts)
+
+    def way(self, store: LookupStore, stop: int) -> Way:
+        """The load of its blocks up to `stop`."""
+        nbytes = store.bytes_by_tier(self.chain, self.local, stop, self.on_node)
+        return Way(stop * self.chain.namespace.block_tokens, nbytes)
+
+
+class Choice(NamedTuple):
+    way: Way | None  # None to compute everything
+    declined: str | None = None  # the tier of blocks that are computed because that is sooner
+    measures_prefill: bool = False  # by computing blocks that could be loaded
+
+
+def choose_load(
+    store: LookupStore,
+    model: CostModel,
+    hit: Hit,
+    slack: Callable[[], float],
+    *,
+    is_stepping: bool,
+    job: object,
+    only_ram: bool = False,
+) -> Choice:
+    """For a hit that goes beyond the engine's own. `slack`, `is_stepping` and `job` are as in `CostModel.choose`."""
+    in_ram = store.hit_in_ram(hit.chain, hit.local)
+    ways = [hit.way(store, stop) for stop in sorted({in_ram, hit.on_node, len(hit.chain)}) if stop > hit.local]
+    whole = ways[-1]
+    if store.settings.load == "always":
+        return Choice(whole)
+    ways = [way for way in ways if way.tier == "ram" or not only_ram]
+    way = model.choose(hit.start, ways, slack, is_stepping=is_stepping, job=job) if ways else None
+    declined = None if way == whole else whole.tier
+    may_cut = way and not (hit.has_checkpoints and way.stop - hit.start > _LONGEST_WHOLE_TRIAL)
+    if not (way and may_cut and model.wants_prefill_trial(hit.start, way)):
+        return Choice(way, declined)
+    stop = hit.local if hit.has_checkpoints else (way.stop - _TRIAL_TOKENS) // hit.chain.namespace.block_tokens
+    return Choice(hit.way(store, stop) if stop > hit.local else None, declined, measures_prefill=True)
+
+
+def load_budget(model: CostModel, hit: Hit, way: Way, slack: float, ram_bytes: int, job: object) -> Budget | None:
+    """`ram_bytes` is the RAM tier of one rank, which keeps what a load has read when it is given up."""
+    keeps_progress = not hit.has_checkpoints and sum(way.nbytes.values()) <= ram_bytes
+    return model.budget(hit.start, way, slack, keeps_progress=keeps_progress, job=job)
+
+
+def trial_start(store: LookupStore, model: CostModel, hit: Hit, declined: str) -> int | None:
+    """The block from which to measure a declined tier again, if that is due."""
+    if not model.take_trial(declined):
+        return None
+    start = max(hit.local, store.hit_in_ram(hit.chain, hit.local), hit.on_node if declined == "shared" else 0)
+    return start if start < len(hit.chain) else None

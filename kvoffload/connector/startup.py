@@ -1,0 +1,55 @@
+"""What a connector checks and sets up as its engine starts."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from kvoffload.errors import InputError, KVOffloadError
+from kvoffload.settings import Settings
+from kvoffload.store.admin import Layout
+from kvoffload.units import format_size
+
+SHUTDOWN_SECONDS = 20.0  # for queued saves, within the 30 that Kubernetes allows by default
+
+
+def check_memory(ram_size: int, staging: int, limit: int) -> None:
+    if ram_size + staging >= limit:
+        raise InputError(
+            f"kvoffload would take {format_size(ram_size)} for its RAM tier and {format_size(staging)} for staging, "
+            f"but memory is limited to {format_size(limit)} here: lower ram_size or staging_size, or raise the limit"
+        )
+
+
+def memory_limit(root: Path = Path("/")) -> int:
+    """The lowest of the machine's memory and the limits of this process's control groups."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in _limit_files(root):
+        with contextlib.suppress(OSError, ValueError):  # no such controller, or "max"
+            limits.append(int(path.read_text()))
+    return min(limits)
+
+
+def _limit_files(root: Path) -> Iterator[Path]:
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            group = Path(name.lstrip("/"))
+            for folder in (group, *group.parents):
+                if not controllers:
+                    yield root / "sys/fs/cgroup" / folder / "memory.max"
+                elif "memory" in controllers.split(","):
+                    yield root / "sys/fs/cgroup/memory" / folder / "memory.limit_in_bytes"
+
+
+def fingerprint_memos(settings: Settings) -> Path | None:
+    """Fingerprints are remembered in the store, where a new container finds them. It opens only after the load."""
+    if settings.store is None:
+        return None
+    with contextlib.suppress(KVOffloadError, OSError):
+        layout = Layout(settings.store)
+        if not layout.holds_store() and settings.mode == "on":
+            layout.create()
+        if layout.holds_store():
+            return layout.root / "fingerprints"
+    return None

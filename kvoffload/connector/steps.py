@@ -1,0 +1,31 @@
+"""Times an engine's steps, from which the cost model learns how fast it prefills."""
+
+import time
+from collections import deque
+from collections.abc import Collection
+
+from kvoffload.store.store import CostModel
+
+DECODE_TOKENS = 8  # a request with drafts has a few in each step
+
+
+class StepTimer:
+    def __init__(self, model: CostModel, most_under_way: int) -> None:
+        self._model = model
+        # When each step under way was planned, its prompt tokens and their pairs, or None if it computes nothing.
+        self._steps: deque[tuple[float, int, float] | None] = deque(maxlen=most_under_way)
+        self._ended_at = 0.0
+        self.last_seconds = 0.0
+
+    def begin(self, prefills: Collection[tuple[int, int]] | None) -> None:
+        """`prefills` has each prompt's first token in the step and their number. None is a step with no work."""
+        tokens = sum(count for _, count in prefills or ())
+        pairs = sum(count * (start + count / 2) for start, count in prefills or ())
+        self._steps.append(None if prefills is None else (time.monotonic(), tokens, pairs))
+
+    def end(self) -> None:
+        """Steps may be planned ahead, so each is timed from the end of the one before it."""
+        if self._steps and (step := self._steps.popleft()):
+            (planned_at, tokens, pairs), now = step, time.monotonic()
+            self.last_seconds, self._ended_at = now - max(planned_at, self._ended_at), now
+            self._model.prefill.add(tokens, pairs, self.last_seconds)
