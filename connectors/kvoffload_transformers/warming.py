@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from transformers import AutoTokenizer
-
 from kvoffload import InputError, Namespace, Store
 from kvoffload.warmup.clock import Clock
 from kvoffload.warmup.engines import Computed, Keying, Served, as_input_error
 from kvoffload.warmup.prompt import Encoded, Prompt
+from kvoffload.warmup.tokenizing import local_encoder, set_template, tokenize
 from kvoffload_transformers.cached_model import CachedModel
 from kvoffload_transformers.loading import load_model
 
@@ -37,11 +36,7 @@ def adapter_digest(path: str) -> str:
 
 
 def encoder(model: str, arguments: Sequence[str], namespace: Namespace) -> Callable[[Prompt], Encoded]:
-    flags = _Flags().parse_args(arguments)
-    with as_input_error("it is not in a folder or the local Hugging Face cache"):
-        tokenizer = AutoTokenizer.from_pretrained(model, local_files_only=True, trust_remote_code=False)
-    _set_template(tokenizer, flags.chat_template)
-    return lambda prompt: Encoded(_tokenize(tokenizer, prompt))
+    return local_encoder(model, _Flags().parse_args(arguments).chat_template)
 
 
 @contextlib.contextmanager
@@ -52,7 +47,7 @@ def start(model: str, arguments: Sequence[str], store: Path | None, clock: Clock
     adapters = dict(module.split("=", 1) for module in flags.lora_modules)
     with Store(store, ram_size=0) as opened:
         loaded, tokenizer = load_model(model, flags.dtype)
-        _set_template(tokenizer, flags.chat_template)
+        set_template(tokenizer, flags.chat_template)
         if flags.attn_implementation:
             with as_input_error("--attn-implementation"):
                 loaded.set_attn_implementation(flags.attn_implementation)
@@ -75,7 +70,7 @@ class _Engine:
         self._lock = threading.Lock()  # one adapter is active at a time
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        return _tokenize(self._tokenizer, prompt)
+        return tokenize(self._tokenizer, prompt)
 
     def compute(self, prompt: Prompt) -> Computed:
         tokens, model = self.tokenize(prompt), self._cached.model
@@ -105,30 +100,3 @@ class _Engine:
             if adapter:
                 model.set_adapter(adapter)
             yield
-
-
-def _tokenize(tokenizer: Any, prompt: Prompt) -> list[int]:
-    options = prompt.options
-    if prompt.token_ids is not None:
-        return prompt.token_ids
-    if prompt.has_media:
-        raise InputError("with transformers, the keys of an image depend on how your program processes it")
-    with as_input_error("it cannot be tokenized"):
-        if prompt.messages is None:
-            return list(tokenizer(prompt.text, add_special_tokens=options.get("add_special_tokens", True))["input_ids"])
-        continues = bool(options.get("continue_final_message"))
-        tokens = tokenizer.apply_chat_template(
-            prompt.messages,
-            add_generation_prompt=options.get("add_generation_prompt", not continues),
-            continue_final_message=continues,
-            return_dict=False,
-            **{name: options[name] for name in ("tools", "documents", "reasoning_effort") if name in options},
-            **options.get("chat_template_kwargs", {}),
-        )
-    return list(tokens)
-
-
-def _set_template(tokenizer: Any, path: Path | None) -> None:
-    if path:
-        with as_input_error("--chat-template"):
-            tokenizer.chat_template = path.read_text(encoding="utf-8-sig")

@@ -31,6 +31,8 @@ from kvoffload.units import MIB
 class LookupStore(Store):
     """What a scheduler asks of the tiers. None of it moves blocks."""
 
+    _rank = 0  # whose reads stand for those of all
+
     def stocks(self) -> Iterator[Stock]:
         """Of the disk and then of the shared tier, as far as they are in use. Each is read when it is asked for."""
         runtime = self._runtime
@@ -53,10 +55,10 @@ class LookupStore(Store):
         return shared.lookups.probe(chain, on_node) if shared and not self._runtime.refusal(chain) else on_node
 
     def bytes_by_tier(self, chain: Chain, start: int, stop: int, on_node: int) -> dict[str, int]:
-        """What the first rank reads to load blocks [start, stop), of which this node has those up to `on_node`."""
+        """What one rank reads to load blocks [start, stop), of which this node has those up to `on_node`."""
         sizes = dict.fromkeys(TIERS, 0)
         for index, part in enumerate(chain.namespace.parts):
-            if part.rank == 0:
+            if part.rank == self._rank:
                 first = start if part.window is None else max(start, stop - part.window)
                 in_ram = self._runtime.local.ram.reach(chain, index, first, stop)
                 edges = (first, in_ram, max(in_ram, min(on_node, stop)), stop)

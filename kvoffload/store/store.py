@@ -14,6 +14,7 @@ from kvoffload.store.pipeline.saves import Wanted
 from kvoffload.store.ram.directory import RamChange
 from kvoffload.store.ram.replicas import Invitation
 from kvoffload.store.ram.tier import warn_of_small_ram
+from kvoffload.store.rank import RankStore
 from kvoffload.store.stock import Stock
 from kvoffload.store.tier import TIERS
 
@@ -31,6 +32,7 @@ __all__ = [
     "LookupStore",
     "Prefetch",
     "RamChange",
+    "RankStore",
     "Request",
     "Sample",
     "SchedulerStore",

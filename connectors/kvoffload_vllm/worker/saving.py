@@ -4,14 +4,13 @@ What finds no room stays in the pages, and is copied in later steps unless the e
 KV that stands on a hit whose audit is still open.
 """
 
-import functools
 import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
+from kvoffload.connector.saving import save_pages
 from kvoffload.store.store import Wanted, WorkerStore
 from kvoffload.transfer.copier import Copier
-from kvoffload.transfer.host import Copy, HostBlocks
 from kvoffload.transfer.paged import PagedKV
 from kvoffload_vllm.identity.adapters import Claim
 from kvoffload_vllm.identity.worker import WorkerIdentity
@@ -123,18 +122,12 @@ class Saving:
             Wanted(it.chain, part, run.start, run.stop, step, _ALWAYS_SPARED if it.must_be_written else it.request_id)
             for it, run in runs
         ]
-        fill = functools.partial(self._fill, runs)
-        reached = list(zip(runs, self._store.gather(wanted, fill, self._identity.recheck(claim), spared), strict=True))
+        sources = [(it, run.block_ids) for it, (_, run) in zip(wanted, runs, strict=True)]
+        ends = save_pages(self._store, self._copier, self._pages[group], sources, self._identity.recheck(claim), spared)
+        reached = list(zip(runs, ends, strict=True))
         if any(block > run.start for (_, run), block in reached):
             self._moved_at = self._tried_at
         return [(transfer, _between(run, block, run.stop)) for (transfer, run), block in reached if block < run.stop]
-
-    def _fill(self, runs: _Runs, pieces: list[list[HostBlocks]]) -> Copy:
-        ids: list[int] = []
-        for (_, run), its_pieces in zip(runs, pieces, strict=True):
-            if its_pieces:
-                ids += _between(run, its_pieces[0].start, its_pieces[-1].stop).block_ids
-        return self._copier.gather(self._pages[runs[0][1].group], ids, [piece for some in pieces for piece in some])
 
 
 def _kept(run: Run) -> int:

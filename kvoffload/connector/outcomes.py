@@ -1,0 +1,27 @@
+"""Counts what the cache did for a request, as that starts to run."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Outcome(NamedTuple):
+    wanted_tokens: int  # in whole blocks, beyond the engine's own hit
+    is_hit: bool
+    reason: str | None  # the counter of a bypass, or of a miss that has a cause
+    declined: str | None  # the tier of blocks that are computed because that is sooner
+    is_warmup: bool
+
+    def count(self, count: Callable[[str, int], None]) -> None:
+        """One that the engine's own cache served in full is neither a hit nor a miss, unless it waited for a load."""
+        if self.reason and self.reason.startswith("bypass."):
+            count(self.reason, 1)
+        elif self.is_warmup:
+            count("requests.warmup", 1)
+        else:
+            if self.reason or self.declined not in (None, "ram"):
+                count(self.reason or "miss.slow_tier", 1)
+            if self.declined:
+                count(f"declined_loads.{self.declined}", 1)
+            if self.wanted_tokens or self.is_hit:
+                count("requests.hit" if self.is_hit else "requests.miss", 1)
+                count("prompt_tokens.looked_up", self.wanted_tokens)
