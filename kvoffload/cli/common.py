@@ -16,7 +16,8 @@ import typer
 
 from kvoffload import settings
 from kvoffload.errors import InputError
-from kvoffload.store.admin import Catalog, open_existing
+from kvoffload.keys import Namespace
+from kvoffload.store.admin import Catalog, open_existing, read_ranks
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
@@ -46,8 +47,19 @@ def store_path(store: str | None) -> Path:
 def opened(store: str | None, *, writable: bool = False) -> Iterator[Catalog]:
     """An existing store. Unless `writable`, nothing in it changes."""
     with contextlib.closing(open_existing(store_path(store), writable=writable)) as catalog:
+        for name, ranks in read_ranks(catalog.layout).items():
+            if namespace := catalog.records.namespace(name):
+                print_error(_some_ranks_only(namespace, ranks))
         yield catalog
         catalog.make_durable()
+
+
+def _some_ranks_only(namespace: Namespace, ranks: Sequence[int]) -> str:
+    held = f"only rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}" if ranks else "none"
+    return (
+        f"this store holds {held} of the {len({part.rank for part in namespace.parts})} ranks of namespace "
+        f"{short(namespace.id)} ({namespace.model}). The others are on other hosts, and a hit needs them all."
+    )
 
 
 def check_output(name: str) -> Path:

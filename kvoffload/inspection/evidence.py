@@ -11,7 +11,7 @@ import msgspec
 from kvoffload.inspection.listing import moment
 from kvoffload.inspection.tree import Span, kept_tokens
 from kvoffload.keys import Chain
-from kvoffload.store.admin import Catalog, Entry, LiveTables, Search, Visibility, entry_key
+from kvoffload.store.admin import Catalog, Entry, LiveTables, Search, Visibility, entry_key, read_ranks
 from kvoffload.store.format.header import Header
 from kvoffload.warmup.prompt import common_length
 
@@ -33,7 +33,7 @@ class Evidence:
     def __init__(self, catalog: Catalog, ttl: float, is_purged: Callable[[Header], bool] | None = None) -> None:
         """`is_purged` is for a store whose fleet may have purges that it has not yet heard of."""
         self._catalog, self._tables = catalog, LiveTables(catalog.read)
-        self._visible = Visibility(catalog.records, ttl, {})
+        self._visible, self._ranks = Visibility(catalog.records, ttl, {}), read_ranks(catalog.layout)
         self._is_purged = is_purged or catalog.records.tombstones.summary().cover
 
     def hit(self, chain: Chain) -> int:
@@ -42,15 +42,16 @@ class Evidence:
         def usable(entry: Entry) -> int:
             return 0 if self._is_purged(entry.header) else min(self._visible(entry), self._on_disk(entry))
 
-        return Search(self._tables, chain, usable).hit()
+        return Search(self._tables, chain, usable).hit(self._ranks.get(chain.namespace.id))
 
     def reasons(self, chain: Chain, tokens: Sequence[int], hit: int) -> list[Reason]:
         position, indexed = hit * chain.namespace.block_tokens, Search(self._tables, chain, lambda entry: entry.blocks)
-        if (most := indexed.hit()) > hit:
+        if (most := indexed.hit(self._ranks.get(chain.namespace.id))) > hit:
             return [self._withheld([run.entry for run in indexed.needed(most) if run.stop > hit], position)]
         if reasons := list(self._missing_parts(chain, indexed, hit)):
             return reasons
-        last = indexed.runs(0, 0, hit)[-1].entry if hit and chain.namespace.parts[0].window is None else None
+        runs = indexed.runs(0, 0, hit) if chain.namespace.parts[0].window is None else []
+        last = runs[-1].entry if runs and runs[-1].stop == hit else None
         if self._was_stored(chain, hit, last):
             message = f"The block at token {position:,} was stored and is gone: evicted, deleted or found damaged."
             return [Reason("removed", message)]
@@ -72,15 +73,16 @@ class Evidence:
         return Reason("expired", f"{where}, but were unused for longer than the store's ttl.")
 
     def _missing_parts(self, chain: Chain, indexed: Search, hit: int) -> Iterator[Reason]:
-        parts, size = chain.namespace.parts, chain.namespace.block_tokens
-        full = {at: indexed.first_missing(at, 0, len(chain)) for at, part in enumerate(parts) if part.window is None}
+        ranks, size = self._ranks.get(chain.namespace.id), chain.namespace.block_tokens
+        parts = {at: part for at, part in enumerate(chain.namespace.parts) if ranks is None or part.rank in ranks}
+        full = {at: indexed.first_missing(at, 0, len(chain)) for at, part in parts.items() if part.window is None}
         shortest, longest = min(full.values(), default=len(chain)), max(full.values(), default=0)
         for at in (at for at, blocks in full.items() if blocks == shortest < longest):
             rank, group = parts[at].rank, parts[at].group
             message = f"Rank {rank} (KV group {group}) holds {shortest * size:,} tokens, where another part holds "
             details = {"rank": rank, "group": group, "tokens": shortest * size}
             yield Reason("missing_part", f"{message}{longest * size:,}. A hit needs all parts.", details)
-        for at, part in enumerate(parts if full and shortest > hit else ()):
+        for at, part in parts.items() if full and shortest > hit else ():
             if part.window and indexed.first_missing(at, max(0, shortest - part.window), shortest) < shortest:
                 message = (
                     f"Full attention is cached to token {shortest * size:,}, but rank {part.rank} has no state there "

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from kvoffload.errors import InputError
 from kvoffload.inspection.stats import stored_adapters
 from kvoffload.maintenance.selection import described, namespace_ids
-from kvoffload.store.admin import Catalog, LiveTables, Pin, Search
+from kvoffload.store.admin import Catalog, LiveTables, Pin, Search, read_ranks
 from kvoffload.warmup.chains import Chains, chain_of
 from kvoffload.warmup.prompt import Prompt
 
@@ -26,8 +26,9 @@ def pins_for(catalog: Catalog, chains: Chains, prompt: Prompt, chosen: Collectio
     if not found:
         raise InputError(f"nothing is stored for adapter {chains.adapter(prompt)}: give it as --adapter NAME=DIR")
     if not chosen and len(namespaces) > 1:
-        tables = LiveTables(catalog.read)
-        if not (found := [chain for chain in found if Search(tables, chain, lambda entry: entry.blocks).hit()]):
+        tables, ranks = LiveTables(catalog.read), read_ranks(catalog.layout)
+        found = [it for it in found if Search(tables, it, lambda entry: entry.blocks).hit(ranks.get(it.namespace.id))]
+        if not found:
             raise InputError(f"no namespace holds {prompt.where} yet: choose one with --namespace or --model")
     return [Pin.of(chain, label) for chain in [chain for chain in found if chain.hashes] or found]
 

@@ -182,6 +182,8 @@ class Chain:
     computed_at: int = field(default_factory=time.time_ns, compare=False)
     origin: str = field(default="engine", compare=False)
     _hashed: tuple[int, bytes] = field(default=(0, b""), repr=False, compare=False)  # what `resume` checks
+    # For groups with a window that this request reads only near its own end, as a drafter's: the first block it reads.
+    tails: Mapping[int, int] = field(default_factory=dict, repr=False, compare=False, kw_only=True)
 
     @cached_property
     def keys(self) -> list[bytes]:
@@ -191,6 +193,11 @@ class Chain:
     def head(self, blocks: int) -> Chain:
         """The chain of the first `blocks` blocks."""
         return replace(self, hashes=self.hashes[: checked_integer("blocks", blocks, 0)])
+
+    def first_read(self, part: int, blocks: int) -> int:
+        """The first block of this part that a hit of so many blocks needs."""
+        spec = self.namespace.parts[part]
+        return 0 if spec.window is None else min(blocks, max(blocks - spec.window, self.tails.get(spec.group, 0)))
 
     def block_tokens(self, start: int, stop: int) -> bytes | None:
         """The packed tokens of these blocks, where they are known."""

@@ -23,6 +23,7 @@ from kvoffload.store.disk.layout import (
 from kvoffload.store.disk.search import Run, Search
 from kvoffload.store.disk.tables import LiveTables, Tables, Usage
 from kvoffload.store.entry import Entry, Stretch, entry_key
+from kvoffload.store.hosts import read_ranks
 from kvoffload.store.live import all_usage, ram_records, ram_usage
 from kvoffload.store.measured import LOAD_WAIT, PREFILL_SAVED, read_speeds, time_saved
 from kvoffload.store.opening import open_existing, open_or_create, required_path, set_lasting
@@ -118,6 +119,7 @@ __all__ = [
     "read_boot_id",
     "read_entry",
     "read_header",
+    "read_ranks",
     "read_small_file",
     "read_speeds",
     "read_state",

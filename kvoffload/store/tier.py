@@ -1,7 +1,7 @@
 """What a local tier holds of one chain, and the hit that follows from it. RAM and the disk answer alike."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple, Protocol, TypeVar
 
 from kvoffload.keys import Chain
@@ -28,17 +28,21 @@ class Holdings(ABC):
     def run_end(self, part: int, depth: int) -> int:
         """The end of a run of blocks that is found by this one, or else `depth`. Every run is found by its first."""
 
-    def hit(self) -> int:
-        """The most leading blocks for which every part has what it needs."""
-        return self.find().blocks
+    def hit(self, ranks: Container[int] | None = None) -> int:
+        """The most leading blocks for which every part has what it needs, or every part of these ranks."""
+        return self.find(ranks).blocks
 
-    def find(self) -> Found:
-        blocks = len(self._chain)
-        for index, part in enumerate(self._parts):
+    def find(self, ranks: Container[int] | None = None) -> Found:
+        blocks, tails = len(self._chain), self._chain.tails
+        parts = [(index, part) for index, part in enumerate(self._parts) if ranks is None or part.rank in ranks]
+        for index, part in parts:
             if part.window is None:
                 blocks = self.first_missing(index, 0, blocks)
-        windows = [(index, part.window) for index, part in enumerate(self._parts) if part.window is not None]
-        agreed, branch = None, blocks if len(windows) < len(self._parts) else 0
+        agreed, branch = None, blocks if any(part.window is None for _, part in parts) else 0
+        for index, part in parts:
+            if tails.get(part.group, blocks) < blocks:
+                blocks = self.first_missing(index, tails[part.group], blocks)
+        windows = [(index, part.window) for index, part in parts if part.window and part.group not in tails]
         while blocks != agreed:
             agreed = blocks
             for index, window in windows:

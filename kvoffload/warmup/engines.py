@@ -33,6 +33,7 @@ class Keying:
     lora: Lora | None = None
     saves: bool = True
     has_disk: bool = True
+    spans_hosts: bool = False  # so that no one store shows what it has
 
     def hashes(self, tokens: Sequence[int], cache_salt: str | None) -> tuple[bytes, ...]:
         return hash_blocks(

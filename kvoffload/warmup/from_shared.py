@@ -26,6 +26,7 @@ from kvoffload.store.admin import (
     head_bytes,
     names,
     open_or_create,
+    read_ranks,
     required_path,
 )
 from kvoffload.warmup.budget import Budget
@@ -67,10 +68,11 @@ class _Filling:
         self._reader = Reader(link, purges.cover, lambda: False)
         self._gone: set[tuple[Namespace, bytes]] = set()
         self._filled: list[Chain] = []
+        self._ranks = read_ranks(catalog.layout)
 
     def run(self, stages: Iterator[Stage], budget: Budget) -> None:
         left, room, ends_at = budget.bytes, self._tier.room(), time.monotonic() + budget.seconds
-        for stage in stages:
+        for stage in self._for_this_host(stages):
             chain, specs = stage.chain, [stage.chain.namespace.parts[part] for part in stage.parts]
             if (
                 specs[0].window is None
@@ -93,11 +95,22 @@ class _Filling:
             self._tier.touch(chain)
         self._report.summary.confirmed = not self._report.summary.dry_run
 
+    def _for_this_host(self, stages: Iterator[Stage]) -> Iterator[Stage]:
+        """Less the ranks that the namespace's last engine here had on other hosts."""
+        for stage in stages:
+            namespace = stage.chain.namespace
+            ranks = self._ranks.get(namespace.id)
+            if parts := [at for at in stage.parts if ranks is None or namespace.parts[at].rank in ranks]:
+                yield stage._replace(parts=parts)
+
     def _fill(self, stage: Stage, held: int, block_bytes: int) -> int:
         """Returns how far the stage is here afterwards."""
         chain, report = stage.chain, self._report
         # A checkpoint's tokens are those of the full-attention blocks beside it, if there are any.
-        lead = next((index for index, part in enumerate(chain.namespace.parts) if part.window is None), 0)
+        parts = chain.namespace.parts
+        rank = min(self._ranks.get(chain.namespace.id) or [parts[0].rank])
+        own = [index for index, part in enumerate(parts) if part.rank == rank]
+        lead = next((index for index in own if parts[index].window is None), own[0])
         tokens, reached = chain.namespace.block_tokens * (lead in stage.parts), len(chain)
         if held < reached and report.summary.dry_run:
             new = reached - held

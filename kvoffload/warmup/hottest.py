@@ -1,14 +1,18 @@
 """The prefixes of a stored namespace, hottest first, as token ids that another engine can compute."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kvoffload.errors import DamageError, InputError
+from kvoffload.keys import Lora
 from kvoffload.keys.hashing import TOKEN_BYTES, unpack_tokens
 from kvoffload.maintenance.selection import select_namespaces
 from kvoffload.store.admin import Catalog, Entry, Visibility
+from kvoffload.store.format.header import label
 from kvoffload.warmup.prefixes import Candidate
 from kvoffload.warmup.prompt import Prompt
+
+_ENTRIES_BETWEEN_PAUSES = 128
 
 
 class _End(NamedTuple):
@@ -22,14 +26,19 @@ class _End(NamedTuple):
 
 
 class Hottest:
-    def __init__(self, catalog: Catalog, name: str, ttl: float) -> None:
-        """`name` begins a namespace's id."""
+    def __init__(self, catalog: Catalog, name: str, ttl: float, pause: Callable[[], None] = lambda: None) -> None:
+        """`name` begins a namespace's id. `pause` is called often while the index is read."""
         (self.namespace_id,) = select_namespaces(catalog, [name])
         self._catalog = catalog
         visible, pins = Visibility(catalog.records, ttl, {}), catalog.records.pins.summary()
         # Every part holds the tokens, and the first has no gaps unless all may. What was purged is not brought back.
-        found = (it for it in catalog.entries() if (it.header.namespace, it.header.part) == (self.namespace_id, 0))
-        entries = [kept for entry in found if (kept := entry.cut(visible(entry)))]
+        wanted = (self.namespace_id, 0)
+        entries = []
+        for number, entry in enumerate(catalog.entries(), 1):
+            if (entry.header.namespace, entry.header.part) == wanted and (kept := entry.cut(visible(entry))):
+                entries.append(kept)
+            if number % _ENTRIES_BETWEEN_PAUSES == 0:
+                pause()
         if entries and not any(entry.header.has_tokens or entry.header.tenant for entry in entries):
             raise InputError(f"namespace {name} holds no token ids: its engine must run with keep_tokens")
         ends = [end for entry in entries for end in _ends(entry, pins.within(entry))]
@@ -55,6 +64,15 @@ class Hottest:
             else:
                 where = f"prefix {_last_hash(end).hex()[:12]}"
                 yield Candidate(Prompt(where=where, token_ids=found, adapter=header.adapter), end.hits)
+
+    def tokens_of(self, lora: Lora | None) -> Iterator[list[int]]:
+        """In the same order, the prefixes of this adapter or of none that their tokens alone give."""
+        wanted = (label(lora.name), label(lora.digest)) if lora else (None, None)
+        for end in self._ends:
+            header = end.entry.header
+            is_wanted = (header.adapter, header.adapter_digest) == wanted and not (header.tenant or header.has_media)
+            if is_wanted and not isinstance(tokens := self._tokens(end), str):
+                yield tokens
 
     def _tokens(self, end: _End) -> list[int] | str:
         pieces, entry, blocks = [], end.entry, end.blocks

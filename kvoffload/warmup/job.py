@@ -60,7 +60,7 @@ class Job:
             with self._changed:
                 others = list(self._under_way)
             known = self._seen.leading(hashes)
-            if task.keying and not task.keying.has_disk and not self._report.summary.dry_run:
+            if task.keying and _only_engine_knows(task.keying) and not self._report.summary.dry_run:
                 known = 0  # only the engine can tell
             elif self._stored and task.keying:
                 stored = self._stored.blocks(task.keying.namespace, hashes)
@@ -107,8 +107,8 @@ class Job:
             self._report.fail(Problem(task.request.where, str(error)))
 
     def _warm(self, task: Task, known: int) -> None:
-        if task.keying and not task.keying.has_disk:
-            self._warm_ram(task, task.keying)
+        if task.keying and _only_engine_knows(task.keying):
+            self._warm_by_receipts(task, task.keying)
             return
         if self._stored is None:
             computed = self._engine.compute(task.request)
@@ -137,7 +137,7 @@ class Job:
             f"only {landed} of its {len(hashes)} blocks reached the store: see dropped saves in `kvoffload stats`"
         )
 
-    def _warm_ram(self, task: Task, keying: Keying) -> None:
+    def _warm_by_receipts(self, task: Task, keying: Keying) -> None:
         """A reply leaves before its last blocks are known to be in RAM, so the next reply confirms them."""
         known = None
         for _ in range(_RAM_TRIES):
@@ -146,12 +146,19 @@ class Job:
             if not (hashes := _wanted(task, keying, computed.hashes, computed.tokens)):
                 self._report.skip("too_short")
                 return
-            if known is None:  # a lookup leaves out a block that ends with the prompt
-                is_whole = computed.stored + 1 >= len(hashes) <= computed.in_ram
-                known = len(hashes) if is_whole else min(len(hashes), computed.stored)
-            if computed.in_ram >= len(hashes):
+            # A lookup leaves out a block that ends with the prompt.
+            loadable = min(len(hashes), (computed.tokens - 1) // keying.block_tokens)
+            is_held = computed.in_ram >= len(hashes) or (keying.has_disk and computed.stored >= max(1, loadable))
+            if known is None:
+                known = len(hashes) if is_held and computed.stored >= loadable else min(len(hashes), computed.stored)
+            stored = self._stored if keying.has_disk else None
+            if stored and stored.wait_for(keying.namespace, hashes, LANDING_SECONDS[0], self._clock) < len(hashes):
+                continue
+            if is_held:
                 self._count(task, hashes, known, computed.tokens)
                 return
+        if keying.has_disk:
+            raise InputError(f"not all of its {len(hashes)} blocks reached every host: see `kvoffload stats` on each")
         raise InputError(f"only {computed.in_ram} of its {len(hashes)} blocks stay in RAM: raise ram_size")
 
     def _count(self, task: Task, hashes: Hashes, known: int, tokens: int) -> None:
@@ -176,6 +183,11 @@ class Job:
             if self._stored and self._stored.blocks(namespace, hashes) < len(hashes):
                 self._report.add(**{outcome: -1})
                 self._report.fail(Problem(where, "it was evicted before the job ended: raise disk_size, or warm less"))
+
+
+def _only_engine_knows(keying: Keying) -> bool:
+    """Whether a store's index does not show what the engine holds."""
+    return keying.spans_hosts or not keying.has_disk
 
 
 def _wanted(task: Task, keying: Keying, hashes: Hashes, sent_tokens: int) -> Hashes:

@@ -7,7 +7,7 @@ from kvoffload.errors import InputError
 from kvoffload.keys import Chain, Namespace
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.settings import resolve
-from kvoffload.store.admin import Entry, Pin, Search, Visibility, open_existing
+from kvoffload.store.admin import Entry, Pin, Search, Visibility, open_existing, read_ranks
 from kvoffload.warmup.clock import Clock
 
 Hashes = tuple[bytes, ...]
@@ -36,15 +36,17 @@ class Stored:
         return self._namespaces.get(namespace_id)
 
     def blocks(self, namespace_id: str, hashes: Hashes, written_before: int = 2**63) -> int:
-        """How many leading blocks a request would hit. It does not count as use."""
+        """How many leading blocks a request would hit, as far as this host's ranks go. It does not count as use."""
         if (namespace := self.namespace(namespace_id)) is None:
             return 0
         chain, visible = Chain(namespace, hashes), Visibility(self._catalog.records, self._settings.ttl, {})
 
+        ranks = read_ranks(self._catalog.layout).get(namespace_id)
+
         def older(entry: Entry) -> int:
             return visible(entry) if entry.header.created_at < written_before else 0
 
-        return self._catalog.read(lambda tables: Search(tables, chain, older).hit())
+        return self._catalog.read(lambda tables: Search(tables, chain, older).hit(ranks))
 
     def wait_for(self, namespace_id: str, hashes: Hashes, timeout: float, clock: Clock) -> int:
         """The stored blocks once all are there, or once no more have come for `timeout` seconds."""

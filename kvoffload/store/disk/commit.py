@@ -73,7 +73,7 @@ class Commit:
 
     def _use(self, use: Use) -> Result:
         chain, search = use.chain, Search(self._tables, use.chain, self._visible)
-        starts = (max(0, use.blocks - (part.window or use.blocks)) for part in chain.namespace.parts)
+        starts = (chain.first_read(part, use.blocks) for part in range(len(chain.namespace.parts)))
         ends = [search.first_missing(part, start, use.blocks) for part, start in enumerate(starts)]
         record_use(self._tables, search.needed(use.blocks), time_of_use(self._tables, chain, use.blocks), use.hits)
         return Result({part: end for part, end in enumerate(ends) if end < use.blocks})

@@ -38,6 +38,7 @@ class Layout:
         self.queue_lock = root / "queue.lock"
         self.counters = root / "counters.json"
         self.speeds = root / "speeds.json"
+        self.ranks = root / "ranks.json"
         self.folders = (self.packs, self.incoming, self.index, self.namespaces, self.pins, self.tombstones)
 
     def holds_store(self) -> bool:

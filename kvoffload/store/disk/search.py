@@ -91,7 +91,7 @@ class Search(Holdings):
 
     def needed(self, blocks: int) -> list[Run]:
         """The runs of all parts that a hit of this many blocks reads, as far as they exist."""
-        starts = [0 if part.window is None else max(0, blocks - part.window) for part in self._parts]
+        starts = [self._chain.first_read(part, blocks) for part in range(len(self._parts))]
         return [run for part, start in enumerate(starts) for run in self.runs(part, start, blocks)]
 
     def _pack(self, part: int, depth: int) -> Run | None:

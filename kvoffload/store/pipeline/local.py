@@ -1,6 +1,6 @@
 """RAM and the disk as one, for lookups and for the shared tier."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import TypeVar
 
 from kvoffload.keys import Chain
@@ -14,6 +14,7 @@ _Result = TypeVar("_Result")
 class LocalTiers:
     def __init__(self, ram: BlocksInRam, watch: RecordWatch, disk: DiskTier | None) -> None:
         self.ram, self.disk, self._watch = ram, disk, watch
+        self.ranks: Container[int] | None = None  # those that `find` goes by, if the others are on other hosts
 
     def hit_in_ram(self, chain: Chain, start: int = 0) -> int | None:
         """It does no I/O. None if there may have been a purge that has not been read yet."""
@@ -21,8 +22,10 @@ class LocalTiers:
 
     def find(self, chain: Chain) -> Found:
         self._watch.refresh()
-        in_ram = LocalHoldings(chain, self.ram).find()
-        return in_ram if in_ram.blocks == len(chain) or not self.disk else self.search(chain, Holdings.find)
+        in_ram = LocalHoldings(chain, self.ram).find(self.ranks)
+        if in_ram.blocks == len(chain) or not self.disk:
+            return in_ram
+        return self.search(chain, lambda holdings: holdings.find(self.ranks))
 
     def search(self, chain: Chain, query: Callable[[Holdings], _Result]) -> _Result:
         self._watch.refresh()

@@ -106,7 +106,7 @@ class Prefetcher:
         each = sum(it.block_bytes for it in specs.values() if it.window is None)
         fitting = min(stop, start + (self._most_bytes - windows) // each) if each else stop
         for part, spec in specs.items():
-            first, end = (start, fitting) if spec.window is None else (max(start, stop - spec.window), stop)
+            first, end = (start, fitting) if spec.window is None else (max(start, chain.first_read(part, stop)), stop)
             step = self._slice_packs * longest_pack(spec)
             while (first := self._ram.reach(chain, part, first, end)) < end:
                 request = Request(chain, part, first, min(end, first - first % step + step), 0)

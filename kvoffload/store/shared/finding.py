@@ -41,12 +41,17 @@ class Finding:
 
     def _full_attention(self) -> int:
         """Asks for one cell first, since most lookups end there, and then for more and more at once."""
-        most, chained = len(self._chain), [index for index, part in enumerate(self._parts) if part.window is None]
-        held = self._local(lambda search: [search.first_missing(part, 0, most) for part in chained])
+        most, tails = len(self._chain), self._chain.tails
+        chained = {
+            index: min(most, tails.get(part.group, 0))
+            for index, part in enumerate(self._parts)
+            if part.window is None or part.group in tails
+        }
+        held = self._local(lambda search: [search.first_missing(*start, most) for start in chained.items()])
         cells = sorted(
             (*cell, part)
             for part, start in zip(chained, held, strict=True)
-            for cell in names.cells(self._parts[part], start, most)
+            for cell in names.cells(self._parts[part], max(start, self.blocks), most)  # other hosts' ranks go that far
         )
         width = 1
         while cells:
@@ -61,7 +66,7 @@ class Finding:
 
     def _windows_allow(self, blocks: int) -> int:
         """`blocks` if every window before it is whole. Otherwise a missing block, at which a shorter hit must end."""
-        starts = {index: max(0, blocks - part.window) for index, part in enumerate(self._parts) if part.window}
+        starts = {index: self._chain.first_read(index, blocks) for index, part in enumerate(self._parts) if part.window}
         held = self._local(lambda search: [search.first_missing(*start, blocks) for start in starts.items()])
         cells = [
             (*cell, part)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from kvoffload.store.disk.catalog import Catalog, Change
 from kvoffload.store.disk.space import CUTS_PER_CHANGE
@@ -77,24 +77,32 @@ class FleetPurges:
                 local.add(tombstone)
 
     def sweep(self, take_back: Callable[[list[Entry]], None]) -> list[Entry]:
-        """Deletes from the local disk whatever is purged, after `take_back` has heard of it.
+        return delete_purged(self._catalog, self.tombstones.values(), self.cover, take_back)
 
-        Returns the packs that went for being built on that.
-        """
-        catalog = self._catalog
-        catalog.await_changes()  # a commit that began before the tombstones has ended, and later ones see them
-        by_origin = Purges(tombstone for tombstone in self.tombstones.values() if "origin" in tombstone.match)
-        doomed = [entry for entry in catalog.entries() if self.cover(entry.header)]
-        take_back(doomed)
-        imported = [entry for entry in doomed if by_origin.cover(entry.header)]
-        descendants = built_upon(catalog, imported) if imported else []
-        # The deepest go first, since after a kill only their parents lead to them.
-        doomed = sorted(doomed + descendants, key=lambda entry: -entry.header.depth)
-        for start in range(0, len(doomed), CUTS_PER_CHANGE):
-            catalog.change(functools.partial(_delete, doomed[start : start + CUTS_PER_CHANGE]))
-        catalog.change(lambda change: None)  # which tries again whatever resisted before
-        catalog.files.abandoned(delete=True)
-        return descendants
+
+def delete_purged(
+    catalog: Catalog,
+    tombstones: Iterable[Tombstone],
+    cover: Callable[[Header], bool],
+    take_back: Callable[[list[Entry]], None] = lambda entries: None,
+) -> list[Entry]:
+    """Deletes from the local disk whatever is purged, after `take_back` has heard of it.
+
+    Returns the packs that went for being built on that.
+    """
+    catalog.await_changes()  # a commit that began before the tombstones has ended, and later ones see them
+    by_origin = Purges(tombstone for tombstone in tombstones if "origin" in tombstone.match)
+    doomed = [entry for entry in catalog.entries() if cover(entry.header)]
+    take_back(doomed)
+    imported = [entry for entry in doomed if by_origin.cover(entry.header)]
+    descendants = built_upon(catalog, imported) if imported else []
+    # The deepest go first, since after a kill only their parents lead to them.
+    doomed = sorted(doomed + descendants, key=lambda entry: -entry.header.depth)
+    for start in range(0, len(doomed), CUTS_PER_CHANGE):
+        catalog.change(functools.partial(_delete, doomed[start : start + CUTS_PER_CHANGE]))
+    catalog.change(lambda change: None)  # which tries again whatever resisted before
+    catalog.files.abandoned(delete=True)
+    return descendants
 
 
 def _delete(entries: Sequence[Entry], change: Change) -> None:
