@@ -11,7 +11,7 @@ class Outcome(NamedTuple):
     declined: str | None  # the tier of blocks that are computed because that is sooner
     is_warmup: bool
 
-    def count(self, count: Callable[[str, int], None]) -> None:
+    def record(self, count: Callable[[str, int], None]) -> None:
         """One that the engine's own cache served in full is neither a hit nor a miss, unless it waited for a load."""
         if self.reason and self.reason.startswith("bypass."):
             count(self.reason, 1)
