@@ -17,7 +17,7 @@ from kvoffload.units import GIB, KIB, MIB, parse_duration, parse_size
 SETTINGS_FILE = "kvoffload.toml"
 # Release a5c7182 refuses a file with a setting that it does not know, and then misses the off switch.
 NEWER_SETTINGS_FILE = "kvoffload-newer.toml"
-_NEWER_SETTINGS = ("audit", "load")
+_NEWER_SETTINGS = ("audit", "load", "eviction", "disk_writes_per_day", "save_generated")
 ENV_PREFIX = "KVOFFLOAD_"
 MODES = ("on", "read_only", "off")  # from the most lenient to the strictest
 
@@ -84,6 +84,10 @@ def _disk_size(value: object) -> int:
     return 0 if parse_size(value) == 0 else _size_of_at_least(1)(value)
 
 
+def _write_budget(value: object) -> int | None:
+    return None if str(value).strip().lower() == "unlimited" else _size_of_at_least(1)(value)
+
+
 def _timeout(value: object) -> float:
     if (seconds := parse_duration(value)) == 0:
         raise InputError("it must be longer than zero")
@@ -132,6 +136,13 @@ class Settings:
     audit: float = field(
         default=0.01, metadata=_about(_share_or_none, "the share of hits that are computed and compared")
     )
+    eviction: str = field(
+        default="auto", metadata=_about(_choice("auto", "lru"), "auto evicts by the reuse that it learns to expect")
+    )
+    disk_writes_per_day: int | None = field(
+        default=None, metadata=_about(_write_budget, "the most that saves write to the disk in a day")
+    )
+    save_generated: bool = field(default=True, metadata=_about(_flag, "false saves the KV of prompts only"))
 
 
 MEANINGS: dict[str, str] = {setting.name: setting.metadata["meaning"] for setting in fields(Settings)}

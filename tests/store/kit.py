@@ -19,6 +19,7 @@ from kvoffload.maintenance.gc import unreachable_entries
 from kvoffload.maintenance.purge import apply_purge
 from kvoffload.maintenance.verify import verify
 from kvoffload.store.opening import open_existing
+from kvoffload.store.records import Tombstone
 
 BLOCK_TOKENS = 4
 BLOCK_BYTES = 8192
@@ -123,6 +124,10 @@ def check_store(path, orphans=False, leftovers=False):
     for entry in chained:
         if entry.header.parent:
             assert used_at[entry.header.namespace, entry.header.part, entry.header.parent] >= entry.stretches[0].used_at
+
+
+def tombstone(salt, ahead_ns=0):
+    return Tombstone({"tenant": tenant_digest(salt)}, time.time_ns() + ahead_ns)
 
 
 def purge_tenant(path, salt):

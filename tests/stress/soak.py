@@ -1,8 +1,11 @@
-"""Four engines and a gc loop on one store, under kill -9 and damage: `python -m tests.stress.soak`.
+"""Four engines and a gc loop on one store, under kill -9, damage and bad neighbours: `python -m tests.stress.soak`.
 
 Each engine saves and loads prompts that branch off a few heads, checks every loaded byte, and logs each save that it
 has flushed. Damage to a pack is logged before it is done. In the first half the store is small, so it evicts all the
 time; in the second it never has to, so that every flushed block must be there at the end unless damage explains it.
+
+Between kills, a process is stopped for a while, the index is lost or unsealed, the settings file is spoilt and mended,
+and a tenant is purged from a clock that is off. One engine in eight has a clock that is ahead, and engines fork.
 """
 
 import argparse
@@ -29,6 +32,7 @@ from tests.store import kit
 
 ENGINES = 4
 HANG_SECONDS = 60
+DAY_NS = 86400 * 10**9
 SMALL_LIMIT = 16 << 20
 NS = kit.namespace(block_bytes=4096)
 
@@ -41,12 +45,49 @@ def prompt_of(number):
 
 def engine(path, log, seed):
     rng = random.Random(seed)
-    with kit.open_store(path, ram_size=rng.choice([0, "1MiB"]), compression=rng.choice(["off", "zstd"])) as store:
+    if seed % 8 == 0:
+        set_clock_off(DAY_NS)
+    with open_when_mended(path, ram_size=rng.choice([0, "1MiB"]), compression=rng.choice(["off", "zstd"])) as store:
         for number in range(seed * 1000, (seed + 1) * 1000):
             signal.alarm(HANG_SECONDS)
             os.write(log, b"flushed %d\n" % number if kit.save(store, prompt_of(number)) else b"dropped 1\n")
             earlier = max(0, seed - rng.randrange(8)) * 1000 + rng.randrange(20)
             os.write(log, b"loaded %d\n" % kit.load(store, prompt_of(rng.choice([number, earlier]))))
+            if number % 16 == 0:
+                check_purges(store, log)
+            if number % 64 == 5:
+                store.save(prompt_of(number), kit.kv_for(prompt_of(number)))  # so that a thread is in the index
+                assert kit.join(kit.fork(signal.alarm, HANG_SECONDS)) == 0
+                os.write(log, b"forks 1\n")
+
+
+def set_clock_off(error_ns):
+    time.time_ns = lambda real=time.time_ns: real() + error_ns
+
+
+def open_when_mended(path, **settings):
+    while True:
+        with contextlib.suppress(kv.InputError):
+            return kit.open_store(path, **settings)
+        time.sleep(0.05)
+
+
+def secret_of(tenant):
+    return kit.chain((0, 3), ns=NS, cache_salt=f"tenant {tenant}")
+
+
+def check_purges(store, log):
+    """Each tenant's prompt is stored once, before its purge. A file says how many have been purged."""
+    if purged := (store.path.parent / "purged").stat().st_size:
+        os.write(log, b"purged_but_served %d\n" % kit.load(store, secret_of(purged - 1)))
+
+
+def purger(path, tenant, error_ns):
+    signal.alarm(HANG_SECONDS)
+    with kit.open_store(path) as store:
+        kit.wait_for(lambda: kit.save(store, secret_of(tenant)))
+    set_clock_off(error_ns)
+    kit.purge_tenant(path, f"tenant {tenant}")
 
 
 def collector(path, log, seed):
@@ -63,6 +104,7 @@ class Soak:
         self.path, self.rng, self.counts = folder / "store", random.Random(seed), Counter()
         self.log_path, self.files = folder / "log", PackFiles(Layout(self.path))
         folder.mkdir()
+        (folder / "purged").touch()
         self.log = os.open(self.log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         self.damaged_hashes, self.damaged_packs, self.started = set(), set(), 0
         kit.open_store(self.path, disk_size=disk_size).close()
@@ -104,6 +146,33 @@ class Soak:
         else:
             kit.flip(path, self.rng.randrange(size))
 
+    def lose_index(self):
+        # Never cut: a process that is reading the file that instant would die.
+        with contextlib.suppress(FileNotFoundError):
+            self.rng.choice([os.unlink, os.utime])(self.path / "index" / "data.mdb")
+            self.counts["lost_indexes"] += 1
+
+    def stop_a_process(self):
+        """One stop in eight outlasts a writer's patience with a reader."""
+        process = self.rng.choice(self.processes)
+        os.kill(process, signal.SIGSTOP)
+        time.sleep(6 if self.counts["stops"] % 8 == 7 else 0.3)
+        os.kill(process, signal.SIGCONT)
+        self.counts["stops"] += 1
+
+    def spoil_settings(self):
+        text = (file := self.path / "kvoffload.toml").read_bytes()
+        Layout(self.path).replace_file(file, b"disk_size = [" * 200, durable=False)
+        time.sleep(0.3)
+        Layout(self.path).replace_file(file, text, durable=False)
+        self.counts["spoilt_settings"] += 1
+
+    def purge(self):
+        error_ns = self.rng.choice([0, DAY_NS, -DAY_NS])
+        self.counts["failed_purges"] += kit.join(kit.fork(purger, self.path, self.counts["purges"], error_ns)) != 0
+        self.counts["purges"] += 1
+        os.truncate(self.path.parent / "purged", self.counts["purges"])
+
     def run(self, kills, files, limit):
         while self.counts["kills"] < kills:
             time.sleep(self.rng.uniform(0, 0.1))
@@ -111,11 +180,9 @@ class Soak:
             place = self.rng.randrange(ENGINES + 1)
             self.kill(place)
             self.processes[place] = self.start(place)
-            if self.counts["kills"] % 25 == 0:
-                # Replaced or deleted: cutting a file that another process is reading that instant would kill it.
-                with contextlib.suppress(FileNotFoundError):
-                    (self.path / "index" / "data.mdb").unlink()
-                    self.counts["lost_indexes"] += 1
+            faults = {0: self.lose_index, 3: self.purge, 5: self.stop_a_process, 8: self.spoil_settings}
+            if fault := faults.get(self.counts["kills"] % 25):
+                fault()
             if limit:
                 self.counts["over_the_limit"] += kit.allocated(self.path) > 1.1 * limit + ENGINES * limit / 16
 
@@ -134,7 +201,15 @@ class Soak:
                         self.counts["lost_blocks"] += len(prompt) - kit.load(store, prompt)
 
 
-FAILURES = ("wrong_bytes_or_crashes", "hangs", "lost_blocks", "over_the_limit", "damage_after_repair")
+FAILURES = (
+    "wrong_bytes_or_crashes",
+    "hangs",
+    "lost_blocks",
+    "over_the_limit",
+    "damage_after_repair",
+    "failed_purges",
+    "purged_but_served",
+)
 
 
 def soak(folder, kills, files, seed):

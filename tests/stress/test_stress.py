@@ -12,6 +12,7 @@ def test_a_short_soak(tmp_path):
     counts = soak.soak(tmp_path, kills=20, files=200, seed=0)
     assert {name: counts[name] for name in soak.FAILURES} == dict.fromkeys(soak.FAILURES, 0)
     assert counts["loaded"] and counts["checked_for_loss"] and counts["damaged_files"] == 200
+    assert counts["purges"] and counts["stops"] and counts["spoilt_settings"]
 
 
 @settings(max_examples=300)

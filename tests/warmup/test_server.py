@@ -8,6 +8,7 @@ import pytest
 
 from kvoffload import InputError
 from kvoffload.warmup import client, job, warm
+from kvoffload.warmup.clock import Clock
 from tests.rig.server import free_port
 from tests.store import kit
 from tests.warmup.stand_in import StandIn
@@ -57,14 +58,17 @@ def test_it_waits_for_the_server_but_not_for_ever():
     kit.wait_for(lambda: servers)[0].__exit__()
 
 
-@pytest.mark.parametrize("header", [lambda: "1", lambda: email.utils.formatdate(time.time() + 2, usegmt=True)])
-def test_retry_after_is_honoured(plain, header):
-    times = []
-    plain.before = lambda body: (
-        times.append(time.monotonic()) or (len(times) == 1 and (429, {"Retry-After": header()}, {}))
-    )
+@pytest.mark.parametrize("header", [lambda: "20", lambda: email.utils.formatdate(time.time() + 20, usegmt=True)])
+def test_retry_after_is_honoured(plain, header, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(Clock, "sleep", lambda clock, seconds: pauses.append(seconds) or clock_forward(seconds))
+
+    def clock_forward(seconds):
+        monkeypatch.setattr(time, "monotonic", lambda before=time.monotonic: before() + seconds)
+
+    plain.before = lambda body: len(plain.requests) == 1 and (429, {"Retry-After": header()}, {})
     assert warm(records(1), server=plain.url).ok
-    assert len(times) == 2 and times[1] - times[0] >= 0.99
+    assert len(plain.requests) == 2 and 15 < sum(pauses) <= 21
 
 
 def test_passing_faults_are_retried_and_refusals_are_not(plain):

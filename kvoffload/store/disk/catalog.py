@@ -16,7 +16,7 @@ from kvoffload.store.disk.index import Index, IndexLostError, NewerIndexError, R
 from kvoffload.store.disk.journal import Item, Journal
 from kvoffload.store.disk.layout import Layout, allocated_bytes
 from kvoffload.store.disk.locks import LOCK_SECONDS, FileLock
-from kvoffload.store.disk.rebuild import Rebuild
+from kvoffload.store.disk.rebuild import PACKS_PER_CHANGE, Rebuild
 from kvoffload.store.disk.recovery import Recovery
 from kvoffload.store.disk.tables import LiveTables, State, Tables
 from kvoffload.store.entry import Entry
@@ -84,6 +84,8 @@ class Catalog:
         with contextlib.suppress(IndexLostError), self.index.read(timeout) as tables:
             if tables.is_whole or not self.awaits_rebuild:
                 return query(tables)
+        if self.writable and not (has_ended or self.recovery.fault):  # it has yet to start over
+            return self.change_part(lambda change: query(change.tables), timeout)
         if not has_ended or self.recovery.fault:
             raise StoreError(self.recovery.fault or f"the index of {self.layout.root} is being rebuilt")
         if self.writable:  # the query has met damage
@@ -234,7 +236,7 @@ class Catalog:
         state = State(rebuild=os.urandom(8), why=why) if self.files.exceed(0) else State()
         steps: list[Callable[[], object]] = [
             self.index.discard,
-            lambda: self.files.trim(dict.fromkeys(self.files.some_ids(_PACKS_FOR_AN_EMPTY_INDEX), 0)),
+            lambda: self.files.trim(dict.fromkeys(self._some_old_packs(), 0)),
         ]
         while True:
             try:
@@ -245,6 +247,10 @@ class Catalog:
                 if not (steps and is_full(error, self.layout.root)):
                     raise
                 steps.pop(0)()
+
+    def _some_old_packs(self) -> list[str]:
+        sample = self.files.some_ids(PACKS_PER_CHANGE)
+        return sorted(sample, key=lambda name: self.files.path(name).lstat().st_mtime_ns)[:_PACKS_FOR_AN_EMPTY_INDEX]
 
 
 class _PrivateIndex:

@@ -314,6 +314,8 @@ def _open(path: Path, *, readonly: bool) -> lmdb.Environment:
     except (lmdb.InvalidError, lmdb.CorruptedError, lmdb.VersionMismatchError):
         raise
     except lmdb.Error as error:  # our trouble, and no reason for every other process to rebuild
+        if (failure := _write_error(error)).errno == errno.ENOSPC:
+            raise failure from None
         raise StoreError(f"cannot open the index: {error}") from None
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from kvoffload.store.disk.catalog import Change
 from kvoffload.store.disk.tables import Tables
+from kvoffload.store.ram.directory import Directory
 from tests.store import kit
 
 PACK = 2
@@ -16,7 +17,7 @@ PACK = 2
 def store(tmp_path, monkeypatch):
     """Packs of two blocks stand for packs of large ones, and the tests' saves count as close in time."""
     monkeypatch.setattr("kvoffload.store.format.header.PACK_BLOCKS", PACK)
-    monkeypatch.setattr("kvoffload.store.policy.eviction.NS_PER_SECOND", 10**12)
+    monkeypatch.setattr("kvoffload.store.policy.sharing.NS_PER_SECOND", 10**12)
     with kit.open_store(tmp_path / "store") as store:
         yield store
 
@@ -41,10 +42,10 @@ def test_index_reads_grow_in_step_with_the_prompt(store, monkeypatch, is_stored)
 
 
 def cut_as_an_older_release(change, entry, keep):
-    """It knows nothing of `is_unbroken`, so it leaves the field out."""
+    """It knows nothing of `open_uses`, so it leaves the field out."""
     change.cut(entry, keep)
     totals, change.tables._totals = msgspec.structs.asdict(change.tables.totals), None
-    change.tables._put(b"m", {name: totals[name] for name in ("disk_bytes", "clock", "tip", "tip_depth")})
+    change.tables._put(b"m", {name: totals[name] for name in ("disk_bytes", "clock")})
 
 
 @pytest.mark.parametrize("cut", [Change.cut, cut_as_an_older_release])
@@ -75,3 +76,30 @@ def test_ranks_and_branches_in_any_order_leave_no_block_newer_than_its_parent(st
     kit.check_store(store.path)
     for chain in chains:
         assert kit.load(store, chain) >= min(saved.get((chain.keys[-1], rank), 0) for rank in range(2))
+
+
+def save_in_turns(store, chains, stop):
+    return all(kit.save(store, it.head(start + PACK), start=start) for start in range(0, stop, PACK) for it in chains)
+
+
+@pytest.mark.parametrize("tier", ["disk", "ram"])
+def test_prompts_that_take_turns_cost_no_more_for_being_long(store, tier, monkeypatch):
+    def steps(blocks):
+        chains, walked, runs = [kit.chain((blocks + token, blocks)) for token in range(3)], [], Directory.runs
+        with kit.open_store(None, disk_size=0, ram_size="64MiB") as ram, monkeypatch.context() as patch:
+            patch.setattr(Directory, "runs", lambda *a, **k: (walked.append(1) or run for run in runs(*a, **k)))
+            used = store if tier == "disk" else ram
+            reads = index_reads(monkeypatch, lambda: save_in_turns(used, chains, blocks))
+            assert [kit.load(used, chain) for chain in chains] == [blocks] * 3
+        return reads + len(walked)
+
+    assert steps(640) < 5 * steps(160)
+    kit.check_store(store.path)
+
+
+def test_evicting_a_long_prompt_does_not_read_all_its_packs_for_each_save(store, monkeypatch):
+    assert kit.save(store, kit.chain((1, 1600)))
+    with kit.open_store(store.path, disk_size=kit.allocated(store.path)) as full:
+        reads = index_reads(monkeypatch, lambda: all(kit.save(full, kit.chain((n, 2))) for n in range(2, 102)))
+        assert 1200 < full.lookup(kit.chain((1, 1600))) < 1500
+    assert reads < 100 * 800 / 10

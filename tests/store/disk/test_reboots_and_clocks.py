@@ -1,13 +1,11 @@
-import os
-import threading
 import time
 
 import pytest
 
 from kvoffload.store import records
-from kvoffload.store.disk import catalog, index
+from kvoffload.store.disk import index
 from tests.store import kit
-from tests.store.kit import chain, check_store, fork, join, load, open_store, save, wait_for
+from tests.store.kit import chain, check_store, fork, join, load, open_store, save
 
 YEAR_NS = 365 * 86400 * 10**9
 
@@ -29,18 +27,6 @@ def test_an_index_outlasts_a_reboot_only_if_nothing_changed_after_a_clean_close(
         assert load(store, chain((1, 8))) == 8
         assert save(store, chain((3, 8)))
     check_store(path)
-
-
-def test_a_lookup_misses_while_the_index_is_rebuilt_on_another_thread(path, monkeypatch):
-    with open_store(path) as store:
-        save(store, chain((1, 8)))
-    os.utime(path / "index/data.mdb")
-    may_end, fill = threading.Event(), catalog.fill_index
-    monkeypatch.setattr(catalog, "fill_index", lambda *arguments: may_end.wait(60) and fill(*arguments))
-    with open_store(path, load_timeout="50ms") as store:
-        assert store.lookup(chain((1, 8))) == 0
-        may_end.set()
-        wait_for(lambda: store.lookup(chain((1, 8))) == 8)
 
 
 def test_times_of_use_come_back_from_a_clock_that_was_ahead_and_keep_their_order(store, monkeypatch):

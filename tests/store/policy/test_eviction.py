@@ -7,6 +7,7 @@ import pytest
 
 from kvoffload.store.records import Pin
 from tests.store import kit
+from tests.store.disk.test_long_prompts import index_reads
 from tests.store.kit import HYBRID, TWO_RANKS, allocated, chain, check_store, load, open_store, save, wait_for
 
 LIMIT = 8 << 20  # about 1,000 blocks
@@ -106,6 +107,17 @@ def test_pinned_prefixes_stay_and_the_limit_still_holds(store):
     assert allocated(store.path) < 1.02 * LIMIT
 
 
+def test_a_save_does_not_walk_past_the_pinned_packs_again(store, monkeypatch):
+    pinned = [chain((token, 1)) for token in range(1000, 1200)]
+    with kit.catalog_of(store.path, writable=True) as catalog:
+        for prompt in pinned:
+            catalog.records.pins.add(Pin.of(prompt))
+    assert all(save(store, prompt) for prompt in pinned)
+    crowd(store, 1000)
+    assert index_reads(monkeypatch, lambda: save(store, chain((1, 25)))) < 20
+    assert all(map(store.lookup, pinned))
+
+
 def test_a_tenant_over_its_share_evicts_itself(path):
     with open_store(path, disk_size=LIMIT, tenant_share="25%") as store:
         save(store, chain((1, 100), cache_salt="quiet"))
@@ -196,7 +208,8 @@ def test_several_processes_write_five_times_the_limit_with_kills_between(path):
                 prompt = chain((token % 3, 10), (token, 60))
                 store.save(prompt, kit.kv_for(prompt))
 
-    open_store(path, disk_size=LIMIT).close()
+    with open_store(path, disk_size=LIMIT) as store:
+        save(store, chain((8, 1)))
     written, peak, packs = set(), 0, path / "packs"
     for generation in range(5):
         writers = [kit.fork(write, 10**4 * (3 * generation + writer + 1)) for writer in range(3)]
