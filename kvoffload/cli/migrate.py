@@ -47,7 +47,7 @@ def migrate(context: typer.Context, store: common.StoreOption = None, as_json: c
 
 @app.command()
 def scan(folder: _Folder, as_json: common.JsonOption = False) -> None:
-    """Say what a vLLM filesystem tier or an LMCache folder holds, and what can be done with it.
+    """Say what a folder of vLLM's, SGLang's or LMCache's holds, and what can be done with it.
 
     \b
     Example:

@@ -40,7 +40,9 @@ def warm(
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="The model to start; with --server, the one to ask for.")
     ] = None,
-    engine: Annotated[str | None, typer.Option(metavar="NAME", help="vllm (the default) or transformers.")] = None,
+    engine: Annotated[
+        str | None, typer.Option(metavar="NAME", help="vllm (the default), sglang or transformers.")
+    ] = None,
     store: common.StoreOption = None,
     from_namespace: Annotated[
         str | None, typer.Option(metavar="ID", help="Recompute the hottest prefixes of an old namespace.")

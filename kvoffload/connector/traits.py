@@ -5,7 +5,7 @@ import enum
 import functools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from blake3 import blake3
@@ -63,3 +63,12 @@ def _without_labels(hf_config: Any) -> Any:
 
 def digest_of(value: Any) -> str:
     return blake3(ascii(value).encode()).hexdigest(16)
+
+
+def merged_traits(by_rank: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The first rank's, and how the others' differ from them if any does."""
+    first, *others = map(dict, by_rank)
+    differences = [
+        {name: other.get(name) for name in first | other if other.get(name) != first.get(name)} for other in others
+    ]
+    return first | ({"other_ranks": differences} if any(differences) else {})

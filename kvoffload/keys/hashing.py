@@ -54,6 +54,7 @@ def hash_blocks(
     prompt_embeds: Any,
     lookahead: int,
     known: Sequence[bytes],
+    extra_key: str | None = None,
 ) -> tuple[bytes, ...]:
     """One hash per full block, going on from the `known` leading ones."""
     token_count = len(tokens) // TOKEN_BYTES
@@ -67,6 +68,8 @@ def hash_blocks(
             tags[block] += field("mm", item.content_id, item.offset - block * block_tokens, item.length)
     if cache_salt:
         tags[0] += field("cache_salt", cache_salt)
+    if extra_key:
+        tags[0] += field("extra_key", extra_key)
     if prompt_embeds is not None:
         for block, digest in _embedding_digests(prompt_embeds, token_count, blocks, block_tokens, seen_tokens):
             tags[block] += field("prompt_embeds", digest)

@@ -113,12 +113,14 @@ class Namespace:
         prompt_embeds: Any = None,
         lookahead: int = 0,
         resume: Chain | None = None,
+        extra_key: str | None = None,
     ) -> Chain:
         """The keys of a prompt's full blocks.
 
         `prompt_embeds` is an array with a row per token (`tokens` may then be None), or a digest or None per block.
         `lookahead` is how many tokens past its end a block's KV depends on, as with some draft models.
         `resume` is an earlier chain of this very request, whose blocks are not hashed again if it has only grown.
+        `extra_key` keeps requests apart as a salt does, but names no tenant.
         """
         if tokens is None and hasattr(prompt_embeds, "shape"):
             tokens = [0] * len(prompt_embeds)
@@ -126,14 +128,15 @@ class Namespace:
         items = [media] if isinstance(media, Media) else list(media or ())
         if not (lora is None or isinstance(lora, Lora)):
             raise InputError(f"lora must be a Lora(name, digest), not {lora!r}")
-        if not (cache_salt is None or isinstance(cache_salt, str)):
-            raise InputError(f"cache_salt must be text, not {type(cache_salt).__name__}")
+        for name, text in (("cache_salt", cache_salt), ("extra_key", extra_key)):
+            if not (text is None or isinstance(text, str)):
+                raise InputError(f"{name} must be text, not {type(text).__name__}")
         if not all(isinstance(item, Media) for item in items):
             raise InputError("media must be a list of Media(content_id, offset, length)")
         tenant = tenant_digest(cache_salt) if cache_salt else None
         if resume is not None and (resume.namespace, resume.lora, resume.tenant) != (self, lora, tenant):
             raise InputError("resume is the chain of another request")
-        extras = encoding.field("request", checked_integer("lookahead", lookahead, 0), repr(items))
+        extras = encoding.field("request", checked_integer("lookahead", lookahead, 0), repr(items), extra_key or "")
         # A request can be edited under the same id, and then its earlier hashes say nothing of it.
         continues = resume is not None and resume._hashed == _summary(extras, packed[: resume._hashed[0]])
         hashes = hash_blocks(
@@ -146,13 +149,14 @@ class Namespace:
             prompt_embeds=prompt_embeds,
             lookahead=int(lookahead),
             known=resume.hashes if resume is not None and continues else (),
+            extra_key=extra_key,
         )
         return Chain(
             self,
             hashes,
             lora=lora,
             tenant=tenant,
-            tokens=None if tenant else packed,
+            tokens=None if tenant or extra_key else packed,
             has_media=bool(items) or prompt_embeds is not None,
             computed_at=resume.computed_at if resume is not None else time.time_ns(),
             _hashed=_summary(extras, packed),
@@ -170,7 +174,7 @@ class Namespace:
 
 @dataclass(frozen=True)
 class Chain:
-    """A prompt's full blocks in one namespace. It holds no raw salt, and no tokens of a salted request."""
+    """A prompt's full blocks in one namespace. It holds no raw salt or extra key, and no tokens beside one."""
 
     namespace: Namespace
     hashes: tuple[bytes, ...] = field(repr=False)

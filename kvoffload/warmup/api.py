@@ -96,7 +96,11 @@ def warm(
             tasks = Tasks(running, name if server else running.served.bases[0], report, clock)
             stored = None
             path = running.store or settings.store
-            keying = tasks.keying(tasks.default_model) if path or running.served.is_vllm else None
+            keying = (
+                tasks.keying(tasks.default_model)
+                if path or running.served.is_vllm or running.served.is_sglang
+                else None
+            )
             is_ram_only = bool(keying and not keying.has_disk)
             if is_ram_only and not server:
                 raise InputError("with disk_size=0 the KV would end with the engine: warm a running one, with --server")

@@ -44,7 +44,8 @@ class Chains:
 
     def encode(self, prompt: Prompt, namespace: Namespace) -> Encoded:
         """Raises `InputError` if the tokenizer cannot be loaded, or if the engine would refuse the prompt."""
-        return encode_shared(lambda example: self._encoder(namespace)(example), prompt)
+        encoded = encode_shared(lambda example: self._encoder(namespace)(example), prompt)
+        return encoded._replace(extra_key=prompt.extra_key) if _engine_of(namespace) == "sglang" else encoded
 
     def adapter(self, prompt: Prompt) -> str | None:
         """A request names its adapter as its `model`, which is one if the store or the caller knows it as one."""
@@ -80,7 +81,14 @@ class Chains:
 
 def chain_of(namespace: Namespace, encoded: Encoded, lora: Lora | None, cache_salt: str | None) -> Chain:
     lookahead = namespace.traits.get("lookahead", 0)
-    return namespace.chain(encoded.tokens, lora=lora, cache_salt=cache_salt, media=encoded.media, lookahead=lookahead)
+    return namespace.chain(
+        encoded.tokens,
+        lora=lora,
+        cache_salt=cache_salt,
+        media=encoded.media,
+        lookahead=lookahead,
+        extra_key=encoded.extra_key,
+    )
 
 
 def _engine_of(namespace: Namespace) -> str:

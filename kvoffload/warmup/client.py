@@ -121,7 +121,7 @@ class Client:
 
     def _redacted(self, text: str, body: dict[str, Any] | None) -> str:
         """A server may quote the request back."""
-        for secret in filter(None, [*self._secrets, (body or {}).get("cache_salt")]):
+        for secret in filter(None, [*self._secrets, *map((body or {}).get, ("cache_salt", "extra_key"))]):
             for spelling in (secret, json.dumps(secret)[1:-1], repr(secret)[1:-1]):
                 text = text.replace(spelling, "***")
         return " ".join(text.split())[:300]

@@ -13,7 +13,8 @@ from kvoffload.keys.hashing import hash_blocks, pack_tokens
 from kvoffload.warmup.clock import Clock
 from kvoffload.warmup.prompt import Encoded, Prompt, common_length
 
-# A request that sets this in its `kv_transfer_params` gets back its `Keying` and its block hashes there.
+# A request that sets this gets back its `Keying` and its block hashes. Both go in vLLM's `kv_transfer_params`. SGLang
+# takes it in `custom_params`, and answers in `metadata`.
 RECEIPT_FIELD = "kvoffload_receipt"
 WARMUP_FIELD = "kvoffload_warmup"  # marks a request that counts as no hit and no miss
 
@@ -34,8 +35,9 @@ class Keying:
     saves: bool = True
     has_disk: bool = True
     spans_hosts: bool = False  # so that no one store shows what it has
+    has_extra_key: bool = False  # whether the engine knows that field of a request
 
-    def hashes(self, tokens: Sequence[int], cache_salt: str | None) -> tuple[bytes, ...]:
+    def hashes(self, tokens: Sequence[int], cache_salt: str | None, extra_key: str | None = None) -> tuple[bytes, ...]:
         return hash_blocks(
             pack_tokens(tokens),
             self.block_tokens,
@@ -46,6 +48,7 @@ class Keying:
             prompt_embeds=None,
             lookahead=self.lookahead,
             known=(),
+            extra_key=extra_key if self.has_extra_key else None,
         )
 
 
@@ -64,6 +67,7 @@ class Served:
     bases: list[str]
     adapters: list[str] = field(default_factory=list)
     is_vllm: bool = False  # which, unlike other servers, can always be asked for a receipt
+    is_sglang: bool = False  # and so can this
 
     def __contains__(self, name: object) -> bool:
         return name in self.bases or name in self.adapters

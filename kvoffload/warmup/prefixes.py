@@ -114,7 +114,7 @@ def _joined(way: Any) -> bytes:
 
 def _spell(prompt: Prompt) -> bytes:
     kind = "messages" if prompt.messages is not None else "text" if prompt.text is not None else "token_ids"
-    pieces = [_encode((kind, prompt.model, prompt.cache_salt, prompt.options)), _UNIT]
+    pieces = [_encode((kind, prompt.model, prompt.cache_salt, prompt.extra_key, prompt.options)), _UNIT]
     if prompt.token_ids is not None:
         return b"".join((*pieces, pack_tokens(prompt.token_ids)))
     if prompt.text is not None:
@@ -141,8 +141,9 @@ def _read_back(spelled: bytes, where: str) -> Prompt | None:
     scope, has_scope, rest = spelled.partition(_UNIT)
     if not has_scope:
         return None
-    kind, model, cache_salt, options = _decode(scope)
+    kind, model, cache_salt, extra_key, options = _decode(scope)
     common: dict[str, Any] = {"where": where, "model": model, "cache_salt": cache_salt, "options": options}
+    common["extra_key"] = extra_key
     if kind == "token_ids":
         token_ids = unpack_tokens(rest[: len(rest) - len(rest) % TOKEN_BYTES])
         return Prompt(token_ids=token_ids, **common) if token_ids else None

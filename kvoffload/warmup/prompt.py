@@ -25,6 +25,7 @@ class Prompt(msgspec.Struct, frozen=True, kw_only=True):
     model: str | None = None  # as in a request: the name of the base model or of an adapter
     adapter: str | None = None
     cache_salt: str | None = None
+    extra_key: str | None = None  # only SGLang keys by it
     options: dict[str, Any] = {}  # other fields of the request that change its tokens, such as tools
     awaits_turn: bool = False  # only the start of later conversations, as a lone system prompt is
     is_cut: bool = False  # its last text breaks off, and later prompts go on from there
@@ -86,6 +87,7 @@ class Encoded(NamedTuple):
 
     tokens: list[int]
     media: tuple[Media, ...] = ()
+    extra_key: str | None = None
 
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:

@@ -1,4 +1,4 @@
-"""A running OpenAI-compatible server as an engine. With vLLM and our connector it also tells tokens and keys."""
+"""A running OpenAI-compatible server as an engine. With one of our connectors it also tells tokens and keys."""
 
 from pathlib import Path
 from typing import Any
@@ -62,8 +62,13 @@ class Server:
         body = {"model": prompt.model, **prompt.body(), "max_tokens": 1, "temperature": 0}
         if prompt.cache_salt:
             body["cache_salt"] = prompt.cache_salt
-        if wants_receipt or self.served.is_vllm:
-            body["kv_transfer_params"] = {RECEIPT_FIELD: wants_receipt, WARMUP_FIELD: True}
+        parameters = {RECEIPT_FIELD: wants_receipt, WARMUP_FIELD: True}
+        if self.served.is_sglang:
+            body |= {"custom_params": parameters, "extra_key": prompt.extra_key}
+            if prompt.model in self.served.adapters:  # it takes a bare name for that of the base model
+                body["model"] = f"{self.served.bases[0]}:{prompt.model}"
+        elif wants_receipt or self.served.is_vllm:
+            body["kv_transfer_params"] = parameters
         return self._client.call("v1/completions" if prompt.messages is None else "v1/chat/completions", body)
 
     def _list_models(self, model: str | None) -> Served:
@@ -78,9 +83,10 @@ class Server:
         if not (bases or model):
             raise EngineError("the server lists no model: name one with --model")
         adapters = [card["id"] for card in cards if card.get("parent")]
-        return Served(bases or [str(model)], adapters, any(card.get("owned_by") == "vllm" for card in cards))
+        owners = [card.get("owned_by") for card in cards]
+        return Served(bases or [str(model)], adapters, "vllm" in owners, "sglang" in owners)
 
 
 def _receipt(reply: Any) -> Any:
-    parameters = reply.get("kv_transfer_params")
+    parameters = reply.get("kv_transfer_params") or reply.get("metadata")
     return parameters.get(RECEIPT_FIELD) if isinstance(parameters, dict) else None

@@ -21,7 +21,7 @@ from kvoffload.warmup.stored import Hashes
 
 NO_RECEIPT = (
     "the engine does not say where it stores this model's KV: it runs without kvoffload's connector, has turned it "
-    "off (its log says why), or stands behind a proxy that drops kv_transfer_params"
+    "off (its log says why), or stands behind a proxy that drops kv_transfer_params or custom_params"
 )
 _UNKNOWN_KEYING = Keying("", block_tokens=16, block_bytes=0)
 _MAX_SEEN_BLOCKS = 2**20
@@ -130,6 +130,8 @@ class Tasks:
 
     def _resolved(self, prompt: Prompt) -> Prompt:
         name, served = prompt.adapter or prompt.model or self.default_model, self._engine.served
+        if served.is_sglang and name not in served:  # whose requests name an adapter as base:adapter
+            name = next((it for it in served.adapters if name.endswith(f":{it}")), name)
         if name not in served:
             if prompt.adapter or self._model is None:
                 remedy = "" if prompt.adapter else "; --model names the one to use instead"
@@ -151,7 +153,7 @@ class Tasks:
             return Task(request, keying, None if tokens is None else len(tokens))
         if others and tokens:
             request = _as_tokens(prompt, tokens)
-        hashes = (keying or _UNKNOWN_KEYING).hashes(tokens, prompt.cache_salt) if with_keys else None
+        hashes = (keying or _UNKNOWN_KEYING).hashes(tokens, prompt.cache_salt, prompt.extra_key) if with_keys else None
         return Task(request, keying, len(tokens), hashes)
 
     def _cut(self, task: Task, keying: Keying, blocks: int) -> Task:
@@ -176,4 +178,10 @@ class Tasks:
 
 
 def _as_tokens(prompt: Prompt, tokens: list[int]) -> Prompt:
-    return Prompt(where=prompt.where, token_ids=tokens, model=prompt.model, cache_salt=prompt.cache_salt)
+    return Prompt(
+        where=prompt.where,
+        token_ids=tokens,
+        model=prompt.model,
+        cache_salt=prompt.cache_salt,
+        extra_key=prompt.extra_key,
+    )

@@ -1,7 +1,7 @@
 """Says what kind of cache a folder holds, and what can be done with it. It reads names and sizes alone."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,10 @@ _LMCACHE_FILES = (
     re.compile(r"(?P<model>.+?)@[0-9]+@(?P<part>[0-9]+)@-?[0-9a-f]+@[a-z]\w*(?P<layer>@[0-9]+)?(@.*%.*)?\.(pt|data)"),
     re.compile(r"(?P<model>.+?)@(?P<part>(0x)?[0-9a-f]+@[0-9a-f]+)@[0-9a-f]+(?P<layer>)(@.*)?\.data"),
 )
+# A page's hash, perhaps a pool, the model's name, and then the ranks unless all hold the same KV.
+_SGLANG_FILE = re.compile(
+    r"(?P<page>[0-9a-f]{64})(\.[a-z0-9_]+?)?_(?P<model>.*?)(_[0-9]+_[0-9]+)*(_cp[0-9]+_[0-9]+)?\.bin"
+)
 _LMCACHE_DEPTH = 2  # it may keep a folder for each GPU
 _WARM = "compute the KV again from the requests, with `kvoffload warm`"
 _CAN_IMPORT = (
@@ -26,6 +30,10 @@ _CAN_IMPORT = (
 _LMCACHE = (
     "LMCache gives an adapter's KV and the base model's the same key, so its entries cannot be attributed soundly "
     f"and are never imported: {_WARM}."
+)
+_SGLANG = (
+    "SGLang's keys are untagged: they name no weights, and an adapter's id and a client's extra_key are one text in "
+    f"them. So its entries are never served or imported: {_WARM}."
 )
 
 
@@ -40,7 +48,7 @@ class Model:
 
 @dataclass(frozen=True)
 class Scan:
-    kind: str  # vllm, lmcache, kvoffload or unknown
+    kind: str  # vllm, sglang, lmcache, kvoffload or unknown
     blocks: int
     bytes: int
     models: list[Model]
@@ -60,6 +68,8 @@ def scan(path: Path) -> Scan:
         return _scan("vllm", models, f"It cannot be imported, since {models[0].obstacle}: {_WARM}.")
     if models := _lmcache_models(path):
         return _scan("lmcache", models, _LMCACHE)
+    if models := _sglang_models(path):
+        return _scan("sglang", models, _SGLANG)
     try:
         if Layout(path).holds_store():
             return _scan("kvoffload", [], "It is a kvoffload store: see `kvoffload stats` and `kvoffload export`.")
@@ -76,7 +86,7 @@ def _scan(kind: str, models: list[Model], advice: str, *, importable: bool = Fal
 def _lmcache_models(path: Path) -> list[Model]:
     """A chunk counts as a block, and once however many ranks and layers it has."""
     files, sizes = Counter[tuple[str, str, str | None]](), Counter[str]()
-    for name, size in _files(path, _LMCACHE_DEPTH):
+    for name, size in _files(path, _LMCACHE_DEPTH, "@"):
         if match := next(filter(None, (pattern.fullmatch(name) for pattern in _LMCACHE_FILES)), None):
             model = match["model"].replace("-SEP-", "/")
             files[model, match["part"], match["layer"] or None] += 1
@@ -87,10 +97,23 @@ def _lmcache_models(path: Path) -> list[Model]:
     ]
 
 
-def _files(folder: Path | str, depth: int) -> Iterator[tuple[str, int]]:
+def _sglang_models(path: Path) -> list[Model]:
+    """Of HiCache's `file` backend. A page counts as a block, and once however many ranks and pools it has."""
+    pages, sizes = defaultdict[str, set[bytes]](set), Counter[str]()
+    for name, size in _files(path, 1, ".bin"):
+        if match := _SGLANG_FILE.fullmatch(name):
+            pages[match["model"]].add(bytes.fromhex(match["page"][:16]))
+            sizes[match["model"]] += size
+    return [
+        Model(model, len(pages[model]), size, None, "its keys are untagged") for model, size in sorted(sizes.items())
+    ]
+
+
+def _files(folder: Path | str, depth: int, mark: str) -> Iterator[tuple[str, int]]:
+    """Those with `mark` in their names."""
     for entry in entries_of(folder):
         if entry.is_dir(follow_symlinks=False):
             if depth > 1 and entry.name != "lost+found":
-                yield from _files(entry.path, depth - 1)
-        elif "@" in entry.name and (size := size_of(entry)) is not None:
+                yield from _files(entry.path, depth - 1, mark)
+        elif mark in entry.name and (size := size_of(entry)) is not None:
             yield entry.name, size

@@ -202,3 +202,13 @@ def test_keys_and_the_store_work_without_torch(tmp_path):
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+
+
+def test_an_extra_key_has_a_tag_of_its_own_and_changes_nothing_when_absent():
+    namespace, tokens = kv.Namespace("m", "00", 4, (8,), "uint8"), list(range(8))
+    plain, keyed = namespace.chain(tokens), namespace.chain(tokens, extra_key="a")
+    others = [{"cache_salt": "a"}, {"lora": kv.Lora("a", "00")}, {"extra_key": "b"}]
+    others.append({"extra_key": "a", "cache_salt": "a"})
+    assert len({chain.hashes[-1] for chain in (plain, keyed, *(namespace.chain(tokens, **it) for it in others))}) == 6
+    assert namespace.chain(tokens, extra_key="").hashes == namespace.chain(tokens, resume=keyed).hashes == plain.hashes
+    assert (keyed.tenant, keyed.tokens) == (None, None)

@@ -106,3 +106,13 @@ def test_the_list_says_why_a_migration_does_not_apply(tmp_path):
         for line in run_cli("migrate", "--store", tmp_path).stdout.splitlines()
     }
     assert rows["import"][0] == "yes" and rows["rehome"][0] == "no" and "their weights differ" in rows["rehome"][1]
+
+
+def test_sglangs_pages_are_counted_once_for_all_ranks_and_pools_and_never_imported(tmp_path):
+    for page in ("0" * 64, "f" * 64):
+        for name in ("_org-one_0_2", "_org-one_1_2", ".mamba_org-one_0_2", "_mla"):
+            (tmp_path / f"{page}{name}.bin").write_bytes(bytes(100))
+    (tmp_path / "pytorch_model.bin").write_bytes(bytes(100))
+    found = scan(tmp_path)
+    assert (found.kind, found.importable, "untagged" in found.advice) == ("sglang", False, True)
+    assert [(model.name, model.blocks, model.bytes) for model in found.models] == [("mla", 2, 200), ("org-one", 2, 600)]

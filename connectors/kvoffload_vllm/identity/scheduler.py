@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from kvoffload.connector.refusals import Count, Refusal, Refusals
+from kvoffload.connector.traits import merged_traits
 from kvoffload.keys.fingerprint import model_label
 from kvoffload.keys.namespace import Namespace
 from kvoffload.keys.part import Part
@@ -46,11 +47,7 @@ class SchedulerIdentity:
             self.refuse_all(refusal)
             return None
         self.adapters.memo_dir = reports[0].memo_dir
-        first, *others = (report.traits for report in reports)
-        differences = [
-            {name: other.get(name) for name in first | other if other.get(name) != first.get(name)} for other in others
-        ]
-        merged = {**first, **(traits or {}), **({"other_ranks": differences} if any(differences) else {})}
+        merged = {**merged_traits([report.traits for report in reports]), **(traits or {})}
         self.current = Namespace(self._model, merged.pop("weights"), block_tokens, traits=merged, parts=parts)
         return self.current
 

@@ -126,7 +126,7 @@ def _prompt(fields: dict[str, Any], where: str) -> Prompt:
         content = decoded(content, source)
     if not content and isinstance(content, str | list):
         raise InputError(f"its {source} is empty")
-    common = {name: _name(fields, name) for name in ("model", "adapter", "cache_salt")}
+    common = {name: _name(fields, name) for name in ("model", "adapter", "cache_salt", "extra_key")}
 
     if source == "prompt_token_ids" or (source == "prompt" and _starts_with_number(content)):
         return Prompt(where=where, token_ids=_token_ids(content), **common)

@@ -17,7 +17,7 @@ MAX_TITLE_LINES = 20
 
 _ONE_COLUMN = "\ud800"  # no decoded text holds it, so a lone column's cells are never split
 _JSON_COLUMNS = set(records.CHAT_OPTIONS + records.TEXT_OPTIONS) - {"chat_template", "reasoning_effort", "tool_choice"}
-_USED_COLUMNS = {*records.CONTENT_FIELDS, *records.CHAT_OPTIONS, "model", "adapter", "cache_salt"}
+_USED_COLUMNS = {*records.CONTENT_FIELDS, *records.CHAT_OPTIONS, "model", "adapter", "cache_salt", "extra_key"}
 _log = logging.getLogger(__name__)
 
 

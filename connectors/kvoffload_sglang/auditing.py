@@ -1,0 +1,132 @@
+"""Audits: a hit is loaded one block short, and each rank compares the block that the engine computes in its place.
+
+Whatever is computed on top of that hit stays unsaved until all have.
+"""
+
+import functools
+import itertools
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from kvoffload.audit.auditor import Auditor, Finding, Suspect
+from kvoffload.audit.comparison import worst
+from kvoffload.connector.choosing import Hit
+from kvoffload.connector.geometry import block_layout
+from kvoffload.keys import Chain
+from kvoffload.settings import tier_options
+from kvoffload.store.store import Computed, RankStore, start_audit
+from kvoffload_sglang.attempt import Attempt
+from kvoffload_sglang.pools import Pools
+
+_CHECKPOINT_SECONDS = 0.25  # that a request waits to hear whether there is one a block earlier
+_COMPARING_SECONDS = 30.0
+
+
+class AuditEnd(NamedTuple):
+    """One rank's account of an audit. With no finding, the rank has no part of its own to compare."""
+
+    number: int
+    finding: Finding | None
+
+
+@dataclass
+class _Audit:
+    chain: Chain  # up to the block that is compared
+    suspect: Suspect
+    attempt: Attempt
+    findings: list[Finding | None] = field(default_factory=list)
+
+
+class Auditing:
+    def __init__(self, store: RankStore, pools: Pools, part: int | None, ranks: int, count: Callable[[str], None]):
+        """`part` is that of the first KV group, if this rank stores it."""
+        self._store, self._pools, self._part, self._ranks, self._count = store, pools, part, ranks, count
+        self.auditor = Auditor(lambda: store.settings.audit, count, tier_options(store.settings))
+        self._numbers = itertools.count()
+        self._open: dict[int, _Audit] = {}
+        self._comparing: dict[int, tuple[Future[Finding], float]] = {}
+        self._ended: list[AuditEnd] = []
+
+    @property
+    def is_open(self) -> bool:
+        """The same on all ranks."""
+        return bool(self._open)
+
+    def holds(self, chain: Chain) -> bool:
+        return any(audit.suspect.is_in(chain) for audit in self._open.values())
+
+    def consider(self, attempt: Attempt, hit: Hit, stop: int) -> bool:
+        """Find out whether this rank would audit the hit up to `stop`. Return False to be asked again."""
+        if attempt.is_audit_due is None:
+            attempt.is_audit_due = self.auditor.take_turn()
+        attempt.can_audit = self._pools.groups[0].kind == "full"
+        if attempt.is_audit_due and attempt.can_audit and hit.has_checkpoints and stop - 1 > hit.local:
+            found = self._store.probe(hit.chain.head(stop - 1))
+            attempt.can_audit = found == stop - 1
+            return found is not None or time.monotonic() > attempt.arrived_at + _CHECKPOINT_SECONDS
+        return True
+
+    def open(self, attempt: Attempt, stop: int) -> None:
+        """All ranks audit the block before `stop`."""
+        assert attempt.chain is not None
+        # The engine's own share of the hit may have been loaded too, for an earlier request.
+        suspect = Suspect(0, attempt.chain.hashes[0])
+        attempt.audit = next(self._numbers)
+        self._open[attempt.audit] = _Audit(replace(attempt.chain.head(stop), tokens=None), suspect, attempt)
+
+    def block_of(self, number: int) -> int:
+        return len(self._open[number].chain) - 1
+
+    def withdraw(self, attempt: Attempt) -> None:
+        """The request will not compute the block on this hit, so another takes its turn. For all ranks."""
+        if attempt.audit is not None:
+            del self._open[attempt.audit]
+            attempt.audit = None
+            self.auditor.give_back_turn()
+
+    def withdraw_of(self, handle: object) -> None:
+        """The request has ended."""
+        for audit in [audit for audit in self._open.values() if audit.attempt.handle == handle]:
+            self.withdraw(audit.attempt)
+
+    def take_computed(self, attempt: Attempt, blocks: int) -> int | None:
+        """The number of the attempt's audit, if its block is among these leading ones. It must then be compared."""
+        if (number := attempt.audit) is None or self.block_of(number) >= blocks:
+            return None
+        attempt.audit = None
+        return number
+
+    def compare(self, number: int, page_ids: list[int] | None) -> None:
+        """Each rank calls it once for an audit that is not withdrawn: with the block's pages, or None to skip it."""
+        self._ended.append(AuditEnd(number, None if self._part is None else Finding()))
+        if page_ids and self._part is not None:
+            chain, group = self._open[number].chain, self._pools.groups[0]
+            gather = functools.partial(self._pools.copier.gather, group.pages, page_ids)
+            computed = Computed(self._part, block_layout(chain.namespace, group.describe()), lambda it: gather([it]))
+            deadline = time.monotonic() + _COMPARING_SECONDS + self._store.settings.load_timeout
+            self._comparing[number] = (start_audit(self._store, chain, [computed]), deadline)
+            self._ended.pop()
+
+    def take_ended(self) -> list[AuditEnd]:
+        for number, (future, deadline) in list(self._comparing.items()):
+            if future.done() or time.monotonic() > deadline:
+                self._ended.append(AuditEnd(number, future.result() if future.done() else Finding()))
+                del self._comparing[number]
+        ended, self._ended = self._ended, []
+        return ended
+
+    def apply(self, end: AuditEnd) -> Chain | None:
+        """Return the audit's chain once all ranks have spoken, if it failed."""
+        audit = self._open[end.number]
+        audit.findings.append(end.finding)
+        if len(audit.findings) < self._ranks:
+            return None
+        del self._open[end.number]
+        findings = [finding for finding in audit.findings if finding is not None]
+        gap = worst([finding.gap for finding in findings])
+        finding = next((it for it in findings if it.gap is gap), Finding())
+        self.auditor.note(audit.chain, audit.suspect, finding)
+        return audit.chain if finding.outcome == "failed" else None

@@ -1,0 +1,89 @@
+"""A request's keys, unless anything about it is in doubt."""
+
+from array import array
+from typing import Any
+
+import numpy as np
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_mm
+
+from kvoffload.connector.refusals import Refusal
+from kvoffload.errors import InputError
+from kvoffload.keys import Chain, Lora, Media, Namespace
+from kvoffload_sglang.identity.adapters import Adapters
+from kvoffload_sglang.peers import Peers
+
+_SCOPED_BY_MEDIA = "sglang-mm-v1:"  # begins the salt of a request whose every token may depend on its media
+_NOT_TOKENS_ALONE = (
+    "input_embeds",
+    "positional_embed_overrides",
+    "token_type_ids",
+    "multi_item_delimiter_indices",
+    "uocr_doc",
+)
+
+
+class RequestKeys:
+    """Its answers are the same on all ranks."""
+
+    def __init__(self, namespace: Namespace, adapters: Adapters, peers: Peers) -> None:
+        self._namespace, self._adapters, self._peers = namespace, adapters, peers
+        self._agreed: dict[str, Lora | Refusal] = {}
+        self._agreed_loads = 0
+
+    def agree_on_adapters(self) -> None:
+        """One rank's KV depends on the others' weights. All ranks must call it, and most calls do nothing."""
+        if self._agreed_loads != self._adapters.loads:
+            self._agreed_loads, ranks = self._adapters.loads, self._peers.gather(self._adapters.found)
+            differs = Refusal("adapter_changed", "an adapter differs between ranks")
+            self._agreed = {
+                name: found if all(rank.get(name) == found for rank in ranks) else differs
+                for name, found in ranks[0].items()
+            }
+
+    def passes_for_an_adapter(self, request: Any) -> bool:
+        """SGLang appends an adapter's id to `extra_key`, so its own cache takes such a request for the adapter's."""
+        return not request.lora_id and bool(request.extra_key) and request.extra_key.endswith(tuple(self._agreed))
+
+    def chain(self, request: Any, salt: str | None, earlier: Chain | None = None) -> Chain | Refusal:
+        """Of its prompt and its output so far. `salt` is SGLang's own, as it was when the request came."""
+        if request.session is not None or request.inherits_session_context:
+            return Refusal("streaming_input", "a session's prompt may be cut and extended")
+        if request.bidir_prefix_len >= 0 or any(getattr(request, name) is not None for name in _NOT_TOKENS_ALONE):
+            return Refusal("not_causal", "a request's KV does not follow from its tokens, one after another")
+        unseen = Refusal("adapter_unknown", "an adapter was not seen being loaded")
+        if isinstance(lora := self._agreed.get(request.lora_id, unseen) if request.lora_id else None, Refusal):
+            return lora
+        tokens, media = array("q", request.origin_input_ids) + request.output_ids, []
+        if request.multimodal_inputs and request.multimodal_inputs.mm_items:
+            if get_mm().trust_mm_content_hashes or envs.SGLANG_MM_SKIP_COMPUTE_HASH.get():
+                return Refusal("media_unknown", "SGLang does not hash the media itself")
+            is_scoped = (salt or "").startswith(_SCOPED_BY_MEDIA)
+            media = _take_media(np.frombuffer(tokens, np.int64), request.multimodal_inputs.mm_items, is_scoped)
+        try:
+            return self._namespace.chain(
+                tokens,
+                lora=lora,
+                cache_salt=request._user_cache_salt,
+                extra_key=(request.extra_key or "").removesuffix(request.lora_id or ""),
+                media=media,
+                resume=earlier,
+            )
+        except InputError:
+            return Refusal("not_causal", "a request has a token id, a salt or an extra key that is not valid")
+
+
+def _take_media(tokens: Any, items: list[Any], is_scoped: bool) -> list[Media]:
+    """SGLang fills an item's place with values that it derives from the content. They become zeros here.
+
+    Its digest covers the processed input and the processor's settings, and a client cannot choose it.
+    """
+    places = [np.isin(tokens, item.padding_values()) for item in items]
+    media = []
+    for item, place in zip(items, places, strict=True):
+        tokens[place] = 0
+        edges = np.flatnonzero(np.diff(place, prepend=False, append=False)).reshape(-1, 2).tolist()
+        media += [Media(item.cache_key.hex(), start, stop - start) for start, stop in edges]
+        if is_scoped or not edges:
+            media.append(Media(item.cache_key.hex(), 0, len(media) + 1))  # the length tells their order
+    return media

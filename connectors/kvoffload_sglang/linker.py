@@ -1,0 +1,103 @@
+"""`KVOffloadLinker`: SGLang's interface for an external cache, mapped onto a `Rank`."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinker
+
+from kvoffload.connector.refusals import UnsupportedError
+from kvoffload_sglang import plugin, versions
+from kvoffload_sglang.startup import start_rank
+from kvoffload_sglang.telemetry import Telemetry
+
+logger = logging.getLogger("kvoffload.sglang")
+
+_NEVER = 2**31 - 1
+
+
+class KVOffloadLinker(UnifiedCacheLinker):  # type: ignore[misc]
+    """If the engine cannot be served, every call is a miss or a no-op."""
+
+    # In the other mode, a failed read aborts its request.
+    load_mode, supported_load_modes = "prefetch", ("prefetch",)
+    prefetch_async_lookup = True
+    layer_done_counter = None
+
+    def __init__(self, server_args: Any, params: Any, *, extra_config: Any, forward_stream: Any, **_: Any) -> None:
+        self.pools: dict[Any, object] = {}
+        self.forward_stream = forward_stream
+        self._params, self._arguments = params, extra_config
+        self._telemetry = Telemetry()
+        self._is_hooked = plugin.model is not None and not plugin.missing_hooks()
+        if not versions.is_supported(versions.installed()):
+            self._serve_uncached(f"it supports SGLang {versions.SUPPORTED}, and this is {versions.installed()}")
+        elif not self._is_hooked:
+            self._serve_uncached("its plugin is not in place (if SGLANG_PLUGINS is set, add kvoffload to it)")
+
+    def attach(self, tree: Any, link: Callable[[Any, Any], None]) -> None:
+        """`link` is SGLang's own way to give the tree this linker."""
+        if self._is_hooked and plugin.model:
+            try:
+                plugin.rank = start_rank(
+                    tree, self._params, self.forward_stream, self._arguments, plugin.model, self._telemetry
+                )
+                self.pools = dict.fromkeys(group.name for group in plugin.rank.pools.groups)
+            except UnsupportedError as error:
+                self._serve_uncached(str(error))
+        # Loads have deadlines of their own, from the cost model and from `load_timeout`.
+        self.prefetch_async_lookup, self.prefetch_policy = True, "wait_complete"
+        link(tree, self)
+        tree.write_through_threshold = _NEVER  # see `offload`
+        tree.tree_core.enable_external_cache_linker = plugin.rank is not None  # which hashes every page
+
+    def submit_lookup(self, rid: str, transfers: list[Any], peer_hint: str | None = None) -> Future[Any] | None:
+        return plugin.rank.look_up() if plugin.rank else None
+
+    def select_prefetch_path(self, result: Any, *_: Any) -> tuple[int, Any]:
+        """All ranks call it, with an empty list for a result if the request has gone."""
+        return plugin.rank.settle_load(result or None) if plugin.rank else (0, None)
+
+    def offload(self, transfers: list[Any], session_id: str | None = None) -> bool:
+        """Saves follow a request's inserts instead. SGLang offers a node once, and without the request that keys it,
+        so a window or a state that the node gains later would never be saved, nor what the store has since evicted."""
+        return False
+
+    def reset(self) -> None:
+        """A flush empties SGLang's own cache, and leaves the store as it is."""
+        if plugin.rank:
+            plugin.rank.quiesce()
+
+    def close(self) -> None:
+        rank, plugin.rank = plugin.rank, None
+        if rank:
+            rank.close()
+
+    # Only the other load mode and `offload` lead here.
+
+    def lookup(self, rid: str, transfers: list[Any]) -> list[int]:
+        return []
+
+    def load(self, rid: str, transfers: list[Any]) -> bool:
+        return False
+
+    def start_layer_wise_loading(self) -> int:
+        return -1
+
+    def finish_layer_wise_loading(self, counter_index: int) -> bool:
+        return True
+
+    def cancel_queued_load(self, rid: str) -> bool:
+        return True
+
+    def num_completed_offloads(self) -> int:
+        return 0
+
+    def pop_completed_offload(self) -> bool:
+        return False
+
+    def _serve_uncached(self, cause: str) -> None:
+        self._telemetry.publish({"gauges": {"stopped.unsupported": 1}})
+        if self._telemetry.is_first_rank:
+            logger.warning("kvoffload is off and this engine serves uncached: %s.", cause.rstrip("."))

@@ -1,0 +1,116 @@
+"""A rank's loads, from the pages that SGLang sets aside until nothing writes to them."""
+
+import itertools
+from concurrent.futures import Future
+from typing import Any
+
+from kvoffload.connector.choosing import load_budget
+from kvoffload.connector.loading import GroupLoads, LoadResult
+from kvoffload.connector.stats import StatsTap
+from kvoffload.connector.worth import Worth
+from kvoffload.store.store import CostModel, RankStore, Request
+from kvoffload_sglang.attempt import Attempt
+from kvoffload_sglang.pools import PageIds, Pools
+
+
+class _Job(Future[bool]):
+    """SGLang frees the pages once this is done, so cancelling it only hastens its end."""
+
+    def __init__(self, attempt: Attempt, number: int, ids: PageIds, loads: GroupLoads) -> None:
+        super().__init__()
+        assert attempt.hit
+        self.attempt, self.hit, self.number, self.loads = attempt, attempt.hit, number, loads
+        self.ids: PageIds | None = ids  # until its loads have started
+        self.is_wanted = True
+
+    def cancel(self) -> bool:
+        self.is_wanted = False
+        self.loads.abort()
+        return False
+
+
+class Loading:
+    def __init__(
+        self, store: RankStore, pools: Pools, parts: list[int], model: CostModel, tap: StatsTap, worth: Worth | None
+    ) -> None:
+        """`parts` has one for each KV group. Only the first rank has a `worth`, and counts a hit."""
+        self._store, self._pools, self._parts = store, pools, parts
+        self._model, self._tap, self._worth = model, tap, worth
+        self._jobs: list[_Job] = []
+        self._numbers = itertools.count()
+
+    def take_number(self) -> int:
+        """Ranks that hold the same KV know a load by it, so all take one for each load that they agree on."""
+        return next(self._numbers)
+
+    def start(self, attempt: Attempt, number: int, slack: float, transfers: list[Any]) -> Future[bool]:
+        """`transfers` have the pages for the attempt's blocks up to its `stop`."""
+        assert attempt.hit
+        way, budget = attempt.hit.way(self._store, attempt.stop), None
+        if self._store.settings.load != "always":
+            budget = load_budget(self._model, attempt.hit, way, slack, self._store.settings.ram_size, attempt)
+        indices = {transfer.name: transfer.device_indices for transfer in transfers}
+        ids = PageIds([(group, indices[group.name]) for group in self._pools.groups])
+        self._jobs.append(job := _Job(attempt, number, ids, GroupLoads(self._store, budget)))
+        self._model.begin_job(attempt, way.nbytes)
+        attempt.has_loaded = None
+        self._start_loads(job)
+        return job
+
+    def poll(self) -> None:
+        for job in list(self._jobs):
+            self._start_loads(job)
+            if job.ids is None and (result := job.loads.poll()):
+                self._end(job, result)
+
+    def cancel_all(self) -> None:
+        """It waits for the copies that are under way."""
+        jobs, self._jobs = self._jobs, []
+        for job in jobs:
+            job.cancel()
+            self._start_loads(job)
+            job.loads.cancel()
+            job.attempt.has_loaded = False
+            self._model.end_job(job.attempt)
+            job.set_result(False)
+
+    def _start_loads(self, job: _Job) -> None:
+        if (ids := job.ids) is None or (job.is_wanted and not ids.is_ready()):
+            return
+        attempt, job.ids = job.attempt, None
+        chain = job.hit.chain.head(attempt.stop)
+        for index, (group, part) in enumerate(zip(self._pools.groups, self._parts, strict=True)):
+            try:
+                if job.is_wanted:
+                    pages = ids[index]
+                    first_page = attempt.stop * group.kept - len(pages)  # which may lie within a block
+                    start = first_page // group.kept
+                    counts = self._worth and index == 0 and not attempt.is_warmup
+                    request = Request(chain, part, start, attempt.stop, attempt.stop - job.hit.local if counts else 0)
+                    with self._pools.after_steps():
+                        sink = self._pools.copier.sink(group.pages, pages, first_page)
+                    job.loads.add(request, self._store.start_load((job.number, index), request, sink))
+                    continue
+            except Exception as error:
+                job.cancel()
+                self._store.counters.warn("errors.load", f"a load could not start: {error!r}")
+            self._store.skip_load((job.number, index))
+
+    def _end(self, job: _Job, result: LoadResult) -> None:
+        attempt = job.attempt
+        self._jobs.remove(job)
+        attempt.is_hit = attempt.has_loaded = job.is_wanted and result.first_bad is None
+        job.set_result(attempt.has_loaded)
+        self._model.end_job(attempt)
+        if attempt.has_loaded:
+            attempt.saved_to = max(attempt.saved_to, attempt.stop)
+        elif result.first_bad is not None and job.is_wanted and result.late_at is None:
+            attempt.saved_to, attempt.on_node = min(attempt.saved_to, result.first_bad), 0
+        attempt.was_late, attempt.timed_out = result.late_at is not None, result.timed_out
+        way = (attempt.choice and attempt.choice.way) or job.hit.way(self._store, attempt.stop)
+        if result.late_at is not None:
+            self._model.note_late(way, result.seconds, result.late_at)
+        if self._worth and job.is_wanted and not attempt.is_warmup:
+            self._tap.observe("load", result.seconds)
+            stop = attempt.stop * job.hit.chain.namespace.block_tokens if attempt.has_loaded else attempt.start
+            self._worth.note_load(attempt.start, stop, way.nbytes, result.seconds)

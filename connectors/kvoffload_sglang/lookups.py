@@ -1,0 +1,179 @@
+"""Takes queued requests from their arrival to the choice of a load.
+
+SGLang gives a load its pages as soon as the lookup is answered. So in a long queue only the first hits are answered,
+and the next ones are brought into RAM meanwhile.
+"""
+
+import functools
+import time
+from concurrent.futures import Future
+
+from kvoffload.connector.choosing import Choice, Hit, choose_load, trial_start
+from kvoffload.connector.stats import StatsTap
+from kvoffload.store.store import RAM_SHARE, CostModel, RankStore
+from kvoffload_sglang.attempt import Attempt
+from kvoffload_sglang.auditing import Auditing
+
+POOL_SHARE = 0.25  # of the engine's tokens, that requests which have not started may hold for their loads
+# The index answers within this, and a request that has to be asked again loses a whole step.
+FIRST_ANSWER_SECONDS = 0.002
+
+
+class Lookups:
+    def __init__(
+        self, store: RankStore, model: CostModel, auditing: Auditing, tap: StatsTap, parts: list[int], pool_tokens: int
+    ) -> None:
+        """`parts` are those that this rank reads itself."""
+        self._store, self._model, self._auditing, self._tap, self._parts = store, model, auditing, tap, parts
+        self._most_tokens = POOL_SHARE * pool_tokens
+        self._queue: dict[object, Attempt] = {}  # that have not started, in the order of their arrival
+        self._probing: list[Attempt] = []
+        self._newest_answer: functools.partial[bool] | None = None
+        self._has_unanswered = False
+        self.is_stepping = False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._probing)
+
+    def add(self, attempt: Attempt) -> None:
+        self._queue[attempt.handle] = attempt
+        if attempt.chain is not None:
+            self._probing.append(attempt)
+            if answered := self._store.expect(attempt.chain.head(attempt.loadable)):
+                self._newest_answer = functools.partial(answered.wait, FIRST_ANSWER_SECONDS)
+
+    def await_answer(self, attempt: Attempt) -> None:
+        """SGLang holds the request back until the attempt's `answer` is done."""
+        attempt.answer, self._has_unanswered = Future(), True
+
+    def remove(self, handle: object) -> Attempt | None:
+        """The request has started, or has gone."""
+        if (attempt := self._queue.pop(handle, None)) and attempt.prefetch:
+            attempt.prefetch.cancel()
+        if attempt and attempt.choice and attempt.hit:
+            if attempt.choice.measures_prefill:
+                self._model.note_prefill_trial()
+            if attempt.choice.declined and self._parts:
+                start = trial_start(self._store, self._model, attempt.hit, attempt.choice.declined)
+                if start is not None:
+                    self._store.start_trial(attempt.hit.chain, self._parts[0], start)
+        return attempt
+
+    def poll(self) -> None:
+        if self._newest_answer and self._has_unanswered:
+            self._newest_answer()
+        self._newest_answer = None
+        self._probing = [attempt for attempt in self._probing if not self._probe(attempt)]
+        if self._has_unanswered:
+            self._answer_in_order()
+
+    def answer_all(self) -> None:
+        """With a miss."""
+        for attempt in self._queue.values():
+            self._answer(attempt, 0)
+
+    def slack(self, attempt: Attempt) -> float:
+        """Seconds that a request queues anyway, behind earlier ones that wait for nothing but their turn."""
+        work = 0.0
+        for other in self._queue.values():
+            if other is attempt:
+                break
+            if other.has_loaded is not None or other.answer is None:
+                start = other.stop * other.chain.namespace.block_tokens if other.chain and other.has_loaded else 0
+                work += self._model.computing_seconds(max(start, other.start), other.tokens) or 0.0
+        return work
+
+    def _probe(self, attempt: Attempt) -> bool:
+        """Return whether the store has answered."""
+        assert attempt.chain is not None
+        chain = attempt.chain.head(attempt.loadable)
+        if attempt.on_node is None and (on_node := self._store.probe(chain, local=True)) is not None:
+            attempt.on_node = attempt.saved_to = on_node
+            if any(part.window for part in chain.namespace.parts):
+                attempt.saved_to = max(on_node, self._store.branch_point(chain))
+        if attempt.on_node is not None:
+            attempt.stored = self._store.probe_shared(chain, attempt.on_node) if attempt.is_awaited else attempt.on_node
+        return attempt.stored is not None
+
+    def _answer_in_order(self) -> None:
+        self._has_unanswered, tokens, prefetched = False, 0, 0
+        loads: dict[bytes, Attempt] = {}  # by the last block of their hits
+        for attempt in list(self._queue.values()):
+            if attempt.is_gone:  # however it went, it must not hold up the others
+                self._answer(attempt, 0)
+                self.remove(attempt.handle)
+                continue
+            if (hit := attempt.hit or self._hit_of(attempt)) and attempt.is_awaited:
+                leader = loads.get(hit.chain.hashes[-1])
+                if leader and leader.has_loaded and leader.stop == len(hit.chain):
+                    attempt.is_hit = True  # SGLang matches each request again as it starts
+                    self._answer(attempt, 0)
+                elif leader and leader.has_loaded is None:
+                    pass
+                elif attempt.may_wait and tokens and tokens + attempt.tokens - attempt.start > self._most_tokens:
+                    prefetched, tokens = self._prefetch(attempt, hit, prefetched), int(self._most_tokens) + 1
+                else:
+                    self._choose(attempt, hit)
+            if hit and attempt.stop and attempt.has_loaded is not False:
+                tokens += attempt.stop * hit.chain.namespace.block_tokens - attempt.start
+                loads.setdefault(hit.chain.hashes[-1], attempt)
+            self._has_unanswered |= attempt.is_awaited
+
+    def _hit_of(self, attempt: Attempt) -> Hit | None:
+        """None until it is known. A miss is answered at once."""
+        if attempt.chain is None or not attempt.is_awaited:
+            return None
+        size, stored = attempt.chain.namespace.block_tokens, attempt.stored
+        if stored is None:
+            if self._may_await(attempt, attempt.loadable * size):
+                return None
+            stored = attempt.on_node or self._store.hit_in_ram(attempt.chain.head(attempt.loadable))
+            attempt.reason = None if stored * size > attempt.start else "miss.slow_lookup"
+        self._tap.observe("lookup", time.monotonic() - attempt.arrived_at)
+        if stored * size <= attempt.start:
+            self._answer(attempt, 0)
+            return None
+        on_node = stored if attempt.on_node is None else attempt.on_node
+        attempt.hit = Hit(attempt.chain.head(stored), attempt.start // size, on_node)
+        return attempt.hit
+
+    def _may_await(self, attempt: Attempt, stop: int) -> bool:
+        settings, waited = self._store.settings, time.monotonic() - attempt.arrived_at
+        if waited >= settings.load_timeout or settings.load == "always":
+            return waited < settings.load_timeout
+        return self._model.may_await_lookup(attempt.start, stop, waited, functools.partial(self.slack, attempt))
+
+    def _prefetch(self, attempt: Attempt, hit: Hit, nbytes: int) -> int:
+        """Return the bytes that RAM holds for the queue with this one's."""
+        if nbytes <= (most := RAM_SHARE * self._store.settings.ram_size):
+            nbytes += sum(hit.way(self._store, len(hit.chain)).nbytes.values())
+            if nbytes <= most and self._parts and not attempt.prefetch:
+                chain = hit.chain if self._store.mode == "on" else hit.chain.head(hit.on_node)
+                attempt.prefetch = self._store.start_prefetch(chain, self._parts, hit.local)
+        return nbytes
+
+    def _choose(self, attempt: Attempt, hit: Hit) -> None:
+        if attempt.choice is None:
+            slack = functools.cache(functools.partial(self.slack, attempt))
+            attempt.choice = (
+                choose_load(
+                    self._store,
+                    self._model,
+                    hit,
+                    slack,
+                    is_stepping=self.is_stepping,
+                    job=attempt,
+                    only_ram=attempt.was_late,
+                )
+                if self._parts
+                else Choice(hit.way(self._store, len(hit.chain)))  # it takes what its leader reads
+            )
+        stop = attempt.choice.way.stop // hit.chain.namespace.block_tokens if attempt.choice.way else 0
+        if not stop or self._auditing.consider(attempt, hit, stop):
+            self._answer(attempt, stop)
+
+    def _answer(self, attempt: Attempt, stop: int) -> None:
+        if attempt.is_awaited and attempt.answer:
+            attempt.stop, attempt.has_loaded = stop, None if stop else False
+            attempt.answer.set_result(attempt)

@@ -1,0 +1,359 @@
+"""The cache in one tensor rank of an engine: it follows each request from SGLang's queue into its radix tree.
+
+Locks, partitions and calls to `Peers` depend only on what all ranks know alike. All else is this rank's own and runs
+under a guard, so that a fault costs hits and never leaves another rank waiting.
+"""
+
+import functools
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
+
+from kvoffload.connector.guard import Guard
+from kvoffload.connector.outcomes import Outcome
+from kvoffload.connector.parameters import is_warmup, receipt_of, requested_mode, wants_receipt
+from kvoffload.connector.purges import EVERYTHING, Purged, PurgeWatch, labels_of
+from kvoffload.connector.refusals import REMEDIES, Refusal, Refusals
+from kvoffload.connector.stats import StatsTap
+from kvoffload.connector.steps import DECODE_TOKENS, StepTimer
+from kvoffload.connector.worth import Worth
+from kvoffload.keys import Chain, Namespace
+from kvoffload.store.admin import Tombstone
+from kvoffload.store.store import RankStore
+from kvoffload.warmup.engines import RECEIPT_FIELD
+from kvoffload_sglang.attempt import Attempt
+from kvoffload_sglang.auditing import AuditEnd, Auditing
+from kvoffload_sglang.identity.model import Model
+from kvoffload_sglang.identity.requests import RequestKeys
+from kvoffload_sglang.loading import Loading
+from kvoffload_sglang.lookups import Lookups
+from kvoffload_sglang.partitions import Partitions
+from kvoffload_sglang.peers import Peers
+from kvoffload_sglang.pools import Pools
+from kvoffload_sglang.saving import Saving, lock_new_blocks
+from kvoffload_sglang.telemetry import Telemetry
+
+SHUTDOWN_SECONDS = 12.0  # SGLang kills a scheduler 15 s after it has told it to stop
+MOST_RETRIES = 2
+_QUIESCE_SECONDS = 1.0
+_PUBLISH_SECONDS = 0.1
+_AUDITS_FAILED = Refusal("audit_failed", "stored KV is not what this engine computes")
+_OFF = "off"
+
+_News = Purged | AuditEnd | Refusal | str
+
+
+class Role(NamedTuple):
+    parts: list[int]  # of the namespace, one for each KV group
+    reads: bool  # from the tiers, and saves. Otherwise it copies from a rank that holds the same KV.
+    watches: bool  # its host's store, for purges
+
+
+class Rank:
+    REMEDIES: ClassVar = REMEDIES | {
+        "adapter_changed": "Load each version under a new name, or restart the engine.",
+        "media_unknown": "Leave --trust-mm-content-hashes and SGLANG_MM_SKIP_COMPUTE_HASH off.",
+        "not_causal": "Such requests are served uncached.",
+    }
+
+    def __init__(
+        self,
+        tree: Any,
+        params: Any,
+        store: RankStore,
+        namespace: Namespace,
+        pools: Pools,
+        peers: Peers,
+        role: Role,
+        model: Model,
+        partitions: Partitions,
+        telemetry: Telemetry,
+    ) -> None:
+        self.pools, self._tree, self._store, self._peers, self._role = pools, tree, store, peers, role
+        self._model, self._partitions, self._telemetry = model, partitions, telemetry
+        is_first, own_parts = peers.rank == 0, role.parts if role.reads else []
+        self._count: Callable[..., None] = store.counters.add if is_first else lambda *_: None  # once for a request
+        self._guard, self._tap = Guard(store.counters.add), StatsTap(store.counters)
+        self._refusals, self._keys = Refusals(self._count, self.REMEDIES), RequestKeys(namespace, model.adapters, peers)
+        self._costs = store.cost_model(namespace, max(params.chunked_prefill_size or 0, 0) or 2**31)
+        self._steps = StepTimer(self._costs, most_under_way=3)
+        self._worth = Worth(store, self._costs, namespace, self._tap) if is_first else None
+        self._auditing = Auditing(store, pools, own_parts[0] if own_parts else None, peers.size, self._count)
+        pool_tokens = pools.groups[0].pages.num_blocks * pools.groups[0].page_slots
+        self._lookups = Lookups(store, self._costs, self._auditing, self._tap, own_parts, pool_tokens)
+        self._loading = Loading(store, pools, role.parts, self._costs, self._tap, self._worth)
+        self._saving = Saving(store, pools, own_parts, self._auditing, lambda: self._is_on and store.mode == "on")
+        self._purges = PurgeWatch(store.path) if store.path and role.watches else None
+        self._refusal: Refusal | None = None  # of every request, as all ranks know
+        self._was_off = store.mode == "off"
+        self._requests = weakref.WeakValueDictionary[object, Any]()  # by their handles
+        self._arriving: Any = None
+        self._released: list[object] = []
+        self._has_stepped = False
+        self._publish_at = 0.0
+
+    @property
+    def has_work(self) -> bool:
+        """Whether an engine with no request should go on polling."""
+        has_own = self._saving.has_work or self._lookups.has_work
+        return bool(has_own or self._auditing.is_open or self._tree.linker.pending_publications)
+
+    @property
+    def _is_on(self) -> bool:
+        return not (self._refusal or self._model.refusal or self._guard.is_broken) and self._store.mode != "off"
+
+    def admit(self, request: Any) -> None:
+        """The request joins the queue, perhaps again. SGLang has not matched it against its own cache yet."""
+        self._exchange_news()
+        self._keys.agree_on_adapters()
+        attempt = self._new_attempt(request)
+        found: Chain | Refusal | None = None
+        with self._guard:
+            found = self._keys.chain(request, attempt.salt)
+        labels = labels_of(found) if isinstance(found, Chain) and found.hashes else None
+        partition = self._partitions.of(labels, is_set_apart=self._keys.passes_for_an_adapter(request))
+        request.cache_salt = (attempt.salt or "") + partition.suffix or None
+        if refusal := self._refusal or (found if isinstance(found, Refusal) else None):
+            attempt.reason = f"bypass.{refusal.reason}"
+            self._refusals.log(refusal)
+        elif attempt.mode == "off":
+            attempt.reason = "bypass.request"
+        elif isinstance(found, Chain):
+            attempt.chain = replace(found, computed_at=partition.began_at)
+            trusted = len(self._auditing.auditor.trusted(found))
+            attempt.loadable = min(trusted, request._compute_max_prefix_len(attempt.tokens) // self.pools.block_tokens)
+            if self._store.mode == "off" or trusted < len(found):
+                attempt.reason = "bypass.mode_off" if self._store.mode == "off" else "bypass.audit_failed"
+        with self._guard:
+            self._lookups.add(attempt)
+        self._arriving = request
+
+    def note_match(self, request: Any) -> None:
+        """SGLang has matched the request that was admitted against its own cache."""
+        self._arriving = None
+        if attempt := Attempt.of(request):
+            attempt.start = request.prefix_len
+
+    def needs_retry(self, handle: object) -> Any:
+        """Return the request whose turn has come, if the tree has lost its hit meanwhile or its load has failed."""
+        request: Any = self._requests.get(handle)
+        if (attempt := Attempt.of(request)) is None or attempt.chain is None or attempt.retries >= MOST_RETRIES:
+            return None
+        if (expected := attempt.expected or attempt.start) >= self.pools.block_tokens:
+            request.init_next_round_input(self._tree, cow_mamba=False)
+            if request.prefix_len + self.pools.block_tokens <= expected:
+                return request
+        return None
+
+    def look_up(self) -> Future[Any] | None:
+        """For the request that has just been admitted, if SGLang's own cache lacks some of it."""
+        request = self._arriving
+        if (attempt := Attempt.of(request)) is None:
+            return None
+        attempt.start = request.prefix_len
+        if self._is_on and not attempt.timed_out and attempt.loadable * self.pools.block_tokens > attempt.start:
+            self._lookups.await_answer(attempt)
+        return attempt.answer
+
+    def settle_load(self, attempt: Attempt | None) -> tuple[int, Callable[[list[Any]], Future[bool]] | None]:
+        """Return the pages that all ranks load, and the call that starts that."""
+        own = attempt.stop if attempt and self._is_on else 0
+        votes = bool(attempt and attempt.is_audit_due), bool(attempt and attempt.can_audit)
+        stop, longest, is_due, can_audit = self._peers.least(own, -own, *votes)
+        if attempt is None:
+            return 0, None
+        if self.pools.has_checkpoints and stop != -longest:  # the others may have no checkpoint there
+            stop = 0
+        if stop and is_due and can_audit:
+            self._auditing.open(attempt, stop)
+            attempt.is_hit, stop = True, stop - 1
+        elif stop and is_due:
+            self._count("audits.skipped")
+        elif attempt.is_audit_due:
+            self._auditing.auditor.give_back_turn()
+        pages = max(0, stop * self.pools.block_tokens - attempt.start) // self.pools.page_tokens
+        attempt.stop, attempt.has_loaded = stop if pages else 0, False  # unless SGLang finds the pages
+        if not pages:
+            return 0, None
+        attempt.expected = stop * self.pools.block_tokens
+        number, slack = self._loading.take_number(), self._lookups.slack(attempt)
+        return pages, functools.partial(self._loading.start, attempt, number, slack)
+
+    def release(self, handle: object) -> None:
+        """The request has ended or was aborted."""
+        with self._guard:
+            self._lookups.remove(handle)
+        if self._auditing.is_open:  # not yet, since a request that has finished inserts its KV after this
+            self._released.append(handle)
+
+    def begin_step(self, batch: Any) -> None:
+        self._has_stepped = True
+        with self._guard:
+            is_prefill = batch.forward_mode.is_extend() and batch.extend_lens
+            spans = zip(batch.prefix_lens, batch.extend_lens, strict=True) if is_prefill else ()
+            self._steps.begin([span for span in spans if span[1] > DECODE_TOKENS] if batch.reqs else None)
+            self._store.note_step(goes_on=True)
+        for request in batch.reqs if batch.forward_mode.is_extend() else ():
+            if (attempt := Attempt.of(request)) and not attempt.has_started:
+                self._start(request, attempt)
+
+    def end_step(self) -> None:
+        with self._guard:
+            self._steps.end()
+
+    def note_insert(self, request: Any, before: int) -> None:
+        """SGLang has put the request's KV from token `before` on into its tree."""
+        attempt, size, end = Attempt.of(request), self.pools.block_tokens, request.kv.cache_protected_len
+        if attempt is None or attempt.chain is None or self._refusal:
+            return
+        if end // size > (before // size if attempt.has_inserted else 0):
+            audit, attempt.has_inserted = self._auditing.take_computed(attempt, end // size), True
+            spans = lock_new_blocks(self._tree, self.pools, request, before, unlocked := Future[None]())
+            with self._guard:
+                self._extend_chain(request, attempt, end // size)
+            self._saving.add(attempt, attempt.chain.head(end // size), spans, audit, unlocked)
+
+    def poll(self) -> None:
+        """Once in each turn of SGLang's loop."""
+        while self._released:
+            self._auditing.withdraw_of(self._released.pop())
+        if self._auditing.is_open:
+            self._exchange_news()
+        self._lookups.is_stepping, self._has_stepped = self._has_stepped, False
+        with self._guard:
+            self._poll()
+        if not self._is_on:
+            self._lookups.answer_all()
+            self._loading.cancel_all()
+        if self._guard.is_broken:
+            self._saving.drop(lambda chain: True, "error")
+        if time.monotonic() >= self._publish_at:
+            with self._guard:
+                self._publish()
+
+    def quiesce(self, seconds: float = _QUIESCE_SECONDS) -> None:
+        """End all use of the engine's pages. Saves get this long to find room."""
+        self._lookups.answer_all()
+        self._loading.cancel_all()
+        deadline = time.monotonic() + seconds
+        with self._guard:
+            while self._saving.has_work and time.monotonic() < deadline:
+                self._lookups.poll()
+                self._saving.poll(waits=True)
+                time.sleep(0.001)
+        self._saving.drop(lambda chain: True, "reused")
+        self.pools.copier.drain()
+
+    def close(self) -> None:
+        deadline = time.monotonic() + SHUTDOWN_SECONDS
+        self.quiesce(SHUTDOWN_SECONDS / 2)
+        if self._worth:
+            self._worth.publish(at_once=True)
+        if self._purges:
+            self._purges.close()
+        self._store.close(max(0.0, deadline - time.monotonic()))
+
+    def _new_attempt(self, request: Any) -> Attempt:
+        handle, parameters = request.cache_request_handle, request.sampling_params.custom_params
+        earlier, self._requests[handle] = Attempt.of(request), request
+        salt, tokens = earlier.salt if earlier else request.cache_salt, len(request.origin_input_ids)
+        mode, tokens = requested_mode(parameters), tokens + len(request.output_ids)
+        attempt = Attempt(handle, weakref.ref(request), salt, tokens, mode, is_warmup(parameters))
+        attempt.may_wait = not (request.priority or earlier)
+        if earlier:
+            self._auditing.withdraw(earlier)
+            with self._guard:
+                self._lookups.remove(earlier.handle)
+        if earlier and not earlier.has_started:
+            attempt.retries, attempt.was_late, attempt.timed_out = (
+                earlier.retries + 1,
+                earlier.was_late,
+                earlier.timed_out,
+            )
+        return attempt
+
+    def _poll(self) -> None:
+        for sample in self._store.take_samples():
+            self._costs.add_sample(sample)
+        self._store.take_changes()  # no scheduler mirrors this RAM tier
+        self._loading.poll()
+        self._lookups.poll()
+        if self._saving.has_work and (began := time.monotonic()) and self._saving.poll():
+            self._tap.observe("save", time.monotonic() - began)
+        if not self._lookups.is_stepping:
+            self._store.note_step(goes_on=False)
+
+    def _publish(self) -> None:
+        self._publish_at = time.monotonic() + _PUBLISH_SECONDS
+        if self._worth:
+            self._worth.publish()
+        if self._guard.is_broken or self._refusal or self._model.refusal:
+            reason = "error" if self._guard.is_broken else "audit" if self._refusal is _AUDITS_FAILED else "identity"
+            self._tap.set(f"stopped.{reason}", 1)
+        self._telemetry.publish(self._tap.take())
+
+    def _start(self, request: Any, attempt: Attempt) -> None:
+        """The request's first step."""
+        attempt.has_started, size = True, self.pools.block_tokens
+        if attempt.audit is not None:
+            block = self._auditing.block_of(attempt.audit)
+            if not block * size <= request.prefix_len < (block + 1) * size:  # another's load, or ours has failed
+                self._auditing.withdraw(attempt)
+        with self._guard:
+            self._lookups.remove(attempt.handle)
+            own = attempt.start if attempt.is_hit else request.prefix_len
+            wanted = max(0, attempt.loadable - own // size) * size if attempt.loadable * size > own else 0
+            is_hit = attempt.is_hit and request.prefix_len + size > attempt.stop * size
+            declined = attempt.choice.declined if attempt.choice else None
+            if not request.retraction_count:
+                Outcome(wanted, is_hit, attempt.reason, declined, attempt.is_warmup).record(self._count)
+            if attempt.chain and attempt.stored and self._role.reads and not attempt.has_loaded:
+                self._store.use(attempt.chain.head(attempt.stored), hits=int(self._peers.rank == 0))
+            if wants_receipt(request.sampling_params.custom_params) and self._is_on and attempt.chain is not None:
+                stored = attempt.stored or self._store.hit_in_ram(attempt.chain)
+                receipt = receipt_of(attempt.chain, 0, stored, self._store) | {"has_extra_key": True}
+                request.customized_info = (request.customized_info or {}) | {RECEIPT_FIELD: [receipt]}
+
+    def _extend_chain(self, request: Any, attempt: Attempt, blocks: int) -> None:
+        """Over what the request has generated."""
+        if blocks > len(attempt.chain or ()):
+            longer = self._keys.chain(request, attempt.salt, attempt.chain)
+            attempt.chain = longer if isinstance(longer, Chain) else attempt.chain
+
+    def _exchange_news(self) -> None:
+        """Requests are keyed and partitioned right after it, so that each sees every purge that any rank has seen."""
+        own: list[_News] = []
+        with self._guard:
+            own += self._auditing.take_ended()
+            if self._purges and (purged := self._purges.take_new()):
+                own.append(purged)
+            if not self._refusal and (refusal := self._model.check()):
+                own.append(refusal)
+            if self._store.mode == "off" and not self._was_off:
+                own.append(_OFF)
+            self._was_off = self._store.mode == "off"
+        for news in self._peers.exchange(own):
+            if isinstance(news, AuditEnd):
+                if chain := self._auditing.apply(news):
+                    self._distrust(chain)
+            elif isinstance(news, Refusal):
+                self._refusal = self._refusal or news
+            elif isinstance(news, Purged):
+                self._partitions.leave_behind(news)
+                self._lift_bars(news)
+            else:
+                self._partitions.leave_behind(EVERYTHING)
+
+    def _lift_bars(self, purged: Purged) -> None:
+        self._auditing.auditor.lift_bars(lambda chain: not purged.is_by_origin and purged.may_cover(labels_of(chain)))
+
+    def _distrust(self, chain: Chain) -> None:
+        """An audit of this chain has failed. Requests that already stand on it run on, and save nothing."""
+        root = chain.hashes[0]
+        self._saving.drop(lambda other: other.hashes[:1] == (root,), "audit_failed")
+        if self._auditing.auditor.has_stopped:
+            self._refusal = _AUDITS_FAILED
+        self._partitions.leave_behind(EVERYTHING if self._refusal else Purged([Tombstone({"root": root.hex()}, 0)]))

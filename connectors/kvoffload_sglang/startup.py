@@ -1,0 +1,142 @@
+"""Settles, among an engine's ranks, whether it can be served, in which namespace, and which rank keeps what."""
+
+import logging
+import secrets
+import socket
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from sglang.srt.mem_cache.cpp_utils.native_hash import ensure_native_hash
+from sglang.srt.runtime_context import get_disagg, get_exec, get_memory, get_parallel, get_serving, get_spec
+
+from kvoffload.connector.refusals import Refusal, UnsupportedError
+from kvoffload.connector.startup import check_memory, memory_limit
+from kvoffload.connector.traits import merged_traits
+from kvoffload.errors import InputError, StoreError
+from kvoffload.inspection.cold_start import explain_cold_start
+from kvoffload.keys import Namespace
+from kvoffload.keys.fingerprint import model_label
+from kvoffload.settings import resolve
+from kvoffload.store.admin import read_boot_id
+from kvoffload.store.store import RankStore, warn_of_small_ram
+from kvoffload_sglang.identity.model import Model
+from kvoffload_sglang.partitions import Partitions
+from kvoffload_sglang.peers import Peers
+from kvoffload_sglang.pools import Pools
+from kvoffload_sglang.rank import Rank, Role
+from kvoffload_sglang.telemetry import Telemetry
+
+logger = logging.getLogger("kvoffload.sglang")
+
+_NO_RANK = -1
+_Result = TypeVar("_Result")
+
+
+class _Report(NamedTuple):
+    host: str
+    traits: dict[str, Any]
+    refusal: Refusal | None
+    secret: str
+
+
+def start_rank(
+    tree: Any, params: Any, forward_stream: Any, arguments: Mapping[str, Any], model: Model, telemetry: Telemetry
+) -> Rank:
+    """All ranks raise `UnsupportedError`, or none does. Wrong settings stop the engine; an unusable volume does not."""
+    settings, peers = resolve(arguments), Peers(params.tp_cache_group)
+    if settings.store is None and settings.disk_size:
+        raise InputError(
+            'kvoffload needs a folder: set "store" in linker_extra_config, or KVOFFLOAD_STORE, '
+            'or set "disk_size" to 0 for RAM only'
+        )
+    _check_engine(params)
+    _on_all_ranks(peers, ensure_native_hash)  # SGLang would compile it within the first request, and might fail there
+    pools = _on_all_ranks(peers, lambda: Pools(tree, params, forward_stream))
+    geometry = {f"group{index}": group.describe() for index, group in enumerate(pools.groups)}
+    traits = model.traits | {"geometry": geometry, "page_tokens": pools.page_tokens}
+    own = _Report(read_boot_id() or socket.gethostname(), traits, model.check(), secrets.token_hex(8))
+    reports = peers.gather(own)
+    if refusal := next((report.refusal for report in reports if report.refusal), None):
+        raise UnsupportedError(f"{refusal.cause}. {Rank.REMEDIES[refusal.reason]}")
+    if any(report.traits["geometry"] != geometry for report in reports):
+        raise UnsupportedError("the tensor-parallel ranks lay out their KV differently")
+    namespace = _namespace([report.traits for report in reports], pools, 1 if pools.is_replicated else peers.size)
+
+    neighbours = [rank for rank, report in enumerate(reports) if report.host == own.host]
+    is_first_here, stored_rank = peers.rank == neighbours[0], 0 if pools.is_replicated else peers.rank
+    engines = max(1, get_parallel().num_dp_ranks // get_parallel().nnodes)
+    check_memory(settings.ram_size * engines, settings.staging_size * len(neighbours) * engines, memory_limit())
+    # Of ranks that hold the same KV, the first of each host reads it and keeps it, and the others copy from there.
+    has_followers = pools.is_replicated and len(neighbours) > 1
+    follows = has_followers and not is_first_here
+    ram_size = 0 if follows else settings.ram_size // (1 if pools.is_replicated else len(neighbours))
+    store = _on_all_ranks(
+        peers,
+        lambda: RankStore(arguments, ram_size, _NO_RANK if follows else stored_rank, may_lead=has_followers),
+        RankStore.close,
+    )
+    invitation = peers.gather(store.lead(len(neighbours) - 1) if has_followers and not follows else None)[neighbours[0]]
+    _on_all_ranks(peers, lambda: store.follow(invitation) if follows and invitation else None, lambda _: store.close())
+
+    parts = [index for index, part in enumerate(namespace.parts) if part.rank == stored_rank]
+    if not follows:
+        store.preload(namespace, parts)
+    if peers.rank == 0:
+        _announce(store, namespace, settings.ram_size)
+    partitions = Partitions(reports[0].secret, is_tree_empty=not model.was_attached)
+    model.was_attached = True
+    role = Role(parts, not follows, is_first_here)
+    return Rank(tree, params, store, namespace, pools, peers, role, model, partitions, telemetry)
+
+
+def _check_engine(params: Any) -> None:
+    parallel, features = get_parallel(), get_exec().features
+    for is_used, what in (
+        (get_spec().speculative_algorithm not in (None, "NGRAM"), "the KV of a draft model"),
+        (get_disagg().disaggregation_mode == "decode" or get_disagg().enable_pd_role_switch, "another engine's KV"),
+        (parallel.attn_cp_size > 1 or parallel.dcp_size > 1, "KV under context parallelism"),
+        (get_memory().enable_unified_memory or get_memory().enable_hisparse, "pages that SGLang moves"),
+        (get_exec().dllm.dllm_algorithm, "a diffusion model's KV"),
+        (features.enable_encoder_swa_bounded_replay or params.decoder_swa_bounded_replay, "replayed windows"),
+    ):
+        if is_used:
+            raise UnsupportedError(f"kvoffload cannot keep {what}")
+
+
+def _on_all_ranks(
+    peers: Peers, make: Callable[[], _Result], undo: Callable[[_Result], object] = lambda made: None
+) -> _Result:
+    made, problem = [], None
+    try:
+        made.append(make())
+    except (UnsupportedError, StoreError, OSError, EOFError) as error:
+        problem = str(error)
+    except (InputError, LookupError, AttributeError, RuntimeError) as error:
+        problem = f"this engine is not as kvoffload expects: {error!r}"
+    if problem := next(filter(None, peers.gather(problem)), None):
+        for each in made:
+            undo(each)
+        raise UnsupportedError(problem)
+    return made[0]
+
+
+def _namespace(by_rank: list[dict[str, Any]], pools: Pools, ranks: int) -> Namespace:
+    """Full attention comes first, since the first part says which tiers a hit came from."""
+    parts = [group.part(rank, index) for index, group in enumerate(pools.groups) for rank in range(ranks)]
+    traits = merged_traits(by_rank)
+    label = model_label(str(get_serving().served_model_name))
+    return Namespace(label, traits.pop("weights"), pools.block_tokens, traits=traits, parts=parts)
+
+
+def _announce(store: RankStore, namespace: Namespace, ram_size: int) -> None:
+    place = store.path if store.settings.disk_size else "RAM only"
+    logger.info("kvoffload keeps KV in %s, in namespace %s.", place, namespace.id)
+    if ram_size and store.settings.ram_size < max(part.block_bytes for part in namespace.parts):
+        warn_of_small_ram(ram_size, sum(part.block_bytes for part in namespace.parts))
+    try:
+        stocks = list(store.stocks())
+        is_new = not any(namespace in stock.namespaces for stock in stocks)
+        if is_new and (message := explain_cold_start(namespace, stocks)):
+            logger.warning("%s", message)
+    except Exception as error:
+        store.counters.warn("errors.namespaces", f"the stored namespaces could not be compared: {error!r}")

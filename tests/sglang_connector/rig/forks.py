@@ -1,0 +1,68 @@
+"""Runs in .venv-sglang. It imports SGLang once, and forks a server for each line that it reads."""
+
+import contextlib
+import gc
+import importlib
+import json
+import multiprocessing
+import os
+import runpy
+import signal
+import sys
+import traceback
+
+PRELOADED = (
+    "sglang.srt.entrypoints.http_server",
+    "sglang.srt.managers.scheduler",
+    "sglang.srt.managers.tp_worker",
+    "sglang.srt.model_executor.model_runner",
+    "sglang.srt.mem_cache.unified_radix_cache",
+)
+
+
+def serve(arguments, variables, log, prelude):
+    os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    for descriptor in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
+    os.environ.update(variables)
+    # Its own processes are forks too.
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda *args, **kwargs: None
+    exec(prelude, {})
+    sys.argv = ["sglang", *arguments]
+    runpy.run_module("sglang.launch_server", run_name="__main__")
+
+
+def main():
+    answers, children = os.fdopen(os.dup(1), "w", buffering=1), []
+    os.dup2(2, 1)
+    for module in PRELOADED:
+        importlib.import_module(module)
+    if os.environ.get("SGLANG_USE_CPU_ENGINE"):
+        importlib.import_module("stand_in_kernels").install()
+    importlib.import_module("sglang.srt.models.registry")  # which imports every model
+    gc.freeze()
+    print("ready", file=answers)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    for line in sys.stdin:
+        if (pid := os.fork()) == 0:
+            try:
+                answers.close()
+                serve(**json.loads(line))
+            except Exception:
+                traceback.print_exc()
+            finally:
+                os._exit(0)
+        children.append(pid)
+        print(pid, file=answers)
+    for pid in children:
+        with contextlib.suppress(ChildProcessError, ProcessLookupError):
+            if os.waitpid(pid, os.WNOHANG) == (0, 0):
+                os.killpg(pid, signal.SIGKILL)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

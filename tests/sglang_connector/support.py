@@ -1,0 +1,57 @@
+import functools
+import json
+import os
+import shutil
+
+import pytest
+
+from tests.rig import random_tokens, tiny_model, wait_until
+from tests.rig.forks import scratch
+from tests.sglang_connector.rig import BLOCK, Server
+from tests.store.kit import entries
+
+PROMPT = random_tokens(20 * BLOCK + 5)
+FULL_HIT = 20 * BLOCK
+NO_RAM = {"ram_size": 0, "compression": "off"}
+LORA = {"enable_lora": True, "lora_backend": "torch_native", "max_lora_rank": 8}
+
+long_set = pytest.mark.skipif(os.environ.get("RIG_SGLANG") != "all", reason="set RIG_SGLANG=all for the long set")
+
+
+@functools.cache
+def model(kind="llama", seed=0):
+    """One of the rig's tiny models, with what SGLang expects of its config."""
+    if kind not in ("mla", "mamba"):
+        return tiny_model(kind, seed)
+    folder = shutil.copytree(tiny_model(kind, seed), scratch() / f"sglang-{kind}-{seed}")
+    config = json.loads((folder / "config.json").read_text())
+    yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 4096, "rope_theta": 10000.0}
+    config |= {"rope_parameters": yarn, "moe_layer_freq": 1} if kind == "mla" else {"mamba_chunk_size": 64}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def computed(server, tokens, *args, **kwargs):
+    """What a server answers with neither its own cache nor ours."""
+    cached, output = server.from_store(tokens, *args, params={"kvoffload": "off"}, **kwargs)
+    assert cached == 0
+    server.flush()
+    return output
+
+
+@functools.cache
+def right():
+    """What an engine with no linker answers PROMPT with."""
+    with Server(model()) as server:
+        return server.ask(PROMPT).output
+
+
+def await_blocks(store, blocks):
+    """Until the disk holds so many, each part counted."""
+    wait_until(lambda: (store / "index").exists() and sum(entry.blocks for entry in entries(store)) >= blocks, 20)
+
+
+def faults(switch):
+    """A prelude after which writing a word of `tests/sglang_connector/faults.py` to this file causes that fault."""
+    switch.write_text("")
+    return f"from tests.sglang_connector.faults import follow; follow({str(switch)!r})"
