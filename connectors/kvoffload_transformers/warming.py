@@ -45,7 +45,7 @@ def start(model: str, arguments: Sequence[str], store: Path | None, clock: Clock
     if not all(name and path for name, _, path in (module.partition("=") for module in flags.lora_modules)):
         raise InputError("--lora-modules takes NAME=PATH")
     adapters = dict(module.split("=", 1) for module in flags.lora_modules)
-    with Store(store, ram_size=0) as opened:
+    with Store(store, ram_size=0, disk_writes_per_day="unlimited") as opened:
         loaded, tokenizer = load_model(model, flags.dtype)
         set_template(tokenizer, flags.chat_template)
         if flags.attn_implementation:

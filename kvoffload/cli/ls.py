@@ -3,6 +3,7 @@
 import enum
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
 from typing import Annotated, Any, NamedTuple
 
 import typer
@@ -24,7 +25,7 @@ from kvoffload.errors import InputError
 from kvoffload.inspection import listing
 from kvoffload.inspection.scratch import sorted_on_disk
 from kvoffload.maintenance.selection import select_namespaces
-from kvoffload.store.admin import Catalog
+from kvoffload.store.admin import Catalog, heat
 from kvoffload.units import format_size
 
 
@@ -57,6 +58,10 @@ def _owner(row: Any) -> tuple[object, ...]:
     return short(row.tenant), row.adapter or "-"
 
 
+def _microseconds(moment: datetime | None) -> int:
+    return round(moment.timestamp() * 1e6) if moment else 0
+
+
 _USE, _OWNER = ("size", "hits", "unused for"), ("tenant", "adapter")
 _LISTINGS = {
     Kind.namespaces: _Listing(
@@ -80,8 +85,15 @@ _LISTINGS = {
     Kind.pins: _Listing(
         listing.pin_rows,
         listing.PinRow,
-        ("pin", "namespace", "blocks", "age", "label"),
-        lambda row: (short(row.id), short(row.namespace), row.blocks, format_age(row.pinned_at), row.label),
+        ("pin", "namespace", "blocks", "age", "expires", "label"),
+        lambda row: (
+            short(row.id),
+            short(row.namespace),
+            row.blocks,
+            format_age(row.pinned_at),
+            common.format_time(row.expires_at) if row.expires_at else "never",
+            row.label,
+        ),
     ),
     Kind.tombstones: _Listing(
         listing.tombstone_rows,
@@ -94,10 +106,10 @@ _LISTINGS = {
         ),
     ),
 }
-_SORT_KEYS: dict[Order, Callable[[Any], float]] = {
+_SORT_KEYS: dict[Order, Callable[[Any], float | bytes]] = {
     Order.size: lambda row: row.disk_bytes,
-    Order.age: lambda row: row.used_at.timestamp() if row.used_at else 0,
-    Order.hits: lambda row: row.hits,
+    Order.age: lambda row: _microseconds(row.used_at),
+    Order.hits: lambda row: heat(hits=row.hits, used_at=_microseconds(row.used_at)),
 }
 
 
@@ -139,8 +151,7 @@ def ls(
         )
         rows = chosen.rows(catalog, wanted)
         if sort:
-            key, sign = _SORT_KEYS[sort], 1 if reverse else -1
-            rows = sorted_on_disk(rows, chosen.row_type, lambda row: sign * key(row))
+            rows = sorted_on_disk(rows, chosen.row_type, _SORT_KEYS[sort], reverse=not reverse)
         rows = itertools.islice(rows, limit)
         with common.progress("Reading the index"):
             first = list(itertools.islice(rows, 1))

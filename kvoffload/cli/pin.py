@@ -13,7 +13,7 @@ from kvoffload.inspection.locating import pins_for
 from kvoffload.inspection.stats import lasting_settings, pinned_bytes
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.maintenance.selection import by_short_id
-from kvoffload.store.admin import Pin
+from kvoffload.store.admin import Pin, pin_seconds
 from kvoffload.units import format_size
 
 
@@ -24,6 +24,9 @@ def pin(
         list[str] | None, typer.Argument(metavar="ID|FILE", help="Prefixes from ls, or files of prompts.")
     ] = None,
     label: Annotated[str, typer.Option(metavar="TEXT", help="A note that ls shows.")] = "",
+    duration: Annotated[
+        str | None, typer.Option("--for", metavar="TIME", help="Let the pins expire after this long, such as 2h.")
+    ] = None,
     store: common.StoreOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
@@ -36,6 +39,7 @@ def pin(
       kvoffload pin system-prompt.json --store /var/cache/kv --label "support bot"
     """
     ids, files = prompts.ids_and_files(words)
+    seconds = pin_seconds(duration)
     label = label.encode(errors="replace").decode()
     with common.opened(store, writable=True) as catalog:
         chosen, given, chains = request.namespaces(catalog), request.read(files), request.chains(catalog)
@@ -46,8 +50,7 @@ def pin(
             for node in (node for name in ids for node in tree.find(catalog, name, listing.Filter(chosen))):
                 pins.append(Pin(node.header.namespace, node.hashes(), label, time.time_ns()))
         catalog.layout.make_folder(catalog.layout.pins)
-        for each in pins:
-            catalog.records.pins.add(each)
+        pins = [catalog.records.pins.keep(each, seconds) for each in pins]
         _render("Pinned", pins, as_json)
         size, limit = pinned_bytes(catalog), lasting_settings(catalog).disk_size
     if size > limit // 2:
@@ -98,6 +101,7 @@ def _render(verb: str, pins: Sequence[Pin], as_json: bool, **fields: bool) -> No
         return
     for row in rows:
         blocks = common.counted(row.blocks, "block")
-        print(f"{verb} {blocks} in namespace {common.short(row.namespace)} (pin {common.short(row.id)}).")
+        until = f" until {common.format_time(row.expires_at)}" if row.expires_at and verb == "Pinned" else ""
+        print(f"{verb} {blocks} in namespace {common.short(row.namespace)}{until} (pin {common.short(row.id)}).")
     if not rows:
         print("There are no such pins.")

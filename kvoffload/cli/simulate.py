@@ -1,5 +1,6 @@
 """`kvoffload simulate`."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated
 
@@ -27,13 +28,23 @@ class _Point(msgspec.Struct):
     bytes: int | None
     hit_tokens: int
     hit_rate: float
+    lru_hit_rate: float
+    optimal_hit_rate: float  # of one tier as large as both, with no budget
+    written_tokens: int
 
 
 def simulate(
     trace: Annotated[str, typer.Argument(help="A trace with hash_ids, or a request log; - is standard input.")],
     capacity: Annotated[
         list[str] | None,
-        typer.Option(metavar="SIZE", help="A size, or a share of all distinct blocks such as 10%. May be repeated."),
+        typer.Option(
+            metavar="SIZE", help="Of the disk: a size, or a share of all distinct blocks such as 10%. May be repeated."
+        ),
+    ] = None,
+    ram_size: Annotated[str | None, typer.Option(metavar="SIZE", help="A RAM tier in front, given likewise.")] = None,
+    disk_writes_per_day: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="A write budget, or a share such as 33% of what is written without one."),
     ] = None,
     model: Annotated[
         str | None, typer.Option(help="A model's folder or id, for its bytes per token and its tokenizer.")
@@ -42,7 +53,7 @@ def simulate(
     block_tokens: Annotated[
         int | None, typer.Option(min=1, max=2**31, metavar="N", help="By default 512 for a trace and 16 for a log.")
     ] = None,
-    plot: Annotated[str | None, typer.Option(metavar="FILE", help="Also write the curve as SVG.")] = None,
+    plot: Annotated[str | None, typer.Option(metavar="FILE", help="Also write the curves as SVG.")] = None,
     as_json: common.JsonOption = False,
 ) -> None:
     """Replay traffic through the store's eviction, and show the hit rate at each capacity. It needs no store.
@@ -55,28 +66,34 @@ def simulate(
     if token_bytes == 0:
         raise InputError("--bytes-per-token must be at least 1")
     wanted = [_capacity(word, token_bytes) for given in capacity or _CAPACITIES for word in given.split(",")]
+    ram = 0 if ram_size is None else _capacity(ram_size, token_bytes)
+    budget = None if disk_writes_per_day is None else _capacity(disk_writes_per_day, token_bytes)
     if plot is not None:
         common.check_output(plot)
     problems: list[Problem] = []
-    with open_traffic(trace, block_tokens, model) as traffic, recorded(_valid(traffic.requests, problems)) as recording:
+    with (
+        open_traffic(trace, block_tokens, model) as traffic,
+        recorded(_valid(traffic.requests, problems), traffic.block_tokens) as recording,
+    ):
         if not recording.requests:
             raise InputError(str(problems[0]) if problems else f"{trace} holds no requests")
-        size = traffic.block_tokens
-        distinct, hits = _replay(recording, wanted, size)
-    points = [
-        _Point(blocks, blocks * size, token_bytes and blocks * size * token_bytes, hit * size, hit * size / total)
-        for blocks, hit in sorted(hits.items())
-        for total in [max(1, recording.tokens)]
-    ]
+        if isinstance(budget, int) and not recording.seconds:
+            raise InputError("a budget in bytes needs a trace with timestamps: give a share such as 33% instead")
+        size, distinct = traffic.block_tokens, recording.distinct_blocks
+        disks = sorted({_blocks(it, distinct, size) for it in wanted})
+        with common.progress("Replaying") as progress:
+            done, total = itertools.count(1), recording.requests * len(disks) * (3 + isinstance(budget, float))
+            recording.on_request = lambda: progress(next(done), total)
+            points = [_point(recording, it, _blocks(ram, distinct, size), budget, size, token_bytes) for it in disks]
     if plot is not None:
-        labelled = [(point.blocks, _label(point), point.hit_rate) for point in points]
+        labelled = [(it.blocks, _label(it), it.hit_rate, it.lru_hit_rate, it.optimal_hit_rate) for it in points]
         common.write_output(plot, hit_rate_svg(labelled, "" if token_bytes else " in tokens"))
     if as_json:
         totals = {"requests": recording.requests, "prompt_tokens": recording.tokens, "bad_lines": len(problems)}
         common.print_json(totals | {"block_tokens": size, "distinct_blocks": distinct, "capacities": points})
     else:
         print(f"{recording.requests:,} requests, {recording.tokens:,} tokens, {distinct:,} distinct blocks of {size}\n")
-        _print_points(points, distinct)
+        _print_points(points, distinct, token_bytes)
     for problem in problems[:_MOST_PROBLEMS_SHOWN]:
         common.print_error(str(problem))
     if problems:
@@ -90,7 +107,7 @@ def _capacity(word: str, token_bytes: int | None) -> float | int:
         return parse_share(word)
     size = parse_size(word)
     if token_bytes is None:
-        raise InputError(f"a capacity of {word} needs --model or --bytes-per-token; a share such as 10% does not")
+        raise InputError(f"a size of {word} needs --model or --bytes-per-token; a share such as 10% does not")
     return size // token_bytes
 
 
@@ -103,36 +120,55 @@ def _valid(items: Iterable[Request | Problem], problems: list[Problem]) -> Itera
                 yield item
 
 
-def _replay(recording: Recording, wanted: Sequence[float | int], block_tokens: int) -> tuple[int, dict[int, int]]:
-    """The number of distinct blocks, and the blocks that hit at each capacity."""
-    done = 0
-    with common.progress("Replaying") as progress:
+def _blocks(size: float | int, distinct: int, block_tokens: int) -> int:
+    return round(size * distinct) if isinstance(size, float) else size // block_tokens
 
-        def advance(requests: int) -> None:
-            nonlocal done
-            done += requests
-            progress(done, recording.requests * (len(wanted) + 1))
 
-        most_hits, distinct = recording.replay(None, advance)
-        capacities = {round(it * distinct) if isinstance(it, float) else it // block_tokens for it in wanted}
-        hits = {it: recording.replay(it, advance).hit_blocks if it < distinct else most_hits for it in capacities}
-    return distinct, hits
+def _point(
+    recording: Recording, disk: int, ram: int, budget: float | int | None, block_tokens: int, token_bytes: int | None
+) -> _Point:
+    writes = None
+    if isinstance(budget, float):
+        writes = budget * recording.replay(disk, ram).written_blocks
+    elif budget is not None:
+        writes = budget / block_tokens * recording.seconds / 86400
+    ours, lru = (recording.replay(disk, ram, eviction, writes) for eviction in ("auto", "lru"))
+    hits = (ours.hit_blocks, lru.hit_blocks, recording.best_hits(disk + ram))
+    hit_rate, lru_rate, best_rate = (it * block_tokens / max(1, recording.tokens) for it in hits)
+    tokens, written = disk * block_tokens, ours.written_blocks * block_tokens
+    size = token_bytes and tokens * token_bytes
+    return _Point(disk, tokens, size, ours.hit_blocks * block_tokens, hit_rate, lru_rate, best_rate, written)
 
 
 def _label(point: _Point) -> str:
     return f"{point.tokens:,}" if point.bytes is None else format_size(point.bytes)
 
 
-def _print_points(points: Sequence[_Point], distinct: int) -> None:
+def _print_points(points: Sequence[_Point], distinct: int, token_bytes: int | None) -> None:
     best = max(point.hit_rate for point in points) or 1
     rows = [
         (
             *([] if point.bytes is None else [format_size(point.bytes)]),
             point.tokens,
             f"{point.blocks / max(1, distinct):.0%}",
+            format_size(point.written_tokens * token_bytes) if token_bytes else point.written_tokens,
+            f"{point.lru_hit_rate:.1%}",
+            f"{point.optimal_hit_rate:.1%}",
             f"{point.hit_rate:.1%}",
             "#" * round(_BAR_CELLS * point.hit_rate / best),
         )
         for point in points
     ]
-    common.print_table((*([] if points[0].bytes is None else ["capacity"]), "tokens", "of all", "hit rate", ""), rows)
+    common.print_table(
+        (
+            *([] if points[0].bytes is None else ["capacity"]),
+            "tokens",
+            "of all",
+            "written",
+            "LRU",
+            "optimum",
+            "hit rate",
+            "",
+        ),
+        rows,
+    )

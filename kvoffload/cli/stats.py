@@ -72,6 +72,9 @@ def _print_stats(found: Stats) -> None:
         "Blocks": f"{found.blocks:,} ({counted(found.tokens, 'token')} in {counted(found.packs, 'pack')})",
         "Compression": _ratio(found),
     }
+    if found.bytes_written_per_day or found.disk_writes_per_day:
+        budget = f" of {format_size(found.disk_writes_per_day)}" if found.disk_writes_per_day else ""
+        fields["Written a day"] = f"{format_size(found.bytes_written_per_day)}{budget}, in the last 24 hours"
     if found.ram_blocks:
         held = f"{format_size(found.ram_bytes)} of {format_size(found.ram_size)}"
         fields["In RAM"] = f"{counted(found.ram_blocks, 'block')}, {held}, in running processes"

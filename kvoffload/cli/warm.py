@@ -56,6 +56,9 @@ def warm(
         typer.Option(metavar="SIZE|TIME", help="Take the prompts as a log, and warm their best shared prefixes."),
     ] = None,
     pin: Annotated[bool, typer.Option("--pin", help="Keep the result from eviction.")] = False,
+    pin_for: Annotated[
+        str | None, typer.Option("--for", metavar="TIME", help="Let --pin expire after this long, such as 2h.")
+    ] = None,
     concurrency: Annotated[int, typer.Option(metavar="N", help="Requests under way at once.")] = CONCURRENCY,
     wait: Annotated[str, typer.Option(metavar="TIME", help="How long the server may be down or busy.")] = WAIT,
     deadline: Annotated[str | None, typer.Option(metavar="TIME", help="Stop this long after the start.")] = None,
@@ -96,6 +99,7 @@ def warm(
             shared=shared,
             budget=budget,
             pin=pin,
+            pin_for=pin_for,
             dry_run=dry_run,
             concurrency=concurrency,
             wait=wait,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvoffload.keys import Chain
-from kvoffload.settings import MODES
+from kvoffload.settings import MODES, Settings
 from kvoffload.store.store import LookupStore
 from kvoffload.warmup.engines import RECEIPT_FIELD, WARMUP_FIELD
 
@@ -16,6 +16,12 @@ def requested_mode(parameters: object) -> str:
 
 def is_warmup(parameters: object) -> bool:
     return isinstance(parameters, dict) and parameters.get(WARMUP_FIELD) is True
+
+
+def saves_generated(parameters: object, settings: Settings) -> bool:
+    """`{"kvoffload_save_generated": false}` saves a request's prompt only. It cannot overrule the setting."""
+    wish = parameters.get("kvoffload_save_generated", True) if isinstance(parameters, dict) else True
+    return settings.save_generated and str(wish).lower() in ("true", "1", "none")
 
 
 def wants_receipt(parameters: object) -> bool:

@@ -69,6 +69,7 @@ class PinRow(msgspec.Struct):
     label: str
     blocks: int
     pinned_at: datetime
+    expires_at: datetime | None = None
 
 
 class TombstoneRow(msgspec.Struct):
@@ -146,7 +147,8 @@ def pin_rows(catalog: Catalog, wanted: Filter) -> Iterator[PinRow]:
 
 def pin_row(pin: Pin) -> PinRow:
     prefix, blocks = pin.hashes[-HASH_BYTES:].hex(), len(pin.hashes) // HASH_BYTES
-    return PinRow(pin.id, pin.namespace, prefix, pin.label, blocks, moment(pin.pinned_at))
+    expires_at = None if pin.expires_at is None else moment(pin.expires_at)
+    return PinRow(pin.id, pin.namespace, prefix, pin.label, blocks, moment(pin.pinned_at), expires_at)
 
 
 def tombstone_rows(catalog: Catalog, wanted: Filter) -> Iterator[TombstoneRow]:

@@ -7,12 +7,13 @@ from html import escape
 _WIDTH, _HEIGHT = 720, 400
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 670, 40, 340
 _LABEL_PIXELS = 72
+_CURVES = (("kvoffload", "#4878b8"), ("LRU", "#8a93a3"), ("optimum", "#4c9a62"))
 
 
-def hit_rate_svg(points: Sequence[tuple[int, str, float]], unit: str) -> str:
-    """Each point is a capacity, its label and its hit rate, by rising capacity. The capacity axis is logarithmic."""
+def hit_rate_svg(points: Sequence[tuple[int, str, float, float, float]], unit: str) -> str:
+    """Each point is a capacity, its label, and its hit rates as in `_CURVES`. The capacity axis is logarithmic."""
     low, high = (math.log(max(1, points[end][0])) for end in (0, -1))
-    tenths = max(1, math.ceil(10 * max(rate for _, _, rate in points)))
+    tenths = max(1, math.ceil(10 * max(max(point[2:]) for point in points)))
 
     def x(capacity: int) -> float:
         return _LEFT + (_RIGHT - _LEFT) * ((math.log(max(1, capacity)) - low) / (high - low) if high > low else 0.5)
@@ -28,10 +29,13 @@ def hit_rate_svg(points: Sequence[tuple[int, str, float]], unit: str) -> str:
     for rate in (tenth / 10 for tenth in range(tenths + 1)):
         shapes.append(f'<path d="M{_LEFT} {y(rate):.0f}H{_RIGHT}" stroke="#dfe3ea"/>')
         shapes.append(text(_LEFT - 10, y(rate) + 4, f"{rate:.0%}", "end"))
-    line = " ".join(f"{x(capacity):.1f},{y(rate):.1f}" for capacity, _, rate in points)
-    shapes.append(f'<polyline points="{line}" fill="none" stroke="#4878b8" stroke-width="2"/>')
+    for number, (name, colour) in enumerate(_CURVES):
+        line = " ".join(f"{x(point[0]):.1f},{y(point[2:][number]):.1f}" for point in points)
+        shapes.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>')
+        shapes.append(f'<path d="M{(left := _RIGHT - 270 + 95 * number)} 16h18" stroke="{colour}" stroke-width="2"/>')
+        shapes.append(text(left + 22, 20, name, "start"))
     labelled = -math.inf
-    for capacity, label, rate in points:
+    for capacity, label, rate, _, _ in points:
         shapes.append(f'<circle cx="{x(capacity):.1f}" cy="{y(rate):.1f}" r="4" fill="#4878b8"/>')
         if x(capacity) - labelled >= _LABEL_PIXELS - 12:
             labelled = x(capacity)

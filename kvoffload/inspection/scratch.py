@@ -20,11 +20,13 @@ def scratch_database() -> Iterator[sqlite3.Connection]:
         raise OSError(f"cannot use a temporary file ({error}): set TMPDIR to a folder with room") from None
 
 
-def sorted_on_disk(rows: Iterable[_Row], kind: type[_Row], key: Callable[[_Row], float]) -> Iterator[_Row]:
+def sorted_on_disk(
+    rows: Iterable[_Row], kind: type[_Row], key: Callable[[_Row], float | bytes], *, reverse: bool = False
+) -> Iterator[_Row]:
     """Rows with equal keys keep their order."""
     decoder = msgspec.msgpack.Decoder(kind)
     with scratch_database() as database:
         database.execute("create table rows (key, row)")
         database.executemany("insert into rows values (?, ?)", ((key(r), msgspec.msgpack.encode(r)) for r in rows))
-        for (encoded,) in database.execute("select row from rows order by key, rowid"):
+        for (encoded,) in database.execute(f"select row from rows order by key {'desc' if reverse else 'asc'}, rowid"):
             yield decoder.decode(encoded)

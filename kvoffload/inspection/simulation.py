@@ -1,121 +1,82 @@
-"""Replays traffic through the store's own index, search and eviction, with entries that have no files behind them."""
+"""Replays recorded traffic through simulated tiers, and through the best eviction that there could be."""
 
+import array
 import contextlib
+import heapq
 import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import IO, NamedTuple
 
-import lmdb
-
 from kvoffload.inspection.traces import Request
-from kvoffload.keys import KEY_SCHEMA, Chain, Namespace
-from kvoffload.store.admin import (
-    Entry,
-    Order,
-    PinnedBlocks,
-    Plan,
-    Search,
-    Stretch,
-    Tables,
-    record_use,
-    time_of_use,
-)
-from kvoffload.store.format.header import PACK_BLOCKS, PAGE_BYTES, Header
+from kvoffload.store.admin import SimulatedTiers
+from kvoffload.units import NS_PER_SECOND
 
-# A block is one page and a header is nothing, so that a capacity is an exact number of blocks.
-_NAMESPACE = Namespace("simulation", "00", 1, (PAGE_BYTES,), "uint8")
-_REQUESTS_PER_TRANSACTION = 1000
+# A budget may be spent in a burst once. Spreading the traffic over many days shows what holds after that.
+_DAYS, _DAY_NS = 30, 86400 * NS_PER_SECOND
+_NEVER = 2**32 - 1
 
 
 class Outcome(NamedTuple):
     hit_blocks: int
-    held_blocks: int  # at the end
+    written_blocks: int
 
 
 class Recording:
-    """Requests kept in a temporary file, to be replayed once for each capacity."""
+    """Requests kept in a temporary file, to be replayed many times. Sizes are in blocks."""
 
-    def __init__(self, file: IO[bytes], requests: Iterable[Request]) -> None:
-        self._file = file
+    def __init__(self, file: IO[bytes], requests: Iterable[Request], block_tokens: int) -> None:
+        self._file, self._block_tokens = file, block_tokens
+        self.on_request: Callable[[], None] = lambda: None
         self.requests = self.tokens = 0
+        self._next_uses = array.array("I")  # for each block of each request, the next request that has it
+        last_uses: dict[int, int] = {}
+        first_time, last_time = float("inf"), float("-inf")
         for request in requests:
             pickle.dump(request.hashes, file)
-            self.requests += 1
-            self.tokens += request.tokens
+            for key in map(hash, request.hashes):
+                if key in last_uses:
+                    self._next_uses[last_uses[key]] = self.requests
+                last_uses[key] = len(self._next_uses)
+                self._next_uses.append(_NEVER)
+            if request.seconds is not None:
+                first_time, last_time = min(first_time, request.seconds), max(last_time, request.seconds)
+            self.requests, self.tokens = self.requests + 1, self.tokens + request.tokens
+        self.distinct_blocks, self.seconds = len(last_uses), max(0.0, last_time - first_time)
 
-    def replay(self, capacity_blocks: int | None, advance: Callable[[int], None] = lambda requests: None) -> Outcome:
-        """From an empty store. None is a store without a limit."""
+    def replay(self, disk: int, ram: int = 0, eviction: str = "auto", writes: float | None = None) -> Outcome:
+        """From empty tiers. `writes` is the budget for the whole traffic."""
+        if disk >= self.distinct_blocks and writes is None:
+            return Outcome(len(self._next_uses) - self.distinct_blocks, self.distinct_blocks)
+        a_day = None if writes is None else writes / (_DAYS + 1)
+        with contextlib.closing(SimulatedTiers(ram, disk, eviction, a_day, self._block_tokens)) as tiers:
+            hits = sum(tiers.serve(it, _DAYS * _DAY_NS * number // self.requests) for number, it in self._chains())
+        return Outcome(hits, tiers.written_blocks)
+
+    def best_hits(self, capacity: int) -> int:
+        """With knowledge of the future: evict the block that is needed last, which is never a parent."""
+        held: dict[bytes, int] = {}
+        queue: list[tuple[int, int, bytes]] = []
+        hits, next_uses = 0, iter(self._next_uses)
+        for _, hashes in self._chains():
+            hits += next((depth for depth, it in enumerate(hashes) if it not in held), len(hashes))
+            for depth, block_hash in enumerate(hashes):
+                held[block_hash] = next(next_uses)
+                heapq.heappush(queue, (-held[block_hash], -depth, block_hash))
+            while len(held) > capacity:  # earlier entries of a block lie in the past, so its latest comes first
+                del held[heapq.heappop(queue)[2]]
+            if len(queue) > 4 * capacity + 1024:
+                heapq.heapify(queue := [it for it in queue if held.get(it[2]) == -it[0]])
+        return hits
+
+    def _chains(self) -> Iterator[tuple[int, tuple[bytes, ...]]]:
         self._file.seek(0)
-        hit_blocks = held_bytes = 0
-        with _temporary_index() as index:
-            for first in range(0, self.requests, _REQUESTS_PER_TRANSACTION):
-                count = min(_REQUESTS_PER_TRANSACTION, self.requests - first)
-                with index.begin(write=True) as transaction:
-                    tables = Tables(transaction)
-                    for number in range(first, first + count):
-                        hit_blocks += _serve(tables, Chain(_NAMESPACE, pickle.load(self._file)), number)
-                        if capacity_blocks is not None:
-                            _evict(tables, capacity_blocks)
-                    held_bytes = tables.totals.disk_bytes
-                    tables.finish()
-                advance(count)
-        return Outcome(hit_blocks, held_bytes // PAGE_BYTES)
+        for number in range(self.requests):
+            yield number, pickle.load(self._file)
+            self.on_request()
 
 
 @contextlib.contextmanager
-def recorded(requests: Iterable[Request]) -> Iterator[Recording]:
+def recorded(requests: Iterable[Request], block_tokens: int) -> Iterator[Recording]:
     with tempfile.TemporaryFile() as file:
-        yield Recording(file, requests)
-
-
-@contextlib.contextmanager
-def _temporary_index() -> Iterator[lmdb.Environment]:
-    with (
-        tempfile.TemporaryDirectory(prefix="kvoffload-") as folder,
-        lmdb.open(str(Path(folder, "index")), 2**36, subdir=False, lock=False, sync=False, metasync=False) as index,
-    ):
-        yield index
-
-
-def _serve(tables: Tables, chain: Chain, number: int) -> int:
-    """Returns the blocks that hit, and stores the rest."""
-    if not chain.hashes:
-        return 0
-    runs = Search(tables, chain, lambda entry: entry.blocks).needed(len(chain))
-    hit, used_at = runs[-1].stop if runs else 0, time_of_use(tables, chain, len(chain))
-    record_use(tables, runs, used_at, hits=1)
-    for depth in range(hit, len(chain), PACK_BLOCKS):
-        header = _header(chain, depth, f"{number:016x}{depth:016x}")
-        tables.replace(None, Entry(header, 0, (Stretch(header.blocks, used_at, 0),)))
-    return hit
-
-
-def _evict(tables: Tables, capacity_blocks: int) -> None:
-    plan = Plan(Order(PinnedBlocks(())))
-    plan.free(tables.totals.disk_bytes - capacity_blocks * PAGE_BYTES, plan.order.stale_first(tables), "size")
-    for cut in plan.cuts:
-        tables.replace(cut.entry.cut(cut.had), cut.entry.cut(cut.keep))
-
-
-def _header(chain: Chain, depth: int, pack_id: str) -> Header:
-    hashes = chain.hashes[depth : depth + PACK_BLOCKS]
-    return Header(
-        id=pack_id,
-        key_schema=KEY_SCHEMA,
-        namespace=_NAMESPACE.id,
-        part=0,
-        dtype="uint8",
-        block_bytes=PAGE_BYTES,
-        block_tokens=1,
-        depth=depth,
-        root=chain.hashes[0],
-        parent=chain.hashes[depth - 1] if depth else None,
-        hashes=b"".join(hashes),
-        checksums=bytes(8 * len(hashes)),
-        payload_checksum=b"",
-        origin="simulation",
-        computed_at=0,
-        created_at=0,
-    )
+        yield Recording(file, requests, block_tokens)

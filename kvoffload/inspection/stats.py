@@ -1,5 +1,6 @@
 """What a store holds, from the index's running totals: the cost does not grow with the number of blocks."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -72,6 +73,8 @@ class Stats(Amount, kw_only=True):
     loads_declined: dict[str, int]
     speeds: list[EngineSpeeds]
     audits: dict[str, int]  # by outcome
+    bytes_written_per_day: int = 0  # in the last 24 hours
+    disk_writes_per_day: int | None = None
 
 
 def lasting_settings(catalog: Catalog) -> Settings:
@@ -92,6 +95,8 @@ def gather_stats(catalog: Catalog) -> Stats:
         disk_size=settings.disk_size,
         ram_size=sum(record.ram_size for record in ram_records(catalog.layout)),
         stale_blocks=_amount(row for row in rows if row.key_schema != KEY_SCHEMA)["blocks"],
+        bytes_written_per_day=catalog.read(lambda tables: tables.ledger.wear.bytes_a_day(time.time_ns())),
+        disk_writes_per_day=settings.disk_writes_per_day,
         pins=len(catalog.records.pins.all()),
         namespaces=namespace_amounts(catalog, rows),
         key_schemas=[

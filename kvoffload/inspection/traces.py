@@ -27,6 +27,7 @@ _LOG_BLOCK_TOKENS = 16
 class Request(NamedTuple):
     tokens: int
     hashes: tuple[bytes, ...]  # of its full blocks
+    seconds: float | None = None  # when it came, if the trace says
 
 
 class Traffic(NamedTuple):
@@ -37,6 +38,7 @@ class Traffic(NamedTuple):
 class _TraceLine(msgspec.Struct):
     input_length: Annotated[int, msgspec.Meta(ge=0)]
     hash_ids: list[int | str]
+    timestamp: object = None  # in milliseconds
 
 
 @contextlib.contextmanager
@@ -96,7 +98,9 @@ def _traced(line: _TraceLine, block_tokens: int) -> Request:
     hashes = [b""]
     for block_id in line.hash_ids[:full]:
         hashes.append(blake3(hashes[-1] + str(block_id).encode()).digest())
-    return Request(line.input_length, tuple(hashes[1:]))
+    at = line.timestamp
+    seconds = at / 1000 if isinstance(at, int | float) and abs(at) < 2**63 else None
+    return Request(line.input_length, tuple(hashes[1:]), seconds)
 
 
 def _read_log(path: str, name: str, block_tokens: int, model: str | None) -> Iterator[Request | Problem]:

@@ -185,6 +185,9 @@ class Chain:
     # When the oldest of its KV was computed, in ns since the epoch. A later purge bars it from the store.
     computed_at: int = field(default_factory=time.time_ns, compare=False)
     origin: str = field(default="engine", compare=False)
+    must_be_written: bool = field(
+        default=False, compare=False, kw_only=True
+    )  # whatever the write budget, as for `warm`
     _hashed: tuple[int, bytes] = field(default=(0, b""), repr=False, compare=False)  # what `resume` checks
     # For groups with a window that this request reads only near its own end, as a drafter's: the first block it reads.
     tails: Mapping[int, int] = field(default_factory=dict, repr=False, compare=False, kw_only=True)

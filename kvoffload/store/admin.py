@@ -27,9 +27,20 @@ from kvoffload.store.hosts import read_ranks
 from kvoffload.store.live import all_usage, ram_records, ram_usage
 from kvoffload.store.measured import LOAD_WAIT, PREFILL_SAVED, read_speeds, time_saved
 from kvoffload.store.opening import open_existing, open_or_create, required_path, set_lasting
-from kvoffload.store.policy.eviction import Order, Plan, Truncation, record_use, time_of_use
+from kvoffload.store.policy.eviction import Order, Plan, Truncation
+from kvoffload.store.policy.heat import heat
 from kvoffload.store.policy.visibility import Visibility
-from kvoffload.store.records import Pin, PinnedBlocks, PurgeField, Purges, Records, Tombstone, dated, horizon
+from kvoffload.store.records import (
+    Pin,
+    PinnedBlocks,
+    PurgeField,
+    Purges,
+    Records,
+    Tombstone,
+    dated,
+    horizon,
+    pin_seconds,
+)
 
 if TYPE_CHECKING:
     from kvoffload.store.disk.commit import SaveDroppedError
@@ -55,6 +66,7 @@ if TYPE_CHECKING:
     from kvoffload.store.shared.storage import ROOT, Listed, SharedError
     from kvoffload.store.shared.tier import LATE_UPLOAD_NS, POLL_SECONDS
     from kvoffload.store.shared.writing import Writer
+    from kvoffload.store.simulated import SimulatedTiers
 
 __all__ = [
     "ASIDE_SUFFIX",
@@ -88,6 +100,7 @@ __all__ = [
     "SaveDroppedError",
     "Search",
     "SharedError",
+    "SimulatedTiers",
     "Stretch",
     "Tables",
     "Tombstone",
@@ -105,6 +118,7 @@ __all__ = [
     "entry_key",
     "filesystem_type",
     "head_bytes",
+    "heat",
     "horizon",
     "hot",
     "is_current",
@@ -113,6 +127,7 @@ __all__ = [
     "names",
     "open_existing",
     "open_or_create",
+    "pin_seconds",
     "ram_records",
     "ram_usage",
     "read_blocks",
@@ -123,13 +138,11 @@ __all__ = [
     "read_small_file",
     "read_speeds",
     "read_state",
-    "record_use",
     "required_path",
     "set_lasting",
     "shared_records",
     "space",
     "sync_filesystem",
-    "time_of_use",
     "time_saved",
 ]
 
@@ -149,6 +162,7 @@ _LAZY_NAMES = {
     "shared.storage": ("Listed", "ROOT", "SharedError"),
     "shared.tier": ("LATE_UPLOAD_NS", "POLL_SECONDS"),
     "shared.writing": ("Writer",),
+    "simulated": ("SimulatedTiers",),
 }
 
 

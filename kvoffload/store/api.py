@@ -15,6 +15,7 @@ from kvoffload.keys import Chain, Namespace, Part
 from kvoffload.settings import Settings, check_tiers, combine, layers
 from kvoffload.store import opening
 from kvoffload.store.counters import Counters
+from kvoffload.store.disk import crashes
 from kvoffload.store.disk.catalog import Catalog
 from kvoffload.store.format.header import MAX_BLOCK_BYTES, PACK_BYTES, PAGE_BYTES, longest_pack
 from kvoffload.store.loads import Load, Sink
@@ -51,6 +52,8 @@ class Store:
             if self._path:
                 # The file's mode can change while we run, so only a given one keeps us from ever writing.
                 catalog = opening.open_or_create(self._path, combine({**self._layers, "file": {}})[0].mode)
+            if catalog and catalog.writable:
+                crashes.register(catalog)
             remembered = self._layers["file"].get("disk_size")
             if catalog and catalog.writable and given.get("disk_size") not in (None, 0, remembered):
                 opening.set_lasting(catalog, {"disk_size": _exact_size(given["disk_size"])})

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from kvoffload.store.format.header import Header, round_up
+from kvoffload.store.policy.verdict import Ranks, rank_at
 
 
 class Stretch(NamedTuple):
@@ -23,6 +24,7 @@ class Entry(msgspec.Struct, frozen=True, array_like=True):
     header: Header
     payload_offset: int
     stretches: tuple[Stretch, ...]  # from head to tail, so never getting more recent
+    ranks: tuple[int, ...] = ()  # one for each stretch, or none. Release a5c7182 leaves them out when it writes
 
     def __post_init__(self) -> None:
         end = 0
@@ -30,6 +32,8 @@ class Entry(msgspec.Struct, frozen=True, array_like=True):
             if not (end < stretch.end and 0 <= stretch.used_at < 2**63):
                 raise ValueError("its history is out of order")
             end = stretch.end
+        if self.ranks and (len(self.ranks) != len(self.stretches) or not all(0 <= it < 2**64 for it in self.ranks)):
+            raise ValueError("its ranks do not fit its history")
         if not 0 < end <= self.header.blocks or not 0 <= self.payload_offset < 2**32:
             raise ValueError("it lists blocks that the pack does not have")
 
@@ -53,6 +57,13 @@ class Entry(msgspec.Struct, frozen=True, array_like=True):
         """How many leading blocks were used later than this."""
         return max((stretch.end for stretch in self.stretches if stretch.used_at > time_ns), default=0)
 
+    def ranked(self) -> list[tuple[Stretch, int]]:
+        return list(zip(self.stretches, self.ranks or [0] * len(self.stretches), strict=True))
+
+    def ranked_above(self, rank: int) -> int:
+        """How many leading blocks rank higher than this."""
+        return max((stretch.end for stretch, its in self.ranked() if its > rank), default=0)
+
     def matching(self, hashes: Sequence[bytes]) -> int:
         """How many leading blocks belong to the chain with these hashes."""
         header = self.header
@@ -66,26 +77,36 @@ class Entry(msgspec.Struct, frozen=True, array_like=True):
         """With only its first `blocks` blocks."""
         if blocks <= 0:
             return None
-        kept = tuple(stretch for stretch in self._split_at(blocks) if stretch.end <= blocks)
-        return Entry(self.header, self.payload_offset, kept)
+        return self._with([it for it in self._split_at([blocks]) if it[0].end <= blocks])
 
-    def used(self, blocks: int, time_ns: int, hits: int = 0) -> Entry:
-        """With its first `blocks` blocks used at this time, unless they were used later."""
-        merged: list[Stretch] = []
-        for stretch in self._split_at(blocks):
+    def used(self, blocks: int, time_ns: int, hits: int = 0, ranks: Ranks = ()) -> Entry:
+        """With its first `blocks` blocks used at this time and given these ranks, unless theirs are later or higher."""
+        merged: list[tuple[Stretch, int]] = []
+        depth = self.header.depth
+        for stretch, rank in self._split_at([blocks, *(end - depth for end, _ in ranks if end - depth < blocks)]):
             if stretch.end <= blocks:
                 stretch = Stretch(stretch.end, max(stretch.used_at, time_ns), stretch.hits + hits)
-            if merged and merged[-1][1:] == stretch[1:]:
+                rank = max(rank, rank_at(ranks, depth + stretch.end - 1)) if ranks else rank
+            if merged and (merged[-1][0][1:], merged[-1][1]) == (stretch[1:], rank):
                 merged.pop()
-            merged.append(stretch)
-        return Entry(self.header, self.payload_offset, tuple(merged))
+            merged.append((stretch, rank))
+        return self._with(merged)
 
-    def _split_at(self, position: int) -> list[Stretch]:
-        stretches = list(self.stretches)
-        place = bisect.bisect_left(stretches, position, key=lambda stretch: stretch.end)
-        if position > 0 and place < len(stretches) and stretches[place].end != position:
-            stretches.insert(place, stretches[place]._replace(end=position))
-        return stretches
+    def split_at(self, position: int) -> list[Stretch]:
+        """Its stretches, with one that ends here."""
+        return [stretch for stretch, _ in self._split_at([position])]
+
+    def _with(self, ranked: list[tuple[Stretch, int]]) -> Entry:
+        stretches, ranks = zip(*ranked, strict=True)
+        return Entry(self.header, self.payload_offset, stretches, ranks if any(ranks) else ())
+
+    def _split_at(self, positions: list[int]) -> list[tuple[Stretch, int]]:
+        ranked = self.ranked()
+        for position in positions:
+            place = bisect.bisect_left(ranked, position, key=lambda it: it[0].end)
+            if position > 0 and place < len(ranked) and ranked[place][0].end != position:
+                ranked.insert(place, (ranked[place][0]._replace(end=position), ranked[place][1]))
+        return ranked
 
 
 def entry_key(first_hash: bytes, namespace: str, part: int) -> bytes:

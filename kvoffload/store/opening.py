@@ -54,8 +54,7 @@ def open_or_create(root: Path, mode: str) -> Catalog:
             raise StoreError(f"cannot create a store at {root}: {cause}") from None
         _log.warning("the store at %s is read-only, so nothing new is saved: %s", root, cause)
         return Catalog(layout, writable=False)
-    crashes.register(catalog := _open_writable(layout))
-    return catalog
+    return _open_writable(layout)
 
 
 def set_lasting(catalog: Catalog, changes: Mapping[str, object]) -> None:

@@ -1,5 +1,6 @@
 """What cannot be derived from the packs, as one small JSON file each: namespaces, pins and purge tombstones."""
 
+import bisect
 import contextlib
 import functools
 import itertools
@@ -9,7 +10,7 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, Literal, TypeVar
@@ -24,7 +25,7 @@ from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.store.disk.layout import ASIDE_SUFFIX, Layout, read_small_file
 from kvoffload.store.entry import Entry
 from kvoffload.store.format.header import Header, label
-from kvoffload.units import MIB, NS_PER_SECOND
+from kvoffload.units import MIB, NS_PER_SECOND, parse_duration
 
 MAX_RECORD_BYTES = 16 * MIB
 _EMPTY_NAMESPACES_KEPT = 16
@@ -72,6 +73,7 @@ class Pin(msgspec.Struct, frozen=True):
     hashes: bytes
     label: str = ""
     pinned_at: int = 0
+    expires_at: int | None = None  # release a5c7182 ignores it
 
     @classmethod
     def of(cls, chain: Chain, label: str = "") -> "Pin":
@@ -82,6 +84,13 @@ class Pin(msgspec.Struct, frozen=True):
     @property
     def id(self) -> str:
         return blake3(self.namespace.encode() + self.hashes).hexdigest(length=16)
+
+
+def pin_seconds(duration: float | str | None) -> float | None:
+    """None is for ever."""
+    if (seconds := None if duration is None else parse_duration(duration)) == 0:
+        raise InputError("a pin must last longer than zero: leave --for out to pin for ever")
+    return seconds
 
 
 class Tombstone(msgspec.Struct, frozen=True):
@@ -96,11 +105,20 @@ class Tombstone(msgspec.Struct, frozen=True):
 
 
 class PinnedBlocks:
-    def __init__(self, pins: Iterable[Pin]) -> None:
+    def __init__(self, pins: Collection[Pin]) -> None:
+        self._ends_at = min((pin.expires_at for pin in pins if pin.expires_at is not None), default=None)
         self._hashes: defaultdict[str, set[bytes]] = defaultdict(set)
         for pin in pins:
             starts = range(0, len(pin.hashes), HASH_BYTES)
             self._hashes[pin.namespace].update(pin.hashes[start : start + HASH_BYTES] for start in starts)
+
+    def is_outdated(self) -> bool:
+        """Whether one of its pins has expired."""
+        return self._ends_at is not None and self._ends_at <= time.time_ns()
+
+    def depth_of(self, chain: Chain) -> int:
+        pinned = self._hashes.get(chain.namespace.id, ())
+        return bisect.bisect(chain.hashes, False, key=lambda block_hash: block_hash not in pinned)
 
     def within(self, entry: Entry) -> int:
         """How many leading blocks of the pack are pinned."""
@@ -211,6 +229,9 @@ class _Folder(ABC, Generic[_Record, _Summary]):
             return None
         return record if getattr(record, "id", None) == path.stem else None
 
+    def _known(self, before: _Listing[_Record, _Summary], name: str) -> _Record | None:
+        return before.records.get(name)
+
     def _read_new(self, name: str) -> _Record | None:
         return self._read(path := self._path / f"{name}.json") or self._if_unreadable(path)
 
@@ -233,17 +254,52 @@ class _Folder(ABC, Generic[_Record, _Summary]):
                 {it for it in _file_names(self._path) if ASIDE_SUFFIX not in it},
             )
             ids = sorted(name.removesuffix(".json") for name in names if name.endswith(".json"))
-            found = ((name, before.records.get(name) or self._read_new(name)) for name in ids)
+            found = ((name, self._known(before, name) or self._read_new(name)) for name in ids)
             records = {name: record for name, record in found if record is not None}
-            is_same = records.keys() == before.records.keys() and names == before.file_names
+            is_same = records == before.records and names == before.file_names
             summary = before.summary if is_same else self._summarise(records, names)
             self._state = _Listing(changed if is_settled else None, names, records, summary)
         return self._state
 
 
 class _Pins(_Folder[Pin, PinnedBlocks]):
+    """Those that have expired are left out. Pinning a prefix again replaces its file."""
+
+    def __init__(self, layout: Layout, path: Path, kind: type[Pin]) -> None:
+        super().__init__(layout, path, kind)
+        self._versions: dict[str, tuple[int, int]] = {}
+
+    def all(self) -> dict[str, Pin]:
+        return _unexpired(super().all())
+
+    def summary(self) -> PinnedBlocks:
+        if (listing := self._refreshed()).summary.is_outdated():
+            listing = self._state = replace(listing, summary=self._summarise(listing.records, ()))
+        return listing.summary
+
+    def keep(self, pin: Pin, seconds: float | None = None) -> Pin:
+        """Add a pin for this long or for ever, but never shorten one that is there. Return what is stored."""
+        expires_at = None if seconds is None else time.time_ns() + int(seconds * NS_PER_SECOND)
+        if expires_at and (known := self._read(self._path / f"{pin.id}.json")):
+            expires_at = known.expires_at and max(known.expires_at, expires_at)
+        self.add(pin := msgspec.structs.replace(pin, expires_at=expires_at))
+        return pin
+
+    def remove_expired(self) -> None:
+        records = self._refreshed().records
+        for name in records.keys() - _unexpired(records).keys():
+            if self._read(self._path / f"{name}.json") == records[name]:
+                self.remove(name)
+
+    def _known(self, before: _Listing[Pin, PinnedBlocks], name: str) -> Pin | None:
+        version = self._versions.pop(name, None)
+        with contextlib.suppress(FileNotFoundError):
+            status = os.lstat(self._path / f"{name}.json")
+            self._versions[name] = (status.st_ino, status.st_mtime_ns)
+        return before.records.get(name) if version == self._versions.get(name) else None
+
     def _summarise(self, records: Mapping[str, Pin], file_names: Iterable[str]) -> PinnedBlocks:
-        return PinnedBlocks(records.values())
+        return PinnedBlocks(_unexpired(records).values())
 
 
 class _Tombstones(_Folder[Tombstone, Purges]):
@@ -323,6 +379,11 @@ class Records:
             if path.parent == self._layout.tombstones and (tombstone := _purge_of_everything(path)):
                 self.tombstones.add(tombstone)
             path.unlink(missing_ok=True)
+
+
+def _unexpired(pins: Mapping[str, Pin]) -> dict[str, Pin]:
+    now = time.time_ns()
+    return {name: pin for name, pin in pins.items() if pin.expires_at is None or pin.expires_at > now}
 
 
 def _seen_ahead(file_names: Iterable[str]) -> dict[str, int]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kvoffload.errors import InputError, KVOffloadError
 from kvoffload.settings import resolve
-from kvoffload.store.admin import open_existing, required_path
+from kvoffload.store.admin import open_existing, pin_seconds, required_path
 from kvoffload.units import parse_duration
 from kvoffload.warmup.budget import Budget, parse_budget
 from kvoffload.warmup.clock import Clock, OutOfTime
@@ -45,6 +45,7 @@ def warm(
     shared: str | None = None,
     budget: int | str | None = None,
     pin: bool = False,
+    pin_for: float | str | None = None,
     dry_run: bool = False,
     concurrency: int = CONCURRENCY,
     wait: float | str = WAIT,
@@ -66,6 +67,8 @@ def warm(
         _check_engine(server, model, engine, engine_arguments)
     elif prompts is not None or any((from_namespace, server, engine, engine_arguments, pin)):
         raise InputError("--from-shared takes no prompts, engine, --server, --from-namespace or --pin")
+    if (pinned_seconds := pin_seconds(pin_for)) and not pin:
+        raise InputError("--for goes with --pin")
     if not isinstance(concurrency, int) or not 1 <= concurrency <= _MAX_CONCURRENCY:
         raise InputError(f"concurrency must be from 1 to {_MAX_CONCURRENCY}, not {concurrency!r}")
     limit, timeout = None if budget is None else parse_budget(budget), parse_duration(wait)
@@ -108,7 +111,9 @@ def warm(
                 _expect_saves(keying, path, report)
             if path and (pin or not is_ram_only):
                 # Only once the engine is up, since it may be the one to create the store.
-                stored = stack.enter_context(contextlib.closing(Stored(path, writable=pin and not dry_run)))
+                stored = stack.enter_context(
+                    contextlib.closing(Stored(path, writable=pin and not dry_run, pin_seconds=pinned_seconds))
+                )
             if hottest:
                 if hottest.namespace_id == report.summary.namespace:
                     raise InputError(f"the engine already uses namespace {from_namespace}")

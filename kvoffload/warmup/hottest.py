@@ -7,7 +7,7 @@ from kvoffload.errors import DamageError, InputError
 from kvoffload.keys import Lora
 from kvoffload.keys.hashing import TOKEN_BYTES, unpack_tokens
 from kvoffload.maintenance.selection import select_namespaces
-from kvoffload.store.admin import Catalog, Entry, Visibility
+from kvoffload.store.admin import Catalog, Entry, Visibility, heat
 from kvoffload.store.format.header import label
 from kvoffload.warmup.prefixes import Candidate
 from kvoffload.warmup.prompt import Prompt
@@ -45,7 +45,12 @@ class Hottest:
         # A prefix that goes on in another pack, just as hot, needs no request of its own.
         passed = {(end.entry.header.parent, end.is_pinned, end.hits) for end in ends}
         self._ends = [end for end in ends if (_last_hash(end), end.is_pinned, end.hits) not in passed]
-        self._ends.sort(key=lambda end: (not end.is_pinned, -end.hits, -end.used_at, end.entry.header.depth))
+        self._ends.sort(
+            key=lambda end: heat(
+                hits=end.hits, used_at=end.used_at, depth=end.entry.header.depth, is_pinned=end.is_pinned
+            ),
+            reverse=True,
+        )
         parents = {entry.header.parent for entry in entries}
         self._holders = {
             block_hash: (entry, position + 1)
@@ -93,9 +98,7 @@ class Hottest:
 
 def _ends(entry: Entry, pinned: int) -> Iterator[_End]:
     """One wherever the heat changes within the pack, and one at its end."""
-    stops = sorted({stretch.end for stretch in entry.stretches} | {pinned} - {0})
-    stretches = [next(stretch for stretch in entry.stretches if stretch.end >= stop) for stop in stops]
-    ends = [_End(entry, stop, stop <= pinned, it.hits, it.used_at) for stop, it in zip(stops, stretches, strict=True)]
+    ends = [_End(entry, it.end, it.end <= pinned, it.hits, it.used_at) for it in entry.split_at(pinned)]
     for end, following in zip(ends, [*ends[1:], None], strict=True):
         if following is None or (end.is_pinned, end.hits) != (following.is_pinned, following.hits):
             yield end

@@ -20,8 +20,8 @@ def split_hashes(joined: bytes) -> Hashes:
 
 
 class Stored:
-    def __init__(self, path: Path, *, writable: bool) -> None:
-        self.path = path
+    def __init__(self, path: Path, *, writable: bool, pin_seconds: float | None = None) -> None:
+        self.path, self._pin_seconds = path, pin_seconds
         self._catalog = open_existing(path, writable=writable)
         self._settings = resolve({"store": path})
         self._namespaces: dict[str, Namespace] = {}
@@ -61,5 +61,5 @@ class Stored:
         if (namespace := self.namespace(namespace_id)) is None:
             raise InputError("it cannot be pinned, since its namespace has left the store")
         pin = Pin.of(Chain(namespace, hashes), label)
-        if pin.id not in self._catalog.records.pins.all():
-            self._catalog.records.pins.add(pin)
+        if (known := self._catalog.records.pins.all().get(pin.id)) is None or known.expires_at:
+            self._catalog.records.pins.keep(known or pin, self._pin_seconds)

@@ -1,4 +1,6 @@
 import json
+import time
+from datetime import datetime
 
 import pytest
 
@@ -108,3 +110,14 @@ def test_it_keeps_comments_and_can_mend_a_bad_value(path, cli):
 def test_a_bad_setting_changes_nothing(words, cause, store, cli, path):
     assert cause in cli.refusal("config", *words)
     assert not (path / "kvoffload.toml").exists()
+
+
+def test_a_pin_for_a_while_says_until_when_and_then_goes(store, cli, monkeypatch):
+    save(store, chain((1, 8)))
+    assert "longer than zero" in cli.refusal("pin", "--tokens", ids((1, 5)), "--for", "0")
+    assert "not a duration" in cli.refusal("pin", "--tokens", ids((1, 5)), "--for", "soon")
+    (pin,) = cli.json("pin", "--tokens", ids((1, 5)), "--for", "2h")["pins"]
+    lasts = datetime.fromisoformat(pin["expires_at"]) - datetime.fromisoformat(pin["pinned_at"])
+    assert round(lasts.total_seconds() / 60) == 120 and cli.json("ls", "pins") == [pin]
+    monkeypatch.setattr(time, "time_ns", lambda real=time.time_ns: real() + 7300 * 10**9)
+    assert cli.json("ls", "pins") == []

@@ -36,14 +36,38 @@ def simulate(cli):
 
 
 @pytest.mark.parametrize(("count", "longest"), [(1100, 8), (40, 400)])
-def test_it_is_least_recently_used_with_tails_first(count, longest, simulate):
+def test_its_curves_are_exact_lru_the_optimum_and_the_policy_between(count, longest, simulate):
     requests = conversations(count, longest)
     found = simulate(trace(requests), "--capacity", "1%,5%", "--capacity", "100%")
     assert found["distinct_blocks"] == len({block for ids in requests for block in ids})
     assert len({point["hit_tokens"] for point in found["capacities"]}) == 3
     for point in found["capacities"]:
-        assert point["hit_tokens"] == 512 * lru_hits(requests, point["blocks"])
-        assert point["hit_rate"] == point["hit_tokens"] / sum(512 * len(ids) + 7 for ids in requests)
+        tokens = sum(512 * len(ids) + 7 for ids in requests)
+        assert point["lru_hit_rate"] == 512 * lru_hits(requests, point["blocks"]) / tokens
+        assert 0.98 * point["lru_hit_rate"] <= point["hit_rate"] == point["hit_tokens"] / tokens
+        assert max(point["hit_rate"], point["lru_hit_rate"]) <= point["optimal_hit_rate"]
+
+
+def test_the_optimum_of_a_cycle_keeps_what_fits(simulate):
+    (point,) = simulate(trace([[1], [2], [3], [4]] * 5), "--capacity", "50%")["capacities"]
+    assert (point["lru_hit_rate"], round(point["optimal_hit_rate"] * 20 * 519 / 512)) == (0, 8)
+
+
+def test_ram_in_front_keeps_hits_that_a_write_budget_costs(simulate):
+    text = trace(conversations(600))
+    free, tight, with_ram = (
+        simulate(text, "--capacity", "50%", *flags)["capacities"][0]
+        for flags in ([], ["--disk-writes-per-day", "10%"], ["--disk-writes-per-day", "10%", "--ram-size", "10%"])
+    )
+    assert 0.05 < tight["written_tokens"] / free["written_tokens"] <= 0.1
+    assert 0 < tight["hit_tokens"] < with_ram["hit_tokens"] <= free["hit_tokens"]
+
+
+def test_a_budget_in_bytes_goes_by_the_traces_timestamps(simulate):
+    lines = ({"timestamp": 432_000 * n, "input_length": 512, "hash_ids": [n]} for n in range(401))  # for two days
+    flags = ("--capacity", "100%", "--bytes-per-token", 1, "--disk-writes-per-day", 100 * 512)
+    (point,) = simulate("\n".join(map(json.dumps, lines)), *flags)["capacities"]
+    assert 180 <= point["written_tokens"] / 512 <= 200
 
 
 def test_it_predicts_a_real_store(path, simulate):
@@ -71,13 +95,13 @@ def test_the_table_and_the_plot(cli, tmp_path):
     flags = ("--bytes-per-token", "2KiB", "--capacity", "2MiB,4MiB", "--plot", tmp_path / "plot.svg")
     rows = [line.split() for line in cli.bare("simulate", tmp_path / "trace", *flags).out.splitlines()[-2:]]
     assert rows == [
-        ["2.0", "MiB", "1,024", "50%", "24.8%", "#" * 20],
-        ["4.0", "MiB", "2,048", "100%", "49.7%", "#" * 40],
+        ["2.0", "MiB", "1,024", "50%", "6.0", "MiB", "24.8%", "49.7%", "24.8%", "#" * 20],
+        ["4.0", "MiB", "2,048", "100%", "4.0", "MiB", "49.7%", "49.7%", "49.7%", "#" * 40],
     ]
     plot = ElementTree.parse(tmp_path / "plot.svg")
     first, second = ({axis: float(dot.get(axis)) for axis in ("cx", "cy")} for dot in plot.findall("{*}circle"))
     assert first["cx"] < second["cx"] and first["cy"] > second["cy"]
-    assert {"2.0 MiB", "49.7%"} <= {text.text for text in plot.findall("{*}text")}
+    assert {"2.0 MiB", "49.7%", "LRU", "optimum"} <= {text.text for text in plot.findall("{*}text")}
 
 
 def test_a_trace_as_people_save_it(simulate):
@@ -106,6 +130,7 @@ def test_bad_lines_are_reported_by_number_and_the_rest_is_used(simulate):
         ("", [], "stdin: it holds no"),
         ('{"prompt": "text"}', [], "--model"),
         (trace([[1]]), ["--capacity", "1GiB"], "--bytes-per-token"),
+        (trace([[1]]), ["--bytes-per-token", "1", "--disk-writes-per-day", "1GiB"], "timestamps"),
         (trace([[1]]), ["--capacity", "0%"], "not a share"),
         (trace([[1]]), ["--plot", "/no/such/plot.svg"], "/no/such"),
     ],

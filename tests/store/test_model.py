@@ -93,7 +93,7 @@ class History:
         if self.store:
             self.store.close()
             self.evicted += self.store.counters.snapshot()["evicted_blocks.size"]
-        self.store = open_store(self.path, disk_size=LIMIT, ram_size=self.rng.choice([0, "1MiB"]))
+        self.store = open_store(self.path, disk_size=LIMIT, eviction="lru", ram_size=self.rng.choice([0, "1MiB"]))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -156,6 +156,16 @@ def test_a_lone_unreadable_file_is_refused_at_once_and_one_of_several_is_reporte
     assert counts(summary) == (2, 1, 0, 1) and summary.pinned == 1
 
 
+def test_a_pin_for_a_while_gives_way_to_one_for_ever(server, store):
+    def expiries(**more):
+        assert warm(records(1), server=server.url, store=store, pin=True, **more).pinned == 1
+        return [pin["expires_at"] for pin in kit.cli_json("ls", "pins", "--store", store)]
+
+    assert expiries(pin_for="2h") != [None] == expiries() == expiries(pin_for="2h")
+    with pytest.raises(InputError, match="goes with --pin"):
+        warm(records(1), server=server.url, store=store, pin_for="2h")
+
+
 def test_a_server_that_cannot_store_is_named(plain, store):
     assert "without kvoffload's connector" in warm(records(1), server=plain.url, store=store).error
     kit.open_store(store).close()

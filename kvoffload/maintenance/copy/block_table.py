@@ -12,6 +12,7 @@ import msgspec
 from kvoffload.errors import StoreError
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.maintenance.copy.ends import Conversion, Segment
+from kvoffload.store.admin import heat
 
 CARRIED, PRESENT = "carried", "present"  # every other fate is a reason for dropping the block
 UNKNOWN_HASH = bytes(HASH_BYTES)
@@ -23,7 +24,7 @@ _SCHEMA = """
     CREATE TABLE segments (id INTEGER PRIMARY KEY, route, side, depth, last_piece DEFAULT 0, segment);
     CREATE TABLE places (route, hash, side, part, segment, position, computed,
                          PRIMARY KEY (route, hash, side, part)) WITHOUT ROWID;
-    CREATE TABLE tips (used_at, depth, route, segment, stop);
+    CREATE TABLE tips (heat, depth, route, segment, stop);
     CREATE TABLE fates (route, hash, fate, bytes, ends_chain, PRIMARY KEY (route, hash)) WITHOUT ROWID;
     CREATE TABLE paths (id INTEGER PRIMARY KEY, route, segment, tip_stop, stop);
     CREATE TABLE pieces (id INTEGER PRIMARY KEY, piece);
@@ -90,11 +91,13 @@ class BlockTable:
             "INSERT OR IGNORE INTO places VALUES (?, ?, ?, ?, ?, ?, ?)",
             ((route, header.hash_at(at), int(side), header.part, number, at, computed) for at in range(segment.blocks)),
         )
-        for stop, used_at in segment.uses if side == Side.SOURCE else ():
-            self.use(Tip(route, number, stop), header.depth + stop, used_at)
+        for place, (stop, used_at) in enumerate(segment.uses if side == Side.SOURCE else ()):
+            hits = segment.hits[place] if segment.hits else 0
+            self.use(Tip(route, number, stop), header.depth + stop, used_at, hits, is_pinned=stop <= segment.pinned)
 
-    def use(self, tip: Tip, depth: int, used_at: int) -> None:
-        self._run("INSERT INTO tips VALUES (?, ?, ?, ?, ?)", used_at, depth, *tip)
+    def use(self, tip: Tip, depth: int, used_at: int, hits: int = 0, *, is_pinned: bool = False) -> None:
+        key = heat(hits=hits, used_at=used_at, is_pinned=is_pinned)
+        self._run("INSERT INTO tips VALUES (?, ?, ?, ?, ?)", key, depth, *tip)
 
     def holders(self, route: int, block_hash: bytes) -> dict[tuple[int, int], Place]:
         """By side and part."""
@@ -123,7 +126,7 @@ class BlockTable:
         return hashes + [block_hash for run in reversed(runs) for block_hash in run], header.depth
 
     def hottest_tips(self) -> Iterator[Tip]:
-        rows = self._in_order("SELECT route, segment, stop FROM tips ORDER BY used_at DESC, depth DESC")
+        rows = self._in_order("SELECT route, segment, stop FROM tips ORDER BY heat DESC, depth DESC")
         return (Tip(*row) for row in rows)
 
     def overlap(self, route: int, conversion: Conversion, most: int) -> list[bytes]:

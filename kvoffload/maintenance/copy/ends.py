@@ -23,6 +23,8 @@ class Segment(msgspec.Struct, frozen=True, array_like=True):
     offset: int = 0
     name: bytes = b""
     tokens: bytes = b""  # for a source that has nowhere else to read them
+    hits: tuple[int, ...] = ()  # for each of `uses`, where they are known
+    pinned: int = 0  # leading blocks
 
 
 class Reading(NamedTuple):

@@ -27,7 +27,6 @@ from kvoffload.store.format.buffers import Bytes
 from kvoffload.store.format.header import Header
 from kvoffload.units import KIB
 
-_PINNED = 2**62  # later than any use
 _NOTHING = np.empty((0, 0), np.uint8)
 
 
@@ -50,9 +49,9 @@ class LocalTier:
         visible, pins = Visibility(self.catalog.records, self.settings.ttl, {}), self.catalog.records.pins.summary()
         for entry in self.catalog.entries() if self.catalog.layout.packs.exists() else ():
             if entry.header.namespace in namespace_ids and (served := entry.cut(visible(entry))):
-                uses = [(stretch.end, stretch.used_at) for stretch in served.stretches]
-                uses += [(pinned, _PINNED)] if (pinned := pins.within(served)) else []
-                yield Segment(served.header, served.blocks, tuple(uses), served.payload_offset)
+                stretches = served.split_at(pinned := pins.within(served))
+                uses, hits = tuple((it.end, it.used_at) for it in stretches), tuple(it.hits for it in stretches)
+                yield Segment(served.header, served.blocks, uses, served.payload_offset, hits=hits, pinned=pinned)
 
     def read(self, segment: Segment, first: int, stop: int) -> Reading:
         header, entry, blocks, tokens = segment.header, _entry(segment), _NOTHING, b""

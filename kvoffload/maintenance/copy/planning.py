@@ -1,4 +1,4 @@
-"""Decides the fate of every block at the source, from the most recently used chain to the least."""
+"""Decides the fate of every block at the source, from the hottest chain to the coldest."""
 
 import bisect
 import math

@@ -20,7 +20,7 @@ from kvoffload.store.disk.rebuild import PACKS_PER_CHANGE, Rebuild
 from kvoffload.store.disk.recovery import Recovery
 from kvoffload.store.disk.tables import LiveTables, State, Tables
 from kvoffload.store.entry import Entry
-from kvoffload.store.policy.eviction import pull_back_clock
+from kvoffload.store.policy.uses import pull_back_clock
 from kvoffload.store.records import Records
 from kvoffload.units import KIB
 
@@ -47,10 +47,10 @@ class Change:
         self.settle(entry.key, entry.header.id)
         self.added.append(entry)
 
-    def cut(self, entry: Entry, keep: int) -> None:
+    def cut(self, entry: Entry, keep: int, *, has_no_children: bool = False) -> None:
         """`entry` must come from this transaction."""
-        # So that the next use of that chain walks from the root, and meets the gap.
-        self.tables.totals.close_uses(max((it.used_at for it in entry.stretches if it.end > keep), default=0))
+        if not has_no_children:  # so that the next use of that chain walks from the root, and meets the gap
+            self.tables.totals.close_uses(max((it.used_at for it in entry.stretches if it.end > keep), default=0))
         self.tables.replace(entry, entry.cut(keep))
         self.settle(entry.key, entry.header.id)
 
@@ -200,6 +200,7 @@ class Catalog:
         self._settle(journal)
         try:
             with self.index.write() as tables:
+                tables.begin_change()
                 pull_back_clock(tables)
                 change = Change(tables)
                 result = edit(change)

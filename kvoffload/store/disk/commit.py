@@ -6,9 +6,10 @@ from typing import NamedTuple
 from kvoffload.keys import Chain
 from kvoffload.store.disk.catalog import Change
 from kvoffload.store.disk.search import Search
-from kvoffload.store.entry import Entry, Stretch
+from kvoffload.store.entry import Entry
 from kvoffload.store.format.pack import Pack
-from kvoffload.store.policy.eviction import open_use, record_use, time_of_use
+from kvoffload.store.policy.uses import new_entry, record_use, stamp_use
+from kvoffload.store.policy.verdict import LRU, Verdict
 from kvoffload.store.records import Purges
 
 BlockKey = tuple[str, int, bytes]  # namespace, part and hash
@@ -30,12 +31,14 @@ class Save(NamedTuple):
     start: int
     stop: int
     pack: Pack | None
+    verdict: Verdict = LRU
 
 
 class Use(NamedTuple):
     chain: Chain
     blocks: int
     hits: int
+    verdict: Verdict = LRU
 
 
 class Result(NamedTuple):
@@ -63,11 +66,11 @@ class Commit:
         self._visible, self._purges, self._beyond_failures = visible, purges, beyond_failures
 
     def apply(self, items: Sequence[Save | Use]) -> list[Result]:
-        """It ends early with a save whose blocks must be written again, since the next may be their children."""
+        """It ends early with blocks that have yet to be written, since the next may be their children."""
         results = []
         for item in items:
             results.append(result := self._use(item) if isinstance(item, Use) else self._save(item))
-            if isinstance(item, Save) and result.missing.get(item.part, -1) >= item.start:
+            if result.missing and (isinstance(item, Use) or not item.pack or result.missing[item.part] >= item.start):
                 break
         return results
 
@@ -75,26 +78,28 @@ class Commit:
         chain, search = use.chain, Search(self._tables, use.chain, self._visible)
         starts = (chain.first_read(part, use.blocks) for part in range(len(chain.namespace.parts)))
         ends = [search.first_missing(part, start, use.blocks) for part, start in enumerate(starts)]
-        record_use(self._tables, search.needed(use.blocks), time_of_use(self._tables, chain, use.blocks), use.hits)
+        record_use(
+            self._tables, search.needed(use.blocks), stamp_use(self._tables, chain, use.blocks, use.verdict), use.hits
+        )
         return Result({part: end for part, end in enumerate(ends) if end < use.blocks})
 
     def _save(self, save: Save) -> Result:
-        chain, part, start, stop, pack = save
+        chain, part, start, stop, pack, verdict = save
         # Under the lock, which a purge takes after it has written its tombstone.
         if pack and self._purges.cover(pack.header):
             return Result({}, error=SaveDroppedError("purged"))
         search = Search(self._tables, chain, self._visible)
-        use = open_use(self._tables, chain, start)
-        used_at = time_of_use(self._tables, chain, stop, start)
-        if use and use.used_at == used_at:
-            search.skip_used(used_at, start, stop - start)  # the packs of that use need no second look
+        if (stamp := stamp_use(self._tables, chain, stop, verdict, start)).goes_on:
+            search.skip_used(
+                stamp.used_at, stamp.ranks, start, stop - start
+            )  # the packs of that use need no second look
         missing = search.first_missing(part, start, stop)
         is_orphan = missing < start and block_key(chain, part, start - 1) in self._beyond_failures
-        record_use(self._tables, search.needed(stop), used_at)
+        record_use(self._tables, runs := search.needed(stop), stamp)
         if is_orphan:
             self._beyond_failures.add(block_key(chain, part, stop - 1))
             self._tables.totals.open_uses = []
         if pack and pack.header.depth == (start if is_orphan else missing):
-            self._change.add(Entry(pack.header, len(pack.head), (Stretch(pack.header.blocks, used_at, 0),)))
+            self._change.add(new_entry(pack.header, len(pack.head), stamp, runs))
             return Result({part: missing} if is_orphan else {}, is_added=True)
         return Result({part: missing} if missing < stop and not is_orphan else {})

@@ -85,6 +85,8 @@ class Rebuild:
 
     def _add(self, found: dict[str, Entry | None], change: Change) -> None:
         tables, purges = change.tables, self._store.records.tombstones.summary()
+        tables.totals.advance(max((it.stretches[0].used_at for it in found.values() if it), default=0))
+        tables.unrank()
         for pack_id, entry in found.items():
             rival = entry and tables.entry(entry.key)
             if rival and rival.header.id == pack_id:
@@ -95,7 +97,6 @@ class Rebuild:
             if rival:
                 change.settle(rival.key, rival.header.id)
             tables.replace(rival, entry)
-            tables.totals.advance(entry.stretches[0].used_at)
         state = tables.state()
         state.packs_read += len(found)
         tables.set_state(state)
@@ -109,6 +110,7 @@ class Rebuild:
         used_below: dict[tuple[str, bytes], int] = {}
 
         def hand_up(keys: list[bytes], change: Change) -> None:
+            change.tables.unrank()
             for before in filter(None, map(change.tables.entry, keys)):
                 entry, header = before, before.header
                 for position in range(entry.blocks):

@@ -7,6 +7,7 @@ from kvoffload.keys import Chain
 from kvoffload.store.disk.tables import Tables
 from kvoffload.store.entry import Entry, entry_key
 from kvoffload.store.format.header import CHECKPOINT_PACK_BLOCKS, PAGE_BYTES, longest_pack, round_up
+from kvoffload.store.policy.verdict import Ranks, rank_at
 from kvoffload.store.tier import Holdings
 
 _PACKS_READ_AHEAD = 64
@@ -46,14 +47,15 @@ class Search(Holdings):
         self._found: dict[tuple[int, int], Run | None] = {}
         self._walks_from: dict[int, int] = {}  # by part, where that is not the chain's first block
 
-    def skip_used(self, used_at: int, block: int, stride: int) -> None:
-        """Begins each later walk at a pack shortly before `block` that was used since this time, where there is one.
+    def skip_used(self, used_at: int, ranks: Ranks, block: int, stride: int) -> None:
+        """Begins each later walk at a pack shortly before `block` that has this time and rank, or a later and higher.
 
         The caller knows that such a pack has all its parents. A long prompt's packs then cost the same as a short's.
         """
         for part in range(len(self._parts)):
             for run in self._shortly_before(part, block, stride) or ():
-                if run.entry.stretches[0].used_at >= used_at:
+                head, rank = run.entry.ranked()[0]
+                if head.used_at >= used_at and rank >= rank_at(ranks, run.start):
                     self._walks_from[part] = run.start
                     break
 

@@ -27,18 +27,24 @@ def plan_limits(
     *,
     tenants: Sequence[str] = (),
     incoming_bytes: int = 0,
-) -> None:
-    """Adds to a plan what the settings call for. `incoming_bytes` are about to be written."""
+    spared_since: int | None = None,
+) -> int:
+    """Adds to a plan what the settings call for. `incoming_bytes` are about to be written.
+
+    Returns the most that the store can hold, which the filesystem may make less than `disk_size`.
+    """
     if settings.ttl:
         plan.expire(tables, time.time_ns() - int(settings.ttl * NS_PER_SECOND), "expired")
     for tenant in tenants if settings.tenant_share < 1 else ():
         planned = sum(cut.disk_bytes for cut in plan.cuts if cut.entry.header.tenant == tenant)
         held = sum(row.disk_bytes for row in tables.usage(tenant)) - planned
         share = int(settings.tenant_share * settings.disk_size)
-        plan.free(held - share, plan.order.within(tables, tenant), "tenant_share")
+        plan.free(held - share, plan.order.within(tables, tenant, spared_since), "tenant_share")
     allocated = tables.totals.disk_bytes + catalog.overhead_bytes()
-    excess = max(allocated - settings.disk_size, free_space_shortfall(catalog, settings) + incoming_bytes)
-    plan.free(excess - plan.disk_bytes, plan.order.stale_first(tables), "size")
+    shortfall = free_space_shortfall(catalog, settings)
+    excess = max(allocated - settings.disk_size, shortfall + incoming_bytes)
+    plan.free(excess - plan.disk_bytes, plan.order.stale_first(tables, spared_since), "size")
+    return max(1, min(settings.disk_size, allocated - shortfall))
 
 
 def make_cuts(cuts: Sequence[Truncation], change: Change) -> list[Truncation]:
@@ -48,7 +54,9 @@ def make_cuts(cuts: Sequence[Truncation], change: Change) -> list[Truncation]:
         if entry := change.tables.holding(cut.entry, cut.keep):
             planned_use = next(stretch.used_at for stretch in cut.entry.stretches if stretch.end > cut.keep)
             if entry.used_after(planned_use) <= cut.keep:
-                change.cut(entry, cut.keep)
+                change.cut(entry, cut.keep, has_no_children=cut.reason in ("size", "tenant_share"))
+                if cut.reason == "size":  # or blocks of high ranks would keep all new ones out
+                    change.tables.ledger.clock = max(change.tables.ledger.clock, cut.rank)
                 made.append(Truncation(entry, entry.blocks, cut.keep, cut.reason))
     return made
 

@@ -3,8 +3,10 @@
 p + first hash + namespace + part     -> Entry    one row a pack; a chain that branches starts a new pack
 s + key schema + used_at + entry key  -> nothing  one row for each distinct time in an entry
 t + tenant + used_at + entry key      -> nothing  the same again for salted packs
+k + epoch + s or t as above, with the rank for used_at -> nothing  the order of eviction
 u + tenant + namespace + part + ...   -> Usage    running totals
 m                                     -> Totals
+l                                     -> Ledger
 v                                     -> State    an index without this row is whole, and of version 1
 """
 
@@ -19,6 +21,7 @@ import xxhash
 from kvoffload.errors import DamageError
 from kvoffload.store.entry import Entry
 from kvoffload.store.format.header import Header
+from kvoffload.store.policy.budget import Wear
 
 INDEX_VERSION = 1
 
@@ -44,23 +47,34 @@ class Usage(msgspec.Struct):
 
 
 class OpenUse(msgspec.Struct, array_like=True):
-    """A use of a chain that later saves may go on with. No block that has its time, or a later one, has been cut."""
+    """A use of a chain that later saves may go on with. No gap has come among blocks of its time or a later one."""
 
     used_at: int
     tip: bytes  # the key of its deepest block
     depth: int
+    began: int = 0  # by the ledger's clock
 
 
 class Totals(msgspec.Struct):
     disk_bytes: int = 0
     clock: int = 0  # the latest time of use
     open_uses: list[OpenUse] = []  # the latest last; older releases drop them when they write
+    is_ranked: bool = False  # and this, by which their writes are noticed
 
     def advance(self, used_at: int) -> None:
         self.clock = max(self.clock, used_at)
 
     def close_uses(self, until: int) -> None:
         self.open_uses = [use for use in self.open_uses if use.used_at > until]
+
+
+class Ledger(msgspec.Struct):
+    """What release a5c7182 neither reads nor rewrites."""
+
+    clock: int = 0  # of ranks
+    epoch: int = 0  # blocks that were last used at or before this time have no rank, and go first in their order of use
+    has_old_ranks: bool = False  # rows of another epoch, which each change clears some of
+    wear: Wear = msgspec.field(default_factory=Wear)
 
 
 class State(msgspec.Struct):
@@ -78,6 +92,7 @@ class Tables:
         self._transaction, self._descriptor = transaction, descriptor
         self._read_early: dict[bytes, bytes] = {}
         self._totals: Totals | None = None
+        self._ledger: Ledger | None = None
         self._changed_usage: dict[bytes, Usage] = {}
 
     @property
@@ -85,6 +100,35 @@ class Tables:
         if self._totals is None:
             self._totals = self._get(b"m", Totals) or Totals()
         return self._totals
+
+    @property
+    def ledger(self) -> Ledger:
+        if self._ledger is None:
+            self._ledger = self._get(b"l", Ledger) or Ledger()
+        return self._ledger
+
+    @property
+    def epoch(self) -> int:
+        return self.ledger.epoch if self.totals.is_ranked else self.totals.clock
+
+    def begin_change(self) -> None:
+        if not self.totals.is_ranked:
+            self.unrank()
+        if (ledger := self.ledger).has_old_ranks:
+            current = _epoch_prefix(ledger.epoch)
+            before = itertools.takewhile(lambda row: row[0] < current, self._rows(b"k"))
+            after = self._rows(b"k", _epoch_prefix(ledger.epoch + 1))
+            old = list(itertools.islice(itertools.chain(before, after), _ROWS_PER_SNAPSHOT))
+            for key, _ in old:
+                self._transaction.delete(key)
+            ledger.has_old_ranks = len(old) == _ROWS_PER_SNAPSHOT
+
+    def unrank(self) -> None:
+        """Let all that is stored go in its order of use, as after a change that has not kept the ranks."""
+        totals, ledger = self.totals, self.ledger
+        if not totals.is_ranked or ledger.epoch != totals.clock:
+            ledger.epoch, ledger.has_old_ranks = totals.clock, True
+            totals.is_ranked, totals.open_uses = True, []
 
     def state(self) -> State:
         return self._get(b"v", State) or State()
@@ -127,7 +171,13 @@ class Tables:
 
     def by_age(self, scope: int | str, since: int = 0) -> Iterator[tuple[int, bytes]]:
         """(time of use, entry key) for a key schema or a tenant, the least recent first."""
-        prefix = _age_prefix(scope)
+        return self._in_order(_age_prefix(scope), since)
+
+    def by_rank(self, scope: int | str, since: int = 0) -> Iterator[tuple[int, bytes]]:
+        """The same by rank, for the blocks that have one."""
+        return self._in_order(_epoch_prefix(self.epoch) + _age_prefix(scope), since)
+
+    def _in_order(self, prefix: bytes, since: int) -> Iterator[tuple[int, bytes]]:
         for key, _ in self._rows(prefix, prefix + since.to_bytes(8, "big")):
             yield int.from_bytes(key[len(prefix) : len(prefix) + 8], "big"), key[len(prefix) + 8 :]
 
@@ -138,13 +188,14 @@ class Tables:
 
     def disagreement(self) -> str | None:
         """How the derived rows differ from the entries, if they do."""
-        ages, blocks, disk_bytes = 0, 0, 0
+        ages, blocks, disk_bytes, epoch = 0, 0, 0, self.epoch
         for entry in self.entries():
-            rows = _age_rows(entry)
+            rows = _order_rows(entry, epoch)
             if any(self._transaction.get(row) is None for row in rows):
                 return "a pack is missing from the eviction order"
             ages, blocks, disk_bytes = ages + len(rows), blocks + entry.blocks, disk_bytes + entry.disk_bytes()
-        if ages != sum(1 for table in (b"s", b"t") for _ in self._rows(table)):
+        tables = (b"s", b"t", _epoch_prefix(epoch)) if self.totals.is_ranked else (b"s", b"t")
+        if ages != sum(1 for table in tables for _ in self._rows(table)):
             return "the eviction order lists packs that are gone"
         if (blocks, disk_bytes) != (sum(row.blocks for row in self.usage()), self.totals.disk_bytes):
             return "its totals differ from its entries"
@@ -158,7 +209,7 @@ class Tables:
             self._put(b"p" + new.key, new)
         elif old is not None:
             self._transaction.delete(b"p" + old.key)
-        old_rows, new_rows = _age_rows(old), _age_rows(new)
+        old_rows, new_rows = _order_rows(old, self.epoch), _order_rows(new, self.epoch)
         for row in old_rows - new_rows:
             self._transaction.delete(row)
         for row in new_rows - old_rows:
@@ -176,6 +227,8 @@ class Tables:
                 self._transaction.delete(key)
         if self._totals is not None and self._totals != self._get(b"m", Totals):
             self._put(b"m", self._totals)
+        if self._ledger is not None and self._ledger != self._get(b"l", Ledger):
+            self._put(b"l", self._ledger)
 
     def _account(self, entry: Entry | None, sign: int) -> None:
         if entry is None:
@@ -211,7 +264,7 @@ class LiveTables(Tables):
 
     def __init__(self, read: Callable[[Callable[[Tables], Any]], Any]) -> None:
         self._read, self._descriptor = read, None
-        self._totals, self._changed_usage = None, {}
+        self._totals, self._ledger, self._changed_usage = None, None, {}
 
     def _rows(self, prefix: bytes, start: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
         def page(tables: Tables) -> list[tuple[bytes, bytes]]:
@@ -252,12 +305,18 @@ def _age_prefix(scope: int | str) -> bytes:
     return b"s" + scope.to_bytes(5, "big") if isinstance(scope, int) else b"t" + bytes.fromhex(scope)
 
 
-def _age_rows(entry: Entry | None) -> set[bytes]:
+def _epoch_prefix(epoch: int) -> bytes:
+    return b"k" + epoch.to_bytes(8, "big")
+
+
+def _order_rows(entry: Entry | None, epoch: int) -> set[bytes]:
     if entry is None:
         return set()
     key, header = entry.key, entry.header
     prefixes = [_age_prefix(scope) for scope in (header.key_schema, header.tenant) if scope is not None]
-    return {prefix + stretch.used_at.to_bytes(8, "big") + key for prefix in prefixes for stretch in entry.stretches}
+    rows = {prefix + stretch.used_at.to_bytes(8, "big") + key for prefix in prefixes for stretch in entry.stretches}
+    ranks = [rank.to_bytes(8, "big") + key for stretch, rank in entry.ranked() if stretch.used_at > epoch]
+    return rows.union(_epoch_prefix(epoch) + prefix + rank for prefix in prefixes for rank in ranks)
 
 
 def _describe(header: Header) -> dict[str, object]:

@@ -1,6 +1,7 @@
 """The disk tier: finds, reads and adds runs of blocks. Its calls block, and the pipeline gives them threads."""
 
 import contextlib
+import time
 from collections.abc import Callable, MutableSet, Sequence
 from typing import TypeVar
 
@@ -21,6 +22,7 @@ from kvoffload.store.format.pack import Pack, build_pack, valid_blocks
 from kvoffload.store.live import ram_usage
 from kvoffload.store.pipeline.rates import CodecTrials, Rate
 from kvoffload.store.policy.eviction import Order, Plan, Truncation
+from kvoffload.store.policy.verdict import LRU, Verdict, ticks
 from kvoffload.store.policy.visibility import Visibility
 from kvoffload.store.records import Source
 
@@ -37,6 +39,7 @@ class DiskTier:
         self._codec_trials = CodecTrials()
         self._damaged: dict[str, int] = {}
         self._order: Order | None = None
+        self.capacity = settings.disk_size  # as of the last commit
         self.bars: Callable[[Header], bool] | None = None  # the shared tier's purges
 
     def visibility(self) -> Visibility:
@@ -107,7 +110,13 @@ class DiskTier:
         return wanted == "zstd" or (wanted == "auto" and self._codec_trials.pays(rate, blocks, dtype))
 
     def put(
-        self, chain: Chain, part: int, start: int, blocks: Bytes, before_commit: Callable[[], None] = lambda: None
+        self,
+        chain: Chain,
+        part: int,
+        start: int,
+        blocks: Bytes,
+        before_commit: Callable[[], None] = lambda: None,
+        verdict: Verdict = LRU,
     ) -> None:
         """Write and commit blocks as one pack, less those that are there by then. Raises if they cannot be."""
         first, stop, files = start, start + len(blocks), self.catalog.files
@@ -124,7 +133,7 @@ class DiskTier:
                 descriptor, result = files.write_aside(pack), Result({})
             try:
                 before_commit()
-                (result,) = self.commit([Save(chain, part, first, stop, pack)])
+                (result,) = self.commit([Save(chain, part, first, stop, pack, verdict)])
             finally:
                 files.close_aside(pack.header.id, descriptor, is_published=result.is_added)
             if result.error:
@@ -139,12 +148,17 @@ class DiskTier:
         def apply(change: Change) -> tuple[Change, list[Result], list[str], list[Truncation]]:
             visible = self.visibility()
             failures = set() if beyond_failures is None else beyond_failures
+            spared_since = self._spared_since(change.tables, items)
             results = Commit(change, visible, visible.purges, failures).apply(items)
             chains = [item.chain for item, result in zip(items, results, strict=False) if result.is_added]
             for namespace in {chain.namespace for chain in chains}:
                 self.describe(namespace, change.tables)
             tenants = sorted({chain.tenant for chain in chains if chain.tenant})
-            cuts = space.make_cuts(self._plan(change.tables, tenants, 0), change) if chains else []
+            if written := sum(entry.disk_bytes() for entry in change.added):
+                ledger = change.tables.ledger
+                ledger.clock += ticks(written, self.capacity)
+                ledger.wear.add(written, self.settings.disk_writes_per_day, time.time_ns())
+            cuts = space.make_cuts(self._plan(change.tables, tenants, 0, spared_since), change) if chains else []
             return change, results, tenants, cuts
 
         change, results, tenants, cuts = self.catalog.change(apply)
@@ -210,10 +224,28 @@ class DiskTier:
         self.counters.add("bytes.written", pack.size)
         return result
 
-    def _plan(self, tables: Tables, tenants: Sequence[str], incoming_bytes: int) -> list[Truncation]:
+    def _plan(
+        self, tables: Tables, tenants: Sequence[str], incoming_bytes: int, spared_since: int | None = None
+    ) -> list[Truncation]:
         plan = self._new_plan()
-        space.plan_limits(plan, self.catalog, tables, self.settings, tenants=tenants, incoming_bytes=incoming_bytes)
+        self.capacity = space.plan_limits(
+            plan,
+            self.catalog,
+            tables,
+            self.settings,
+            tenants=tenants,
+            incoming_bytes=incoming_bytes,
+            spared_since=spared_since,
+        )
         return plan.cuts
+
+    def _spared_since(self, tables: Tables, items: Sequence[Save | Use]) -> int | None:
+        """A prompt is not evicted while it is being saved, unless it would take half of the store."""
+        saves = [item for item in items if isinstance(item, Save)]
+        sizes = (it.stop * sum(part.block_bytes for part in it.chain.namespace.parts) for it in saves)
+        if max(sizes, default=0) > self.capacity // 2:
+            return None
+        return min((use.used_at for use in tables.totals.open_uses), default=tables.totals.clock + 1)
 
     def _new_plan(self) -> Plan:
         pins = self.catalog.records.pins.summary()

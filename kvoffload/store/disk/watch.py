@@ -38,7 +38,7 @@ class RecordWatch:
 
     def refresh(self) -> None:
         """Read the records again if they may have changed. It may wait for the disk, and raises if that fails."""
-        if self._catalog is None or self.is_current():
+        if self._catalog is None or (self.is_current() and not self.pins.is_outdated()):
             return
         with self._lock:
             self._is_read = False

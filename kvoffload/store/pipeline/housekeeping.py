@@ -3,12 +3,14 @@
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from kvoffload.errors import KVOffloadError
 from kvoffload.store.disk.tier import DiskTier
+from kvoffload.store.learned import LearnedFile
 from kvoffload.store.live import LiveFile
 from kvoffload.store.measured import Speeds, write_speeds
+from kvoffload.store.policy.policy import Policy
 from kvoffload.store.ram.tier import RamTier
 from kvoffload.threads import Chore
 
@@ -16,7 +18,8 @@ _log = logging.getLogger("kvoffload")
 
 
 class Housekeeping:
-    def __init__(self, folder: DiskTier, ram: RamTier) -> None:
+    def __init__(self, folder: DiskTier, ram: RamTier, policies: Iterable[Policy]) -> None:
+        self._learned = [LearnedFile(folder.catalog.layout, policy) for policy in policies]
         self._folder, self._ram, self._catalog = folder, ram, folder.catalog
         self._live, self._published = LiveFile(folder.catalog.layout), ram.version
         self._described: set[str] = set()
@@ -59,6 +62,9 @@ class Housekeeping:
                 self._folder.counters.persist(self._catalog, timeout=1.0)
                 if speeds := {name: self.speeds.pop(name) for name in list(self.speeds)}:
                     write_speeds(self._catalog, speeds)
+                for file in self._learned:
+                    file.write(is_last=self._is_closing)
+                self._catalog.records.pins.remove_expired()
         if self._is_closing:
             self._catalog.make_durable()
 

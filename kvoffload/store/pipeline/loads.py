@@ -49,9 +49,9 @@ class Loads:
         depth: int,
         settings: Callable[[], Settings],
         counters: Counters,
-        use: Callable[[Chain, int, int], None],
+        use: Callable[[Chain, int, int, int], None],
     ) -> None:
-        """`use` hears of the chain, the blocks and the hits of each load that has ended."""
+        """`use` hears of the chain, the blocks, the hits and the part of each load that has ended."""
         self._ram, self._disk, self._settings, self._counters, self._use = ram, disk, settings, counters, use
         self._reads = Reads(disk, ram, depth) if disk else None
         # Apart, so that a hung disk holds up no load from RAM.
@@ -233,7 +233,7 @@ class Loads:
             hit_blocks = round(blocks * request.hit_blocks / (request.stop - request.start))
             self._counters.add(f"hit_tokens.{tier}", hit_blocks * request.chain.namespace.block_tokens)
         if load.tiers:
-            self._use(request.chain, load._reached, int(request.hit_blocks > 0))
+            self._use(request.chain, load._reached, int(request.hit_blocks > 0), request.part)
 
 
 def _has_landed(held: Held) -> bool:

@@ -13,6 +13,7 @@ from kvoffload.store.disk.search import Run
 from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.entry import Entry
 from kvoffload.store.format.header import PACK_BYTES, round_up
+from kvoffload.store.policy.heat import heat
 from kvoffload.store.ram.tier import RamTier
 from kvoffload.store.records import Source
 from kvoffload.transfer.host import HostBlocks
@@ -22,12 +23,7 @@ _ENTRIES_BETWEEN_PAUSES = 128  # the scan holds the GIL, which the engine's loop
 
 
 class _Stretch(NamedTuple):
-    """Sorts hottest first, and a prefix before what follows it."""
-
-    is_unpinned: bool
-    fewer_hits: int
-    earlier_use: int
-    depth: int
+    heat: bytes
     key: bytes
     end: int
     block_bytes: int
@@ -79,9 +75,14 @@ class Preload:
             if header.namespace != namespace_id or header.part not in parts or not (entry := whole.cut(visible(whole))):
                 continue
             pinned = entry.cut(pins.within(entry))
-            for is_unpinned, stretches in ((False, pinned.stretches if pinned else ()), (True, entry.stretches)):
+            for is_pinned, stretches in ((True, pinned.stretches if pinned else ()), (False, entry.stretches)):
                 found += [
-                    _Stretch(is_unpinned, -it.hits, -it.used_at, header.depth, entry.key, it.end, header.block_bytes)
+                    _Stretch(
+                        heat(hits=it.hits, used_at=it.used_at, depth=header.depth, is_pinned=is_pinned),
+                        entry.key,
+                        it.end,
+                        header.block_bytes,
+                    )
                     for it in stretches
                 ]
         return found
@@ -90,7 +91,7 @@ class Preload:
         """How many leading blocks of each pack to load, in the order to load them."""
         chosen: dict[bytes, int] = {}
         room = self._ram.capacity - self._ram.used
-        for stretch in sorted(stretches):
+        for stretch in sorted(stretches, reverse=True):
             room += round_up(chosen.get(stretch.key, 0) * stretch.block_bytes)
             wanted = max(stretch.end, chosen.get(stretch.key, 0))
             if blocks := min(wanted, room // stretch.block_bytes):

@@ -71,7 +71,8 @@ class Runtime:
         self.shared = self._open_shared()
         self._closing = threading.Event()
         self.preload = Preload(disk, self.ram, self.loads.is_busy, self._closing) if disk else None
-        self.housekeeping = Housekeeping(self._folder, self.ram) if self._folder else None
+        policies = [self.ram.policy, *([self.behind.policy] if self.behind else [])]
+        self.housekeeping = Housekeeping(self._folder, self.ram, policies) if self._folder else None
         if self.housekeeping:
             self.ram.on_new_owner = self.housekeeping.record.request
         threading.Thread(target=self._keep_house, name="kvoffload-housekeeping", daemon=True).start()
@@ -121,10 +122,10 @@ class Runtime:
         self.probes.forget(chain)
         return blocks
 
-    def use(self, chain: Chain, blocks: int, hits: int) -> None:
-        self.ram.use(chain, blocks)
-        if self.behind:
-            self.behind.use(chain, blocks, hits)
+    def use(self, chain: Chain, blocks: int, hits: int, part: int | None = None) -> None:
+        self.ram.use(chain, blocks, part)
+        if self.behind and blocks:
+            self.behind.use(chain, blocks, hits, part)
 
     def flush(self, timeout: float | None) -> bool:
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -142,7 +143,11 @@ class Runtime:
         self.loads.close()
         self.probes.pool.close()
         self.audits.pool.close()
+        if self.behind:
+            self.behind.queue.put_hottest_first()
         self.saves.flush(timeout)
+        if self.behind and self.behind.write_hottest():
+            self.saves.flush(_seconds_until(deadline, 0) / (2 if self.shared else 1))
         if self.shared:
             self.shared.close(deadline)
             self.saves.flush(_seconds_until(deadline, 0))

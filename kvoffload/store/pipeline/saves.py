@@ -147,7 +147,7 @@ class Saves:
                         left_out.add((start, chain.hashes[start]))
                         break
                     pieces[place].append(blocks)
-                    self._ram.add(chain, run.part, blocks, Source.of_chain(chain), landing)
+                    self._ram.add(chain, run.part, blocks, Source.of_chain(chain), landing, is_new=True)
             if not any(pieces):
                 return reached
             copy = fill(pieces)
@@ -201,8 +201,8 @@ class Saves:
                 self._in_order(
                     functools.partial(self._pass_on, dated(chain, source), part, blocks, is_new=True, owner=owner)
                 )
-        if held and start == stop:
-            self._ram.use(chain, stop)
+        if start > wanted.start:
+            self._ram.save_again(chain, part, wanted.start, start)
         del held  # which would keep evicted blocks in staging
         for first in range(start, stop, step):
             yield first, min(first + step, stop)
@@ -254,7 +254,7 @@ class Saves:
                 return True
 
     def _keep(self, chain: Chain, part: int, blocks: HostBlocks, *, is_new: bool) -> None:
-        self._ram.add(chain, part, blocks, Source.of_chain(chain))
+        self._ram.add(chain, part, blocks, Source.of_chain(chain), is_new=is_new)
         self._pass_on(chain, part, blocks, is_new=is_new)
 
     def _pass_on(self, chain: Chain, part: int, blocks: HostBlocks, *, is_new: bool, owner: object = None) -> None:

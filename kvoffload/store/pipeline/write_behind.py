@@ -12,7 +12,11 @@ from kvoffload.store.disk.free_space import is_full
 from kvoffload.store.disk.io import PackWrite
 from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.format.header import PACK_BYTES, PAGE_BYTES
+from kvoffload.store.pipeline.rationing import Rationing
 from kvoffload.store.pipeline.write_queue import MAX_QUEUED, Item, WriteQueue
+from kvoffload.store.policy.budget import Wear
+from kvoffload.store.policy.policy import Policy
+from kvoffload.store.policy.verdict import FIRST_PLACE
 from kvoffload.store.ram.tier import RamTier
 from kvoffload.store.records import dated
 from kvoffload.threads import ThreadPool
@@ -30,6 +34,10 @@ class WriteBehind:
         self._workers = Workers("write", depth)
         self._threads = ThreadPool("commit", 1), ThreadPool("save", 1)
         self._is_running = False
+        self.policy, self._rationing = (
+            Policy("disk", lambda: disk.settings, lambda: disk.capacity),
+            Rationing(disk, ram),
+        )
         self.queue = WriteQueue(self.most_taken_bytes)
         self._beyond_failures: set[BlockKey] = set()
         self._being_written: dict[BlockKey, Item] = {}  # by their last blocks
@@ -51,28 +59,44 @@ class WriteBehind:
 
     def write(self, chain: Chain, part: int, blocks: HostBlocks, *, is_new: bool, owner: object) -> None:
         """Queue at most a pack's blocks. Those that came from the shared tier are not new, and do not go back to it."""
+        save = Save(
+            chain, part, blocks.start, blocks.stop, None, self.policy.save(chain, part, blocks.start, blocks.stop)
+        )
         if self.queue.is_closed or self.queue.is_full():
+            self._rationing.note_unwritten(save)
             self._drop("closed" if self.queue.is_closed else "shed", None)
         elif self.start():
-            self.queue.put(Item(Save(chain, part, blocks.start, blocks.stop, None), blocks, is_new, owner))
+            self.queue.put(Item(save, blocks, is_new, owner))
         else:
             self._drop("error", "no thread could be started for a save")
 
-    def use(self, chain: Chain, blocks: int, hits: int) -> None:
+    def use(self, chain: Chain, blocks: int, hits: int, part: int | None) -> None:
         """Queue a use of a chain behind the saves before it. It is skipped when the queue is full."""
         if self._disk.settings.mode == "on" and not (self.queue.is_closed or self.queue.is_full()) and self.start():
-            self.queue.put(Item(Use(chain, blocks, hits)))
+            self.queue.put(Item(Use(chain, blocks, hits, self.policy.hit(chain, part, blocks))))
+
+    def write_hottest(self) -> bool:
+        """Queue what is only in RAM, the hottest first, and return whether there is any.
+
+        Once the budget is spent, only what has been used twice is written.
+        """
+        saves = self._rationing.take_hottest() if self._disk.settings.mode == "on" else []
+        for chain, _, _, stop, _, verdict in saves:
+            self.queue.put(Item(Use(chain, stop, 0, verdict._replace(place=FIRST_PLACE if verdict.is_repeat else 0.0))))
+        return bool(saves) and self.start()
 
     def shed(self, spared: Collection[object]) -> bool:
         """Give up queued writes whose blocks have left the RAM tier, and so take up staging. False if none has."""
-        if self.queue.is_stalled(_STALLED_SECONDS):
+        pins = self._ram.rules.watch.pins
+        if is_stalled := self.queue.is_stalled(_STALLED_SECONDS):
             spared = ()
 
         def is_evicted(item: Item) -> bool:
             blocks, save = item.blocks, item.change
             if not (blocks and isinstance(save, Save)) or item.owner in spared:
                 return False
-            return not self._ram.holds(save.chain, save.part, blocks)
+            is_pinned = pins.leading(save.chain.namespace.id, save.chain.hashes[save.start : save.start + 1])
+            return not ((is_pinned and not is_stalled) or self._ram.holds(save.chain, save.part, blocks))
 
         for _ in range(count := self.queue.shed(is_evicted)):
             self._drop("shed", "the disk is slower than the engine, so some blocks are not written to it")
@@ -104,12 +128,20 @@ class WriteBehind:
         if time.monotonic() >= self._sweep_at:
             self._sweep_at = time.monotonic() + _SECONDS_BETWEEN_SWEEPS
             disk.catalog.files.abandoned(delete=True)
-        wanted = []
+        wanted, wear = [], self._rationing.wear()
+        on_its_way = sum(item.nbytes for item in list(self._being_written.values()) if item.write) if wear else 0
         for (item, save), first in zip(saves, disk.guess_missing([save for _, save in saves]), strict=True):
             if first is None:
                 item.error = SaveDroppedError("purged")
-            elif first < save.stop and item.blocks and not self._is_repeat(item, save):
-                wanted.append((item, save, item.blocks.between(first, save.stop)))
+            elif first < save.stop and item.blocks:
+                nbytes = (save.stop - first) * item.blocks.block_bytes
+                if not (cut := self._within_budget(item, save, first, wear, on_its_way + nbytes) if wear else save):
+                    continue
+                item.change = save = cut
+                on_its_way += nbytes
+                # A pack is indexed only after its parents, which `_complete` then takes from RAM.
+                if not (wear and self._rationing.parent(save)) and not self._is_repeat(item, save):
+                    wanted.append((item, save, item.blocks.between(first, save.stop)))
         if not wanted:
             return
         disk.keep_files_spare(len(wanted))
@@ -123,6 +155,23 @@ class WriteBehind:
                     PackWrite(disk, self._workers, save.chain, save.part, blocks, rights),
                     started + size,
                 )
+
+    def _within_budget(self, item: Item, save: Save, first: int, wear: Wear, more_bytes: int) -> Save | None:
+        """The save of those blocks that may be written, if there are any."""
+        allowed, reason = self._rationing.allowed(wear, save.chain, save.verdict, more_bytes)
+        parent = self._rationing.parent(save)
+        if parent and parent.verdict is save.verdict:  # so that a prompt is not written in patches
+            allowed = 0
+        if allowed >= save.stop:
+            return save
+        self._rationing.note_unwritten(save)
+        if self.share and item.is_new:
+            self.share(save.chain, save.part, save.start, save.stop)
+        if allowed <= first:
+            item.error = SaveDroppedError(reason)
+            return None
+        self._drop(reason, None)
+        return save._replace(stop=allowed)
 
     def _is_repeat(self, item: Item, save: Save) -> bool:
         return self._being_written.setdefault(block_key(save.chain, save.part, save.stop - 1), item) is not item
@@ -174,7 +223,7 @@ class WriteBehind:
             if item.write:
                 item.write.close(is_published=result.is_added)
             if result.missing and result.is_added:
-                self._heal(Use(change.chain, change.start, 0), change.part, result.missing[change.part])
+                self._heal(Use(change.chain, change.start, 0, change.verdict), change.part, result.missing[change.part])
             elif result.missing or isinstance(failure, FileNotFoundError):
                 self._complete(change, item.blocks)
             elif self._is_full(failure):
@@ -211,11 +260,17 @@ class WriteBehind:
         """Write what was used and is only in RAM, as after a write was shed or failed."""
         if self._ram.reach(use.chain, part, missing, missing + 1) > missing:
             with contextlib.suppress(SaveDroppedError, OSError, KVOffloadError):
-                self._complete(Save(use.chain, part, missing, use.blocks, None), None)
+                nbytes = (use.blocks - missing) * use.chain.namespace.parts[part].block_bytes
+                allowed, _ = self._rationing.allowed(self._rationing.wear(), use.chain, use.verdict, nbytes)
+                save = Save(use.chain, part, missing, use.blocks, None, use.verdict)
+                if allowed < use.blocks:
+                    self._rationing.note_unwritten(save._replace(verdict=use.verdict._replace(is_repeat=True)))
+                if allowed > missing:
+                    self._complete(save._replace(stop=min(allowed, use.blocks)), None)
 
     def _complete(self, save: Save, blocks: HostBlocks | None) -> None:
         """Write, one pack at a time, what the disk lacks of a save and before it. The earlier blocks come from RAM."""
-        (chain, part, start, stop, _), disk, written = save, self._disk, -1
+        (chain, part, start, stop, _, verdict), disk, written = save, self._disk, -1
         if not all(folder.exists() for folder in disk.catalog.layout.folders):
             disk.catalog.rebuild()
         # A chain that cannot stay whole would be written again and again.
@@ -226,12 +281,12 @@ class WriteBehind:
             if missing <= written:  # it was evicted at once
                 raise SaveDroppedError("no_parent")
             if blocks and missing >= start:
-                disk.put(chain, part, missing, blocks.between(missing, stop).rows(), self._check_mode)
+                disk.put(chain, part, missing, blocks.between(missing, stop).rows(), self._check_mode, verdict)
                 return
             held = self._ram.find(chain, part, missing, start if blocks else stop, unbroken=True) if fits else []
             if not held or held[0].landing:
                 raise SaveDroppedError("no_parent")
-            disk.put(dated(chain, held[0].source), part, missing, held[0].blocks.rows(), self._check_mode)
+            disk.put(dated(chain, held[0].source), part, missing, held[0].blocks.rows(), self._check_mode, verdict)
             written = missing
 
     def _check_mode(self) -> None:

@@ -33,6 +33,11 @@ class Item:
     error: Exception | None = None
 
     @property
+    def place(self) -> float:
+        change = self.change
+        return 0.0 if isinstance(change, Use) or change.start < change.verdict.shared else change.verdict.place
+
+    @property
     def nbytes(self) -> int:
         return self.blocks.nbytes if self.blocks else 0
 
@@ -87,6 +92,15 @@ class WriteQueue:
                 self._may_take.notify()
             return self._issued
 
+    def put_hottest_first(self) -> None:
+        """Reorder a long queue, of which there may be time for only some."""
+        with self._may_take:
+            if self._queued_bytes > self._most_taken_bytes():
+                tickets = [item.ticket for item in self._queued]
+                self._queued = deque(sorted(self._queued, key=lambda item: item.place))
+                for item, ticket in zip(self._queued, tickets, strict=True):
+                    item.ticket = ticket
+
     def wait(self, ticket: int, seconds: float) -> bool:
         """Wait until any item finishes. Return whether all up to this ticket have."""
         with self._has_finished:
@@ -95,10 +109,10 @@ class WriteQueue:
             return self._has_passed(ticket)
 
     def shed(self, is_dispensable: Callable[[Item], bool]) -> int:
-        """Remove the newer half of such items, whose older half may be their parents. Return how many."""
+        """Remove the half of such items that is least likely to be reused, a prompt's end first. Return how many."""
         with self._may_take:
             queued = list(self._queued)
-        found = [item for item in queued if is_dispensable(item)]
+        found = sorted(filter(is_dispensable, queued), key=lambda item: item.place)
         return len(self._remove(set(found[len(found) // 2 :]))) if found else 0
 
     def close(self) -> list[Item]:

@@ -1,14 +1,15 @@
 """Which blocks the RAM tier holds, and which go first. It takes no lock and does no I/O.
 
-As on disk, every use of a chain stamps it from the root down with one time, and eviction takes the oldest time first
-and the deepest block first. So no block outlives its parent, and a hot head does not keep its cold tail.
+As on disk, every use of a chain raises its ranks from the root down, and eviction takes the lowest rank first and the
+deepest block first. So no block outlives its parent, and a hot head does not keep its cold tail.
 """
 
 from __future__ import annotations
 
 import bisect
+import itertools
 import threading
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,7 +17,8 @@ from typing import NamedTuple
 from kvoffload.keys import Chain, Namespace
 from kvoffload.store.disk.tables import Usage
 from kvoffload.store.policy.sharing import LONG_BLOCKS, OPEN_USES, is_recent
-from kvoffload.store.records import PinnedBlocks, Source
+from kvoffload.store.policy.verdict import Verdict, ticks
+from kvoffload.store.records import Source
 from kvoffload.transfer.host import HostBlocks
 
 
@@ -43,10 +45,12 @@ class RamChange(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Cohort:
-    """The slots of one chain that were last used together."""
+    """The slots of one chain that have one rank."""
 
-    used_at: int
+    rank: int
     tenant: str | None
+    number: int = field(default_factory=itertools.count().__next__)  # which orders equal ranks
+    is_queued: bool = False
     slots: dict[Slot, None] = field(default_factory=dict)
     by_depth: list[Slot] = field(default_factory=list)  # the same, the deepest last, once eviction has needed it
 
@@ -60,15 +64,18 @@ class Slot:
     hashes: Sequence[bytes]
     blocks: HostBlocks
     source: Source
-    cohort: Cohort
     landing: Landing | None
+    used_at: int
+    cohort: Cohort = field(init=False)
 
 
 @dataclass(eq=False, slots=True)
-class _Use:
+class Use:
     """A use of a chain's first blocks, which later saves may go on with."""
 
-    cohort: Cohort
+    used_at: int
+    verdict: Verdict
+    cohorts: list[tuple[int, Cohort]]  # each for the blocks before an end
     namespace: str
     blocks: int = 0
     tip: bytes = b""
@@ -78,12 +85,22 @@ class _Use:
         return is_as_long and chain.hashes[self.blocks - 1] == self.tip
 
     def is_recent(self, now: int) -> bool:
-        return is_recent(now - self.cohort.used_at, self.blocks)
+        return is_recent(now - self.used_at, self.blocks)
 
 
 class Directory:
-    def __init__(self, visible: Callable[[Slot], tuple[int, str]], count: Callable[[str, int], None]) -> None:
-        """`visible` gives a slot's leading blocks that may be served, and why the rest may not."""
+    def __init__(
+        self,
+        capacity: int,
+        visible: Callable[[Slot], tuple[int, str]],
+        kept: Callable[[Slot], int],
+        count: Callable[[str, int], None],
+    ) -> None:
+        """`visible` gives a slot's leading blocks that may be served, and why the rest may not.
+
+        `kept` gives those that may not be evicted. Call `requeue_kept` when they may have become fewer.
+        """
+        self._capacity, self._kept, self._clock = capacity, kept, 0
         self.used = 0  # bytes
         self.used_by: Counter[str | None] = Counter()  # by tenant
         self.usage: dict[tuple[object, ...], Usage] = {}
@@ -91,12 +108,11 @@ class Directory:
         self.version = 0  # changes with the contents
         self.changes: list[RamChange] | None = None  # a list, if somebody takes them
         self._visible, self._count = visible, count
-        self._pins = PinnedBlocks(())
         self._slots: dict[tuple[str, int], dict[bytes, Slot]] = {}  # by namespace and part, then by each block's hash
-        self._order: OrderedDict[Cohort, None] = OrderedDict()  # the next to go first
-        self._order_by_tenant: dict[str, OrderedDict[Cohort, None]] = {}
+        self._order: list[Cohort] = []  # the next to go first
+        self._order_by_tenant: dict[str, list[Cohort]] = {}
         self._pinned: dict[Cohort, None] = {}  # out of the order, so that no eviction walks past them
-        self._open_uses: list[_Use] = []  # the latest last
+        self._open_uses: list[Use] = []  # the latest last
 
     def runs(
         self, namespace_id: str, part: int, hashes: Sequence[bytes], start: int, stop: int, *, unbroken: bool = False
@@ -127,29 +143,33 @@ class Directory:
         self.truncate(slot, keep, reason)
         return False
 
-    def use(self, chain: Chain, blocks: int, now: int, saved_from: int = 0) -> Cohort:
+    def use(self, chain: Chain, blocks: int, now: int, verdict: Verdict, saved_from: int = 0) -> Use:
         """Stamp what a hit of the chain's first `blocks` blocks reads. A request's saves go on with one stamp."""
         namespace, uses = chain.namespace, self._open_uses
         candidates = reversed(uses) if saved_from >= LONG_BLOCKS else uses[-1:]
-        use = next((it for it in candidates if it.is_of(chain) and it.is_recent(now)), None)
-        if use is None:
+        alike = (it for it in candidates if it.verdict.levels == verdict.levels and it.is_of(chain))
+        if (
+            use := next((it for it in alike if it.is_recent(now) and it.cohorts[-1][1].rank > self._clock), None)
+        ) is None:
+            self._clock += 1
+            cohorts = [(end, Cohort(rank, chain.tenant)) for end, rank in verdict.ranks(self._clock)]
             uses[:] = [it for it in uses[-OPEN_USES:] if it.blocks >= LONG_BLOCKS and it.is_recent(now)]
-            uses.append(use := _Use(Cohort(now, chain.tenant), namespace.id))
-        cohort, stamped = use.cohort, use.blocks
+            uses.append(use := Use(now, verdict, cohorts, namespace.id))
         for index, part in enumerate(namespace.parts):
-            start = stamped if part.window is None else max(0, blocks - part.window)
+            start = use.blocks if part.window is None else max(0, blocks - part.window)
             for slot, _, end in list(self.runs(namespace.id, index, chain.hashes, start, blocks)):
-                if slot.cohort is not cohort and (use is uses[-1] or slot.cohort.used_at <= cohort.used_at):
-                    self._split(slot, end)
-                    self._leave(slot)
-                    self._join(slot, cohort)
-        use.blocks = max(stamped, blocks)
+                self._raise(slot, end, use)
+        use.blocks = max(use.blocks, blocks)
         use.tip = chain.hashes[use.blocks - 1]
-        return cohort
+        return use
 
-    def add(self, new: Slot, *, goes_first: bool = False) -> list[Slot]:
-        """Keep those of its blocks that are not here yet. Return the slots that they make."""
-        slots, added = self._slots.setdefault((new.namespace.id, new.part), {}), []
+    def add(self, new: Slot, use: Use | None = None) -> None:
+        """Keep those of its blocks that are not here yet. With no `use`, they go first."""
+        if use:
+            cohort = next(cohort for end, cohort in use.cohorts if end >= new.blocks.stop)
+        else:
+            cohort = Cohort(min([self._clock, *(it.rank for it in self._order[:1])]) - 1, new.source.tenant)
+        slots = self._slots.setdefault((new.namespace.id, new.part), {})
         for known in {slots[block_hash] for block_hash in slots.keys() & new.hashes}:
             self.check(known)
         slots, rest = self._slots.setdefault((new.namespace.id, new.part), slots), new
@@ -159,11 +179,13 @@ class Directory:
             tail = _cut_off(rest, alike) if alike < len(rest.hashes) else None
             if not is_known:
                 slots.update(dict.fromkeys(rest.hashes, rest))
-                self._join(rest, rest.cohort, goes_first)
+                self._join(rest, cohort)
                 self._account(rest, +1)
-                added.append(rest)
+                if use:
+                    self._clock += ticks(rest.blocks.owner.size, self._capacity)
+                    self._raise(rest, rest.blocks.stop, use)
             if tail is None:
-                return added
+                return
             rest = tail
 
     def truncate(self, slot: Slot, keep: int, reason: str) -> None:
@@ -181,30 +203,31 @@ class Directory:
         if reason:
             self._count(f"evicted_blocks.ram_{reason}", len(gone.hashes))
 
-    def evict(self, nbytes: int, reason: str, tenant: str | None = None) -> bool:
-        """Drop this many bytes, of one tenant or of any. False if only pinned blocks were left before that."""
+    def evict(self, nbytes: int, reason: str, tenant: str | None = None, spared_since: int | None = None) -> bool:
+        """Drop this many bytes, of one tenant or of any. False if only kept blocks were left before that.
+
+        What was used since `spared_since` goes last, whatever its rank.
+        """
         goal = self.used - nbytes
         while self.used > goal:
             if not (order := self._order_by_tenant.get(tenant) if tenant else self._order):
                 return False
-            slot = self._deepest(cohort := next(iter(order)))
-            if (pinned := self._pins.leading(slot.namespace.id, slot.hashes)) == len(slot.hashes):
+            slot = self._deepest(cohort := self._next_to_go(order, spared_since))
+            if (kept := self._kept(slot)) == len(slot.hashes):
                 self._unqueue(cohort)  # the others are its parents
                 self._pinned[cohort] = None
-            else:
-                self.truncate(
-                    slot, max(pinned, len(slot.hashes) + (goal - self.used) // slot.blocks.block_bytes), reason
-                )
+                continue
+            self.truncate(slot, max(kept, len(slot.hashes) + (goal - self.used) // slot.blocks.block_bytes), reason)
+            if not tenant:  # or blocks of high ranks would keep all new ones out
+                self._clock = max(self._clock, cohort.rank)
         return True
 
-    def set_pins(self, pins: PinnedBlocks) -> None:
-        if pins is not self._pins:
-            self._pins, cohorts, self._pinned = pins, self._pinned, {}
-            for cohort in reversed(cohorts):
-                self._queue(cohort, goes_first=True)
+    def requeue_kept(self) -> None:
+        cohorts, self._pinned = self._pinned, {}
+        for cohort in cohorts:
+            self._queue(cohort)
 
     def cohorts(self) -> list[Cohort]:
-        """Roughly the least recently used first."""
         return [*self._pinned, *self._order]
 
     def _split(self, slot: Slot, block: int) -> Slot:
@@ -213,21 +236,41 @@ class Directory:
             return slot
         tail = _cut_off(slot, block - slot.blocks.start)
         self._slots[slot.namespace.id, slot.part].update(dict.fromkeys(tail.hashes, tail))
-        slot.cohort.slots[tail] = None
+        tail.cohort, slot.cohort.slots[tail] = slot.cohort, None
         slot.cohort.by_depth.clear()
         return tail
+
+    def _raise(self, slot: Slot, stop: int, use: Use) -> None:
+        """Give a use's time and ranks to a slot's blocks before `stop`, unless theirs are later or higher."""
+        for end, cohort in use.cohorts:
+            if (end := min(end, stop)) <= slot.blocks.start:
+                continue
+            if slot.cohort.rank >= cohort.rank and slot.used_at >= use.used_at:
+                return
+            rest, slot.used_at = self._split(slot, end), max(slot.used_at, use.used_at)
+            if slot.cohort.rank < cohort.rank:
+                self._leave(slot)
+                self._join(slot, cohort)
+            if rest is slot:
+                return
+            slot = rest
+
+    def _next_to_go(self, order: list[Cohort], spared_since: int | None) -> Cohort:
+        if spared_since is None:
+            return order[0]
+        return next((it for it in order if self._deepest(it).used_at < spared_since), order[0])
 
     def _deepest(self, cohort: Cohort) -> Slot:
         cohort.by_depth = cohort.by_depth or sorted(cohort.slots, key=_end)
         return cohort.by_depth[-1]
 
-    def _join(self, slot: Slot, cohort: Cohort, goes_first: bool = False) -> None:
+    def _join(self, slot: Slot, cohort: Cohort) -> None:
         slot.cohort, cohort.slots[slot] = cohort, None
         if cohort.by_depth:
             bisect.insort(cohort.by_depth, slot, key=_end)
-        if cohort not in self._order:
+        if not cohort.is_queued:
             self._pinned.pop(cohort, None)
-            self._queue(cohort, goes_first)
+            self._queue(cohort)
 
     def _leave(self, slot: Slot) -> None:
         cohort = slot.cohort
@@ -239,17 +282,18 @@ class Directory:
             self._pinned.pop(cohort, None)
             self._unqueue(cohort)
 
-    def _queue(self, cohort: Cohort, goes_first: bool) -> None:
-        orders = [self._order_by_tenant.setdefault(cohort.tenant, OrderedDict())] if cohort.tenant else []
-        for order in (self._order, *orders):
-            order[cohort] = None
-            order.move_to_end(cohort, last=not goes_first)
+    def _queue(self, cohort: Cohort) -> None:
+        cohort.is_queued = True
+        bisect.insort(self._order, cohort, key=_turn)
+        if cohort.tenant:
+            bisect.insort(self._order_by_tenant.setdefault(cohort.tenant, []), cohort, key=_turn)
 
     def _unqueue(self, cohort: Cohort) -> None:
-        self._order.pop(cohort, None)
-        if cohort.tenant and (order := self._order_by_tenant.get(cohort.tenant)):
-            order.pop(cohort, None)
-            if not order:
+        if cohort.is_queued:
+            cohort.is_queued = False
+            for order in (self._order, *([self._order_by_tenant[cohort.tenant]] if cohort.tenant else ())):
+                del order[bisect.bisect_left(order, _turn(cohort), key=_turn)]
+            if cohort.tenant and not self._order_by_tenant[cohort.tenant]:
                 del self._order_by_tenant[cohort.tenant]
 
     def _account(self, slot: Slot, sign: int) -> None:
@@ -277,7 +321,11 @@ def _cut_off(slot: Slot, keep: int) -> Slot:
     head, tail = whole.between(whole.start, whole.start + keep), whole.between(whole.start + keep, whole.stop)
     head.owner, tail.owner = whole.owner.split(tail.address)
     slot.blocks, slot.hashes = head, hashes[:keep]
-    return Slot(slot.namespace, slot.part, hashes[keep:], tail, slot.source, slot.cohort, slot.landing)
+    return Slot(slot.namespace, slot.part, hashes[keep:], tail, slot.source, slot.landing, slot.used_at)
+
+
+def _turn(cohort: Cohort) -> tuple[int, int]:
+    return cohort.rank, cohort.number
 
 
 def _end(slot: Slot) -> int:

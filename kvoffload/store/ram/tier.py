@@ -14,8 +14,11 @@ from kvoffload.keys import KEY_SCHEMA, Chain, Namespace
 from kvoffload.settings import Settings
 from kvoffload.store.counters import Counters
 from kvoffload.store.live import RamRecord
+from kvoffload.store.policy.leases import Leases
+from kvoffload.store.policy.policy import Policy
+from kvoffload.store.policy.verdict import LRU, Verdict
 from kvoffload.store.ram.arena import Arena, Extent
-from kvoffload.store.ram.directory import Cohort, Directory, Landing, RamChange, Slot
+from kvoffload.store.ram.directory import Directory, Landing, RamChange, Slot
 from kvoffload.store.ram.rules import Rules
 from kvoffload.store.records import Source
 from kvoffload.transfer.host import HostBlocks
@@ -35,7 +38,9 @@ class RamTier:
         self.arena, self.rules, self._settings = arena, rules, settings
         self.capacity = settings().ram_size
         self.staging_size = arena.size - self.capacity
-        self._directory = Directory(self._visible, counters.add)
+        self._directory = Directory(self.capacity, self._visible, self._kept, counters.add)
+        self.policy = Policy("ram", settings, lambda: self.capacity)
+        self._leases, self._pins, self._leases_version = Leases(), rules.watch.pins, 0
         self._lock = threading.Lock()
         self._swept = rules.purges()
         self.may_warn = True
@@ -87,9 +92,7 @@ class RamTier:
         with self._lock:
             for slot, first, _ in list(self._directory.runs(chain.namespace.id, part, chain.hashes, start, stop)):
                 if slot.blocks.address == address + (first - start) * slot.blocks.block_bytes:
-                    self._directory.truncate(
-                        slot, self.rules.watch.pins.leading(slot.namespace.id, slot.hashes), "unused"
-                    )
+                    self._directory.truncate(slot, self._kept(slot), "unused")
 
     def has(self, namespace_id: str, part: int, block_hash: bytes) -> bool:
         return self._directory.has(namespace_id, part, block_hash)
@@ -103,15 +106,32 @@ class RamTier:
             self.may_warn = False
             warn_of_small_ram(self.capacity, block_bytes)
 
-    def add(self, chain: Chain, part: int, blocks: HostBlocks, source: Source, landing: Landing | None = None) -> None:
-        """Keep blocks that have an extent to themselves, as a use of the chain. None may change after `landing`."""
+    def add(
+        self,
+        chain: Chain,
+        part: int,
+        blocks: HostBlocks,
+        source: Source,
+        landing: Landing | None = None,
+        *,
+        is_new: bool = False,
+    ) -> None:
+        """Keep blocks that have an extent to themselves, as a use of the chain. None may change after `landing`.
+
+        Those that are not new come from another tier, and their load tells the policy of them.
+        """
         if not (len(blocks) and self.keeps(chain, part)):
             self.warn_if_too_small(blocks.block_bytes)
             return
         self.rules.note(source)
-        hashes, directory = chain.hashes[blocks.start : blocks.stop], self._directory
+        start, stop = blocks.start, blocks.stop
+        hashes, directory = chain.hashes[start:stop], self._directory
+        verdict = self.policy.save(chain, part, blocks.start, blocks.stop) if is_new else LRU
+        if not is_new:
+            self.policy.reuse.pass_time(blocks.nbytes)
+        is_spared = blocks.stop * self.policy.block_bytes(chain, part) <= self.capacity // 2
         with self._lock:
-            cohort = directory.use(chain, blocks.stop, time.time_ns(), blocks.start)
+            use = directory.use(chain, blocks.stop, time.time_ns(), verdict, blocks.start)
             if self.rules.is_purged(source):
                 return
             known = list(directory.runs(chain.namespace.id, part, chain.hashes, blocks.start, blocks.stop))
@@ -119,14 +139,17 @@ class RamTier:
             for slot, first, _ in known if known and not self.rules.watch.is_current() else ():
                 directory.truncate(slot, first - slot.blocks.start, "")
             kinds = len(directory.usage)
-            added = directory.add(Slot(chain.namespace, part, hashes, blocks, source, cohort, landing))
-            share = int(self._settings().tenant_share * self.capacity)
+            directory.add(Slot(chain.namespace, part, hashes, blocks, source, landing, use.used_at), use)
+            share, spared_since = int(self._settings().tenant_share * self.capacity), use.used_at if is_spared else None
             is_within_share = not chain.tenant or self._evict(
-                directory.used_by[chain.tenant] - share, "tenant_share", chain.tenant
+                directory.used_by[chain.tenant] - share, "tenant_share", chain.tenant, spared_since
             )
-            if not (self._evict(self.used - self.capacity, "size") and is_within_share):
-                for slot in added:  # pinned like all the others, but the limits hold
-                    directory.truncate(slot, 0, "size")
+            if not (self._evict(self.used - self.capacity, "size", None, spared_since) and is_within_share):
+                # They are pinned like all the others, but the limits hold.
+                older = {slot for slot, _, _ in known}
+                for slot, _, _ in list(directory.runs(chain.namespace.id, part, chain.hashes, start, stop)):
+                    if slot not in older:
+                        directory.truncate(slot, 0, "size")
         if len(directory.usage) > kinds:
             self.on_new_owner()
 
@@ -140,17 +163,33 @@ class RamTier:
             if self.used + size > self.capacity:
                 return False
             if not source.tenant or self._directory.used_by[source.tenant] + size <= share:
-                slot = Slot(namespace, part, hashes, blocks, source, Cohort(used_at, source.tenant), None)
-                self._directory.add(slot, goes_first=True)
+                self._directory.add(Slot(namespace, part, hashes, blocks, source, None, used_at))
             return True
 
-    def use(self, chain: Chain, blocks: int) -> None:
-        if blocks and self.used:
-            with self._lock:
-                self._directory.use(chain, blocks, time.time_ns())
+    def use(self, chain: Chain, blocks: int, part: int | None = None) -> None:
+        """Hear of a hit of one part's first blocks, or of all parts'."""
+        if blocks and self.capacity:
+            self._stamp(chain, blocks, self.policy.hit(chain, part, blocks))
+
+    def save_again(self, chain: Chain, part: int, start: int, stop: int) -> None:
+        """Hear of a save of blocks that are here."""
+        self._stamp(chain, stop, self.policy.save(chain, part, start, stop))
+
+    def retain(self, lease_id: str, chain: Chain, part: int, seconds: float) -> int:
+        """Keep the chain from eviction, stored yet or not, in a process that saves this part. Return how far."""
+        block_bytes = sum(it.block_bytes for it in chain.namespace.parts if it.rank == chain.namespace.parts[part].rank)
+        ends_at, share = time.monotonic() + seconds, self._settings().tenant_share
+        with self._lock:
+            return self._leases.retain(lease_id, chain, block_bytes, ends_at, self.capacity, share)
+
+    def release(self, tenant: str | None, lease_id: str) -> None:
+        with self._lock:
+            self._leases.release(tenant, lease_id)
 
     def sweep(self) -> None:
-        """Free what is purged or expired. No lookup needs this: each checks for itself."""
+        """Free what is purged or expired, which each lookup also checks for itself, and end the leases that are due."""
+        with self._lock:
+            self._leases.expire(time.monotonic())
         purges, expired_at = self.rules.purges(), self._expired_at()
         was_purge, self._swept = purges != self._swept, purges
         if not was_purge and expired_at is None:
@@ -158,9 +197,9 @@ class RamTier:
         with self._lock:
             cohorts = self._directory.cohorts()
         for cohort in cohorts:
-            if was_purge or cohort.used_at <= (expired_at or 0):
-                with self._lock:
-                    for slot in list(cohort.slots):
+            with self._lock:
+                for slot in list(cohort.slots):
+                    if was_purge or slot.used_at <= (expired_at or 0):
                         self._directory.check(slot)
 
     def record_changes(self) -> None:
@@ -187,9 +226,19 @@ class RamTier:
                 for slot in list(cohort.slots):
                     self._directory.truncate(slot, 0, "")
 
-    def _evict(self, nbytes: int, reason: str, tenant: str | None = None) -> bool:
-        self._directory.set_pins(self.rules.watch.pins)
-        return self._directory.evict(nbytes, reason, tenant)
+    def _evict(self, nbytes: int, reason: str, tenant: str | None = None, spared_since: int | None = None) -> bool:
+        if self._pins is not self.rules.watch.pins or self._leases_version != self._leases.version:
+            self._pins, self._leases_version = self.rules.watch.pins, self._leases.version
+            self._directory.requeue_kept()
+        return self._directory.evict(nbytes, reason, tenant, spared_since)
+
+    def _kept(self, slot: Slot) -> int:
+        return max(it.leading(slot.namespace.id, slot.hashes) for it in (self.rules.watch.pins, self._leases))
+
+    def _stamp(self, chain: Chain, blocks: int, verdict: Verdict) -> None:
+        if self.used:
+            with self._lock:
+                self._directory.use(chain, blocks, time.time_ns(), verdict)
 
     def _expired_at(self) -> int | None:
         return time.time_ns() - int(ttl * NS_PER_SECOND) if (ttl := self._settings().ttl) else None
@@ -199,7 +248,7 @@ class RamTier:
             return 0, ""
         if self.rules.is_purged(slot.source):
             return 0, "purged"
-        if (expired_at := self._expired_at()) is not None and slot.cohort.used_at <= expired_at:
+        if (expired_at := self._expired_at()) is not None and slot.used_at <= expired_at:
             return self.rules.watch.pins.leading(slot.namespace.id, slot.hashes), "expired"
         return len(slot.hashes), ""
 

@@ -11,6 +11,7 @@ from kvoffload.keys import KEY_SCHEMA
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.store.disk.catalog import Catalog
 from kvoffload.store.format.header import PackId
+from kvoffload.store.policy.heat import heat
 from kvoffload.store.shared import names, records
 from kvoffload.store.shared.link import Link
 
@@ -33,9 +34,9 @@ class HotRun(msgspec.Struct, frozen=True, array_like=True):
 
 
 def hottest(catalog: Catalog) -> list[HotRun]:
-    """The most hit first, then the most recently used. So each run comes after those that it extends."""
+    """The hottest first, so each run comes after those that it extends."""
     runs, blocks = [], 0
-    for _, run in heapq.nsmallest(MAX_BLOCKS // 4, _ranked_runs(catalog), key=lambda ranked: ranked[0]):
+    for _, run in heapq.nlargest(MAX_BLOCKS // 4, _ranked_runs(catalog), key=lambda ranked: ranked[0]):
         if (blocks := blocks + len(run.hashes) // HASH_BYTES) > MAX_BLOCKS:
             break
         runs.append(run)
@@ -59,21 +60,23 @@ def published(link: Link, most: int | None = None) -> Iterator[tuple[str, list[H
     return link.stream(read, sorted(lists, key=lambda node: -lists[node].created_at)[:most], batch=32)
 
 
-def _ranked_runs(catalog: Catalog) -> Iterator[tuple[tuple[int, ...], HotRun]]:
+def _ranked_runs(catalog: Catalog) -> Iterator[tuple[bytes, HotRun]]:
     leads = {
         namespace.id: next((index for index, part in enumerate(namespace.parts) if part.window is None), None)
         for namespace in catalog.records.namespaces().values()
     }
-    purges = catalog.records.tombstones.summary()
+    purges, pins = catalog.records.tombstones.summary(), catalog.records.pins.summary()
     for entry in catalog.entries():
         header, first = entry.header, 0
         is_listed = header.checkpoint or header.part == leads.get(header.namespace)
         if not is_listed or header.key_schema != KEY_SCHEMA or purges.cover(header):
             continue
-        for stop, used_at, hits in entry.stretches:
+        pinned = pins.within(entry)
+        for stop, used_at, hits in entry.split_at(pinned):
             parent = header.hash_at(first - 1) if first else header.parent
             hashes = header.hashes[first * HASH_BYTES : stop * HASH_BYTES]
             part = header.part if header.checkpoint else None
             run = HotRun(header.namespace, part, header.root, parent, header.depth + first, hashes, hits)
-            yield (-hits, -used_at, header.checkpoint, run.depth), run
+            depth = run.depth + header.checkpoint  # after the blocks that it goes with
+            yield heat(hits=hits, used_at=used_at, depth=depth, is_pinned=stop <= pinned), run
             first = stop

@@ -14,8 +14,8 @@ LIMIT = 8 << 20  # about 1,000 blocks
 
 
 @pytest.fixture
-def store(path):
-    with open_store(path, disk_size=LIMIT, ram_size="4MiB") as opened:
+def store(path, request):
+    with open_store(path, disk_size=LIMIT, ram_size="4MiB", eviction=getattr(request, "param", "auto")) as opened:
         yield opened
 
 
@@ -80,6 +80,7 @@ def test_ranks_are_evicted_together(store):
     assert 0 < held[0] == held[1] == store.lookup(prompt) < 300
 
 
+@pytest.mark.parametrize("store", ["lru"], indirect=True)
 def test_a_cold_checkpoint_goes_alone_and_a_head_never_outlives_its_last_one(store):
     prompt = chain((1, 80), ns=HYBRID)
     for end in (40, 80):

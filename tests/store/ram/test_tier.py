@@ -207,18 +207,16 @@ def test_a_prompt_larger_than_ram_keeps_its_head():
 @pytest.mark.parametrize("seed", range(6))
 def test_it_keeps_what_lru_would_and_strands_no_child(seed):
     rng, recency = random.Random(seed), {}
-    with ram_only(None, staging_size="4MiB") as store:
+    with ram_only(None, staging_size="4MiB", eviction="lru") as store:
         for _ in range(150):
             prompt = chain(*((rng.randrange(3), rng.choice([2, 7, 20])) for _ in range(rng.randint(1, 3))))
             held = next((at for at, key in enumerate(prompt.keys) if key not in recency), len(prompt))
             assert load(store, prompt) == held
-            store._runtime.ram._directory._last_use = None  # each request is a use of its own, however soon it comes
             assert save(store, prompt, start=rng.choice([0, held]) if held < len(prompt) else 0)
             for key in reversed(prompt.keys):
                 recency.pop(key, None)
                 recency[key] = None
             recency = dict.fromkeys(list(recency)[-ROOM:])
-            store._runtime.ram._directory._last_use = None
         assert store._runtime.ram.used == len(recency) * BLOCK_BYTES == store._runtime.ram.arena.used()
 
 

@@ -1,0 +1,129 @@
+"""How often each class of blocks is reused at each age, and the lifetimes that get the most hits from a tier.
+
+Ages and sizes are in capacities of the tier: a block's age is 1 once as much has been saved as the tier holds.
+"""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+AGES = tuple(2 ** (step / 2) / 16 for step in range(17))  # where each band of ages ends
+_WIDTHS = tuple(end - start for start, end in itertools.pairwise((0.0, *AGES)))
+_PRIOR_USES = 8.0  # that a class's own counts must outweigh
+_HOT_PRIOR_USES, _HOT_PRIOR_CHANCE = 2.0, 0.9
+_LEAST_GAIN = 1.02  # over LRU, or the counts may be noise
+
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+_ByAge = Annotated[list[_Amount], msgspec.Meta(min_length=len(AGES), max_length=len(AGES))]
+
+
+class Tally(msgspec.Struct, array_like=True):
+    """Of one class. Old counts fade."""
+
+    uses: _Amount = 0.0
+    size: _Amount = 0.0
+    reused: _ByAge = msgspec.field(default_factory=lambda: [0.0] * len(AGES))
+    unused: _ByAge = msgspec.field(default_factory=lambda: [0.0] * len(AGES))  # and so entered the next band
+
+    def fade(self, kept: float) -> None:
+        self.uses, self.size = self.uses * kept, self.size * kept
+        self.reused, self.unused = [it * kept for it in self.reused], [it * kept for it in self.unused]
+
+
+class Outlook(NamedTuple):
+    """Of one class."""
+
+    lifetime: float
+    longer: float  # for `longer_share` of its uses: in a cycle that does not fit, keeping some beats losing all
+    longer_share: float
+    chance: float  # of reuse within the tier's reach
+
+
+class _Curve(NamedTuple):
+    """What a class takes of the tier and what it gains, for a lifetime of 0 and of each of `AGES`."""
+
+    rooms: list[float]
+    hits: list[float]
+
+    def hull(self) -> list[tuple[float, int]]:
+        """Each step to a longer lifetime that is worth taking as a whole: its hits for the room, and its end."""
+        steps: list[tuple[float, int]] = []
+        for end in range(1, len(self.rooms)):
+            while True:
+                start = steps[-1][1] if steps else 0
+                worth = (self.hits[end] - self.hits[start]) / max(self.rooms[end] - self.rooms[start], 1e-15)
+                if not steps or worth < steps[-1][0]:
+                    break
+                steps.pop()
+            steps.append((worth, end))
+        return steps
+
+
+def plan(tallies: Sequence[Tally], hot_from: int, elapsed: float) -> list[Outlook]:
+    """An outlook for each class. Those from `hot_from` on are presumed to come back until they have failed to.
+
+    `elapsed` is the time over which the tallies were counted.
+    """
+    ordinary = tallies[:hot_from]
+    typical = sum(it.size for it in ordinary) / max(sum(it.uses for it in ordinary), 1e-9)
+    pooled = []
+    for band in range(len(AGES)):
+        reused, unused = sum(it.reused[band] for it in ordinary), sum(it.unused[band] for it in ordinary)
+        pooled.append(reused / (reused + unused + _PRIOR_USES * typical + 1e-12))
+    chances = [
+        _chances(tally, pooled, _PRIOR_USES) if number < hot_from else _chances(tally, None, _HOT_PRIOR_USES)
+        for number, tally in enumerate(tallies)
+    ]
+    curves = [_curve(its, max(tally.size, 1e-9) / elapsed) for its, tally in zip(chances, tallies, strict=True)]
+    worth = [curve.hits[-3] * elapsed / max(it.size, 1e-9) for curve, it in zip(curves, tallies, strict=True)]
+    learned, hits = _fill(curves)
+    if hits <= _LEAST_GAIN * _hits_of_lru(curves):
+        same = (1.0, 1.0, 0.0)
+        learned = [same if number < hot_from else max(same, its) for number, its in enumerate(learned)]
+    return [Outlook(*its, chance) for its, chance in zip(learned, worth, strict=True)]
+
+
+def _chances(tally: Tally, prior: Sequence[float] | None, prior_uses: float) -> list[float]:
+    """Of reuse within each band, for blocks that reach it."""
+    weight = prior_uses * tally.size / tally.uses if tally.size and tally.uses else 1e-12
+    chances = [_HOT_PRIOR_CHANCE]
+    for band, (reused, unused) in enumerate(zip(tally.reused, tally.unused, strict=True)):
+        presumed = prior[band] if prior else min(chances[-1], _HOT_PRIOR_CHANCE)
+        chances.append((reused + weight * presumed) / (reused + unused + weight))
+    return chances[1:]
+
+
+def _curve(chances: Sequence[float], rate: float) -> _Curve:
+    curve, waiting = _Curve([0.0], [0.0]), rate
+    for chance, width in zip(chances, _WIDTHS, strict=True):
+        curve.rooms.append(curve.rooms[-1] + waiting * width * (1 - chance / 2))
+        curve.hits.append(curve.hits[-1] + waiting * chance)
+        waiting *= 1 - chance
+    return curve
+
+
+def _fill(curves: Sequence[_Curve]) -> tuple[list[tuple[float, float, float]], float]:
+    """Lengthen whichever lifetime gains the most for its room, until the tier is full. Also return the hits."""
+    steps = sorted((-worth, end, number) for number, curve in enumerate(curves) for worth, end in curve.hull())
+    ages, ends, room, hits = (AGES[0], *AGES), [0] * len(curves), 1.0, 0.0
+    partly: dict[int, tuple[float, float]] = {}
+    for _, end, number in steps:
+        (rooms, gains), start = curves[number], ends[number]
+        share = min(1.0, room / max(rooms[end] - rooms[start], 1e-15))
+        room, hits = room - (rooms[end] - rooms[start]), hits + share * (gains[end] - gains[start])
+        if share < 1:
+            partly[number] = (ages[end], share)
+            break
+        ends[number] = end
+    return [(ages[end], *partly.get(number, (ages[end], 0.0))) for number, end in enumerate(ends)], hits
+
+
+def _hits_of_lru(curves: Sequence[_Curve]) -> float:
+    """With the one lifetime for all that fills the tier."""
+    rooms, hits = ([sum(column) for column in zip(*table, strict=True)] for table in zip(*curves, strict=True))
+    end = min(bisect.bisect(rooms, 1.0), len(AGES))
+    share = min(1.0, (1 - rooms[end - 1]) / max(rooms[end] - rooms[end - 1], 1e-15))
+    return hits[end - 1] + share * (hits[end] - hits[end - 1])
