@@ -31,6 +31,7 @@ from kvoffload.store.store import Store  # noqa: F401  (imported once, before th
 from tests.store import kit
 
 ENGINES = 4
+BATCH = 8  # saves for each flush
 HANG_SECONDS = 60
 DAY_NS = 86400 * 10**9
 SMALL_LIMIT = 16 << 20
@@ -50,12 +51,16 @@ def engine(path, log, seed):
     with open_when_mended(path, ram_size=rng.choice([0, "1MiB"]), compression=rng.choice(["off", "zstd"])) as store:
         for number in range(seed * 1000, (seed + 1) * 1000):
             signal.alarm(HANG_SECONDS)
-            os.write(log, b"flushed %d\n" % number if kit.save(store, prompt_of(number)) else b"dropped 1\n")
+            store.save(prompt_of(number), kit.kv_for(prompt_of(number)))
+            if number % BATCH < BATCH - 1:
+                continue
+            flushed = b"".join(b"flushed %d\n" % it for it in range(number - BATCH + 1, number + 1))
+            os.write(log, flushed if store.flush() else b"dropped 1\n")
             earlier = max(0, seed - rng.randrange(8)) * 1000 + rng.randrange(20)
             os.write(log, b"loaded %d\n" % kit.load(store, prompt_of(rng.choice([number, earlier]))))
-            if number % 16 == 0:
+            if number % 16 == BATCH - 1:
                 check_purges(store, log)
-            if number % 64 == 5:
+            if number % 64 == BATCH - 1:
                 store.save(prompt_of(number), kit.kv_for(prompt_of(number)))  # so that a thread is in the index
                 assert kit.join(kit.fork(signal.alarm, HANG_SECONDS)) == 0
                 os.write(log, b"forks 1\n")
@@ -93,10 +98,12 @@ def purger(path, tenant, error_ns):
 def collector(path, log, seed):
     while True:
         signal.alarm(HANG_SECONDS)
+        started = time.monotonic()
         with kit.catalog_of(path, writable=True) as catalog, contextlib.suppress(kv.StoreError):
             apply_gc(catalog, plan_gc(catalog, Settings()))
             os.write(log, b"gc_runs 1\n")
-        time.sleep(0.2)
+        signal.alarm(0)
+        time.sleep(max(0.2, 4 * (time.monotonic() - started)))
 
 
 class Soak:
@@ -130,7 +137,7 @@ class Soak:
                 with contextlib.suppress(FileNotFoundError, ValueError, IndexError):  # evicted meanwhile
                     self.damage_pack(name, fresh[-1])
                     self.counts["damaged_files"] += 1
-            time.sleep(0.02)
+            time.sleep(0.02 + len(self.damaged_packs) / 200_000)  # listing a large store takes a while
 
     def damage_pack(self, name, other):
         header, _, _, size = self.files.read_head(name)
