@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from kvoffload.audit.comparison import TOLERANCES
 from kvoffload.errors import InputError
 from kvoffload.keys import KEY_SCHEMA, Namespace
 from kvoffload.maintenance.bundling import written_whole
@@ -28,6 +29,8 @@ from kvoffload_migrations.vllm_rows import ORDERS, Rows
 _WARM_A_SAMPLE = (
     "send the new engine some of the log's requests, as with `shuf -n 20 LOG | kvoffload warm - --server URL`"
 )
+# Tighter than an audit's, since nothing else tells these files from those of a light fine-tune.
+_TOLERANCES = TOLERANCES | {"float64": 0.002, "float32": 0.002, "float16": 0.02, "bfloat16": 0.05}
 _BLOCKS_TO_FIND_THE_ORDER = 3
 
 
@@ -117,7 +120,7 @@ class Import:
             self._deleted_bytes = self._delete(dry_run=False)
 
     def _prove(self, rows: Rows) -> tuple[Rows, Proof]:
-        prover = Prover(self._table, self._tier)
+        prover = Prover(self._table, self._tier, _TOLERANCES)
         readers = (Rows(rows.folder, rows.route.target, order) for order in ORDERS)
         best = min(readers, key=lambda rows: prover.prove(0, rows.route, rows, _BLOCKS_TO_FIND_THE_ORDER).error)
         proof = prover.prove(0, best.route, best)

@@ -1,28 +1,26 @@
 """Compares blocks from the source, converted, with the same blocks as an engine computed them."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from kvoffload.audit.values import Values, as_values, true_dtype
+from kvoffload.audit.comparison import TOLERANCES, BlockLayout, Gap, Layers, compare
+from kvoffload.audit.values import true_dtype
 from kvoffload.keys import Namespace, Part
+from kvoffload.keys.part import DTYPE_BYTES
 from kvoffload.maintenance.copy.block_table import BlockTable, Place, Side
 from kvoffload.maintenance.copy.ends import Route, Source
 from kvoffload.maintenance.copy.report import Proof
 from kvoffload.store.format.buffers import Bytes
 
 SAMPLE_BLOCKS = 128
-# What other kernels, batch shapes and orders of summation can explain. Unrelated values are 1.4 apart.
-_TOLERANCES = {"float64": 0.002, "float32": 0.002, "float16": 0.02, "bfloat16": 0.05}
-_FLOAT8_TOLERANCE = 0.15
-_SLICE_LENIENCY = 2  # one head of one layer is noisier than a whole block
+_SLICED_BLOCKS = 8  # enough values in each slice that a few odd tokens do not move its median
 
 
 class Prover:
-    def __init__(self, table: BlockTable, target: Source) -> None:
-        self._table, self._target = table, target
+    def __init__(self, table: BlockTable, target: Source, tolerances: Mapping[str, float] = TOLERANCES) -> None:
+        self._table, self._target, self._tolerances = table, target, tolerances
         self.witnesses: set[int] = set()  # the source's segments that a proof has read
 
     def prove(self, number: int, route: Route, source: Source, most: int = SAMPLE_BLOCKS) -> Proof:
@@ -30,7 +28,9 @@ class Prover:
         compared: set[bytes] = set()
         worst = Proof(0, 0.0, 0.0)
         for conversion in route.conversions:
-            gaps = [_Gap(route.target, route.target.parts[part]) for part in conversion.targets]
+            gaps = [
+                _Comparison(route.target, route.target.parts[part], self._tolerances) for part in conversion.targets
+            ]
             for block_hash in self._table.overlap(number, conversion, most):
                 holders = self._table.holders(number, block_hash)
                 places = [holders[Side.SOURCE, part] for part in conversion.sources]
@@ -53,42 +53,37 @@ class Prover:
         return rows if all(len(row) for row in rows) else []
 
 
-class _Gap:
-    """The worst relative error of any block, and of any small slice of the part taken over all blocks.
+class _Comparison:
+    """An audit's comparison, of each block as a whole and of each small slice of the part over the first few blocks.
 
     The first finds a block from other weights. The second finds one wrong head, or wrong V beside a far larger K.
     """
 
-    def __init__(self, namespace: Namespace, part: Part) -> None:
+    def __init__(self, namespace: Namespace, part: Part, tolerances: Mapping[str, float]) -> None:
         self._dtype, self._shape = true_dtype(namespace, part.dtype), (1, *part.block_shape)[-2:]
-        self.tolerance = _FLOAT8_TOLERANCE if self._dtype.startswith("float8") else _TOLERANCES.get(self._dtype, 0.0)
+        self.tolerance = tolerances.get(self._dtype, 0.0)
         self.blocks, self._worst_block = 0, 0.0
-        self._squares: Any = 0.0
+        self._sliced: list[tuple[Bytes, Bytes]] = []
 
     def add(self, converted: Bytes, computed: Bytes) -> None:
         self.blocks += 1
-        if np.array_equal(converted, computed):
-            return
-        with np.errstate(all="ignore"):
-            old, new = as_values(converted, self._dtype), as_values(computed, self._dtype)
-            squares = np.stack([self._by_slice(old - new), self._by_slice(new)])
-            self._squares = self._squares + squares
-            error = _relative(squares.sum(axis=1, keepdims=True))
-            # Bytes of unknown meaning can only be equal or not.
-            self._worst_block = max(self._worst_block, error if self.tolerance else max(error, 1.0))
+        if not np.array_equal(converted, computed):
+            self._worst_block = max(self._worst_block, self._error(converted[None], computed[None]))
+            if self.tolerance and len(self._sliced) < _SLICED_BLOCKS:
+                self._sliced.append((self._slices(converted), self._slices(computed)))
 
     def error(self) -> float:
-        by_slice = _relative(self._squares) if np.ndim(self._squares) else 0.0
-        return max(self._worst_block, by_slice / _SLICE_LENIENCY)
+        by_slice = self._error(*map(np.stack, zip(*self._sliced, strict=True))) if self._sliced else 0.0
+        return max(self._worst_block, by_slice)
 
-    def _by_slice(self, values: Values) -> Values:
-        """Sums of squares over the quarters of the last two axes, since backends put K and V in halves of either."""
-        squares = np.square(values, dtype=np.float64).reshape(-1, *self._shape)
-        quarters = [quarter for half in np.array_split(squares, 2, 1) for quarter in np.array_split(half, 2, 2)]
-        return np.concatenate([quarter.sum(axis=(1, 2)) for quarter in quarters])
+    def _error(self, old: Bytes, new: Bytes) -> float:
+        """Of the worst slice in [blocks, slices, bytes]. Bytes of unknown meaning can only be equal or not."""
+        layout = BlockLayout(math.prod(old.shape[1:]), (Layers(self._dtype, *old.shape[1:]),))
+        return (compare(old, new, layout) or Gap(1.0, 0.0, 0)).error
 
-
-def _relative(squares: Values) -> float:
-    with np.errstate(all="ignore"):
-        worst = float(np.where(squares[0] == 0, 0, squares[0] / squares[1]).max())
-    return math.sqrt(worst) if math.isfinite(worst) else math.inf
+    def _slices(self, block: Bytes) -> Bytes:
+        """The quarters of the last two axes, since backends put K and V in halves of either."""
+        (rows, columns), width = self._shape, DTYPE_BYTES[self._dtype]
+        down, across = (1 if size % 2 else 2 for size in self._shape)
+        quarters = block.reshape(-1, down, rows // down, across, columns // across * width).swapaxes(2, 3)
+        return quarters.copy().reshape(-1, rows * columns * width // (down * across))
