@@ -5,40 +5,42 @@ from kvoffload_vllm import versions
 
 versions.require_supported()  # first, since an older vLLM lacks some of the names below
 
+import contextlib
 import logging
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
-from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
     KVConnectorTransferResults,
     SupportsHMA,
 )
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvoffload.connector.refusals import UnsupportedError
 from kvoffload.connector.startup import SHUTDOWN_SECONDS
 from kvoffload.connector.stats import StatsTap
+from kvoffload.settings import resolve
 from kvoffload.store.store import Counters, SchedulerStore, WorkerStore
+from kvoffload_vllm import multi_connector
 from kvoffload_vllm.identity.worker import WorkerIdentity
-from kvoffload_vllm.messages import Handshake, Rank, Report, Step
+from kvoffload_vllm.messages import Handshake, Report, Step
 from kvoffload_vllm.scheduler.side import SchedulerSide
 from kvoffload_vllm.startup import log_through_vllm, open_store, place_of
 from kvoffload_vllm.telemetry.prometheus import PromMetrics
 from kvoffload_vllm.telemetry.stats import Stats
 from kvoffload_vllm.worker.preload import start_preload
-from kvoffload_vllm.worker.replicas import join_replicas
+from kvoffload_vllm.worker.replicas import join_replicas, own_rank
 from kvoffload_vllm.worker.side import WorkerSide
 
 logger = logging.getLogger("kvoffload.vllm")
 
 _OFFERS_OF_THE_GIL = 3  # after one, the engine takes it back before a thread that waits for it has woken
-_SOURCES = {"ram": CacheHitSource.HOST, "disk": CacheHitSource.DISK, "shared": CacheHitSource.EXTERNAL_UNSPECIFIED}
+_SOURCES = {"ram": "HOST", "disk": "DISK", "shared": "EXTERNAL_UNSPECIFIED"}
 
 
 class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
@@ -50,11 +52,14 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self.store: SchedulerStore | WorkerStore | None = None
         self.scheduler: SchedulerSide | None = None
         self.worker: WorkerSide | None = None
+        self.is_member = False  # of a MultiConnector
+        multi_connector.note_creation(self)
         self._problem: str | None = None
         self._step = Step()
         self._callers_error: BaseException | None = None
         arguments = self._kv_transfer_config.kv_connector_extra_config
-        rank = self._rank() if role == KVConnectorRole.WORKER else None
+        replicas, is_worker = versions.tensor_replicas(kv_cache_config), role == KVConnectorRole.WORKER
+        self._rank = rank = own_rank(replicas, place_of(_folder(arguments))) if is_worker else None
         try:
             self.store = open_store(arguments, vllm_config.parallel_config, rank)
         except UnsupportedError as error:
@@ -106,7 +111,11 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     # In the scheduler.
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[tuple[int, int], Handshake]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[tuple[int, int], Any]) -> None:
+        if not self.is_member:  # which may be given another member's
+            self.meet_workers(it for it in metadata.values() if isinstance(it, Handshake))
+
+    def meet_workers(self, handshakes: Iterable[Handshake]) -> None:
         if versions.installed() > versions.NEWEST:
             logger.warning(
                 "kvoffload has been tested up to vLLM %s. This release, %s, shares no stored KV with any other.",
@@ -114,10 +123,16 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
                 versions.name(versions.installed()),
             )
         if isinstance(self.store, SchedulerStore) and not self.scheduler:
-            handshakes = [metadata[rank] for rank in sorted(metadata)]
+            in_order = sorted(handshakes, key=lambda handshake: handshake.rank)
             try:
                 self.scheduler = SchedulerSide(
-                    self._vllm_config, self._kv_cache_config, self._kv_cache_manager, self.store, self._tap, handshakes
+                    self._vllm_config,
+                    self._kv_cache_config,
+                    self._kv_cache_manager,
+                    self.store,
+                    self._tap,
+                    in_order,
+                    has_peers=self.is_member,
                 )
             except UnsupportedError as error:
                 self._problem = str(error)
@@ -146,9 +161,11 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         if self.scheduler:
             self.scheduler.allocated(request, blocks, num_external_tokens)
 
-    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[CacheHitSource, int]:
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
+        from vllm.v1.metrics.cache_hit_source import CacheHitSource  # which 0.30 lacks, and never asks for
+
         tiers = self.scheduler.hit_sources(request, num_external_tokens) if self.scheduler else {}
-        return {_SOURCES[tier]: tokens for tier, tokens in tiers.items()}
+        return {CacheHitSource[_SOURCES[tier]]: tokens for tier, tokens in tiers.items()}
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
         return self.scheduler.plan_step(scheduler_output) if self.scheduler else Step()
@@ -184,10 +201,10 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     # In each worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        if isinstance(self.store, WorkerStore):
+        if isinstance(self.store, WorkerStore) and self._rank:
             try:
                 identity = WorkerIdentity.current()
-                self.worker = WorkerSide(self._kv_cache_config, kv_caches, self.store, self._rank(), identity)
+                self.worker = WorkerSide(self._kv_cache_config, kv_caches, self.store, self._rank, identity)
             except UnsupportedError as error:
                 self._problem = str(error)
 
@@ -199,9 +216,13 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         if self.worker:
             self.worker.has_pages = True
 
-    def get_handshake_metadata(self) -> Handshake:
+    def get_handshake_metadata(self) -> Handshake | None:
+        return None if self.is_member else self.handshake()
+
+    def handshake(self) -> Handshake:
+        assert self._rank
         handshake = Handshake(
-            self._rank(),
+            self._rank,
             WorkerIdentity.current().report(self._vllm_config),
             self.worker.geometry if self.worker else {},
             place_of(self.store.path) if self.store else "",
@@ -247,7 +268,8 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def build_connector_worker_meta(self) -> Report | None:
         return self.worker.take_report() if self.worker else None
 
-    def _rank(self) -> Rank:
-        tensor = get_tp_group()
-        replicas = self._kv_cache_config.kv_tp_replicas
-        return Rank(get_pp_group().rank_in_group, tensor.rank_in_group, tensor.world_size, replicas)
+
+def _folder(arguments: Mapping[str, Any]) -> Path | None:
+    with contextlib.suppress(OSError):  # opening the store says what is wrong
+        return resolve(arguments).store
+    return None

@@ -42,11 +42,11 @@ def parts_and_geometry(
     handshakes: Sequence[Handshake], groups: Sequence[Group]
 ) -> tuple[list[Part], dict[str, dict[str, Any]]]:
     """A part for each rank that saves and each of its groups, and the `geometry` trait that says what is in them."""
-    parts = []
+    parts, by_index = [], {group.index: group for group in groups}
     geometry: dict[str, dict[str, Any]] = {}
     for handshake in handshakes:
         for index, pages in handshake.geometry.items():
-            group = groups[index]
+            group = by_index[index]
             described = pages | {
                 "kind": group.kind,
                 "engine_block_tokens": group.engine_tokens,

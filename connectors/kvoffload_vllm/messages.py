@@ -1,5 +1,6 @@
 """What the scheduler and the workers tell each other. vLLM pickles these."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from kvoffload.audit.auditor import Finding
 from kvoffload.keys import Chain, Namespace
+from kvoffload.store.admin import Pin, Tombstone
 from kvoffload.store.store import Budget, RamChange, Sample
 from kvoffload_vllm.identity.adapters import Claim
 from kvoffload_vllm.identity.worker import News
@@ -18,7 +20,7 @@ from kvoffload_vllm.identity.worker import Report as IdentityReport
 
 
 class Rank(NamedTuple):
-    """Where a worker stands. Runs of `replicas` tensor ranks hold the same KV, as all do with MLA."""
+    """Where a worker stands. Runs of `replicas` tensor ranks, on one host, hold the same KV, as with MLA."""
 
     stage: int
     tensor: int
@@ -82,6 +84,23 @@ class Fetch(NamedTuple):
     is_trial: bool = False
 
 
+class HostOrders(NamedTuple):
+    """For the workers whose store is not the scheduler's."""
+
+    namespace: Namespace
+    hosts: Sequence[Sequence[int]]  # the stored ranks of each
+    questions: dict[int, Chain]  # by number
+    purges: list[Tombstone]
+    pins: list[Pin] | None  # all of them, if they have changed
+
+
+class HostNews(NamedTuple):
+    rank: int
+    answers: dict[int, int]  # for each question, the hit in this rank's parts
+    mode: str | None  # of its host's store, if that has changed
+    purges: list[Tombstone]
+
+
 @dataclass
 class Step(KVConnectorMetadata):  # type: ignore[misc]
     loads: list[Transfer] = field(default_factory=list)
@@ -97,6 +116,9 @@ class Step(KVConnectorMetadata):  # type: ignore[misc]
     audits: list[Transfer] = field(default_factory=list)  # each of the block that ends its chain
     open_audits: frozenset[int] = frozenset()
     failed_audits: list[int] = field(default_factory=list)  # since the last step
+    hosts: HostOrders | None = None
+    is_elastic: bool = False  # blocks lose their memory between steps, as under kvcached
+    awaits_gathers: bool = False  # since nothing else would before that happens
 
 
 class LoadEnd(NamedTuple):
@@ -132,6 +154,7 @@ class Report(KVConnectorWorkerMetadata):  # type: ignore[misc]
     backlog_changes: list[BacklogChange] = field(default_factory=list)
     news: list[News] = field(default_factory=list)
     ram_changes: list[RamChange] = field(default_factory=list)
+    host_news: list[HostNews] = field(default_factory=list)
 
     def aggregate(self, other: "Report") -> "Report":
         return Report(**{name: value + getattr(other, name) for name, value in vars(self).items()})

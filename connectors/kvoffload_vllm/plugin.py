@@ -2,12 +2,12 @@
 
 import functools
 import inspect
+import logging
 from typing import Any
 
 from kvoffload.settings import Settings, resolve
-from kvoffload_vllm import versions
-
-CONNECTOR_NAME = "KVOffloadConnector"
+from kvoffload_vllm import multi_connector, versions
+from kvoffload_vllm.multi_connector import CONNECTOR_NAME
 
 
 def register() -> None:
@@ -21,21 +21,45 @@ def register() -> None:
         from kvoffload_vllm.identity.watch import watch_workers
 
         watch_workers(_settings_of)
-        _recompute_failed_loads(KVConnectorFactory)
+        _watch_creation(KVConnectorFactory)
+        multi_connector.shake_hands_apart()
+        _watch_servers()
         _let_engines_close()
 
 
-def _recompute_failed_loads(factory: Any) -> None:
+def _watch_creation(factory: Any) -> None:
     """vLLM fails a request whose load fails, unless told otherwise in a config that a MultiConnector hides from us."""
     create = factory.create_connector
 
     @functools.wraps(create)
     def create_connector(config: Any, *args: Any, **kwargs: Any) -> Any:
-        if config.kv_transfer_config and _our_arguments(vars(config.kv_transfer_config)) is not None:
+        if _our_arguments(config) is not None:
             config.kv_transfer_config.kv_load_failure_policy = "recompute"
-        return create(config, *args, **kwargs)
+        connector = create(config, *args, **kwargs)
+        multi_connector.mark_member(config, connector.role)
+        return connector
 
     factory.create_connector = staticmethod(create_connector)
+
+
+def _watch_servers() -> None:
+    """Only a process that serves HTTP should pay for importing vLLM's protocol."""
+    from vllm.v1.engine.core_client import EngineCoreClient
+
+    make = EngineCoreClient.make_async_mp_client
+
+    @functools.wraps(make)
+    def make_client(vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if _our_arguments(vllm_config) is not None:
+            from kvoffload_vllm.beam_search import pass_mode_to_beams
+
+            try:
+                pass_mode_to_beams()
+            except (ImportError, AttributeError) as error:  # a newer vLLM must still start
+                logging.getLogger("kvoffload").warning("a beam search cannot turn kvoffload off: %r", error)
+        return make(vllm_config, *args, **kwargs)
+
+    EngineCoreClient.make_async_mp_client = staticmethod(make_client)
 
 
 def _let_engines_close() -> None:
@@ -48,8 +72,7 @@ def _let_engines_close() -> None:
     @functools.wraps(start)
     def start_and_note(manager: Any, *args: Any, **kwargs: Any) -> None:
         config = inspect.signature(start).bind(manager, *args, **kwargs).arguments["vllm_config"]
-        is_ours = config.kv_transfer_config and _our_arguments(vars(config.kv_transfer_config)) is not None
-        manager.kvoffload_needs_time = is_ours and not config.shutdown_timeout
+        manager.kvoffload_needs_time = _our_arguments(config) is not None and not config.shutdown_timeout
         start(manager, *args, **kwargs)
 
     @functools.wraps(shut_down)
@@ -61,14 +84,8 @@ def _let_engines_close() -> None:
 
 
 def _settings_of(config: Any) -> Settings | None:
-    arguments = _our_arguments(vars(config.kv_transfer_config)) if config.kv_transfer_config else None
-    return None if arguments is None else resolve(arguments)
+    return None if (arguments := _our_arguments(config)) is None else resolve(arguments)
 
 
-def _our_arguments(transfer: dict[str, Any]) -> dict[str, Any] | None:
-    """The connector's extra config, wherever among MultiConnectors it is."""
-    extra: dict[str, Any] = transfer.get("kv_connector_extra_config") or {}
-    if transfer.get("kv_connector") == CONNECTOR_NAME:
-        return extra
-    children = extra.get("connectors", ()) if transfer.get("kv_connector") == "MultiConnector" else ()
-    return next((found for found in map(_our_arguments, children) if found is not None), None)
+def _our_arguments(config: Any) -> dict[str, Any] | None:
+    return multi_connector.our_arguments(vars(config.kv_transfer_config)) if config.kv_transfer_config else None

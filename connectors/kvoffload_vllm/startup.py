@@ -1,5 +1,6 @@
 """Opens the store for a process of an engine. Wrong settings stop the engine; an unusable volume does not."""
 
+import contextlib
 import logging
 import socket
 from collections.abc import Mapping
@@ -26,7 +27,10 @@ def open_store(arguments: Mapping[str, Any], parallel: Any, rank: Rank | None) -
             )
         ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
         engines = max(1, parallel.data_parallel_size_local)
-        check_memory(settings.ram_size * engines, settings.staging_size * ranks * engines, memory_limit())
+        here = max(1, ranks // parallel.nnodes_within_dp)
+        check_memory(
+            settings.ram_size * engines * here // ranks, settings.staging_size * here * engines, memory_limit()
+        )
         if rank is None:
             return SchedulerStore(arguments)
         share = settings.ram_size * rank.replicas // ranks if rank.saves else 0
@@ -37,10 +41,11 @@ def open_store(arguments: Mapping[str, Any], parallel: Any, rank: Rank | None) -
 
 def place_of(folder: Path | None) -> str:
     """Equal for two processes exactly when this path is the same folder of the same running system to both."""
-    if folder is None:
-        return ""
-    status = folder.stat()
-    return f"{read_boot_id() or socket.gethostname()}:{status.st_dev}:{status.st_ino}"
+    system = read_boot_id() or socket.gethostname()
+    with contextlib.suppress(OSError):
+        if folder and (status := folder.stat()):
+            return f"{system}:{status.st_dev}:{status.st_ino}"
+    return system
 
 
 def log_through_vllm() -> None:

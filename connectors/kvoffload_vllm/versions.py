@@ -6,9 +6,8 @@ from typing import Any
 
 from kvoffload.errors import KVOffloadError
 
-OLDEST = (0, 32)
+OLDEST = (0, 30)  # the newest that kvcached runs on
 NEWEST = (0, 35)
-LAST_UNTAGGED = (0, 30)
 
 
 def installed() -> tuple[int, int]:
@@ -27,11 +26,6 @@ def require_supported() -> None:
         return
     if release < (0, 2):
         why = "this build does not say which release it is"
-    elif release <= LAST_UNTAGGED:
-        why = (
-            "up to 0.30 its block hashes are untagged, so an adapter and a cache salt of the same name share KV "
-            "in its own prefix cache, and that KV would be stored for good"
-        )
     else:
         why = "kvoffload relies on how the scheduler treats its blocks, and has not been tested on a release this old"
     raise KVOffloadError(
@@ -54,12 +48,28 @@ def layer_specs(group: Any) -> dict[str, Any]:
 
 def lookahead_tokens(config: Any) -> int:
     """How many tokens past a block its draft KV depends on. vLLM's own hashes cover them from 0.33."""
-    return int(getattr(config, "num_hash_lookahead_tokens", None) or config.num_prefill_lookahead_tokens)
+    if hasattr(config, "num_prefill_lookahead_tokens"):
+        return int(getattr(config, "num_hash_lookahead_tokens", None) or config.num_prefill_lookahead_tokens)
+    if (drafter := config.speculative_config) is None or not drafter.use_eagle():
+        return 0
+    return int(drafter.num_speculative_tokens) if drafter.use_multi_module_mtp() else 1
+
+
+def tensor_replicas(cache_config: Any) -> int:
+    """How many tensor ranks in a row hold the same KV. 0.30 does not say, so each keeps its own."""
+    return int(getattr(cache_config, "kv_tp_replicas", 1))
+
+
+def event_extra_keys(keys: list[Any]) -> Any:
+    """The blocks' extra keys without their tags, which 0.30 does not have."""
+    from vllm.v1.core import kv_cache_utils
+
+    return getattr(kv_cache_utils, "to_event_extra_keys", list)(keys)
 
 
 def leaks_adapters(config: Any) -> bool:
-    """Whether a request without an adapter gets one applied when it shares a step with one, as on 0.32's CPU."""
-    return installed() == (0, 32) and config.lora_config is not None and config.device_config.device_type == "cpu"
+    """Whether a request without an adapter gets one applied when it shares a step with one: on the CPU, to 0.32."""
+    return installed() <= (0, 32) and config.lora_config is not None and config.device_config.device_type == "cpu"
 
 
 def must_be_computed(request: Any) -> bool:
@@ -74,3 +84,13 @@ def cached_tokens(manager: Any, request: Any) -> int:
     find = manager.coordinator.find_longest_cache_hit
     length = [request.num_tokens] * (len(inspect.signature(find).parameters) > 2)
     return int(find(request.block_hashes, request.num_tokens - 1, *length)[1])
+
+
+def block_hasher(config: Any, hash_tokens: int) -> Any:
+    """What the engine gives its requests for their block hashes. From 0.33 those may cover later tokens."""
+    from vllm.utils.hashing import get_hash_fn_by_name
+    from vllm.v1.core.kv_cache_utils import get_request_block_hasher
+
+    lookahead = [config.num_hash_lookahead_tokens] if hasattr(config, "num_hash_lookahead_tokens") else []
+    function = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)
+    return get_request_block_hasher(hash_tokens, function, *lookahead)

@@ -7,9 +7,11 @@ from concurrent.futures import Future
 
 from kvoffload.audit.auditor import Finding
 from kvoffload.keys import Chain, Namespace
-from kvoffload.settings import resolve
+from kvoffload.settings import MODES, resolve
 from kvoffload.store.api import Store
+from kvoffload.store.disk.catalog import Catalog
 from kvoffload.store.format.header import longest_pack
+from kvoffload.store.hosts import Host, write_ranks
 from kvoffload.store.loads import Load
 from kvoffload.store.measured import Speeds, read_speeds
 from kvoffload.store.pipeline.audits import Computed
@@ -59,7 +61,7 @@ class LookupStore(Store):
         sizes = dict.fromkeys(TIERS, 0)
         for index, part in enumerate(chain.namespace.parts):
             if part.rank == self._rank:
-                first = start if part.window is None else max(start, stop - part.window)
+                first = start if part.window is None else max(start, chain.first_read(index, stop))
                 in_ram = self._runtime.local.ram.reach(chain, index, first, stop)
                 edges = (first, in_ram, max(in_ram, min(on_node, stop)), stop)
                 for tier, (low, high) in zip(TIERS, itertools.pairwise(edges), strict=True):
@@ -94,11 +96,33 @@ class LookupStore(Store):
 class SchedulerStore(LookupStore):
     """For a process that looks up for its workers, in a mirror of their RAM tiers."""
 
+    other_hosts_mode = "on"
+
     def __init__(self, arguments: Mapping[str, object]) -> None:
         self.engine_ram_size = resolve(arguments).ram_size  # over all its workers
         self._open(arguments, {"ram_size": 0, "staging_size": MIB})
         self._runtime.local.ram = self._mirror = Mirror(self._runtime.ram.rules)
         self._runtime.probes.pool.start()
+
+    @property
+    def mode(self) -> str:
+        """The strictest of the engine's hosts."""
+        return max(self.settings.mode, self.other_hosts_mode, key=MODES.index)
+
+    @property
+    def catalog(self) -> Catalog | None:
+        """The disk's, for reading on a thread that may wait."""
+        return self._runtime.disk.catalog if self._runtime.disk else None
+
+    def join_hosts(self, namespace: Namespace, ranks: Collection[int], on_change: Callable[[], None]) -> Host | None:
+        """This store has only these ranks, so `probe` with `local` goes by them alone."""
+        self._runtime.local.ranks = ranks
+        return _open_host(self, namespace, ranks, on_change)
+
+    def note_all_ranks(self, namespace: Namespace) -> None:
+        """The engine's ranks all use this store, whatever an earlier engine's did. It may write a file."""
+        if self._runtime.catalog:
+            write_ranks(self._runtime.catalog, namespace.id, None)
 
     def apply_changes(self, changes: Iterable[RamChange]) -> None:
         """Take in what `WorkerStore.take_changes` gave, in each worker's order."""
@@ -131,6 +155,18 @@ class WorkerStore(Store):
     def is_following(self) -> bool:
         return self._follower is not None
 
+    def find_only(self, ranks: Collection[int]) -> None:
+        """From now on, `probe` with `local` goes by these ranks alone."""
+        self._runtime.local.ranks = ranks
+
+    def start_probe(self, chain: Chain) -> None:
+        """Ask the disk now, for a later `probe`."""
+        self._runtime.probes.expect(chain)
+
+    def open_host(self, namespace: Namespace, ranks: Collection[int]) -> Host | None:
+        """For one worker of a host that has only these ranks."""
+        return _open_host(self, namespace, ranks, lambda: None)
+
     def note_step(self, *, goes_on: bool) -> None:
         """While steps follow each other, writes wait a little and go in groups, which takes less from the engine."""
         if behind := self._runtime.behind:
@@ -151,7 +187,7 @@ class WorkerStore(Store):
         """Read enough of a hit, from block `start` on, to measure the tier that has it. Nobody waits for that."""
         runtime, spec = self._runtime, hit.namespace.parts[part]
         if self._trial is None or self._trial.poll() is not None:
-            start = start if spec.window is None else max(start, len(hit) - spec.window)
+            start = start if spec.window is None else max(start, hit.first_read(part, len(hit)))
             stop = min(len(hit), start + _trial_packs(runtime.depth) * longest_pack(spec))
             self._trial = runtime.loads.fetch(Request(hit, part, start, stop, 0), runtime.refusal(hit))
 
@@ -203,6 +239,13 @@ class WorkerStore(Store):
         super().close(timeout)
         if replica := self._leader or self._follower:
             replica.close()
+
+
+def _open_host(
+    store: Store, namespace: Namespace, ranks: Collection[int], on_change: Callable[[], None]
+) -> Host | None:
+    catalog = store._runtime.catalog
+    return Host(catalog, store.counters, namespace.id, ranks, on_change) if catalog else None
 
 
 def _trial_packs(depth: int) -> int:

@@ -3,6 +3,7 @@
 from kvoffload.store.api import Store
 from kvoffload.store.counters import Counters
 from kvoffload.store.engine import LookupStore, SchedulerStore, WorkerStore, start_audit
+from kvoffload.store.hosts import Host
 from kvoffload.store.loads import Load
 from kvoffload.store.measured import LOAD_WAIT, PREFILL_SAVED, Speeds, time_saved
 from kvoffload.store.pipeline.audits import Computed
@@ -27,6 +28,7 @@ __all__ = [
     "Computed",
     "CostModel",
     "Counters",
+    "Host",
     "Invitation",
     "Load",
     "LookupStore",

@@ -49,8 +49,8 @@ def engine_arguments(store, settings, arguments):
 class Engine:
     """An engine with the connector on `store`, or with none. Other arguments go to `LLM`."""
 
-    def __init__(self, model, store=None, *, settings=None, env=None, before=None, **arguments):
-        self._fork = Fork({"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | (env or {}))
+    def __init__(self, model, store=None, *, settings=None, env=None, before=None, companions=(), **arguments):
+        self._fork = Fork({"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | (env or {}), companions)
         self._running = True
         try:
             if before:

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import cloudpickle
 
-from tests.rig.environment import ON_GPU, engine_environment
+from tests.rig.environment import ON_GPU, engine_environment, require_companions
 
 DEADLINE_SECONDS = 500
 PRELOADED = (
@@ -33,12 +33,13 @@ PRELOADED = (
 class Fork:
     """A process with vLLM imported, in a process group of its own, that runs the functions it is sent."""
 
-    def __init__(self, env=None):
+    def __init__(self, env=None, companions=()):
+        require_companions(companions)
         ours, theirs = socket.socketpair()
         descriptor, name = tempfile.mkstemp(suffix=".log", dir=scratch())
         self._log_path = Path(name)
         with theirs:
-            socket.send_fds(_server(), [b"f"], [theirs.fileno(), descriptor])
+            socket.send_fds(_server(companions), [b"f"], [theirs.fileno(), descriptor])
         os.close(descriptor)
         self._connection = Connection(ours.detach())
         self.pid = self._receive()
@@ -93,7 +94,7 @@ def scratch():
 
 
 @functools.cache
-def _server():
+def _server(companions):
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(
@@ -101,7 +102,7 @@ def _server():
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=sys.__stderr__,
-            env=engine_environment(),
+            env=engine_environment(companions),
         )
     atexit.register(process.wait)
     atexit.register(ours.close)

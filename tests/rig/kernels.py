@@ -3,6 +3,7 @@
 They replace arithmetic only. The scheduler, the block manager, the model runner and every connector call are vLLM's.
 """
 
+import importlib.util
 import itertools
 
 import torch
@@ -37,6 +38,11 @@ def compute_slot_mapping_cpu(table, out, slots, starts, positions, block_size, e
     for slot, begin, end in _spans(slots, starts) if enabled else ():
         own = positions[begin:end]
         out[begin:end] = table[slot, own // block_size].long() * block_size + own % block_size
+
+
+def compute_slot_mapping_kernel_impl(starts, positions, table, out, block_size):
+    """The same for the older runner, whose rows are in the order of the batch."""
+    compute_slot_mapping_cpu(table, out, torch.arange(len(starts) - 1), starts, positions, block_size, True, -1)
 
 
 def prepare_prefill_inputs_cpu(input_ids, next_tokens, slots, starts, tokens, prefill_lengths, computed):
@@ -93,6 +99,16 @@ def gumbel_sample_cpu(logits, slots, temperatures, seeds, positions, apply_tempe
             weights = (logits[row].float() / (temperature if apply_temperature else 1)).softmax(-1)
             chosen[row] = torch.multinomial(weights, 1, generator=generator)
     return chosen
+
+
+def silu_and_mul(out, x):
+    gate, up = x.chunk(2, dim=-1)
+    torch.mul(torch.nn.functional.silu(gate), up, out=out)
+
+
+def gelu_tanh_and_mul(out, x):
+    gate, up = x.chunk(2, dim=-1)
+    torch.mul(torch.nn.functional.gelu(gate, approximate="tanh"), up, out=out)
 
 
 def gelu_quick(out, x):
@@ -165,20 +181,22 @@ def cpu_fused_moe(out, x, gate_and_up, down, bias, down_bias, shares, experts, i
 
 
 def install():
-    from vllm import _cpu_ops
-
-    _cpu_ops.cpu_attention_with_kv_cache = cpu_attention_with_kv_cache
+    wrappers = "vllm._cpu_ops" if importlib.util.find_spec("vllm._cpu_ops") else "vllm._custom_ops"
+    importlib.import_module(wrappers).cpu_attention_with_kv_cache = cpu_attention_with_kv_cache
     for kernel in (
         init_cpu_memory_env,
         get_scheduler_metadata,
         gather_block_table_cpu,
         compute_slot_mapping_cpu,
+        compute_slot_mapping_kernel_impl,
         prepare_prefill_inputs_cpu,
         get_prompt_logprobs_token_ids_cpu,
         prepare_pos_seq_lens_cpu,
         combine_sampled_and_draft_tokens_cpu,
         post_update_cpu,
         gumbel_sample_cpu,
+        silu_and_mul,
+        gelu_tanh_and_mul,
         gelu_quick,
         prepack_moe_weight,
         cpu_fused_moe,

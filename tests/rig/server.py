@@ -34,13 +34,15 @@ class Server:
     `fresh` starts a new interpreter instead of a fork: slower, but it obeys variables such as PYTHONHASHSEED.
     """
 
-    def __init__(self, model, store=None, *, settings=None, env=None, fresh=False, **arguments):
+    def __init__(self, model, store=None, *, settings=None, env=None, fresh=False, before=None, **arguments):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.model = arguments.get("served_model_name", str(model))
         self.client = httpx.Client(base_url=self.url, timeout=DEADLINE_SECONDS, trust_env=False)
         flags = _flags(engine_arguments(store, settings, arguments) | {"host": "127.0.0.1", "port": port})
         self._fork = Fork(env)
+        if before:
+            self._fork.call(before)
         self._process = psutil.Process(self._fork.pid)
         self._fork.start(_run, ["serve", str(model), *flags], fresh)
         try:
@@ -110,6 +112,25 @@ class Server:
         else:
             print(self.log[-6000:])
             self.kill()
+
+
+class Headless:
+    """A further node of a server, with workers alone. It comes up together with the first."""
+
+    def __init__(self, model, *, env=None, before=None, **arguments):
+        flags = [flag for flag in _flags(engine_arguments(None, None, arguments)) if "tokens-details" not in flag]
+        self._fork = Fork(env)
+        if before:
+            self._fork.call(before)
+        self._fork.start(_run, ["serve", str(model), "--headless", *flags], False)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, error, trace):
+        if error:
+            print(self._fork.log[-6000:])
+        self._fork.kill()
 
 
 def _flags(arguments):

@@ -139,7 +139,11 @@ def test_every_hundredth_hit_is_audited_by_default_and_stats_show_it(warm_store)
         ("mistral", {}),
         ("llama", {"tensor_parallel_size": 2}),
         ("llama", {"pipeline_parallel_size": 2, "before": variations.receive_between_stages}),
-        pytest.param("llama", {"kv_cache_dtype": "fp8", "dtype": "bfloat16"}, marks=needs_rig_kernels),
+        pytest.param(
+            "llama",
+            {"kv_cache_dtype": "fp8", "dtype": "bfloat16", "before": variations.fp8_on_any_cpu},
+            marks=needs_rig_kernels,
+        ),
     ],
     ids=["chunked", "mixed windows", "all windows", "two ranks", "two stages", "fp8"],
 )

@@ -1,9 +1,5 @@
 """Wrong settings stop the engine with their cause. Anything else that is in the way leaves it serving uncached."""
 
-import importlib.util
-import sys
-import types
-
 import pytest
 
 from kvoffload.store.disk.layout import Layout
@@ -33,11 +29,9 @@ def assert_serves_uncached(store, right_tokens, cause, **arguments):
     assert "serves uncached" in warning and cause in warning
 
 
-@pytest.mark.parametrize(
-    ("version", "why"), [("0.30.0", "untagged"), ("0.9.2", "untagged"), ("0.31.1", "not been tested")]
-)
+@pytest.mark.parametrize(("version", "why"), [("0.29.1", "not been tested"), ("0.1.dev1", "does not say")])
 def test_an_old_vllm_is_refused_and_told_why(tmp_path, version, why):
-    with pytest.raises(RuntimeError, match=f"cannot run on vLLM {version}: .*{why}.* Install vLLM 0.32 to 0.35"):
+    with pytest.raises(RuntimeError, match=f"cannot run on vLLM {version}: .*{why}.* Install vLLM 0.30 to 0.35"):
         Engine(tiny_model(), tmp_path, before=pretend_version(version))
     assert not any(tmp_path.iterdir())
 
@@ -106,56 +100,6 @@ def test_a_kind_of_cache_that_the_connector_does_not_know(warm_store, right_toke
 def test_a_prompt_that_may_have_to_run_whole(warm_store, right_tokens):
     arguments = {"enable_prefix_caching": False, "enable_chunked_prefill": False}
     assert_serves_uncached(warm_store, right_tokens, "chunked prefill", **arguments)
-
-
-def test_a_worker_with_a_disk_of_its_own(warm_store, tmp_path, right_tokens):
-    def other_disk_for_the_second_rank():
-        from kvoffload_vllm import connector
-
-        open_store = connector.open_store
-
-        def open_on_own_disk(arguments, parallel, rank):
-            is_remote = rank and rank.tensor == 1
-            return open_store({"store": tmp_path / "remote"} if is_remote else arguments, parallel, rank)
-
-        connector.open_store = open_on_own_disk
-
-    arguments = {"before": other_disk_for_the_second_rank, "tensor_parallel_size": 2}
-    assert_serves_uncached(warm_store, right_tokens, "another folder to 1 of the 2 workers", **arguments)
-
-
-def elastic_pool_by_name():
-    from vllm.v1.core.block_pool import BlockPool
-
-    BlockPool.__name__ = "ElasticBlockPool"
-
-
-def real_elastic_pool():
-    """kvcached's own class, over a list of free blocks in place of its allocator of GPU pages."""
-    from kvcached.integration.vllm.patches import ElasticBlockPoolPatch
-    from vllm.v1.core import block_pool, kv_cache_coordinator
-
-    def allocator(count, *args, **kwargs):
-        free = list(range(1, count))
-        return types.SimpleNamespace(
-            available_size=free.__len__, alloc=lambda n: [free.pop() for _ in range(n)], free=free.extend
-        )
-
-    sys.modules["kvcached.integration.vllm.interfaces"] = types.SimpleNamespace(get_kv_cache_manager=allocator)
-    assert ElasticBlockPoolPatch().apply(block_pool)
-    block_pool.ElasticBlockPool.num_hash_lookahead_tokens = 0  # which vLLM has read since 0.33
-    kv_cache_coordinator.BlockPool = lambda num_gpu_blocks, enable_caching, hash_block_size, **unused: (
-        block_pool.ElasticBlockPool(num_gpu_blocks, hash_block_size, 1, 1, enable_caching)
-    )
-
-
-def test_kvcached_is_refused(warm_store, right_tokens):
-    assert_serves_uncached(warm_store, right_tokens, "kvcached", before=elastic_pool_by_name)
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("kvcached"), reason="needs kvcached's source on PYTHONPATH")
-def test_kvcacheds_real_pool_is_refused(warm_store, right_tokens):
-    assert_serves_uncached(warm_store, right_tokens, "kvcached", before=real_elastic_pool)
 
 
 def test_a_ram_size_with_no_unit_gets_a_warning_that_suggests_one(tmp_path):

@@ -1,6 +1,6 @@
 """The environment variables that decide an engine's KV.
 
-Two files beside this one list all that the tested releases read. One in neither list decides if vLLM reads it.
+Two files beside this one list all that releases from 0.32 on read. One in neither list decides if vLLM reads it.
 """
 
 import functools
@@ -13,6 +13,7 @@ from blake3 import blake3
 
 from kvoffload_vllm import versions
 
+_OLDEST_LISTED = (0, 32)
 _READ = re.compile(
     rb"""(?:environ(?:\.get\(|\.setdefault\(|\[)|getenv\()\s*["']([A-Z][A-Z0-9_]+)["']|["'](VLLM_[A-Z0-9_]+)["']"""
 )
@@ -53,4 +54,5 @@ def read_by_vllm() -> frozenset[str]:
 def _decides(name: str) -> bool:
     if name in DECIDING or name in HARMLESS:
         return name in DECIDING
-    return (name.startswith("VLLM_") or versions.installed() > versions.NEWEST) and name in read_by_vllm()
+    is_listed = _OLDEST_LISTED <= versions.installed() <= versions.NEWEST
+    return (name.startswith("VLLM_") or not is_listed) and name in read_by_vllm()

@@ -1,16 +1,21 @@
-"""Hears of a request on the thread that receives it, before the engine's loop does. No connector hook tells that."""
+"""Reaches the engine's loop where no connector hook does: as a request arrives, and while the loop sleeps."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from vllm.v1.engine.core import EngineCore
+from vllm.v1.engine import EngineCoreRequestType
+from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
 _LISTENER = "kvoffload_on_arrival"
+_INPUTS = "kvoffload_inputs"
 
 
 def listen(manager: Any, on_arrival: Callable[[Any], None] | None) -> None:
-    """Have it called with each new request of the engine that has this `KVCacheManager`. It must not raise."""
+    """Have it called with each new request of the engine that has this `KVCacheManager`, before the loop hears of it.
+
+    It must not raise.
+    """
     setattr(manager, _LISTENER, on_arrival)
     preprocess = EngineCore.preprocess_add_request
     if hasattr(preprocess, _LISTENER):
@@ -25,3 +30,26 @@ def listen(manager: Any, on_arrival: Callable[[Any], None] | None) -> None:
 
     setattr(preprocess_and_tell, _LISTENER, True)
     EngineCore.preprocess_add_request = preprocess_and_tell
+
+
+def waker(manager: Any) -> Callable[[], None]:
+    """A call for any thread, after which an idle engine asks the connector again whether it needs a step.
+
+    It does nothing for an engine in its caller's process, which has no loop.
+    """
+    wait = EngineCoreProc._process_input_queue
+
+    @functools.wraps(wait)
+    def note_and_wait(core: Any) -> Any:
+        if its_manager := getattr(core.scheduler, "kv_cache_manager", None):
+            setattr(its_manager, _INPUTS, core.input_queue)
+        return wait(core)
+
+    def wake() -> None:
+        if (inputs := getattr(manager, _INPUTS, None)) and inputs.empty():
+            inputs.put_nowait((EngineCoreRequestType.WAKEUP, None))
+
+    if not hasattr(wait, _INPUTS):
+        setattr(note_and_wait, _INPUTS, True)
+        EngineCoreProc._process_input_queue = note_and_wait
+    return wake

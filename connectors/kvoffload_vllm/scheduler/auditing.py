@@ -15,8 +15,9 @@ from kvoffload.connector.geometry import block_layout
 from kvoffload.keys import Chain, Namespace
 from kvoffload.settings import tier_options
 from kvoffload.store.store import SchedulerStore, Way
-from kvoffload_vllm.groups import Group
+from kvoffload_vllm.groups import Group, with_tables
 from kvoffload_vllm.messages import AuditEnd, Run, Step, Transfer
+from kvoffload_vllm.scheduler.hosts import OtherHosts
 from kvoffload_vllm.scheduler.provenance import Provenance
 from kvoffload_vllm.scheduler.request_state import RequestState
 
@@ -35,14 +36,24 @@ class _Audit:
 
 class Auditing:
     def __init__(
-        self, store: SchedulerStore, namespace: Namespace, groups: Sequence[Group], manager: Any, provenance: Provenance
+        self,
+        store: SchedulerStore,
+        namespace: Namespace,
+        groups: Sequence[Group],
+        manager: Any,
+        provenance: Provenance,
+        hosts: OtherHosts | None,
+        *,
+        replays: bool,
     ) -> None:
+        """An engine that `replays` a hit's last window computes slightly other KV after a hit than without one."""
+        self._hosts = hosts
         self._provenance = provenance
         self._store, self._groups, self._manager = store, groups, manager
         self.auditor = Auditor(lambda: store.settings.audit, store.counters.add, tier_options(store.settings))
         self._block_tokens, self._ranks = namespace.block_tokens, len({part.rank for part in namespace.parts})
         geometry = namespace.traits.get("geometry", {}).values()
-        self._is_readable = any(block_layout(namespace, pages).is_readable for pages in geometry)
+        self._is_comparable = not replays and any(block_layout(namespace, pages).is_readable for pages in geometry)
         self._numbers = itertools.count()
         self._unsent: dict[RequestState, _Audit] = {}
         self._sent: dict[int, _Audit] = {}
@@ -63,7 +74,7 @@ class Auditing:
         if not state.is_audit_due:
             return True
         stop = attempt.way.stop // self._block_tokens - 1
-        can_resume = self._is_readable and self._has_checkpoint(attempt.hit.head(stop), attempt.local)
+        can_resume = self._is_comparable and self._has_checkpoint(attempt.hit.head(stop), attempt.local)
         if can_resume is None and time.monotonic() < state.asked_at + _CHECKPOINT_SECONDS:
             attempt.way = None
             return False
@@ -131,21 +142,25 @@ class Auditing:
 
     def _first_loaded(self, state: RequestState) -> int:
         """The engine's own share of a hit may have been loaded for an earlier request."""
-        group, table = self._groups[0], self._manager.get_blocks(state.request.request_id).blocks[0]
+        group, table = with_tables(self._groups, self._manager.get_blocks(state.request.request_id).blocks)[0]
         producers = (self._provenance.of(table[block * group.span].block_id) for block in range(state.attempt.local))
         return next((at for at, it in enumerate(producers) if it is None or it.has_loaded), state.attempt.local)
 
     def _has_checkpoint(self, hit: Chain, local: int) -> bool | None:
         if len(hit) == local or not any(group.window for group in self._groups):
             return True
-        found = self._store.probe(hit)
+        if self._hosts:
+            on_node = self._hosts.probe(hit)
+            found = self._store.probe_shared(hit, on_node[0]) if on_node else None
+        else:
+            found = self._store.probe(hit)
         return None if found is None else found == len(hit)
 
     def _order(self, state: RequestState, audit: _Audit) -> Transfer:
         """KV whose producer is not known, as after another connector's load, proves nothing."""
         block, runs = len(audit.chain) - 1, []
         tables = self._manager.get_blocks(state.request.request_id).blocks
-        for group, table in zip(self._groups, tables, strict=True) if state.attempt.producer else ():
+        for group, table in with_tables(self._groups, tables) if state.attempt.producer else ():
             blocks = [table[at] for at in group.positions(block, block + 1)]
             if not any(it.is_null for it in blocks):
                 runs.append(Run(group.index, block, block + 1, [it.block_id for it in blocks]))

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+from kvoffload_vllm import elastic
 from kvoffload_vllm.messages import BacklogChange
 from kvoffload_vllm.scheduler.provenance import Provenance
 
@@ -38,6 +39,8 @@ class Backlog:
 
     def shelter(self) -> None:
         """The engine hands out freed blocks that it has not cached before all others. Send ours to the back."""
+        if elastic.is_elastic(self._pool):  # which has released them already
+            self._held.clear()
         if freed := [block for block in map(self._pool.blocks.__getitem__, self._held) if not block.ref_cnt]:
             for block in freed:
                 del self._held[block.block_id]

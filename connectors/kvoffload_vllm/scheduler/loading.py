@@ -10,15 +10,15 @@ from kvoffload.connector.stats import StatsTap
 from kvoffload.connector.worth import Worth
 from kvoffload.keys import Chain, Namespace
 from kvoffload.store.store import CostModel, SchedulerStore
-from kvoffload_vllm import versions
-from kvoffload_vllm.groups import Group
+from kvoffload_vllm import multi_connector, versions
+from kvoffload_vllm.groups import Group, with_tables
 from kvoffload_vllm.messages import Run, Transfer
 from kvoffload_vllm.scheduler.auditing import Auditing
 from kvoffload_vllm.scheduler.choosing import Choosing
 from kvoffload_vllm.scheduler.followers import Followers
 from kvoffload_vllm.scheduler.lookups import Lookups
 from kvoffload_vllm.scheduler.prefetching import Prefetching
-from kvoffload_vllm.scheduler.provenance import Producer, Provenance
+from kvoffload_vllm.scheduler.provenance import Producer, Provenance, owner_of
 from kvoffload_vllm.scheduler.queue import EngineQueue
 from kvoffload_vllm.scheduler.request_state import RequestState
 
@@ -36,15 +36,21 @@ class Loading:
         model: CostModel,
         tap: StatsTap,
         auditing: Auditing,
+        lookups: Lookups,
+        manager: Any,
+        *,
+        replayed: int,
+        has_peers: bool,
     ) -> None:
-        self._auditing = auditing
+        """`has_peers` says whether other connectors are asked too."""
+        self._auditing, self.lookups, self._manager = auditing, lookups, manager
+        self._replayed, self._has_peers = replayed, has_peers
         self._store, self._groups, self._provenance = store, groups, provenance
         self._queue, self._model, self._tap = queue, model, tap
         self._numbers = itertools.count()
         self._block_tokens = size = namespace.block_tokens
         ranks, has_checkpoints = len({part.rank for part in namespace.parts}), any(it.window for it in groups)
         self.ram_bytes = store.engine_ram_size // ranks
-        self.lookups = Lookups(store, auditing.auditor, size, has_checkpoints=has_checkpoints)
         self.prefetching = Prefetching(store, model, self.lookups, queue, self.ram_bytes, ranks)
         self.worth = Worth(store, model, namespace, tap)
         self._choosing = Choosing(store, model, queue, self.prefetching, self.ram_bytes)
@@ -79,8 +85,11 @@ class Loading:
             self.prefetching.stop(state)
         self._model.end_job(state)  # the load takes over from its prefetch
         self._model.begin_job(request_id, attempt.way.nbytes)
-        runs, producer = [], Producer(attempt.began_at, stop * self._block_tokens, state.labels, has_loaded=True)
-        for group, table in zip(self._groups, tables, strict=True):
+        runs, owner = [], owner_of(state.request)
+        producer = Producer(attempt.began_at, stop * self._block_tokens, state.labels, owner, has_loaded=True)
+        for group, table in with_tables(self._groups, tables):
+            if group.kind == "tail":
+                table = self._without_unread(state.request, group)
             start = attempt.local if group.window is None else max(attempt.local, stop - group.window)
             # The engine gives no blocks for what lies before the window.
             ids = [table[at].block_id for at in group.positions(start, stop) if not table[at].is_null]
@@ -135,8 +144,18 @@ class Loading:
         self._model.end_job(state.request.request_id)
         state.leader = None
 
+    def _without_unread(self, request: Any, group: Group) -> Sequence[Any]:
+        """The engine gives a load the window before the hit's end, and would cache it whole, filled or not."""
+        manager = self._manager.coordinator.single_type_managers[group.index]
+        manager.remove_skipped_blocks(request.request_id, request.num_tokens)
+        return list(manager.req_to_blocks[request.request_id])
+
     def _tokens_to_load(self, state: RequestState) -> int | None:
         attempt = state.attempt
+        elsewhere = multi_connector.tokens_ready_elsewhere(state.request) if self._has_peers else 0
+        if elsewhere >= state.request.num_tokens:  # no hit is longer, and even a lookup would hold that up
+            attempt.miss_reason = "bypass.remote_prefill"
+            return 0
         if state.identity.pending:
             return None
         if not (chain := self.lookups.chain(state)):
@@ -149,7 +168,7 @@ class Loading:
                 return None
             state.may_follow = False
         found = self.lookups.probe(state, chain, attempt.began_at)
-        if found.stored is None and is_wanted and self._may_wait(state, chain):
+        if found.stored is None and self._may_wait(state, chain, is_wanted=is_wanted):
             return None
         attempt.began_at, attempt.branch = found.began_at, found.branch
         attempt.on_node = self._store.hit_in_ram(chain) if found.on_node is None else found.on_node
@@ -157,6 +176,10 @@ class Loading:
         attempt.hit = chain.head(attempt.stored) if attempt.stored else None
         if attempt.stored <= attempt.local:
             attempt.miss_reason = "miss.slow_lookup" if found.stored is None and is_wanted else None
+        elif attempt.stored * self._block_tokens <= elsewhere:
+            attempt.miss_reason = "bypass.remote_prefill"
+        elif attempt.stored * self._block_tokens <= self._replayed:
+            pass  # the engine would compute all of it again
         elif attempt.hit and is_wanted and not self._choosing.choose(state, attempt.hit):
             return None
         if not self._auditing.consider(state):
@@ -168,10 +191,13 @@ class Loading:
             return "bypass.must_compute"
         return "miss.gave_up" if state.failed_loads >= MAX_FAILED_LOADS else None
 
-    def _may_wait(self, state: RequestState, chain: Chain) -> bool:
+    def _may_wait(self, state: RequestState, chain: Chain, *, is_wanted: bool) -> bool:
         settings, size = self._store.settings, self._block_tokens
         start, waited = state.attempt.local * size, time.monotonic() - state.asked_at
-        if waited >= settings.load_timeout or settings.load == "always":
+        is_for_receipt = state.is_warmup and self.lookups.hosts  # which alone tells `warm` what other hosts hold
+        if not (is_wanted or is_for_receipt):
+            return False
+        if waited >= settings.load_timeout or settings.load == "always" or is_for_receipt:
             return waited < settings.load_timeout
         return self._model.may_await_lookup(
             start, len(chain) * size, waited, functools.partial(self._queue.slack, state)

@@ -1,24 +1,34 @@
 """Asks the store how much of a request it has, and never waits for the answer."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from kvoffload.audit.auditor import Auditor
 from kvoffload.connector.purges import labels_of
 from kvoffload.keys import Chain
 from kvoffload.store.store import SchedulerStore
+from kvoffload_vllm.groups import Group
+from kvoffload_vllm.scheduler.hosts import OtherHosts
 from kvoffload_vllm.scheduler.request_state import Probed, RequestState
 
 ANSWER_LASTS_NS = 10**9
 
 
 class Lookups:
-    def __init__(self, store: SchedulerStore, auditor: Auditor, block_tokens: int, *, has_checkpoints: bool) -> None:
-        self._auditor = auditor
-        self._store, self._block_tokens, self._has_checkpoints = store, block_tokens, has_checkpoints
+    def __init__(
+        self, store: SchedulerStore, auditor: Auditor, groups: Sequence[Group], hosts: OtherHosts | None
+    ) -> None:
+        self._store, self._auditor, self.hosts = store, auditor, hosts
+        self._block_tokens = groups[0].engine_tokens * groups[0].span
+        self._has_checkpoints = any(group.window for group in groups)
+        self._tails = [group for group in groups if group.kind == "tail"]
 
     def loadable(self, chain: Chain, request: Any) -> Chain:
         """The last token is always computed, since its logits are wanted."""
         blocks = (request.num_tokens - 1) // self._block_tokens
+        if self._tails:
+            chain = replace(chain, tails={it.index: it.first_read(request.num_tokens) for it in self._tails})
         return chain if len(chain) <= blocks else chain.head(blocks)
 
     def chain(self, state: RequestState) -> Chain | None:
@@ -40,10 +50,14 @@ class Lookups:
         known = state.probed
         if not (known and known.last_hash == chain.hashes[-1] and 0 <= now - known.began_at < ANSWER_LASTS_NS):
             known = Probed(chain.hashes[-1], now)
-        if known.on_node is None and (on_node := self._store.probe(chain, local=True)) is not None:
-            branch = self._store.branch_point(chain) if self._has_checkpoints else 0
-            known = Probed(known.last_hash, now, on_node, None, branch)
+        if known.on_node is None and (found := self.hosts.probe(chain) if self.hosts else self._probe_node(chain)):
+            known = Probed(known.last_hash, now, found[0], None, found[1])
         if known.on_node is not None and known.stored is None:
             known = known._replace(stored=self._store.probe_shared(chain, known.on_node))
         state.probed = known
         return known
+
+    def _probe_node(self, chain: Chain) -> tuple[int, int] | None:
+        if (on_node := self._store.probe(chain, local=True)) is None:
+            return None
+        return on_node, self._store.branch_point(chain) if self._has_checkpoints else 0

@@ -10,7 +10,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvoffload.connector.purges import Labels, Purged
-from kvoffload_vllm.groups import Group
+from kvoffload_vllm import elastic
+from kvoffload_vllm.groups import Group, with_tables
+
+
+def owner_of(request: Any) -> tuple[object, ...]:
+    """Requests that differ in this share no KV. vLLM 0.30's hashes miss the path, and take a name for a salt."""
+    lora = request.lora_request
+    return lora and (lora.lora_name, lora.lora_path), request.cache_salt or None
 
 
 @dataclass(eq=False)
@@ -22,6 +29,7 @@ class Producer:
     # then preempt the request before that step runs.
     filled_tokens: int
     labels: Labels | None
+    owner: tuple[object, ...]  # as `owner_of` gives it
     has_loaded: bool = False  # and not computed
     is_purged: bool = False
     sent_blocks: int = 0  # leading full-attention blocks of its chain that are stored or on their way
@@ -29,7 +37,7 @@ class Producer:
 
 
 class Provenance:
-    """A block has a producer from the step that fills it until the engine hands it out again, and then none."""
+    """A block has a producer from the step that fills it until the engine hands it out again or unmaps it."""
 
     def __init__(self, pool: Any) -> None:
         self._producers: dict[int, Producer] = {}
@@ -40,10 +48,7 @@ class Provenance:
         # No connector hook reports an allocation, and a block that was freed, evicted or reset is used only after one.
         def allocate_and_forget(*args: Any, **kwargs: Any) -> Any:
             blocks = allocate(*args, **kwargs)
-            for block in blocks:
-                self._producers.pop(block.block_id, None)
-            if self._reused is not None:
-                self._reused += [block.block_id for block in blocks]
+            self._forget([block.block_id for block in blocks])
             return blocks
 
         def reset_and_note(*args: Any, **kwargs: Any) -> Any:
@@ -52,6 +57,8 @@ class Provenance:
             return is_reset
 
         pool.get_new_blocks, pool.reset_prefix_cache = allocate_and_forget, reset_and_note
+        if elastic.is_elastic(pool):
+            elastic.watch_releases(pool, self._forget)
 
     @property
     def distrusts_all(self) -> bool:
@@ -92,15 +99,27 @@ class Provenance:
         cached = {block.block_id for block in self._pool.blocks if block.block_hash is not None}
         self._pool.evict_blocks(cached - kept)
 
-    def oldest(self, tables: Sequence[Sequence[Any]], groups: Sequence[Group], tokens: int) -> int | None:
-        """When the oldest KV of a request's first tokens was computed, or None if some is of unknown origin."""
+    def oldest(
+        self, tables: Sequence[Sequence[Any]], groups: Sequence[Group], tokens: int, owner: tuple[object, ...]
+    ) -> int | None:
+        """When the oldest KV of a request's first tokens was computed, or None if some is not known to be its own."""
         oldest = time.time_ns()
-        for group, table in zip(groups, tables, strict=True):
+        for group, table in with_tables(groups, tables):
             size = group.engine_tokens
             for start, block in zip(range(0, tokens, size), table, strict=False):
                 if not block.is_null:
                     producer = self._producers.get(block.block_id)
-                    if producer is None or producer.filled_tokens < min(start + size, tokens):
+                    if (
+                        producer is None
+                        or producer.owner != owner
+                        or producer.filled_tokens < min(start + size, tokens)
+                    ):
                         return None
                     oldest = min(oldest, producer.computed_at)
         return oldest
+
+    def _forget(self, block_ids: Sequence[int]) -> None:
+        for block_id in block_ids:
+            self._producers.pop(block_id, None)
+        if self._reused is not None:
+            self._reused += block_ids

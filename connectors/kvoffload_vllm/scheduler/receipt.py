@@ -8,10 +8,12 @@ from kvoffload.warmup.engines import RECEIPT_FIELD
 from kvoffload_vllm.scheduler.request_state import RequestState
 
 
-def receipt(state: RequestState, lookahead: int, store: SchedulerStore) -> dict[str, Any] | None:
+def receipt(state: RequestState, lookahead: int, store: SchedulerStore, *, spans_hosts: bool) -> dict[str, Any] | None:
     """For the reply's `kv_transfer_params`."""
     request = state.request
     if not wants_receipt(request.kv_transfer_params):
         return None
     chain = state.identity.chain(request.num_prompt_tokens)
-    return {RECEIPT_FIELD: None if chain is None else receipt_of(chain, lookahead, state.attempt.stored, store)}
+    if chain is None:
+        return {RECEIPT_FIELD: None}
+    return {RECEIPT_FIELD: receipt_of(chain, lookahead, state.attempt.stored, store) | {"spans_hosts": spans_hosts}}

@@ -38,7 +38,7 @@ class Attempt:
     is_running: bool = False
     producer: Producer | None = None  # None while it runs: it stands on KV of unknown origin
     computed_at: int = 0
-    cursors: list[int] = field(default_factory=list)  # for each group, the next block to save
+    cursors: dict[int, int] = field(default_factory=dict)  # for each group, the next block to save
     examined: int = 0  # blocks that saving has looked at
 
 

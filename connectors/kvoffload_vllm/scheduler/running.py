@@ -6,9 +6,9 @@ from typing import Any
 from kvoffload.audit.auditor import Auditor
 from kvoffload.store.store import SchedulerStore
 from kvoffload_vllm import versions
-from kvoffload_vllm.groups import Group
+from kvoffload_vllm.groups import Group, with_tables
 from kvoffload_vllm.messages import Transfer
-from kvoffload_vllm.scheduler.provenance import Producer, Provenance
+from kvoffload_vllm.scheduler.provenance import Producer, Provenance, owner_of
 from kvoffload_vllm.scheduler.request_state import Attempt, RequestState
 from kvoffload_vllm.scheduler.saving import Saving
 
@@ -25,9 +25,11 @@ class Running:
         auditor: Auditor,
         *,
         keeps_in_ram: bool,
+        replayed: int,
     ) -> None:
         self._manager, self._groups, self._provenance = manager, groups, provenance
         self._store, self._requests, self._keeps_in_ram = store, requests, keeps_in_ram
+        self._replayed = replayed
         self._count = store.counters.add
         self._speculates = config.speculative_config is not None
         self._leaks_adapters = versions.leaks_adapters(config)
@@ -49,7 +51,7 @@ class Running:
                 on_start(state)
                 self._start(state)
             if is_leaking and attempt.producer and not state.request.lora_request:
-                attempt.producer, attempt.cursors = None, []
+                attempt.producer, attempt.cursors = None, {}
                 self._count("bypass.adapter_leak")
             if attempt.producer:
                 attempt.producer.filled_tokens = state.request.num_computed_tokens + scheduled
@@ -82,20 +84,22 @@ class Running:
     def _start(self, state: RequestState) -> None:
         """A request's first step. What it counts as computed came from the engine's cache or from a connector."""
         request, attempt = state.request, state.attempt
-        cached = request.num_computed_tokens
+        cached, owner = request.num_computed_tokens, owner_of(request)
+        if self._replayed and request.replay_start:  # those tokens run again, and their blocks stay as they are
+            cached += self._replayed
         attempt.is_running = True
         tables = self._manager.get_blocks(request.request_id).blocks
-        computed_at = self._provenance.oldest(tables, self._groups, cached)
+        computed_at = self._provenance.oldest(tables, self._groups, cached, owner)
         if computed_at is None:
             self._count("bypass.foreign_prefix")
             return
-        attempt.producer = Producer(attempt.began_at, cached, state.labels)
+        attempt.producer = Producer(attempt.began_at, cached, state.labels, owner)
         # A load that was under way at a purge or a mismatch has put its blocks into the engine's cache since.
         if attempt.loaded and attempt.loader and attempt.loader.is_purged:
             attempt.producer.is_purged = True
             self._evict_blocks_of(state)
         attempt.computed_at = min(computed_at, attempt.began_at)
-        for group, table in zip(self._groups, tables, strict=True):
+        for group, table in with_tables(self._groups, tables):
             own = table[cached // group.engine_tokens :]
             self._provenance.take_over([block.block_id for block in own], attempt.producer)
         if state.mode == "on" and not attempt.producer.is_purged:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kvoffload.audit.auditor import Auditor
-from kvoffload_vllm.groups import Group
+from kvoffload_vllm.groups import Group, with_tables
 from kvoffload_vllm.messages import Run, Transfer
 from kvoffload_vllm.scheduler.checkpoints import checkpoint_runs
 from kvoffload_vllm.scheduler.provenance import Producer, Provenance
@@ -54,13 +54,13 @@ class Saving:
     def begin(self, state: RequestState, tables: Tables, start: int) -> None:
         """Save from block `start` on. Of requests that arrive together, only the first saves their shared prefix."""
         attempt = state.attempt
-        attempt.cursors = [start] * len(self._groups)
-        for group, table in zip(self._groups, tables, strict=True):
+        attempt.cursors = {group.index: start for group in self._groups}
+        for group, table in with_tables(self._groups, tables):
             if group.window is None and start < attempt.local:
                 producer = self._provenance.of(table[attempt.local * group.span - 1].block_id)
                 if producer and time.monotonic() < producer.sent_at + UNDER_WAY_SECONDS:
                     attempt.cursors[group.index] = max(start, min(attempt.local, producer.sent_blocks))
-        attempt.examined = min(attempt.cursors)
+        attempt.examined = min(attempt.cursors.values())
 
     def of_running(self, state: RequestState, scheduled: int) -> Transfer | None:
         request, attempt = state.request, state.attempt
@@ -81,12 +81,12 @@ class Saving:
     def request_finished(self, state: RequestState) -> None:
         request, cursors = state.request, state.attempt.cursors
         tokens = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens)
-        if min(cursors) < tokens // self._block_tokens:
+        if min(cursors.values()) < tokens // self._block_tokens:
             tables = [list(table) for table in self._manager.get_blocks(request.request_id).blocks]
             producers = {
                 block.block_id: self._provenance.of(block.block_id)
-                for group, cursor, table in zip(self._groups, cursors, tables, strict=True)
-                for block in table[cursor * group.span :]
+                for group, table in with_tables(self._groups, tables)
+                for block in table[cursors[group.index] * group.span :]
             }
             self._leftovers.append(_Leftover(state, tokens, tables, producers, time.monotonic() + KEYS_SECONDS))
 
@@ -112,7 +112,7 @@ class Saving:
             return None
         attempt.examined = len(chain)
         chain, runs = self._auditor.trusted(chain), []
-        for group, table in zip(self._groups, tables, strict=True):
+        for group, table in with_tables(self._groups, tables):
             for blocks, is_spare in self._wanted(state, group, len(chain)):
                 for start, stop in self._valid_runs(state.request, group, table, blocks, producers):
                     ids = [table[at].block_id for at in group.positions(start, stop)]

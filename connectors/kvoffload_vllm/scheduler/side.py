@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import threading
 import time
 from collections.abc import Sequence
@@ -16,15 +17,18 @@ from kvoffload.connector.stats import StatsTap
 from kvoffload.keys import Chain, Namespace
 from kvoffload.store.admin import Tombstone
 from kvoffload.store.store import SchedulerStore, warn_of_small_ram
+from kvoffload_vllm import elastic, multi_connector
 from kvoffload_vllm.geometry import parts_and_geometry
-from kvoffload_vllm.groups import read_groups
+from kvoffload_vllm.groups import read_groups, replayed_tokens
 from kvoffload_vllm.identity.requests import early_chain
 from kvoffload_vllm.identity.scheduler import SchedulerIdentity
 from kvoffload_vllm.messages import Handshake, Report, Step, Transfer
 from kvoffload_vllm.scheduler import arrivals
 from kvoffload_vllm.scheduler.auditing import Auditing
 from kvoffload_vllm.scheduler.backlog import Backlog
+from kvoffload_vllm.scheduler.hosts import OtherHosts
 from kvoffload_vllm.scheduler.loading import Loading
+from kvoffload_vllm.scheduler.lookups import Lookups
 from kvoffload_vllm.scheduler.outcomes import count_outcome
 from kvoffload_vllm.scheduler.provenance import Provenance
 from kvoffload_vllm.scheduler.queue import EngineQueue
@@ -35,6 +39,9 @@ from kvoffload_vllm.scheduler.saving import is_at_last_step
 from kvoffload_vllm.scheduler.settling import settled
 from kvoffload_vllm.startup import place_of
 from kvoffload_vllm.telemetry.events import Announcer
+from kvoffload_vllm.telemetry.inventory import Inventory
+
+logger = logging.getLogger("kvoffload.vllm")
 
 ARRIVAL_SECONDS = 0.003  # that a new request waits for the disk's index, off the engine's thread
 EXPECTED_REQUESTS = 16  # at the head of the queue
@@ -51,9 +58,11 @@ class SchedulerSide:
         store: SchedulerStore,
         tap: StatsTap,
         handshakes: Sequence[Handshake],
+        *,
+        has_peers: bool,
     ) -> None:
         """Raises `UnsupportedError` if this engine cannot be served."""
-        _check_workers(config.parallel_config, store, handshakes)
+        _check_workers(config.parallel_config, handshakes)
         self._groups = read_groups(config, cache_config, manager)
         parts, geometry = parts_and_geometry(handshakes, self._groups)
         self._block_tokens = self._groups[0].engine_tokens * self._groups[0].span
@@ -65,18 +74,37 @@ class SchedulerSide:
         self.namespace = self._identity.namespace(reports, self._block_tokens, parts, {"geometry": geometry})
         if self.namespace:
             self.namespace = self._identity.current = settled(self.namespace, reports, store)
-        self.announcer = Announcer.if_enabled(
-            manager, self.namespace, lambda chain: 0 if self._identity.refusal else store.lookup(chain)
+        self.hosts = self._join_hosts(handshakes)
+        self.announcer = self._start_announcer(config)
+        self._is_elastic, self._has_peers = elastic.is_elastic(manager.block_pool), has_peers
+        self._queues_steps = (
+            config.scheduler_config.async_scheduling or config.parallel_config.pipeline_parallel_size > 1
         )
+        replayed = replayed_tokens(cache_config)
         self._provenance = Provenance(manager.block_pool)
         self._requests: dict[str, RequestState] = {}
         # An engine that is refused has no namespace, and its requests no keys. Its sizes serve all the same.
         sizes = self.namespace or Namespace("", "00", self._block_tokens, parts=parts)
         self._model = store.cost_model(sizes, config.scheduler_config.max_num_batched_tokens)
         self._queue = EngineQueue(config, manager, self._requests, self._model)
-        self._auditing = auditing = Auditing(store, sizes, self._groups, manager, self._provenance)
+        self._auditing = auditing = Auditing(
+            store, sizes, self._groups, manager, self._provenance, self.hosts, replays=replayed > 0
+        )
         auditing.on_mismatch = self._distrust
-        self._loading = Loading(store, sizes, self._groups, self._provenance, self._queue, self._model, tap, auditing)
+        self._loading = Loading(
+            store,
+            sizes,
+            self._groups,
+            self._provenance,
+            self._queue,
+            self._model,
+            tap,
+            auditing,
+            Lookups(store, auditing.auditor, self._groups, self.hosts),
+            manager,
+            replayed=replayed,
+            has_peers=has_peers,
+        )
         self._backlog = Backlog(manager.block_pool, self._provenance)
         keeps_in_ram = self._loading.ram_bytes >= max(part.block_bytes for part in parts)
         if store.engine_ram_size and not keeps_in_ram:
@@ -90,6 +118,7 @@ class SchedulerSide:
             self._requests,
             auditing.auditor,
             keeps_in_ram=keeps_in_ram,
+            replayed=replayed,
         )
         self._saving = self._running.saving
         self._purges = PurgeWatch(store.path) if store.path else None
@@ -105,6 +134,31 @@ class SchedulerSide:
         self._engine_thread = threading.get_ident()
         arrivals.listen(manager, self._on_arrival)
 
+    def _join_hosts(self, handshakes: Sequence[Handshake]) -> OtherHosts | None:
+        if not self.namespace:
+            return None
+        if hosts := OtherHosts.among(handshakes, place_of(self._store.path)):
+            logger.info("kvoffload keeps ranks %s in the stores of other hosts.", ", ".join(map(str, hosts)))
+            return OtherHosts(self._store, self.namespace, hosts, arrivals.waker(self._manager))
+        self._store.note_all_ranks(self.namespace)
+        return None
+
+    def _start_announcer(self, config: Any) -> Announcer | None:
+        store, manager = self._store, self._manager
+        if not (self.namespace and manager.block_pool.enable_kv_cache_events):
+            return None
+        if store.settings.disk_size and not store.settings.keep_tokens:
+            logger.warning(
+                "kvoffload needs token ids to announce stored prefixes after a restart, so routers will hear of "
+                "each only when it is hit again. Set keep_tokens to store them."
+            )
+
+        def lookup(chain: Chain) -> int:
+            return 0 if self._identity.refusal or store.mode == "off" else store.lookup(chain)
+
+        inventory = Inventory(config, manager, self.namespace, store)
+        return Announcer(manager, self.namespace, lookup, inventory, arrivals.waker(manager))
+
     @property
     def why_stopped(self) -> str | None:
         """Why the engine serves uncached until it restarts."""
@@ -114,8 +168,9 @@ class SchedulerSide:
 
     @property
     def needs_steps(self) -> bool:
-        """Whether an engine with no request should step on, for saves, audits or events."""
+        """Whether an engine with no request should step on, for saves, audits, purges or events."""
         has_work = self._backlog.needs_steps or self._saving.has_leftovers or self._auditing.needs_steps
+        has_work = has_work or bool(self.hosts and self.hosts.needs_steps)
         return (has_work and not self._guard.is_broken) or bool(self.announcer and self.announcer.has_events)
 
     def close(self) -> None:
@@ -124,6 +179,8 @@ class SchedulerSide:
             self._loading.worth.publish(at_once=True)
         if self._purges:
             self._purges.close()
+        if self.hosts:
+            self.hosts.close()
         if self.announcer:
             self.announcer.close()
 
@@ -143,7 +200,8 @@ class SchedulerSide:
                 request, identity, mode, Attempt(time.time_ns()), is_warmup(request.kv_transfer_params)
             )
             self._queue.add(state)
-            if "off" not in (mode, self._store.mode):
+            is_received = self._has_peers and multi_connector.tokens_ready_elsewhere(request) >= request.num_tokens
+            if "off" not in (mode, self._store.mode) and not is_received:
                 self._unasked[request.request_id] = self._unstarted[request.request_id] = state
                 if len(self._unasked) <= EXPECTED_REQUESTS:
                     self._loading.lookups.expect(state)
@@ -157,6 +215,8 @@ class SchedulerSide:
             # Requests that reach an idle engine together start together, for a delay of well under a step.
             if self._holds_all or (1 < len(self._unasked) == len(self._requests) and self._store.is_about_to_answer()):
                 self._holds_all = True
+                return None
+            if self.hosts and not self.hosts.is_current:
                 return None
             self._unasked.pop(request.request_id, None)
             self._auditing.note_lookup(state)
@@ -198,6 +258,8 @@ class SchedulerSide:
         step = Step(self._lightened(loads), self._lightened(saves), uses, is_idle, self._computed_steps, may_be_last)
         with self._guard:
             self._auditing.plan(step, output.num_scheduled_tokens)
+            step.hosts = self.hosts.take_orders() if self.hosts else None
+        step.is_elastic, step.awaits_gathers = self._is_elastic, self._is_elastic and not self._queues_steps
         step.fetches, step.cancelled = self._loading.prefetching.take_orders()
         step.reused_blocks = self._provenance.take_reused()
         self._computed_steps, self._holds_all = self._computed_steps + (not is_idle), False
@@ -208,6 +270,8 @@ class SchedulerSide:
         if not self._guard.is_broken:
             with self._guard:
                 self._queue.steps.end()
+                if self.hosts:
+                    self.hosts.end_step()
                 self._backlog.shelter()
 
     def publish(self) -> None:
@@ -254,6 +318,8 @@ class SchedulerSide:
         if report:
             self._store.apply_changes(report.ram_changes)
             self._identity.apply_news(report.news)
+            if self.hosts and (purges := self.hosts.apply(report.host_news)):
+                self._provenance.evict(Purged(purges))
             for end in report.load_ends:
                 if state := self._requests.get(end.request_id):
                     state.attempt.load_ends.append(end)
@@ -279,7 +345,7 @@ class SchedulerSide:
             self._provenance.evict(Purged([Tombstone({"root": chain.hashes[0].hex()}, 0)]))
         for attempt in (state.attempt for state in self._requests.values()):
             if attempt.producer and attempt.producer.is_purged:  # no tombstone bars what it would save
-                attempt.cursors = []
+                attempt.cursors = {}
 
     def _follow_operator(self) -> None:
         """The engine's own cache holds what was loaded, so a purge and the off switch must reach it too."""
@@ -296,7 +362,7 @@ class SchedulerSide:
     def receipt(self, request: Any) -> dict[str, Any] | None:
         if self.namespace and (state := self._requests.get(request.request_id)):
             with self._guard:
-                return receipt(state, self._identity.lookahead, self._store)
+                return receipt(state, self._identity.lookahead, self._store, spans_hosts=bool(self.hosts))
         return None
 
     def finished(self, request: Any) -> None:
@@ -318,16 +384,11 @@ class SchedulerSide:
         return [transfer._replace(chain=replace(transfer.chain, tokens=None)) for transfer in transfers]
 
 
-def _check_workers(parallel: Any, store: SchedulerStore, handshakes: Sequence[Handshake]) -> None:
+def _check_workers(parallel: Any, handshakes: Sequence[Handshake]) -> None:
     if problem := next((handshake.problem for handshake in handshakes if handshake.problem), None):
         raise UnsupportedError(problem)
     ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
     if len(handshakes) != ranks:
         raise UnsupportedError(
             f"one scheduler must drive all {ranks} ranks, and {len(handshakes)} reported to this one"
-        )
-    if strangers := sum(handshake.place != place_of(store.path) for handshake in handshakes):
-        raise UnsupportedError(
-            f"{store.path} is another folder to {strangers} of the {ranks} workers than to the scheduler, as it is "
-            "on another host, and all processes of an engine must share one local store"
         )

@@ -5,6 +5,8 @@ from typing import Any
 from vllm.distributed.kv_events import MEDIUM_STORAGE, BlockRemoved, BlockStored
 from vllm.v1.core import kv_cache_utils
 
+from kvoffload_vllm import versions
+
 _KEEP_ALL_KV = ("full_attention", "mla_attention")
 
 
@@ -44,7 +46,7 @@ class EventShapes:
             block_size=self._event_tokens,
             lora_id=lora.adapter_id if lora else None,
             lora_name=lora.name if lora else None,
-            extra_keys=kv_cache_utils.to_event_extra_keys(extra_keys),
+            extra_keys=versions.event_extra_keys(extra_keys),
             medium=MEDIUM_STORAGE,
             group_idx=self._group,
             kv_cache_spec_kind=self._kind,

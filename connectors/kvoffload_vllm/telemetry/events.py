@@ -1,7 +1,8 @@
 """KV events for routers: which prefixes this engine could load from its store.
 
 Any process may write, evict or purge, and none tells the others. So a thread asks the index: a block is announced once
-a lookup finds it on every rank, and withdrawn once a lookup no longer does.
+a lookup finds it on every rank, and withdrawn once a lookup no longer does. Blocks are offered by the requests
+that save or hit them, and by the inventory of what was stored before.
 """
 
 import logging
@@ -16,11 +17,14 @@ from vllm.distributed.kv_events import AllBlocksCleared
 from kvoffload.keys import Chain, Namespace
 from kvoffload_vllm.telemetry.announced import Announced, Block
 from kvoffload_vllm.telemetry.event_shapes import EventShapes
+from kvoffload_vllm.telemetry.inventory import Inventory
 
 logger = logging.getLogger("kvoffload.vllm")
 
 MAX_BLOCKS = 1 << 20  # beyond it, the oldest are withdrawn although they may still be stored
 MAX_OFFERS = 4096
+MAX_UNTAKEN_EVENTS = 256  # the inventory waits for an engine that takes no steps
+INVENTORY_DELAY_SECONDS = 5.0  # for routers that subscribe once the server is up
 OFFER_SECONDS = 60.0  # after which its save is taken to have been dropped
 KEEP_STEPPING_SECONDS = 2.0
 TICK_SECONDS = 0.05
@@ -36,9 +40,23 @@ class _Offer(NamedTuple):
 
 
 class Announcer:
-    """`lookup` gives the number of a chain's blocks that the engine could load now. It may wait."""
+    """`lookup` gives the number of a chain's blocks that the engine could load now. It may wait.
 
-    def __init__(self, manager: Any, namespace: Namespace, lookup: Callable[[Chain], int]) -> None:
+    `manager` is vLLM's `KVCacheManager`. `wake` has an idle engine look at `has_events`.
+    """
+
+    def __init__(
+        self,
+        manager: Any,
+        namespace: Namespace,
+        lookup: Callable[[Chain], int],
+        inventory: Inventory | None = None,
+        wake: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._inventory, self._wake = inventory, wake
+        self._running_since: float | None = None  # before that, the engine has not seeded its hashes
+        self._listed_epoch: int | None = None
+        self._listed_blocks = 0
         self._shapes = EventShapes(manager, namespace.block_tokens)
         self._namespace = namespace
         self._lookup = lookup
@@ -55,26 +73,23 @@ class Announcer:
         self._thread = threading.Thread(target=self._run, name="kvoffload-events", daemon=True)
         self._thread.start()
 
-    @classmethod
-    def if_enabled(
-        cls, manager: Any, namespace: Namespace | None, lookup: Callable[[Chain], int]
-    ) -> "Announcer | None":
-        """`manager` is vLLM's `KVCacheManager`."""
-        return cls(manager, namespace, lookup) if namespace and manager.block_pool.enable_kv_cache_events else None
-
     def offer(self, request: Any, chain: Chain) -> None:
         """These blocks of the request are in the store, or are about to be."""
         now = time.monotonic()
         self._incoming.append(_Offer(request, chain, now, now))
         self._offered_at = now
+        if self._inventory:
+            self._inventory.note_request(request, chain)
 
     @property
     def has_events(self) -> bool:
         """Whether an idle engine should keep stepping, since vLLM publishes events only after a step."""
+        self._running_since = self._running_since or time.monotonic()
         expects_more = self._settled_at <= self._offered_at > time.monotonic() - KEEP_STEPPING_SECONDS
         return expects_more or bool(self._events)
 
     def take_events(self) -> list[Any]:
+        self._running_since = self._running_since or time.monotonic()
         return [self._events.popleft() for _ in range(len(self._events))]
 
     def close(self) -> None:
@@ -82,7 +97,7 @@ class Announcer:
         self._thread.join(1.0)
 
     def _notice_resets(self, manager: Any) -> None:
-        """A router forgets every medium at `AllBlocksCleared`, so blocks are announced again as they are used."""
+        """A router forgets every medium at `AllBlocksCleared`, so blocks are announced again."""
         take_events = manager.take_events
 
         def take_and_notice() -> Any:
@@ -97,7 +112,10 @@ class Announcer:
         while not self._closing.wait(TICK_SECONDS):
             try:
                 self._confirm_offers()
+                self._take_inventory()
                 self._sweep()
+                if self._events:
+                    self._wake()
             except Exception:
                 if not (has_failed or self._closing.is_set()):
                     logger.exception("kvoffload could not make a KV event. Later failures are not logged.")
@@ -122,7 +140,21 @@ class Announcer:
         if not self._offers:
             self._settled_at = began
 
-    def _announce(self, request: Any, hashes: tuple[bytes, ...]) -> None:
+    def _take_inventory(self) -> None:
+        is_time = self._running_since and time.monotonic() >= self._running_since + INVENTORY_DELAY_SECONDS
+        if not (self._inventory and is_time and self._inventory.may_list):
+            self._listed_epoch = None  # all is withdrawn while the store is off
+            return
+        if self._listed_epoch != self._epoch:
+            self._listed_epoch, self._listed_blocks = self._epoch, 0
+            self._inventory.begin()
+        # Half of the room is left to requests, whose announcements would otherwise push out the hottest.
+        if len(self._events) < MAX_UNTAKEN_EVENTS and self._listed_blocks < MAX_BLOCKS // 2:
+            for request, chain in self._inventory.due():
+                self._listed_blocks += self._announce(request, chain.hashes[: self._lookup(chain)])
+
+    def _announce(self, request: Any, hashes: tuple[bytes, ...]) -> int:
+        """Return how many of these blocks are news."""
         stop, epoch = min(len(hashes), self._shapes.hashed_blocks(request)), self._epoch
         start, parent = stop, None
         while start:
@@ -131,7 +163,7 @@ class Announcer:
                 break
             start, parent = start - 1, None
         if start == stop:
-            return
+            return 0
         self._events.append(self._shapes.stored(request, start, stop))
         for index in range(start, stop):
             engine_hashes = self._shapes.hashes(request, index)
@@ -140,6 +172,7 @@ class Announcer:
             parent.epoch = epoch
         while len(self._announced) > MAX_BLOCKS:
             self._withdraw(self._announced.path(self._announced.oldest_leaf()), 0)
+        return stop - start
 
     def _sweep(self) -> None:
         began = time.monotonic()

@@ -13,7 +13,6 @@ import secrets
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from kvoffload.errors import InputError
 from kvoffload.settings import resolve
@@ -21,9 +20,9 @@ from kvoffload.store.admin import Layout, required_path
 from kvoffload.warmup.child import check_running, running
 from kvoffload.warmup.clock import Clock
 from kvoffload.warmup.engines import Engine
+from kvoffload_vllm.multi_connector import CONNECTOR_NAME, our_arguments
 from kvoffload_vllm.warming.encoding import require_vllm
 
-_CONNECTOR = "KVOffloadConnector"
 _MAIN = "vllm.entrypoints.cli.main"
 
 
@@ -56,22 +55,15 @@ def _store_and_flags(arguments: Sequence[str], store: Path | None) -> tuple[Path
     if given is None:
         if any(argument.replace("_", "-").startswith("--kv-transfer-config.") for argument in arguments):
             return required_path(store), []
-        config = {"kv_connector": _CONNECTOR, "kv_role": "kv_both", "kv_connector_extra_config": {"ram_size": 0}}
+        config = {"kv_connector": CONNECTOR_NAME, "kv_role": "kv_both", "kv_connector_extra_config": {"ram_size": 0}}
         return required_path(store), ["--kv-transfer-config", json.dumps(config)]
     try:
-        settings = _our_settings(json.loads(given))
+        settings = our_arguments(json.loads(given))
     except (ValueError, AttributeError, TypeError) as error:
         raise InputError(f"--kv-transfer-config is not a JSON object: {error}") from None
     if settings is None:
-        raise InputError(f"--kv-transfer-config does not name {_CONNECTOR}")
+        raise InputError(f"--kv-transfer-config does not name {CONNECTOR_NAME}")
     own = resolve({"store": store, **settings}).store
     if own and store and own.resolve() != store.resolve():
         raise InputError(f"the store is {store}, but --kv-transfer-config says {own}")
     return required_path(own), []
-
-
-def _our_settings(config: Any) -> dict[str, Any] | None:
-    extra = dict(config.get("kv_connector_extra_config") or {})
-    if config.get("kv_connector") == _CONNECTOR:
-        return extra
-    return next((found for inner in extra.get("connectors", ()) if (found := _our_settings(inner)) is not None), None)

@@ -34,6 +34,10 @@ class Saving:
         self._moved_at = self._tried_at = 0.0
         self._page_losses = identity.page_losses
 
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._backlog)
+
     def forget_reused(self, block_ids: Sequence[int] | None) -> None:
         """Hear that these engine blocks, or all, are about to hold something else."""
         if not self._backlog or block_ids == []:

@@ -10,12 +10,13 @@ from kvoffload.errors import InputError
 from kvoffload.store.store import WorkerStore
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.paged import PagedKV
-from kvoffload_vllm import versions
+from kvoffload_vllm import elastic, versions
 from kvoffload_vllm.geometry import describe_pages, pages_of
 from kvoffload_vllm.identity.worker import WorkerIdentity
 from kvoffload_vllm.messages import LoadEnd, Rank, Report, Step
 from kvoffload_vllm.worker.auditing import Auditing
 from kvoffload_vllm.worker.fetching import Fetching
+from kvoffload_vllm.worker.hosts import Answering
 from kvoffload_vllm.worker.loading import Loading
 from kvoffload_vllm.worker.saving import Saving
 
@@ -37,7 +38,8 @@ class WorkerSide:
         self.geometry: dict[int, dict[str, Any]] = {}
         try:
             for index, group in enumerate(cache_config.kv_cache_groups):
-                if specs := versions.layer_specs(group):  # a pipeline stage may have none of a group's layers
+                # A pipeline stage may have none of a group's layers.
+                if index in cache_config.prefix_cacheable_group_ids and (specs := versions.layer_specs(group)):
                     self._pages[index] = pages_of(specs, caches, cache_config.num_blocks)
                     self.geometry[index] = describe_pages(specs, self._pages[index])
             self._copier = Copier(list(self._pages.values()))
@@ -48,13 +50,18 @@ class WorkerSide:
         self._saving = Saving(store, self._copier, self._pages, rank, identity)
         self._auditing = Auditing(store, self._copier, self._pages, rank, identity)
         self._fetching = Fetching(store, rank)
+        self._answering = Answering(store, rank)
         self._report = Report()
         self._computed_steps = 0
+        self._is_elastic = False
         self.has_pages = True
 
     def begin_step(self, step: Step) -> None:
         self._store.note_step(goes_on=True)
+        self._is_elastic = step.is_elastic
         self._saving.forget_reused(step.reused_blocks)
+        if step.hosts:
+            self._answering.follow(step.hosts)
         self._saving.follow_audits(step.open_audits, step.failed_audits)
         self._auditing.forget_closed(step.open_audits)
         for transfer in step.loads:
@@ -73,7 +80,10 @@ class WorkerSide:
         self._identity.note_step(has_failed=has_raised or step.computed_before > self._computed_steps)
         self._computed_steps = step.computed_before + (not step.is_idle)
         self._auditing.start(step.audits, has_pages=self.has_pages)
+        may_gather = step.saves or step.audits or self._saving.has_backlog
         self._report.backlog_changes += self._saving.save(step.saves if self.has_pages else [])
+        if step.awaits_gathers and may_gather:
+            elastic.await_gathers(next(iter(self._pages.values())).device)
         self._store.note_step(goes_on=not step.may_be_last)
 
     def take_report(self) -> Report | None:
@@ -82,14 +92,18 @@ class WorkerSide:
         report, changes = self._report, self._store.take_changes()
         report.news, report.ram_changes = self._identity.take_news(), changes if self._rank.saves else []
         report.prefetch_ends, report.audit_ends = prefetch_ends, self._auditing.take_ended()
-        # The ranks read alike and at the same time, so the first speaks for all.
-        report.samples = samples if self._rank.saves and self._rank.stored == 0 else []
+        report.host_news = self._answering.take_news()
+        # The ranks of a host read alike and at the same time, so the first speaks for all.
+        report.samples = samples if self._answering.is_first or (self._rank.saves and self._rank.stored == 0) else []
         if not any(vars(report).values()):
             return None
         self._report = Report()
         return report
 
     def finish_saves(self, deadline: float) -> None:
+        self._answering.close()
+        if self._is_elastic:  # blocks may have been released since the last step
+            self._saving.forget_reused(None)
         self._saving.finish(deadline, self._auditing.finish(deadline))
 
     def release_pages(self) -> None:

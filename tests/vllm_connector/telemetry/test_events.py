@@ -13,7 +13,10 @@ from PIL import Image
 
 from kvoffload import Namespace
 from tests.rig import BLOCK, Engine, Prompt, Server, random_tokens, tiny_adapter, tiny_model, wait_until
+from tests.rig.engine import scheduler_of
+from tests.store.kit import run_cli
 from tests.vllm_connector.identity.support import HIT, TOKENS
+from tests.vllm_connector.support import from_store, settle, warnings_in
 
 
 class Router:
@@ -195,3 +198,83 @@ def test_embeddings_come_last_and_bare_and_what_no_longer_fits_is_withdrawn(monk
         offer([1] * 4)
         assert next_event().token_ids == [1] * 4
         assert next_event().block_hashes == first.block_hashes[::-1]
+
+
+def list_at_once():
+    from kvoffload_vllm.telemetry import events
+
+    events.INVENTORY_DELAY_SECONDS = 0.5
+
+
+def rebuilt_prefixes(router):
+    """The token sequences that a router would credit the store with, from the events alone, in their order."""
+    blocks = router.blocks("STORAGE")
+    for block_hash in router.removed():
+        del blocks[block_hash]
+    tokens = {None: []}
+    for block_hash, (_, parent, own, *_) in blocks.items():
+        tokens[block_hash] = tokens[parent] + own
+    parents = {block[1] for block in blocks.values()}
+    return [(blocks[it][4], tokens[it]) for it in blocks if it not in parents]
+
+
+@pytest.mark.engine
+def test_an_idle_server_announces_what_was_stored_before_it_started(router, tmp_path):
+    store, adapter = tmp_path / "store", tiny_adapter(tmp_path / "foo")
+    cold, hot, tuned, tuned_too = (random_tokens(3 * BLOCK + 1, seed) for seed in range(4))
+    branch = hot[:BLOCK] + random_tokens(BLOCK + 1, seed=9)
+    with Engine(tiny_model(), store, settings={"keep_tokens": True}, enable_lora=True) as engine:
+        for prompt in (branch, hot, hot, hot, cold, Prompt(TOKENS, salt="acme")):
+            from_store(engine, prompt, 1)
+        engine.generate([Prompt(tokens, lora=("foo", adapter)) for tokens in (tuned, tuned_too)], 1)
+    options = {"kv_events_config": router.config, "enable_lora": True, "lora_modules": [f"foo={adapter}"]}
+    with Server(tiny_model(), store, settings={"keep_tokens": True}, before=list_at_once, **options) as server:
+        wait_until(lambda: len(router.blocks("STORAGE")) == 7)
+        assert rebuilt_prefixes(router) == [(None, prompt[:-1]) for prompt in (hot, cold, branch)]
+
+        # An adapter's follow once a request has told its id and path.
+        assert server.ask(tuned, 1, model="foo").cached == 3 * BLOCK
+        wait_until(lambda: len(router.blocks("STORAGE")) == 13)
+        assert rebuilt_prefixes(router)[3:] == [("foo", tuned[:-1]), ("foo", tuned_too[:-1])]
+
+        ours = router.blocks("STORAGE")
+        asked = [(cold, server.model), (hot, server.model), (branch, server.model), (tuned_too, "foo")]
+        assert all(server.ask(prompt, 1, model=model).cached == len(prompt) - 1 for prompt, model in asked)
+        wait_until(lambda: ours.items() <= router.blocks("GPU").items())
+
+        run_cli("config", "--store", store, "mode=off")
+        wait_until(lambda: not rebuilt_prefixes(router))
+        assert "needs token ids" not in server.log
+
+
+@pytest.mark.engine
+def test_without_keep_tokens_the_engine_says_that_routers_will_not_know(router, tmp_path):
+    with Engine(tiny_model(), tmp_path, kv_events_config=router.config) as engine:
+        (warning,) = warnings_in(engine.log)
+    assert "routers" in warning and "keep_tokens" in warning
+
+
+@pytest.mark.engine
+def test_the_inventory_keeps_to_its_rate(tmp_path):
+    def tokens_listed_each_second(llm):
+        from kvoffload_vllm.telemetry import inventory
+
+        scheduler, clock = scheduler_of(llm), SimpleNamespace(now=1000.0)
+        inventory.TOKENS_PER_SECOND = 10 * BLOCK
+        inventory.time = SimpleNamespace(monotonic=lambda: clock.now, sleep=lambda seconds: None)
+        side = scheduler.connector
+        listing = inventory.Inventory(
+            llm.llm_engine.vllm_config, scheduler.kv_cache_manager, side.scheduler.namespace, side.store
+        )
+        listing.begin()
+        listed = [0, 0, 0]
+        for tick in range(60):
+            clock.now += 0.05
+            listed[tick // 20] += sum(request.num_tokens for request, _ in listing.due())
+        return listed
+
+    with Engine(tiny_model(), tmp_path, settings={"keep_tokens": True}) as engine:
+        engine.generate([random_tokens(2 * BLOCK + 1, seed) for seed in range(12)], 1)
+        engine.call(settle)
+        listed = engine.call(tokens_listed_each_second)
+    assert sum(listed) == 24 * BLOCK and max(listed) <= 12 * BLOCK

@@ -1,0 +1,70 @@
+"""The connector as one of several, in vLLM's `MultiConnector` or a subclass of it."""
+
+import functools
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+CONNECTOR_NAME = "KVOffloadConnector"
+
+_HANDSHAKE_CALL = "kvoffload_handshake"
+_members: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()  # this process's newest, by role
+
+
+def our_arguments(transfer: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The connector's extra config, however deep in a `kv_transfer_config`. Subclasses list their members alike."""
+    extra = dict(transfer.get("kv_connector_extra_config") or {})
+    if transfer.get("kv_connector") == CONNECTOR_NAME:
+        return extra
+    return next((found for found in map(our_arguments, _listed(extra)) if found is not None), None)
+
+
+def is_member(config: Any) -> bool:
+    """Whether an engine's config has the connector beside others."""
+    transfer = config.kv_transfer_config
+    return bool(transfer) and transfer.kv_connector != CONNECTOR_NAME and our_arguments(vars(transfer)) is not None
+
+
+def note_creation(connector: Any) -> None:
+    _members[connector.role.name] = connector
+
+
+def mark_member(config: Any, role: Any) -> None:
+    """A member's own copy of the config does not show that it is one."""
+    if is_member(config) and (connector := _members.get(role.name)):
+        connector.is_member = True
+
+
+def shake_hands_apart() -> None:
+    """Some subclasses pass on one member's handshake to all, so a member's goes by a call of its own."""
+    from vllm.v1.executor.abstract import Executor
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    collect = Executor.get_kv_connector_handshake_metadata
+
+    @functools.wraps(collect)
+    def collect_ours_too(executor: Any) -> Any:
+        if is_member(executor.vllm_config) and (connector := _members.get("SCHEDULER")):
+            connector.meet_workers(executor.collective_rpc(_HANDSHAKE_CALL))
+        return collect(executor)
+
+    Executor.get_kv_connector_handshake_metadata = collect_ours_too
+    setattr(WorkerBase, _HANDSHAKE_CALL, lambda worker: _members["WORKER"].handshake())
+
+
+def tokens_ready_elsewhere(request: Any) -> int:
+    """How many of a request's tokens another engine holds for it, by the fields that vLLM's P/D connectors share."""
+    parameters = request.kv_transfer_params
+    if not isinstance(parameters, dict):
+        return 0
+    if parameters.get("do_remote_prefill"):  # which that connector clears once it has tried
+        return int(request.num_tokens)
+    # A decoder may offer the prefiller a conversation's earlier turns.
+    is_offered = parameters.get("do_remote_decode") and parameters.get("remote_block_ids")
+    tokens = parameters.get("remote_num_tokens")
+    return tokens if is_offered and isinstance(tokens, int) and not parameters.get("_remote_blocks_processed") else 0
+
+
+def _listed(extra: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    members = extra.get("connectors")
+    return (it for it in (members if isinstance(members, list | tuple) else ()) if isinstance(it, Mapping))
