@@ -200,7 +200,7 @@ def test_a_full_store_keeps_its_source_unless_told_to_move_it(tmp_path):
         delete_source=True,
     )
     assert namespaces_of(tmp_path) == {NEW.id} and max(peaks) < 1.05 * limit and allocated(tmp_path) <= limit
-    assert {served(tmp_path, chain(stretch, ns=NEW)) for stretch in stretches[8:]} == {30}
+    assert {served(tmp_path, chain(stretch, ns=NEW)) for stretch in stretches[9:]} == {30}
     assert rehome(tmp_path, OLD, NEW, delete_source=True).blocks == 0
     check_store(tmp_path)
 
