@@ -71,7 +71,6 @@ class Transfer(NamedTuple):
     hit_blocks: int = 0  # that a load spares the engine
     number: int = 0  # tells a load from all others
     budget: Budget | None = None  # of a load
-    must_be_written: bool = False  # of a save, however slow the disk
     audits: frozenset[int] = frozenset()  # the numbers of those that a save's KV stands on
 
 
@@ -82,6 +81,17 @@ class Fetch(NamedTuple):
     hit: Chain
     start: int
     is_trial: bool = False
+
+
+class Retain(NamedTuple):
+    lease_id: str
+    chain: Chain
+    seconds: float
+
+
+class Release(NamedTuple):
+    lease_id: str
+    tenant: str | None
 
 
 class HostOrders(NamedTuple):
@@ -116,6 +126,7 @@ class Step(KVConnectorMetadata):  # type: ignore[misc]
     audits: list[Transfer] = field(default_factory=list)  # each of the block that ends its chain
     open_audits: frozenset[int] = frozenset()
     failed_audits: list[int] = field(default_factory=list)  # since the last step
+    leases: list[Retain | Release] = field(default_factory=list)
     hosts: HostOrders | None = None
     is_elastic: bool = False  # blocks lose their memory between steps, as under kvcached
     awaits_gathers: bool = False  # since nothing else would before that happens

@@ -199,6 +199,13 @@ class WorkerStore(Store):
         """As `touch`. Only one rank should count the hit."""
         self._runtime.use(chain, len(chain), hits)
 
+    def retain(self, lease_id: str, chain: Chain, part: int, seconds: float) -> None:
+        """Keep this rank's share of the chain in RAM, as far as leases have room. `part` is any of this rank's."""
+        self._runtime.ram.retain(lease_id, chain, part, seconds)
+
+    def release(self, lease_id: str, tenant: str | None) -> None:
+        self._runtime.ram.release(tenant, lease_id)
+
     def start_load(self, load_id: object, request: Request, target: Target) -> Load:
         """Ranks that hold the same KV give one `load_id` to this call or to `skip_load`, once each."""
         runtime, leader = self._runtime, self._leader

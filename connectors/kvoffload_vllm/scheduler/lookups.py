@@ -38,6 +38,8 @@ class Lookups:
         state.labels = state.labels or labels_of(chain)
         trusted = self._auditor.trusted(chain)
         chain, state.is_barred = self.loadable(trusted, state.request), trusted is not chain
+        if state.is_warmup:  # so that what is only in RAM reaches the disk
+            chain = replace(chain, must_be_written=True)
         return chain if state.first_bad is None else chain.head(state.first_bad)
 
     def expect(self, state: RequestState) -> None:

@@ -1,5 +1,6 @@
 """What the scheduler side remembers of a request."""
 
+import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -66,6 +67,7 @@ class RequestState:
     mode: str
     attempt: Attempt
     is_warmup: bool = False
+    most_saved_tokens: int = sys.maxsize  # fewer if what it generates is not to be kept
     arrived_at: float = field(default_factory=time.monotonic)
     tokens_ahead: int = 0  # that an engine with no cache would have had to compute first
     shared_tokens: int | None = None  # that the engine has, or will have from an earlier request

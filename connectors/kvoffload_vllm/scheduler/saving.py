@@ -67,7 +67,7 @@ class Saving:
         if request.num_computed_tokens + scheduled < (attempt.examined + 1) * self._block_tokens:  # as in most steps
             return None
         # Past `num_tokens` lie drafts, and tokens that the scheduler has not seen yet.
-        tokens = min(request.num_computed_tokens + scheduled, request.num_tokens)
+        tokens = min(request.num_computed_tokens + scheduled, request.num_tokens, state.most_saved_tokens)
         waiting = tokens // self._block_tokens - attempt.examined
         if waiting <= 0:
             return None
@@ -80,7 +80,9 @@ class Saving:
 
     def request_finished(self, state: RequestState) -> None:
         request, cursors = state.request, state.attempt.cursors
-        tokens = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens)
+        tokens = min(
+            request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens, state.most_saved_tokens
+        )
         if min(cursors.values()) < tokens // self._block_tokens:
             tables = [list(table) for table in self._manager.get_blocks(request.request_id).blocks]
             producers = {
@@ -122,8 +124,8 @@ class Saving:
                         attempt.producer.sent_blocks, attempt.producer.sent_at = stop, time.monotonic()
         if not runs:
             return None
-        chain = replace(chain, computed_at=attempt.computed_at)
-        return Transfer(state.request.request_id, chain, state.identity.claim, runs, must_be_written=state.is_warmup)
+        chain = replace(chain, computed_at=attempt.computed_at, must_be_written=state.is_warmup)
+        return Transfer(state.request.request_id, chain, state.identity.claim, runs)
 
     def _wanted(self, state: RequestState, group: Group, blocks: int) -> list[tuple[range, bool]]:
         """The group's unsaved blocks, and whether they are spare."""

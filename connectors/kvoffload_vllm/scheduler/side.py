@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from kvoffload.connector.guard import Guard
-from kvoffload.connector.parameters import is_warmup, requested_mode
+from kvoffload.connector.parameters import is_warmup, requested_mode, saves_generated
 from kvoffload.connector.purges import EVERYTHING, Purged, PurgeWatch, labels_of
 from kvoffload.connector.refusals import Refusal, UnsupportedError
 from kvoffload.connector.stats import StatsTap
@@ -26,6 +26,7 @@ from kvoffload_vllm.messages import Handshake, Report, Step, Transfer
 from kvoffload_vllm.scheduler import arrivals
 from kvoffload_vllm.scheduler.auditing import Auditing
 from kvoffload_vllm.scheduler.backlog import Backlog
+from kvoffload_vllm.scheduler.hints import Hints
 from kvoffload_vllm.scheduler.hosts import OtherHosts
 from kvoffload_vllm.scheduler.loading import Loading
 from kvoffload_vllm.scheduler.lookups import Lookups
@@ -122,6 +123,7 @@ class SchedulerSide:
         )
         self._saving = self._running.saving
         self._purges = PurgeWatch(store.path) if store.path else None
+        self._hints = Hints()
         self._loads: list[Transfer] = []
         self._computed_steps = 0
         self._was_off = store.mode == "off"
@@ -168,9 +170,9 @@ class SchedulerSide:
 
     @property
     def needs_steps(self) -> bool:
-        """Whether an engine with no request should step on, for saves, audits, purges or events."""
+        """Whether an engine with no request should step on, for saves, audits, leases, purges or events."""
         has_work = self._backlog.needs_steps or self._saving.has_leftovers or self._auditing.needs_steps
-        has_work = has_work or bool(self.hosts and self.hosts.needs_steps)
+        has_work = has_work or self._hints.has_orders or bool(self.hosts and self.hosts.needs_steps)
         return (has_work and not self._guard.is_broken) or bool(self.announcer and self.announcer.has_events)
 
     def close(self) -> None:
@@ -200,6 +202,13 @@ class SchedulerSide:
                 request, identity, mode, Attempt(time.time_ns()), is_warmup(request.kv_transfer_params)
             )
             self._queue.add(state)
+            if not saves_generated(request.kv_transfer_params, self._store.settings):
+                lookahead = self._identity.lookahead
+                state.most_saved_tokens = (
+                    request.num_prompt_tokens - (request.num_prompt_tokens - lookahead) % self._block_tokens
+                )
+            if "off" not in (mode, self._store.mode):
+                self._hints.note_arrival(state)
             is_received = self._has_peers and multi_connector.tokens_ready_elsewhere(request) >= request.num_tokens
             if "off" not in (mode, self._store.mode) and not is_received:
                 self._unasked[request.request_id] = self._unstarted[request.request_id] = state
@@ -261,6 +270,7 @@ class SchedulerSide:
             step.hosts = self.hosts.take_orders() if self.hosts else None
         step.is_elastic, step.awaits_gathers = self._is_elastic, self._is_elastic and not self._queues_steps
         step.fetches, step.cancelled = self._loading.prefetching.take_orders()
+        step.leases = self._hints.take_orders()
         step.reused_blocks = self._provenance.take_reused()
         self._computed_steps, self._holds_all = self._computed_steps + (not is_idle), False
         return step
@@ -373,6 +383,7 @@ class SchedulerSide:
             with self._guard:
                 self._queue.remove(state)
                 self._loading.note_finish(state)
+                self._hints.note_finish(state)
         if state and state.attempt.is_running and request.num_computed_tokens and not self._guard.is_broken:
             with self._guard:
                 self._running.finished(state)

@@ -123,7 +123,9 @@ class Saving:
         part = self._rank.part(namespace, group)
         step = self._store.run_blocks(namespace, part)
         wanted = [
-            Wanted(it.chain, part, run.start, run.stop, step, _ALWAYS_SPARED if it.must_be_written else it.request_id)
+            Wanted(
+                it.chain, part, run.start, run.stop, step, _ALWAYS_SPARED if it.chain.must_be_written else it.request_id
+            )
             for it, run in runs
         ]
         sources = [(it, run.block_ids) for it, (_, run) in zip(wanted, runs, strict=True)]

@@ -13,7 +13,7 @@ from kvoffload.transfer.paged import PagedKV
 from kvoffload_vllm import elastic, versions
 from kvoffload_vllm.geometry import describe_pages, pages_of
 from kvoffload_vllm.identity.worker import WorkerIdentity
-from kvoffload_vllm.messages import LoadEnd, Rank, Report, Step
+from kvoffload_vllm.messages import LoadEnd, Rank, Release, Report, Retain, Step
 from kvoffload_vllm.worker.auditing import Auditing
 from kvoffload_vllm.worker.fetching import Fetching
 from kvoffload_vllm.worker.hosts import Answering
@@ -67,8 +67,17 @@ class WorkerSide:
         for transfer in step.loads:
             self._loading.start(transfer, has_pages=self.has_pages)
         self._fetching.follow(step.cancelled, step.fetches)
+        for order in step.leases if self._rank.saves else ():
+            self._follow_lease(order)
         for chain in step.uses if self._rank.saves else ():
             self._store.use(chain, hits=int(self._rank.stored == 0))
+
+    def _follow_lease(self, order: Retain | Release) -> None:
+        if isinstance(order, Release):
+            self._store.release(order.lease_id, order.tenant)
+        elif self._pages:
+            part = self._rank.part(order.chain.namespace, next(iter(self._pages)))
+            self._store.retain(order.lease_id, order.chain, part, order.seconds)
 
     def take_ended_loads(self, finished_requests: set[str]) -> list[LoadEnd]:
         ends = self._loading.take_ended(finished_requests)
