@@ -14,7 +14,12 @@ AGES = tuple(2 ** (step / 2) / 16 for step in range(17))  # where each band of a
 _WIDTHS = tuple(end - start for start, end in itertools.pairwise((0.0, *AGES)))
 _PRIOR_USES = 8.0  # that a class's own counts must outweigh
 _HOT_PRIOR_USES, _HOT_PRIOR_CHANCE = 2.0, 0.9
-_LEAST_GAIN = 1.02  # over LRU, or the counts may be noise
+HOT_PRIOR_AGES = (4.0, AGES[-1])  # up to which each hot class is presumed to come back
+_INSURED_ROOM = 0.02
+_LEAST_GAIN, _FULL_GAIN = (
+    0.02,
+    0.15,
+)  # over LRU. A small one may be noise, and is not worth the risk that traffic shifts
 
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 _ByAge = Annotated[list[_Amount], msgspec.Meta(min_length=len(AGES), max_length=len(AGES))]
@@ -27,6 +32,10 @@ class Tally(msgspec.Struct, array_like=True):
     size: _Amount = 0.0
     reused: _ByAge = msgspec.field(default_factory=lambda: [0.0] * len(AGES))
     unused: _ByAge = msgspec.field(default_factory=lambda: [0.0] * len(AGES))  # and so entered the next band
+
+    def chance(self, band: int, presumed: float, prior_uses: float) -> float:
+        weight = prior_uses * self.size / self.uses if self.size and self.uses else 1e-12
+        return (self.reused[band] + weight * presumed) / (self.reused[band] + self.unused[band] + weight)
 
     def fade(self, kept: float) -> None:
         self.uses, self.size = self.uses * kept, self.size * kept
@@ -74,26 +83,40 @@ def plan(tallies: Sequence[Tally], hot_from: int, elapsed: float) -> list[Outloo
         reused, unused = sum(it.reused[band] for it in ordinary), sum(it.unused[band] for it in ordinary)
         pooled.append(reused / (reused + unused + _PRIOR_USES * typical + 1e-12))
     chances = [
-        _chances(tally, pooled, _PRIOR_USES) if number < hot_from else _chances(tally, None, _HOT_PRIOR_USES)
+        _chances(tally, pooled) if number < hot_from else _hot_chances(tally, HOT_PRIOR_AGES[number - hot_from])
         for number, tally in enumerate(tallies)
     ]
     curves = [_curve(its, max(tally.size, 1e-9) / elapsed) for its, tally in zip(chances, tallies, strict=True)]
     worth = [curve.hits[-3] * elapsed / max(it.size, 1e-9) for curve, it in zip(curves, tallies, strict=True)]
     learned, hits = _fill(curves)
-    if hits <= _LEAST_GAIN * _hits_of_lru(curves):
-        same = (1.0, 1.0, 0.0)
-        learned = [same if number < hot_from else max(same, its) for number, its in enumerate(learned)]
-    return [Outlook(*its, chance) for its, chance in zip(learned, worth, strict=True)]
+    gain = hits / max(_hits_of_lru(curves), 1e-12) - 1
+    trust, outlooks = min(1.0, max(0.0, (gain - _LEAST_GAIN) / (_FULL_GAIN - _LEAST_GAIN))), []
+    for number, (lifetime, longer, share) in enumerate(learned):
+        power = 1.0 if number >= hot_from and lifetime > 1 else trust  # towards 1, which for all is LRU
+        least = _insured(chances[number], curves[number], lifetime) if number >= hot_from else 0.0
+        outlooks.append(Outlook(max(least, lifetime**power), max(least, longer**power), share, worth[number]))
+    return outlooks
 
 
-def _chances(tally: Tally, prior: Sequence[float] | None, prior_uses: float) -> list[float]:
+def _chances(tally: Tally, pooled: Sequence[float]) -> list[float]:
     """Of reuse within each band, for blocks that reach it."""
-    weight = prior_uses * tally.size / tally.uses if tally.size and tally.uses else 1e-12
+    return [tally.chance(band, presumed, _PRIOR_USES) for band, presumed in enumerate(pooled)]
+
+
+def _hot_chances(tally: Tally, until: float) -> list[float]:
+    """A hot prefix is seldom idle for long, so each band borrows from the one before."""
     chances = [_HOT_PRIOR_CHANCE]
-    for band, (reused, unused) in enumerate(zip(tally.reused, tally.unused, strict=True)):
-        presumed = prior[band] if prior else min(chances[-1], _HOT_PRIOR_CHANCE)
-        chances.append((reused + weight * presumed) / (reused + unused + weight))
+    for band, age in enumerate(AGES):
+        presumed = min(chances[-1], _HOT_PRIOR_CHANCE) if age <= until else 0.0
+        chances.append(tally.chance(band, presumed, _HOT_PRIOR_USES))
     return chances[1:]
+
+
+def _insured(chances: Sequence[float], curve: _Curve, lifetime: float) -> float:
+    """The age up to which a hot class is likely to come back, as far as keeping it takes next to no room."""
+    room = curve.rooms[bisect.bisect(AGES, lifetime)] + _INSURED_ROOM
+    bands = zip(AGES, chances, curve.rooms[1:], strict=True)
+    return max((age for age, chance, its_room in bands if chance >= 0.5 and its_room <= room), default=0.0)
 
 
 def _curve(chances: Sequence[float], rate: float) -> _Curve:
@@ -110,7 +133,9 @@ def _fill(curves: Sequence[_Curve]) -> tuple[list[tuple[float, float, float]], f
     steps = sorted((-worth, end, number) for number, curve in enumerate(curves) for worth, end in curve.hull())
     ages, ends, room, hits = (AGES[0], *AGES), [0] * len(curves), 1.0, 0.0
     partly: dict[int, tuple[float, float]] = {}
-    for _, end, number in steps:
+    for loss, end, number in steps:
+        if not loss:
+            break
         (rooms, gains), start = curves[number], ends[number]
         share = min(1.0, room / max(rooms[end] - rooms[start], 1e-15))
         room, hits = room - (rooms[end] - rooms[start]), hits + share * (gains[end] - gains[start])

@@ -15,7 +15,7 @@ import msgspec
 
 from kvoffload.keys import Chain
 from kvoffload.store.policy import lifetimes
-from kvoffload.store.policy.lifetimes import AGES, Outlook, Tally
+from kvoffload.store.policy.lifetimes import AGES, HOT_PRIOR_AGES, Outlook, Tally
 from kvoffload.store.policy.verdict import ALL_BLOCKS, LRU, Level, Verdict
 
 _TURNS, _LENGTHS = 5, 5  # a conversation's turn, and the length of what it adds
@@ -80,7 +80,7 @@ class Reuse:
         self._marks: OrderedDict[int, _Mark] = OrderedDict()  # the least recently used first
         self._bands: list[OrderedDict[_Batch, None]] = [OrderedDict() for _ in AGES]
         self._next_ageing = 0.0
-        self._outlooks = [Outlook(AGES[-1] if kind >= _HOT else 1.0, 1.0, 0.0, 0.0) for kind in range(_CLASSES)]
+        self._outlooks = [Outlook(it, it, 0.0, 0.0) for it in (*[1.0] * _HOT, *HOT_PRIOR_AGES)]
         self._places = [(0.0, 0.25) if kind >= _LENGTHS else (0.25, 0.75) for kind in range(_SHARED)]
         self._leads: dict[str, int] = {}
         self._last_hit: tuple[bytes, ...] = ()
@@ -92,7 +92,7 @@ class Reuse:
             if part is not None and not self._is_lead(chain, part):
                 return self._recall(chain, blocks)
             self._last_hit = chain.hashes
-            return self._observe(chain, part or 0, 0, _Request())
+            return self._observe(chain, part or 0, 0, _Request(turn=1, known=blocks))
 
     def save(self, chain: Chain, part: int, start: int, stop: int) -> Verdict:
         """Hear of computed blocks. The rest of the chain counts as computed with them."""
@@ -165,7 +165,7 @@ class Reuse:
         if known:
             deepest = known[max(known)]
             request.turn = 0 if deepest.branches else min(deepest.request.turn + 1, _TURNS - 1)
-            request.known, deepest.branches = max(known), deepest.branches + 1
+            request.known, deepest.branches = max(request.known, *known), deepest.branches + 1
         if not is_decoding:
             added = (stop - request.known) * chain.namespace.block_tokens
             request.kind = request.turn * _LENGTHS + min((added // _SHORT_TOKENS).bit_length() + 1 >> 1, _LENGTHS - 1)
@@ -193,13 +193,14 @@ class Reuse:
     def _judge(self, chain: Chain, request: _Request, spans: list[tuple[int, int]]) -> Verdict:
         """`spans` are the ends and classes of the chain's blocks, the deepest first."""
         levels: list[Level] = []
-        for end, kind in spans:
+        shared = spans[1][0] if spans[1:] else 0
+        for end, kind in spans[shared == request.end :]:
             outlook = self._outlooks[kind]
             lifetime = outlook.longer if _lot(chain, end) < outlook.longer_share else outlook.lifetime
             if not levels or lifetime > levels[0].lifetime:
                 levels.insert(0, Level(end if levels else ALL_BLOCKS, lifetime))
         first, share = self._places[request.kind]
-        place, shared = first + share * _lot(chain, request.end), spans[1][0] if spans[1:] else 0
+        place = first + share * _lot(chain, request.end)
         return Verdict(tuple(levels), place, shared, request.turn > 0 or request.known == request.end)
 
     def _new_batch(self, kind: int) -> _Batch:

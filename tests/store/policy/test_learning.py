@@ -53,6 +53,15 @@ def test_a_hot_prefix_outlasts_a_scan_of_twice_the_capacity(path, tier, eviction
         assert load(store, chain((1000 + 2 * ROOM // 16 - 1, 16))) == 16
 
 
+def test_a_hot_prefix_outlasts_a_scan_also_where_other_traffic_is_worth_much():
+    with open_store(None, **TIERS["ram"]) as store:
+        for number, ids in enumerate(workloads.bursts(900)):
+            serve(store, of_ids(ids))
+            serve(store, chain((1, 20), (2 + number, 1)))
+        scan(store, 2 * ROOM, first_token=5000)
+        assert load(store, chain((1, 20))) == 20
+
+
 @pytest.mark.parametrize("tier", TIERS)
 def test_hot_prefixes_that_fill_the_tier_keep_no_new_prompt_out(path, tier):
     with open_store(path, **TIERS[tier]) as store:
