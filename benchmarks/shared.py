@@ -5,9 +5,10 @@ import contextlib
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,12 @@ from tests.store.shared.seaweed import BUCKET, WEED, Seaweed, s3_environment
 NAMESPACE = kv.Namespace("llama-8b", "ab", 16, (32, 2, 8, 16, 128), "bfloat16")
 BLOCK_BYTES = NAMESPACE.parts[0].block_bytes
 _TAIL_BLOCKS = 16
+
+
+def kv_blocks(count: int) -> np.ndarray:
+    values = np.random.default_rng(0).standard_normal(BLOCK_BYTES // 2, np.float32)
+    block = (values.view(np.uint32) >> 16).astype(np.uint16)
+    return np.stack([np.roll(block, number) for number in range(count)]).view(np.uint8)
 
 
 def count_requests(report: Report, folder: Path, proxy: Proxy, blocks: np.ndarray) -> None:
@@ -51,12 +58,24 @@ def count_requests(report: Report, folder: Path, proxy: Proxy, blocks: np.ndarra
         count("their save", reader, lambda: reader.save(longer, blocks[:_TAIL_BLOCKS].data, start=len(prompt)))
 
 
-def compare_fetches(report: Report, folder: Path, server: Seaweed, blocks: np.ndarray, rounds: int) -> None:
-    url, prompt = f"s3://{BUCKET}/speed", NAMESPACE.chain(range(len(blocks) * NAMESPACE.block_tokens))
+def compare_fetches(
+    report: Report,
+    folder: Path,
+    url: str,
+    client: str,
+    list_packs: Callable[[], Sequence[Any]],
+    read_raw: Callable[[Any], int],
+    blocks: np.ndarray,
+    rounds: int,
+) -> None:
+    """`read_raw` reads one of the listed packs with the storage's own `client`, and returns its length."""
+    prompt = NAMESPACE.chain(range(len(blocks) * NAMESPACE.block_tokens))
     with kv.Store(folder / "source", shared=url, compression="off", ram_size=0) as source:
         source.save(prompt, blocks.data)
-    client = server.client("speed")
-    objects = [item["path"] for item in client.list().collect() if item["path"].endswith(".pack")]
+    packs = list_packs()
+
+    def fetch_raw() -> None:
+        assert sum(pool.map(read_raw, packs)) >= blocks.nbytes
 
     def fetch(store: kv.Store) -> float:
         """Neither contender copies the bytes on to a device."""
@@ -88,16 +107,16 @@ def compare_fetches(report: Report, folder: Path, server: Seaweed, blocks: np.nd
         kv.Store(folder / "empty", mode="read_only", **settings) as diskless,
     ):
         contenders = {
-            "obstore, raw": lambda: seconds(lambda: sum(pool.map(lambda name: len(client.get(name).bytes()), objects))),
+            f"{client}, raw": lambda: seconds(fetch_raw),
             "verified": lambda: fetch(diskless),
             "verified and kept on disk": fetch_and_keep,
         }
         times = interleaved(contenders, rounds)
     for name, took in times.items():
         report.figure(f"fetch, {name}", [blocks.nbytes / MIB / each for each in took], "MiB/s")
-    raw = times.pop("obstore, raw")
+    raw = times.pop(f"{client}, raw")
     for name, took in times.items():
-        report.ratio(f"Shared fetch, {name}, against obstore's raw parallel read", ratios(raw, took), at_least=0.8)
+        report.ratio(f"Shared fetch, {name}, against {client}'s raw parallel read", ratios(raw, took), at_least=0.8)
 
 
 def main() -> None:
@@ -108,10 +127,8 @@ def main() -> None:
     if arguments.blocks < _TAIL_BLOCKS:
         parser.error(f"--blocks must be at least {_TAIL_BLOCKS}")
     if not WEED.exists():
-        sys.exit("this benchmark needs SeaweedFS: run scripts/install-seaweedfs")
-    values = np.random.default_rng(0).standard_normal(BLOCK_BYTES // 2, np.float32)
-    block = (values.view(np.uint32) >> 16).astype(np.uint16)
-    blocks = np.stack([np.roll(block, number) for number in range(arguments.blocks)]).view(np.uint8)
+        sys.exit("this benchmark needs SeaweedFS: run scripts/install-servers")
+    blocks = kv_blocks(arguments.blocks)
     report = Report()
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Seaweed(tempfile.mkdtemp(dir=folder))) as server:
         for name in [name for name in os.environ if name.startswith(("AWS_", "KVOFFLOAD_"))]:
@@ -120,7 +137,15 @@ def main() -> None:
             os.environ.update(s3_environment(proxy.endpoint))
             count_requests(report, Path(folder), proxy, blocks)
         os.environ.update(s3_environment(server.endpoint))
-        compare_fetches(report, Path(folder), server, blocks, arguments.rounds)
+        client = server.client("speed")
+
+        def packs() -> list[str]:
+            return [item["path"] for item in client.list().collect() if item["path"].endswith(".pack")]
+
+        def read(name: str) -> int:
+            return len(client.get(name).bytes())
+
+        compare_fetches(report, Path(folder), f"s3://{BUCKET}/speed", "obstore", packs, read, blocks, arguments.rounds)
     report.finish()
 
 

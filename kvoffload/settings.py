@@ -13,6 +13,7 @@ from typing import Any
 
 from kvoffload.errors import InputError, suggestion
 from kvoffload.units import GIB, KIB, MIB, parse_duration, parse_size
+from kvoffload.urls import parse_shared_url
 
 SETTINGS_FILE = "kvoffload.toml"
 # Release a5c7182 refuses a file with a setting that it does not know, and then misses the off switch.
@@ -32,20 +33,6 @@ def _path(value: object) -> Path:
     if "://" in str(value):
         raise InputError("a URL is not a local folder")
     return Path(os.path.abspath(os.path.expanduser(value)))
-
-
-def _shared_url(value: object) -> str:
-    """No message quotes the value, which might hold a credential."""
-    scheme, _, place = str(value).strip().partition("://")
-    if scheme.lower() == "file" and place.startswith("/") and "\0" not in place:
-        return f"file://{os.path.normpath(place)}"
-    if scheme.lower() != "s3":
-        raise InputError("write s3://bucket/prefix, or file:///absolute/path for a shared filesystem")
-    if re.search(r"[@?:]", place):
-        raise InputError("the URL takes no credentials, endpoint or options: set them in the AWS_* variables")
-    if not re.fullmatch(r"[\w.-]+(/(?!\.\.?(/|$))[\w.=+!-]+)*/?", place, re.ASCII):
-        raise InputError("write s3://bucket/prefix with letters, digits and . _ - = + ! between single slashes")
-    return f"s3://{place.rstrip('/')}"
 
 
 def _text(value: object) -> str:
@@ -119,7 +106,7 @@ class Settings:
     min_free: int | None = field(default=None, metadata=_about(parse_size, "space to leave free on the filesystem"))
     ram_size: int = field(default=GIB, metadata=_about(parse_size, "the RAM tier, over all ranks of an engine"))
     staging_size: int = field(default=GIB, metadata=_about(_size_of_at_least(1), "RAM for saves and loads under way"))
-    shared: str | None = field(default=None, metadata=_about(_shared_url, "the shared tier, as s3:// or file:// URL"))
+    shared: str | None = field(default=None, metadata=_about(parse_shared_url, "the URL of the shared tier"))
     shared_mode: str = field(default="on", metadata=_about(_choice(*MODES[:2]), "on, or read_only to upload nothing"))
     compression: str = field(default="auto", metadata=_about(_choice("auto", "zstd", "off"), "when to compress packs"))
     mode: str = field(default="on", metadata=_about(_choice(*MODES), "on, read_only or off; the strictest given wins"))

@@ -19,6 +19,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      # The runner has conda, which installs SeaweedFS, and Chrome. Torch's CUDA build needs the room that these take.
+      # The runner has conda, which installs the storage servers, and Chrome. Torch's CUDA build needs the room that these take.
       - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: scripts/test

@@ -30,7 +30,8 @@ StoreOption = Annotated[
     str | None, typer.Option("--store", metavar="DIR", help="The store's folder; by default $KVOFFLOAD_STORE.")
 ]
 SharedOption = Annotated[
-    str | None, typer.Option("--shared", metavar="URL", help="The shared tier, as s3://bucket/prefix or file:///path.")
+    str | None,
+    typer.Option("--shared", metavar="URL", help="The shared tier: s3://, gs://, az://, valkey:// or file://."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Print the plan and change nothing.")]

@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from kvoffload.store.shared.lineage import built_upon
     from kvoffload.store.shared.link import Link
     from kvoffload.store.shared.node import edit_state, read_state
+    from kvoffload.store.shared.opening import open_storage
     from kvoffload.store.shared.purges import FleetPurges
     from kvoffload.store.shared.reading import (
         Piece,
@@ -63,7 +64,7 @@ if TYPE_CHECKING:
         read_header,
     )
     from kvoffload.store.shared.recent import Recent
-    from kvoffload.store.shared.storage import ROOT, Listed, SharedError
+    from kvoffload.store.shared.storage import ROOT, DeniedError, Listed, Operation, SharedError, Storage
     from kvoffload.store.shared.tier import LATE_UPLOAD_NS, POLL_SECONDS
     from kvoffload.store.shared.writing import Writer
     from kvoffload.store.simulated import SimulatedTiers
@@ -78,6 +79,7 @@ __all__ = [
     "Catalog",
     "Change",
     "Counters",
+    "DeniedError",
     "DiskTier",
     "Entry",
     "Finding",
@@ -86,6 +88,7 @@ __all__ = [
     "Link",
     "Listed",
     "LiveTables",
+    "Operation",
     "Order",
     "Piece",
     "Pin",
@@ -101,6 +104,7 @@ __all__ = [
     "Search",
     "SharedError",
     "SimulatedTiers",
+    "Storage",
     "Stretch",
     "Tables",
     "Tombstone",
@@ -127,6 +131,7 @@ __all__ = [
     "names",
     "open_existing",
     "open_or_create",
+    "open_storage",
     "pin_seconds",
     "ram_records",
     "ram_usage",
@@ -149,6 +154,7 @@ __all__ = [
 # Imported on first use, so that commands which only read the index start without numpy.
 _LAZY_MODULES = {"shared_records": "shared.records", "hot": "shared.hot", "names": "shared.names"}
 _LAZY_NAMES = {
+    "shared.opening": ("open_storage",),
     "disk.commit": ("SaveDroppedError",),
     "disk.tier": ("DiskTier",),
     "shared.durability": ("sync_filesystem",),
@@ -159,7 +165,7 @@ _LAZY_NAMES = {
     "shared.purges": ("FleetPurges",),
     "shared.reading": ("Piece", "Reader", "head_bytes", "is_current", "read_blocks", "read_entry", "read_header"),
     "shared.recent": ("Recent",),
-    "shared.storage": ("Listed", "ROOT", "SharedError"),
+    "shared.storage": ("Listed", "ROOT", "SharedError", "DeniedError", "Operation", "Storage"),
     "shared.tier": ("LATE_UPLOAD_NS", "POLL_SECONDS"),
     "shared.writing": ("Writer",),
     "simulated": ("SimulatedTiers",),

@@ -3,19 +3,27 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import ClassVar
 
 from kvoffload.errors import DamageError
 from kvoffload.store.disk.layout import Layout, open_regular
 from kvoffload.store.shared.durability import sync_filesystem
 from kvoffload.store.shared.names import INCOMING
-from kvoffload.store.shared.storage import ROOT, Listed, SharedError, Slice
+from kvoffload.store.shared.storage import ROOT, DeniedError, Listed, Operation, SharedError, Slice, Storage
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
-class Folder:
+class Folder(Storage):
+    PERMISSIONS: ClassVar[Mapping[Operation, str]] = {
+        "create": "write access to the tier's folders",
+        "read": "read access to the tier's files",
+        "list": "read access to the tier's folders",
+        "delete": "write access to the tier's folders",
+    }
+
     def __init__(self, base: Path, *, create: bool, mount: str | None) -> None:
         self._base, self._root, self.mount = base, base / ROOT, mount
         self._may_create = create
@@ -117,4 +125,5 @@ class Folder:
         try:
             yield
         except OSError as error:
-            raise SharedError(f"{error.filename or self._base}: {error.strerror}") from None
+            kind = DeniedError if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS) else SharedError
+            raise kind(f"{error.filename or self._base}: {error.strerror}") from None

@@ -58,17 +58,17 @@ class Link:
         self.url, self.counters = url, counters or Counters()
         self.breaker = Breaker(url, self.counters)
         self.write_rate = Rate()
-        self._storage = open_storage(url, create=create, mount=mount)
+        self.storage = open_storage(url, create=create, mount=mount)
         self._pool = ThreadPool("shared-request", REQUESTS_AT_ONCE)
 
     @property
     def mount(self) -> str | None:
-        return self._storage.mount
+        return self.storage.mount
 
     def read(self, name: str, start: int, stop: int) -> Slice | None:
         self.counters.add("shared_requests.get")
         try:
-            found = self._storage.read(name, start, stop)
+            found = self.storage.read(name, start, stop)
         except SharedError as error:
             self.breaker.failed(str(error))
             raise
@@ -79,24 +79,24 @@ class Link:
     def create(self, name: str, data: bytes) -> bool:
         self.counters.add("shared_requests.put")
         with self.write_rate.timing(len(data)):
-            is_created = self._storage.create(name, data)
+            is_created = self.storage.create(name, data)
         self.counters.add("bytes.uploaded", len(data))
         return is_created
 
     def replace(self, name: str, data: bytes) -> None:
         self.counters.add("shared_requests.put")
-        self._storage.replace(name, data)
+        self.storage.replace(name, data)
 
     def delete(self, names: Sequence[str]) -> None:
         self.counters.add("shared_requests.delete", bool(names))
-        self._storage.delete(names)
+        self.storage.delete(names)
 
     def list(self, folder: str) -> Iterator[Listed]:
         self.counters.add("shared_requests.list")
-        return self._storage.list(folder)
+        return self.storage.list(folder)
 
     def sync(self) -> None:
-        self._storage.sync()
+        self.storage.sync()
 
     def each(
         self, function: Callable[[_Item], _Result], items: Sequence[_Item], deadline: float | None = None

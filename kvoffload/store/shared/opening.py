@@ -1,9 +1,19 @@
 """Chooses the kind of storage by the shared tier's URL."""
 
+import importlib
 from pathlib import Path
 
 from kvoffload.errors import InputError
 from kvoffload.store.shared.storage import Storage
+
+# By scheme: the module, which is also the name of its extra, the class, and the client that it needs.
+_KINDS = {
+    "s3": ("s3", "S3", "obstore"),
+    "az": ("azure", "Azure", "obstore"),
+    "gs": ("gcs", "Gcs", "obstore"),
+    "valkey": ("valkey", "Valkey", "valkey-glide-sync"),
+    "valkeys": ("valkey", "Valkey", "valkey-glide-sync"),
+}
 
 
 def open_storage(url: str, *, create: bool = False, mount: str | None = None) -> Storage:
@@ -16,9 +26,11 @@ def open_storage(url: str, *, create: bool = False, mount: str | None = None) ->
         from kvoffload.store.shared.folder import Folder
 
         return Folder(Path(place), create=create, mount=mount)
+    module, name, client = _KINDS[scheme]
     try:
-        from kvoffload.store.shared.bucket import Bucket
+        kind = getattr(importlib.import_module(f"kvoffload.store.shared.{module}"), name)
     except ModuleNotFoundError:
-        raise InputError("an s3:// tier needs obstore: pip install 'kvoffload[s3]'") from None
+        raise InputError(f"a tier at {scheme}:// needs {client}: pip install 'kvoffload[{module}]'") from None
     bucket, _, prefix = place.partition("/")
-    return Bucket(bucket, prefix)
+    storage: Storage = kind(f"{scheme}://{bucket}" if module == "valkey" else bucket, prefix)
+    return storage

@@ -1,17 +1,24 @@
-"""What the shared tier needs from a bucket or a folder."""
+"""What the shared tier needs from a bucket, a folder or a server."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar, Literal, NamedTuple
 
 from kvoffload.errors import StoreError
-from kvoffload.store.format.header import FORMAT_VERSION
 
-# Everything lies under this name, so that another format, or anybody else's files, can share the prefix.
-ROOT = f"kvoffload-{FORMAT_VERSION}"
+# Everything lies under this name, so that another layout, or anybody else's files, can share the prefix.
+# Encrypted packs lie here too: nodes with any key or none read the same tombstones.
+ROOT = "kvoffload-1"
+
+Operation = Literal["create", "read", "list", "delete"]
 
 
 class SharedError(StoreError):
     """A request to the shared tier failed. The message holds no credential."""
+
+
+class DeniedError(SharedError):
+    """The storage knows who asks, and does not permit the request."""
 
 
 class Slice(NamedTuple):
@@ -25,24 +32,41 @@ class Listed(NamedTuple):
     created_at: float  # seconds since the epoch, by the storage's clock
 
 
-class Storage(Protocol):
+class Hazard(NamedTuple):
+    """Something in the storage's own configuration that will cost KV or purges."""
+
+    finding: str
+    remedy: str
+
+
+class Storage(ABC):
     """Objects appear whole or not at all. Every call may block for long, and raises `SharedError` when it fails."""
 
-    mount: str | None  # where a folder's filesystem is mounted, once that is known
+    PERMISSIONS: ClassVar[Mapping[Operation, str]]  # what each operation needs, in the storage's own terms
+    mount: str | None = None  # where a folder's filesystem is mounted, once that is known
 
+    @abstractmethod
     def read(self, name: str, start: int, stop: int) -> Slice | None:
         """None when there is no such object."""
 
+    @abstractmethod
     def create(self, name: str, data: bytes) -> bool:
         """False when the name is taken, or another writer is taking it just now."""
 
+    @abstractmethod
     def replace(self, name: str, data: bytes) -> None: ...
 
+    @abstractmethod
     def delete(self, names: Sequence[str]) -> None:
         """Those that are gone already are no error."""
 
+    @abstractmethod
     def list(self, folder: str) -> Iterator[Listed]:
         """All objects below a folder, in no particular order."""
 
+    @abstractmethod
     def sync(self) -> None:
         """Makes all that was created survive a loss of power."""
+
+    def hazards(self) -> Sequence[Hazard]:
+        return ()

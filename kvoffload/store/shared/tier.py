@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import socket
 import threading
 import time
@@ -34,6 +35,7 @@ _FIRST_PAUSE_SECONDS = 1.0
 _OUT_OF_TOUCH_SECONDS = 60.0
 _PARTING_SECONDS = 5.0
 LATE_UPLOAD_NS = 600 * NS_PER_SECOND  # a node that is out of touch stops uploading long before
+_log = logging.getLogger("kvoffload")
 
 
 class SharedTier:
@@ -96,11 +98,14 @@ class SharedTier:
     def _check(self) -> None:
         self._hear_of_purges()
         if not self._closing.is_set():
+            is_first = not self._in_touch_until
             self._in_touch_until = time.monotonic() + _OUT_OF_TOUCH_SECONDS
             self.link.breaker.reset()
             self.uploads.resume()
             if not self._chores.backlog():
                 self._chores.submit(self._do_chores)
+            for hazard in self.link.storage.hazards() if is_first else ():
+                _log.warning("the shared tier %s: %s; %s", self.link.url, *hazard)
 
     def _hear_of_purges(self) -> None:
         with self._hearing:

@@ -6,34 +6,72 @@ import pytest
 
 from kvoffload.store.shared import tier
 from tests.cli.conftest import Cli
+from tests.store.shared import azurite as azure_server
+from tests.store.shared import valkey as valkey_server
 from tests.store.shared.fleet import Fleet
+from tests.store.shared.google import Google
 from tests.store.shared.proxy import Proxy
-from tests.store.shared.seaweed import BUCKET, WEED, Seaweed, s3_environment
+from tests.store.shared.seaweed import BUCKET, OPEN_BUCKET, WEED, Seaweed, s3_environment
+from tests.store.shared.server import VARIABLES
+
+SERVED = ("bucket", "azure", "gcs", "valkey", "valkey_cluster")
 
 
 @pytest.fixture(scope="session")
-def running_servers():
-    servers = []
-    yield servers
-    for server in servers:
-        server.close()
+def running(tmp_path_factory):
+    """One server of each kind serves all tests, until one of them kills it."""
+    servers = {}
+    with contextlib.ExitStack() as stack:
+
+        def running(kind, program):
+            require(program)
+            if not (kind in servers and servers[kind].is_running):
+                servers[kind] = stack.enter_context(contextlib.closing(kind(tmp_path_factory.mktemp(kind.__name__))))
+            return servers[kind]
+
+        yield running
 
 
-@pytest.fixture
-def seaweed(running_servers, tmp_path_factory):
-    """One server serves all tests, until one of them kills it."""
-    if not WEED.exists():
+def require(program):
+    if not program.exists():
         complain = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        complain("needs SeaweedFS as its S3 server: run scripts/install-seaweedfs, which needs micromamba or conda")
-    if not (running_servers and running_servers[-1].is_running):
-        running_servers.append(Seaweed(tmp_path_factory.mktemp("seaweed")))
-    return running_servers[-1]
+        complain(f"needs {program.name}: run scripts/install-servers, which needs micromamba or conda")
 
 
 @pytest.fixture
-def bucket(seaweed, tmp_path, monkeypatch):
-    """A fleet around a prefix of its own on the S3 server."""
-    yield from _bucket(seaweed.endpoint, tmp_path, monkeypatch)
+def variables(monkeypatch):
+    """Makes these the only variables that any storage's client sees."""
+
+    def variables(environment):
+        for name in [name for name in os.environ if name.startswith(VARIABLES)]:
+            monkeypatch.delenv(name)
+        for name, value in environment.items():
+            monkeypatch.setenv(name, str(value))
+
+    return variables
+
+
+@pytest.fixture
+def fleet_at(tmp_path, variables):
+    """Makes a fleet around a prefix of its own below a URL."""
+    with contextlib.ExitStack() as stack:
+
+        def fleet_at(url, environment, server=None):
+            variables(environment)
+            fleet = Fleet(tmp_path, f"{url}/tests/{os.urandom(4).hex()}", server)
+            return stack.enter_context(contextlib.closing(fleet))
+
+        yield fleet_at
+
+
+@pytest.fixture
+def seaweed(running):
+    return running(Seaweed, WEED)
+
+
+@pytest.fixture
+def bucket(seaweed, fleet_at):
+    return fleet_at(f"s3://{BUCKET}", s3_environment(seaweed.endpoint), seaweed)
 
 
 @pytest.fixture
@@ -43,8 +81,37 @@ def proxy(seaweed):
 
 
 @pytest.fixture
-def proxied(proxy, tmp_path, monkeypatch):
-    yield from _bucket(proxy.endpoint, tmp_path, monkeypatch)
+def proxied(proxy, fleet_at):
+    return fleet_at(f"s3://{BUCKET}", s3_environment(proxy.endpoint))
+
+
+@pytest.fixture
+def azure(running, fleet_at):
+    server = running(azure_server.Azurite, azure_server.AZURITE)
+    return fleet_at(f"az://{azure_server.CONTAINER}", server.environment(), server)
+
+
+@pytest.fixture
+def google(seaweed):
+    with contextlib.closing(Google(seaweed.port)) as google:
+        yield google
+
+
+@pytest.fixture
+def gcs(google, seaweed, fleet_at):
+    return fleet_at(f"gs://{OPEN_BUCKET}", google.environment(), seaweed)
+
+
+@pytest.fixture
+def valkey(running, fleet_at):
+    server = running(valkey_server.Valkey, valkey_server.VALKEY)
+    return fleet_at(server.url, valkey_server.ENVIRONMENT, server)
+
+
+@pytest.fixture
+def valkey_cluster(running, fleet_at):
+    server = running(valkey_server.Cluster, valkey_server.VALKEY)
+    return fleet_at(server.url, valkey_server.ENVIRONMENT, server)
 
 
 @pytest.fixture
@@ -53,23 +120,21 @@ def folder(tmp_path):
         yield fleet
 
 
-@pytest.fixture(params=["folder", pytest.param("bucket", marks=pytest.mark.slow)])
+@pytest.fixture(params=["folder", *(pytest.param(kind, marks=pytest.mark.slow) for kind in SERVED)])
 def fleet(request):
+    """On each kind of storage."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=[pytest.param(kind, marks=pytest.mark.slow) for kind in SERVED])
+def served(request):
+    """On each kind of storage that has a server."""
     return request.getfixturevalue(request.param)
 
 
 @pytest.fixture
 def quick_polls(monkeypatch):
     monkeypatch.setattr(tier, "POLL_SECONDS", 0.05)
-
-
-def _bucket(endpoint, tmp_path, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    for name, value in s3_environment(endpoint).items():
-        monkeypatch.setenv(name, value)
-    with contextlib.closing(Fleet(tmp_path, f"s3://{BUCKET}/tests/{os.urandom(4).hex()}")) as fleet:
-        yield fleet
 
 
 @pytest.fixture

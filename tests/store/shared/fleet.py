@@ -12,8 +12,8 @@ WIDE = kit.namespace(block_bytes=2**19)
 
 
 class Fleet:
-    def __init__(self, folder, url):
-        self.folder, self.url = folder, url
+    def __init__(self, folder, url, server=None):
+        self.folder, self.url, self.server = folder, url, server
         self.storage = open_storage(url, create=True)
         self._open = contextlib.ExitStack()
         self._numbers = itertools.count()

@@ -3,9 +3,11 @@
 import contextlib
 import http.client
 import http.server
+import ssl
 import threading
 import time
 from typing import NamedTuple
+from urllib.parse import unquote
 
 
 class Request(NamedTuple):
@@ -13,7 +15,7 @@ class Request(NamedTuple):
     path: str
     headers: dict
     size: int
-    at: float
+    at: float  # which tells a request from its retry
 
     @property
     def is_listing(self):
@@ -27,16 +29,39 @@ def s3_error(status, code, details=""):
 class Proxy:
     """`intercept(request)` may give (status, body) to answer in the server's place. `midway` runs amid a long body."""
 
-    def __init__(self, port):
-        self.requests = []
+    def __init__(self, port, certificates=None):
+        """With the folder of `certificates.issue`, it speaks TLS."""
+        self.requests, self._upstream = [], port
         self.intercept = self.midway = lambda request: None
         self._server = _Server(("127.0.0.1", 0), _Handler)
-        self._server.proxy, self._server.upstream = self, port
-        self.endpoint = f"http://127.0.0.1:{self._server.server_port}"
+        self._server.proxy = self
+        self.endpoint = f"{'https' if certificates else 'http'}://127.0.0.1:{self._server.server_port}"
+        if certificates:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificates / "server.pem", certificates / "server.key")
+            self._server.socket = context.wrap_socket(self._server.socket, server_side=True)
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
     def packs(self, method):
-        return [request for request in self.requests if request.method == method and request.path.endswith(".pack")]
+        return [
+            request for request in self.requests if request.method == method and unquote(request.path).endswith(".pack")
+        ]
+
+    def forward(self, method, path, body, headers):
+        """The status, headers and body of the server's answer."""
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._upstream)) as upstream:
+            upstream.request(method, path, body, headers)
+            response = upstream.getresponse()
+            data = response.read()
+        kept = [(name, value) for name, value in response.getheaders() if name.lower() != "transfer-encoding"]
+        return (
+            response.status,
+            kept + ([] if response.getheader("content-length") else [("content-length", len(data))]),
+            data,
+        )
+
+    def reply(self, status, data):
+        return status, [("content-length", len(data))], data
 
     def close(self):
         self._server.shutdown()
@@ -58,16 +83,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         proxy, body = self.server.proxy, self.rfile.read(int(self.headers.get("content-length", 0)))
         headers = {name.lower(): value for name, value in self.headers.items()}
         proxy.requests.append(request := Request(self.command, self.path, headers, len(body), time.monotonic()))
-        if answer := proxy.intercept(request):
-            self._answer(request, answer[0], [("content-length", len(answer[1]))], answer[1])
-            return
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.upstream)) as upstream:
-            upstream.request(self.command, self.path, body, headers)
-            response = upstream.getresponse()
-            data = response.read()
-        kept = [(name, value) for name, value in response.getheaders() if name.lower() != "transfer-encoding"]
-        length = [] if response.getheader("content-length") else [("content-length", len(data))]
-        self._answer(request, response.status, kept + length, data)
+        answer = proxy.intercept(request)
+        self._answer(
+            request, *(proxy.reply(*answer) if answer else proxy.forward(self.command, self.path, body, headers))
+        )
 
     def _answer(self, request, status, headers, data):
         self.send_response_only(status)

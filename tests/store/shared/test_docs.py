@@ -13,12 +13,13 @@ from tests.store import kit
 from tests.store.shared.seaweed import READER, s3_environment
 
 PAGE = (Path(__file__).parents[3] / "docs/shared-tier.md").read_text()
+STORAGE_PAGE = (Path(__file__).parents[3] / "docs/shared-storage.md").read_text()
 LLAMA_8B = kv.Part(block_shape=(32, 2, 8, 16, 128), dtype="bfloat16")
 GET_PRICE, PUT_PRICE, REPLICAS, DAY = 0.4e-6, 5e-6, 1000, 86400
 
 
-def examples(language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
+def examples(language, page=PAGE):
+    return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
 
 
 def action_of(request):
@@ -46,10 +47,16 @@ def test_the_commands_run_and_need_exactly_what_the_policy_allows(proxied, proxy
     assert (stats["blocks"], len(prefixes), verified["packs_read"], collected["packs"]) == (10, 2, 1, 0)
     assert purged["blocks"] == 4 and [len(node["pending"]) for node in status["nodes"]] == [1]
 
+    assert run(*shlex.split(placed(*examples("sh", STORAGE_PAGE), "replica"))[1:])["ok"]
+
     for name, value in s3_environment(proxy.endpoint, READER).items():
         monkeypatch.setenv(name, value)
     assert run(*shlex.split(placed(warm, "new"))[1:])["bytes"] == 6 * kit.BLOCK_BYTES
-    allowed = {action for statement in json.loads(*examples("json"))["Statement"] for action in statement["Action"]}
+    allowed = {
+        action
+        for statement in json.loads(*examples("json", STORAGE_PAGE))["Statement"]
+        for action in statement["Action"]
+    }
     assert set(map(action_of, proxy.requests)) == allowed
 
 

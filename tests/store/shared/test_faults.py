@@ -192,12 +192,11 @@ def test_a_request_that_gets_no_thread_fails_and_does_not_hang(folder, monkeypat
         Link(folder.url).each(str, [1])
 
 
-@pytest.mark.slow
-def test_a_frozen_server_trips_the_breaker_and_it_recovers(bucket, seaweed, monkeypatch):
-    bucket.seed(chain((1, 8)))
-    node = bucket.node()
+def test_a_frozen_server_trips_the_breaker_and_it_recovers(served, monkeypatch):
+    served.seed(chain((1, 8)))
+    node = served.node()
     assert save(node, chain((2, 4)))
-    with seaweed.frozen(), monkeypatch.context() as patch:
+    with served.server.frozen(), monkeypatch.context() as patch:
         patch.setattr(lookups, "PROBE_SECONDS", 0.3)
         assert probe(node, chain((1, 8))) == 0
         kit.wait_for(lambda: counts(node)["errors.shared_outage"])
@@ -205,12 +204,13 @@ def test_a_frozen_server_trips_the_breaker_and_it_recovers(bucket, seaweed, monk
         assert counts(node)["miss.shared_down"] >= 2
         assert save(node, chain((3, 4)))
     kit.wait_for(lambda: node.lookup(chain((1, 8))) == 8)
-    other = bucket.node()
+    other = served.node()
     kit.wait_for(lambda: other.lookup(chain((3, 4))) == 4)
 
 
-@pytest.mark.slow
-def test_a_process_exits_cleanly_while_its_requests_hang(bucket, seaweed):
+def test_a_process_exits_cleanly_while_its_requests_hang(served, monkeypatch):
+    for cloud in ("AWS", "AZURE", "GOOGLE"):  # so that no request ends before the process does
+        monkeypatch.setenv(f"{cloud}_TIMEOUT", "1h")
     code = """if True:
         import sys
         from tests.store import kit
@@ -220,14 +220,12 @@ def test_a_process_exits_cleanly_while_its_requests_hang(bucket, seaweed):
         store.save(kit.chain((1, 4)), kit.kv_for(kit.chain((1, 4))))
         store.close(timeout=0.5)
     """
-    command = [sys.executable, "-c", code, bucket.folder / "node", bucket.url]
+    command = [sys.executable, "-c", code, served.folder / "node", served.url]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=REPOSITORY) as process:
         process.stdout.readline()
-        with seaweed.frozen():
-            began = time.monotonic()
+        with served.server.frozen():
             process.communicate("\n")
     assert process.returncode == 0
-    assert time.monotonic() - began < 25  # obstore itself would wait for 30 s
 
 
 @pytest.mark.slow

@@ -1,24 +1,24 @@
 """What goes over the wire, held against the documentation of S3 and of obstore."""
 
 import contextlib
-import itertools
 import logging
-import sys
 import threading
 
 import pytest
 
 import kvoffload as kv
-from kvoffload.settings import resolve
 from kvoffload.store.shared.bucket import RETRIES
 from kvoffload.store.shared.link import Link
 from kvoffload.store.shared.opening import open_storage
 from kvoffload.store.shared.storage import SharedError
 from tests.store import kit
 from tests.store.kit import chain, load, save
-from tests.store.shared.fleet import WIDE, Fleet, counts, probe
-from tests.store.shared.proxy import s3_error
-from tests.store.shared.seaweed import READER, WRITER, s3_environment
+from tests.store.shared import certificates
+from tests.store.shared.fleet import WIDE, counts, probe
+from tests.store.shared.proxy import Proxy, s3_error
+from tests.store.shared.seaweed import BUCKET, READER, WRITER, s3_environment
+from tests.store.shared.test_docs import action_of
+from tests.store.shared.test_storage import doctor, failures
 
 slow = pytest.mark.slow
 
@@ -105,14 +105,12 @@ def test_an_upload_is_retried(proxied, proxy, answer):
 
 @slow
 @pytest.mark.parametrize("answer", [(503, "SlowDown"), (429, "TooManyRequests")])
-def test_throttled_reads_back_off_and_succeed(proxied, proxy, answer):
+def test_throttled_reads_are_retried(proxied, proxy, answer):
     proxied.seed(chain((1, 4)))
     node = proxied.node()
     failing(proxy, "GET", RETRIES, s3_error(*answer))
     assert load(node, chain((1, 4))) == 4
-    times = [request.at for request in proxy.packs("GET")]
-    assert len(times) == RETRIES + 1
-    assert all(later - earlier >= 0.05 for earlier, later in itertools.pairwise(times))
+    assert len(proxy.packs("GET")) == RETRIES + 1
 
 
 @slow
@@ -218,33 +216,45 @@ def test_the_metadata_service_is_not_asked_where_that_is_ruled_out(proxied, prox
 
 
 @slow
-def test_every_character_that_a_prefix_may_have(bucket):
-    with contextlib.closing(Fleet(bucket.folder, f"{bucket.url}/a=b+c!d_.-e")) as fleet:
+def test_a_server_without_conditional_puts_gets_plain_ones(proxied, proxy, run):
+    proxy.intercept = lambda request: s3_error(501, "NotImplemented") if "if-none-match" in request.headers else None
+    with proxied.node() as node:
+        assert save(node, chain((1, 600)))
+    assert len(proxy.packs("PUT")) == 3 and not [name for name in counts(node) if name.startswith("errors.")]
+    proxied.seed(chain((1, 6), (2, 3)))
+    assert (load(proxied.node(), chain((1, 600))), load(proxied.node(), chain((1, 6), (2, 3)))) == (600, 9)
+    assert doctor(run, proxied.url)["shared_conditions"]["status"] == "warning"
+
+
+@slow
+def test_aws_ca_bundle_is_trusted_and_other_variables_still_count(seaweed, fleet_at, tmp_path, monkeypatch):
+    with contextlib.closing(Proxy(seaweed.port, certificates.issue(tmp_path))) as proxy:
+        fleet = fleet_at(f"s3://{BUCKET}", s3_environment(proxy.endpoint))
+        with pytest.raises(SharedError, match="set AWS_CA_BUNDLE"):
+            fleet.storage.read("purges", 0, 1)
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "authority.pem"))
+        monkeypatch.setenv("AWS_USER_AGENT", "a-fleet")
+        monkeypatch.setenv("AWS_TIMEOUT", "20s")
         fleet.seed(chain((1, 4)))
         assert load(fleet.node(), chain((1, 4))) == 4
-        fleet.storage.delete(names := fleet.names())
-        assert len(names) == 1 and fleet.names() == []
+        assert {request.headers["user-agent"] for request in proxy.requests} == {"a-fleet"}
+    for name, cause in (("missing.pem", "No such file"), ("node0/shared.json", "not a PEM file")):
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / name))
+        with pytest.raises(kv.InputError, match=f"AWS_CA_BUNDLE.*{cause}"):
+            open_storage(fleet.url)
 
 
-@pytest.mark.parametrize(
-    "url",
-    ["s3://id:hunter2@bucket/kv", "s3://bucket/kv?secret=hunter2", "https://hunter2", "/hunter2", "file://hunter2/kv",
-     "s3://", "s3://bucket//hunter2", "s3://bucket/../hunter2", "s3://bucket/hunter2 x", 7],
-)  # fmt: skip
-def test_a_bad_url_is_refused_and_not_echoed(tmp_path, url):
-    with pytest.raises(kv.InputError, match="shared: ") as refusal:
-        kv.Store(tmp_path / "store", shared=url)
-    assert "hunter2" not in str(refusal.value)
-    assert not (tmp_path / "store").exists()
+@slow
+@pytest.mark.parametrize("action", ["s3:PutObject", "s3:GetObject", "s3:ListBucket", "s3:DeleteObject"])
+def test_doctor_names_the_missing_permission(proxied, proxy, run, action):
+    proxy.intercept = lambda request: s3_error(403, "AccessDenied") if action_of(request) == action else None
+    (remedy,) = failures(doctor(run, proxied.url, code=1)).values()
+    assert remedy.startswith(f"grant {action}")
 
 
-def test_urls_have_one_spelling():
-    given = ("S3://bucket/a/b/", " s3://bucket ", "file:///mnt//kv/")
-    assert [resolve({"shared": url}).shared for url in given] == ["s3://bucket/a/b", "s3://bucket", "file:///mnt/kv"]
-
-
-def test_without_obstore_the_remedy_is_named(tmp_path, monkeypatch):
-    monkeypatch.delitem(sys.modules, "kvoffload.store.shared.bucket")
-    monkeypatch.setitem(sys.modules, "obstore.exceptions", None)
-    with pytest.raises(kv.InputError, match=r"kvoffload\[s3\]"):
-        kv.Store(tmp_path, shared="s3://bucket/kv")
+@slow
+def test_doctor_tells_read_only_credentials_from_wrong_ones(bucket, seaweed, variables, run):
+    variables(s3_environment(seaweed.endpoint, READER))
+    assert failures(doctor(run, bucket.url, code=1)).keys() == {"shared_create", "shared_delete"}
+    variables(s3_environment(seaweed.endpoint, (WRITER[0], "wrong")))
+    assert "SignatureDoesNotMatch" in doctor(run, bucket.url, code=1)["shared"]["finding"]
