@@ -1,14 +1,15 @@
 """`kvoffload gc`."""
 
-from typing import Annotated
+from typing import Annotated, Any, Protocol
 
 import typer
 
 from kvoffload.cli import common
 from kvoffload.errors import InputError
 from kvoffload.inspection.stats import lasting_settings
-from kvoffload.maintenance.gc import GcPlan, apply_gc, plan_gc
+from kvoffload.maintenance.gc import apply_gc, plan_gc
 from kvoffload.maintenance.selection import select_namespaces
+from kvoffload.store.admin import Catalog
 from kvoffload.units import format_size, parse_duration, parse_size
 
 
@@ -44,26 +45,27 @@ def gc(
     age = None if older_than is None else parse_duration(older_than)
     if size is not None and (namespace or model):
         raise InputError("--max-size is for the whole store, so it does not go with --namespace or --model")
+    limits: dict[str, Any] = {"max_size": size, "older_than": age, "stale": stale}
+
+    def choose(catalog: Catalog) -> set[str] | None:
+        return select_namespaces(catalog, namespace or (), model or ()) if namespace or model else None
+
     if shared is not None:
         from kvoffload.cli import shared_tier
+        from kvoffload.maintenance.shared import gc as in_tier
+        from kvoffload.maintenance.shared import inventory
 
-        shared_tier.gc(
-            shared,
-            store,
-            max_size=size,
-            older_than=age,
-            namespace=namespace or (),
-            model=model or (),
-            stale=stale,
-            dry_run=dry_run,
-            as_json=as_json,
-        )
+        with shared_tier.connected(shared, store) as link, common.progress("Removing") as progress:
+            with inventory.mirror(link) as known:
+                listed = in_tier.plan_gc(link, namespaces=choose(known), **limits)
+            if not dry_run:
+                in_tier.apply_gc(link, listed, progress)
+        _render(listed, None, dry_run, as_json)
         return
     with common.opened(store, writable=not dry_run) as catalog:
         # The store's own limits alone: a variable in the operator's shell must not delete anything.
-        limits = lasting_settings(catalog)
-        chosen = select_namespaces(catalog, namespace or (), model or ()) if namespace or model else None
-        plan = plan_gc(catalog, limits, max_size=size, older_than=age, namespaces=chosen, stale=stale)
+        chosen = choose(catalog)
+        plan = plan_gc(catalog, lasting_settings(catalog), namespaces=chosen, **limits)
         if not dry_run:
             with common.progress("Removing") as progress:
                 plan = apply_gc(catalog, plan, progress)
@@ -74,16 +76,23 @@ def gc(
             raise typer.Exit(common.EXIT_FAILED)
 
 
-def _render(plan: GcPlan, pins: int, dry_run: bool, as_json: bool) -> None:
+class _Plan(Protocol):
+    def totals(self) -> dict[str, int]: ...
+
+    def by_reason(self) -> dict[str, dict[str, int]]: ...
+
+
+def _render(plan: _Plan, pins: int | None, dry_run: bool, as_json: bool) -> None:
     total, reasons = plan.totals(), plan.by_reason()
     if as_json:
-        common.print_json({"dry_run": dry_run, **total, "reasons": reasons, "pins": pins})
+        common.print_json({"dry_run": dry_run, **total, "reasons": reasons, **({} if pins is None else {"pins": pins})})
         return
     if reasons:
-        rows = [(reason, totals["blocks"], format_size(totals["bytes"])) for reason, totals in reasons.items()]
-        common.print_table(("reason", "blocks", "size"), rows)
+        unit = "blocks" if "blocks" in total else "packs"
+        rows = [(reason, totals[unit], format_size(totals["bytes"])) for reason, totals in reasons.items()]
+        common.print_table(("reason", unit, "size"), rows)
         verb = "Would remove" if dry_run else "Removed"
-        print(f"{verb} {common.counted(total['blocks'], 'block')}, {format_size(total['bytes'])}.")
+        print(f"{verb} {common.counted(total[unit], unit[:-1])}, {format_size(total['bytes'])}.")
     else:
         print("Nothing to remove.")
     if pins:

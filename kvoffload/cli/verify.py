@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import shlex
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
@@ -12,7 +13,16 @@ from kvoffload.settings import parse_share
 from kvoffload.units import format_size
 
 if TYPE_CHECKING:
-    from kvoffload.maintenance.verify import Findings
+    from kvoffload.maintenance.checking import Findings
+
+_Progress = Callable[[int, int], None]
+
+
+class _Outcome(NamedTuple):
+    findings: Findings
+    is_repaired: bool
+    option: str  # by which a command names the tier
+    base: str  # of the findings' paths
 
 
 def verify(
@@ -29,58 +39,72 @@ def verify(
     Example:
       kvoffload verify --store /var/cache/kv --sample 5%
     """
-    from kvoffload.maintenance import verify as checks
-
     share, repairs = parse_share(sample), repair and not dry_run
-    if shared is not None:
-        from kvoffload.cli import shared_tier
-
-        shared_tier.verify(shared, store, share, repairs=repairs, dry_run=dry_run, as_json=as_json)
-        return
-    with common.opened(store) as catalog, common.progress("Verifying") as progress:
-        findings = checks.verify(catalog, share, progress)
-    is_repaired = False
-    if repairs:
-        with common.opened(store, writable=True) as catalog:
-            checks.repair(catalog, findings)
-            is_repaired = not catalog.stuck_bytes
+    with common.progress("Verifying") as progress:
+        if shared is None:
+            outcome = _in_store(store, share, repairs, progress)
+        else:
+            outcome = _in_shared_tier(shared, store, share, repairs, progress)
     if as_json:
-        common.print_json({"dry_run": dry_run, **_as_json(findings, is_repaired)})
+        common.print_json({"dry_run": dry_run, **_as_json(outcome)})
     else:
-        _render(findings, is_repaired, str(catalog.layout.root))
-    if findings.damage and not is_repaired:
+        _render(outcome)
+    if outcome.findings.damage and not outcome.is_repaired:
         raise typer.Exit(common.EXIT_FAILED)
 
 
-def _as_json(findings: Findings, is_repaired: bool) -> dict[str, object]:
+def _in_store(store: str | None, share: float, repairs: bool, progress: _Progress) -> _Outcome:
+    from kvoffload.maintenance import verify as checks
+
+    with common.opened(store) as catalog:
+        findings = checks.verify(catalog, share, progress)
+    if repairs:
+        with common.opened(store, writable=True) as catalog:
+            checks.repair(catalog, findings)
+    option = f"--store {shlex.quote(str(catalog.layout.root))}"
+    return _Outcome(findings, repairs and not catalog.stuck_bytes, option, "")
+
+
+def _in_shared_tier(url: str, store: str | None, share: float, repairs: bool, progress: _Progress) -> _Outcome:
+    from kvoffload.cli import shared_tier
+    from kvoffload.maintenance.shared import verify as checks
+    from kvoffload.store.admin import ROOT
+
+    with shared_tier.connected(url, store) as link:
+        findings = checks.verify(link, share, progress)
+        if repairs:
+            checks.repair(link, findings)
+    return _Outcome(findings, repairs, f"--shared {shlex.quote(link.url)}", f"{link.url}/{ROOT}/")
+
+
+def _as_json(outcome: _Outcome) -> dict[str, object]:
+    findings, is_repaired, _, base = outcome
     return {
         "packs": findings.packs,
         "packs_read": findings.packs_read,
         "blocks_read": findings.blocks_read,
         "bytes_read": findings.bytes_read,
-        "damage": [{"path": damage.path, "problem": damage.problem} for damage in findings.damage],
-        "leftovers": [{"path": found.path, "bytes": found.size} for found in findings.leftovers if not found.damage],
+        "damage": [{"path": f"{base}{damage.path}", "problem": damage.problem} for damage in findings.damage],
+        "leftovers": [{"path": f"{base}{it.path}", "bytes": it.size} for it in findings.leftovers if not it.damage],
         "repaired": is_repaired,
     }
 
 
-def _render(findings: Findings, is_repaired: bool, root: str) -> None:
+def _render(outcome: _Outcome) -> None:
+    findings, is_repaired, option, base = outcome
     print(
         f"Read {findings.packs_read:,} of {findings.packs:,} packs: "
         f"{common.counted(findings.blocks_read, 'block')}, {format_size(findings.bytes_read)}."
     )
     for damage in findings.damage:
-        print(common.plain(f"Damaged: {damage.path}: {damage.problem}"))
+        print(common.plain(f"Damaged: {base}{damage.path}: {damage.problem}"))
     if harmless := [found.size for found in findings.leftovers if not found.damage]:
-        fate = "removed" if is_repaired else "`kvoffload gc` removes them"
-        print(f"Harmless leftovers: {common.counted(len(harmless), 'file')}, {format_size(sum(harmless))}; {fate}.")
+        kind, command = ("Purged but not deleted", "verify --repair") if base else ("Harmless leftovers", "gc")
+        fate = "removed" if is_repaired else f"`kvoffload {command}` removes them"
+        print(f"{kind}: {common.counted(len(harmless), 'file')}, {format_size(sum(harmless))}; {fate}.")
     if not findings.damage:
         print("No damage found.")
     elif is_repaired:
-        print("Dropped what was damaged, and the index matches the packs.")
+        print("Dropped what was damaged." if base else "Dropped what was damaged, and the index matches the packs.")
     else:
-        print(
-            common.plain(
-                f"Damaged blocks are never served. To drop them: kvoffload verify --repair --store {shlex.quote(root)}"
-            )
-        )
+        print(common.plain(f"Damaged blocks are never served. To drop them: kvoffload verify --repair {option}"))

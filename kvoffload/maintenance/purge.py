@@ -6,33 +6,30 @@ import functools
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kvoffload.errors import DamageError, InputError, StoreError
+from kvoffload.errors import DamageError, StoreError
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.maintenance.counting import count_blocks
 from kvoffload.store.admin import (
     Catalog,
     Change,
     Entry,
+    Match,
     Pin,
-    PurgeField,
     Purges,
     Tombstone,
-    Truncation,
     allocated_bytes,
-    built_upon,
+    delete_entries,
+    find_purged,
     is_damage,
-    space,
+    of_any_date,
 )
 from kvoffload.store.format.header import Header
 
-Match = Mapping[PurgeField, str]
-"""Selects the packs that have all of these values."""
-
-_END_OF_TIME = 2**63 - 1
+__all__ = ["Match", "Purge", "apply_purge", "plan_purge"]
 
 
 @dataclass
@@ -56,20 +53,20 @@ class Purge:
 
 def plan_purge(catalog: Catalog, matches: Sequence[Match]) -> Purge:
     """Finds all that any of the matches selects, pinned or not, and changes nothing."""
-    if not matches or not all(matches):
-        raise InputError("a purge must say what to delete")
-    # Whatever its date, so that a clock that was set back spares nothing that is here.
-    selects = Purges(Tombstone(dict(match), _END_OF_TIME) for match in matches).cover
+    tombstones = of_any_date(matches)
+    selects = Purges(tombstones).cover
     if catalog.writable:
         catalog.recovery.finish()
     purge, unindexed = Purge(), set(catalog.files.ids())
     catalog.await_changes()  # so each of these files is in the index by now, or never will be
-    for entry in catalog.entries():
-        unindexed.discard(entry.header.id)
-        if selects(entry.header):
-            purge.entries.append(entry)
-    if any("origin" in match for match in matches):
-        purge.entries += built_upon(catalog, purge.entries)
+
+    def entries() -> Iterator[Entry]:
+        for entry in catalog.entries():
+            unindexed.discard(entry.header.id)
+            yield entry
+
+    covered, descendants = find_purged(entries, tombstones, selects)
+    purge.entries = covered + descendants
     # A file whose header is unreadable, or was never finished, could be anyone's and is of use to no one.
     purge.strays = [name for name, header in _headers(catalog, unindexed) if not header or selects(header)]
     purge.leftovers = {path: allocated_bytes(path) for path in map(catalog.files.path, purge.strays)}
@@ -82,10 +79,8 @@ def apply_purge(
     catalog: Catalog, matches: Sequence[Match], progress: Callable[[int, int], None] = lambda done, total: None
 ) -> Purge:
     """Writes a tombstone for each match, and deletes. If it is interrupted, nothing purged is served: run it again."""
-    if not matches or not all(matches):
-        raise InputError("a purge must say what to delete")
     last_use, now = _last_use(catalog), time.time_ns()
-    tombstones = [Tombstone(dict(match), now) for match in matches]
+    tombstones = [Tombstone(it.match, now) for it in of_any_date(matches)]
     earlier = Purge()
     try:
         _bury(catalog, tombstones)
@@ -124,17 +119,9 @@ def _last_use(catalog: Catalog) -> int:
 
 
 def _delete(catalog: Catalog, purge: Purge, progress: Callable[[int, int], None]) -> Purge:
-    # A cut spares what was used since it was planned, unless it was planned at the end of time.
-    cuts = [
-        Truncation(entry.used(entry.blocks, _END_OF_TIME), entry.blocks, 0, "purged")
-        for entry in sorted(purge.entries, key=lambda entry: -entry.header.depth)
-    ]
-    for start in range(0, len(cuts), space.CUTS_PER_CHANGE):
-        progress(start, len(cuts))
-        space.apply_cuts(catalog, cuts[start : start + space.CUTS_PER_CHANGE])
+    delete_entries(catalog, purge.entries, progress)
     if purge.strays:
         catalog.change(functools.partial(_delete_strays, purge.strays))
-    catalog.files.abandoned(delete=True)
     for pin in purge.pins:
         catalog.records.pins.remove(pin.id)
     files = [catalog.files.path(entry.header.id) for entry in purge.entries] + list(purge.leftovers)

@@ -1,17 +1,13 @@
 """Checks the packs against their checksums and the index against the packs, and repairs by dropping."""
 
-import itertools
-import math
-import random
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import lmdb
 
 from kvoffload.errors import DamageError
-from kvoffload.maintenance.leftovers import Leftover, find_leftovers, remove_leftovers
+from kvoffload.maintenance.checking import Damage, Findings, check_packs
+from kvoffload.maintenance.leftovers import find_leftovers, remove_leftovers
 from kvoffload.settings import Settings
 from kvoffload.store.admin import (
     Catalog,
@@ -23,28 +19,29 @@ from kvoffload.store.admin import (
     Run,
     Tables,
     copy_of_index,
-    is_damage,
 )
 
-_READERS = 4
 
+class _Files:
+    readers = 4
 
-@dataclass(frozen=True)
-class Damage:
-    path: Path
-    problem: str
-    entry: Entry | None = None
-    valid_blocks: int = 0
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._disk = catalog, DiskTier(catalog, Settings(), Counters())
 
+    def path(self, entry: Entry) -> Path:
+        return self._catalog.files.path(entry.header.id)
 
-@dataclass
-class Findings:
-    packs: int = 0
-    packs_read: int = 0
-    blocks_read: int = 0
-    bytes_read: int = 0
-    damage: list[Damage] = field(default_factory=list)
-    leftovers: list[Leftover] = field(default_factory=list)
+    def stored_blocks(self, entry: Entry) -> int:
+        on_disk, _, _, size = self._catalog.files.read_head(entry.header.id)
+        if on_disk != entry.header:
+            raise DamageError("its header differs from the index")
+        return on_disk.blocks_within(size - entry.payload_offset)
+
+    def valid_blocks(self, entry: Entry, blocks: int) -> int:
+        return len(self._disk.read(Run(entry, entry.header.depth, entry.header.depth + blocks)))
+
+    def holds(self, entry: Entry, position: int) -> bool:
+        return self._catalog.read(lambda tables: tables.holding(entry, position)) is not None
 
 
 def verify(
@@ -58,17 +55,7 @@ def verify(
     findings.damage += [Damage(path, "it cannot be read") for path in catalog.records.unreadable()]
 
     total = sum(row.packs for row in LiveTables(catalog.read).usage())
-    skipped = set(random.sample(range(total), total - math.ceil(sample * total)))
-    disk, entries = DiskTier(catalog, Settings(), Counters()), enumerate(catalog.entries())
-    with ThreadPoolExecutor(_READERS) as pool:
-        while batch := [(entry, number not in skipped) for number, entry in itertools.islice(entries, 16 * _READERS)]:
-            findings.damage += filter(None, pool.map(lambda item: _check_pack(disk, *item), batch))
-            read = [entry for entry, is_read in batch if is_read]
-            findings.packs += len(batch)
-            findings.packs_read += len(read)
-            findings.blocks_read += sum(entry.blocks for entry in read)
-            findings.bytes_read += sum(entry.file_bytes() for entry in read)
-            progress(findings.packs, total)
+    check_packs(findings, _Files(catalog), catalog.entries(), total, sample, progress)
 
     findings.leftovers = find_leftovers(catalog)
     findings.damage += [Damage(found.path, found.damage) for found in findings.leftovers if found.damage]
@@ -89,25 +76,6 @@ def repair(catalog: Catalog, findings: Findings) -> None:
     catalog.change(drop)
     remove_leftovers(catalog, findings.leftovers)
     catalog.compact(always=True)
-
-
-def _check_pack(disk: DiskTier, entry: Entry, read_blocks: bool) -> Damage | None:
-    header, valid = entry.header, 0
-    try:
-        on_disk, _, _, size = disk.catalog.files.read_head(header.id)
-        if on_disk != header:
-            raise DamageError("its header differs from the index")
-        valid, problem = min(entry.blocks, header.blocks_within(size - entry.payload_offset)), "it is cut short"
-        if read_blocks and valid and (passed := len(disk.read(Run(entry, header.depth, header.depth + valid)))) < valid:
-            valid, problem = passed, f"block {header.depth + passed} fails its checksum"
-    except (OSError, DamageError) as error:
-        if not is_damage(error) or isinstance(error, PermissionError):
-            raise
-        valid, problem = 0, "it is missing" if isinstance(error, FileNotFoundError) else str(error)
-    # An engine may have evicted what we were reading.
-    if valid == entry.blocks or not disk.catalog.read(lambda tables: tables.holding(entry, valid)):
-        return None
-    return Damage(disk.catalog.files.path(header.id), problem, entry, valid)
 
 
 def _check_index(catalog: Catalog) -> list[Damage]:

@@ -30,6 +30,7 @@ from kvoffload.store.opening import open_existing, open_or_create, required_path
 from kvoffload.store.policy.eviction import Order, Plan, Truncation
 from kvoffload.store.policy.heat import heat
 from kvoffload.store.policy.visibility import Visibility
+from kvoffload.store.purging import Match, deepest_first, delete_entries, find_purged, of_any_date
 from kvoffload.store.records import (
     Pin,
     PinnedBlocks,
@@ -49,7 +50,6 @@ if TYPE_CHECKING:
     from kvoffload.store.shared import records as shared_records
     from kvoffload.store.shared.durability import sync_filesystem
     from kvoffload.store.shared.finding import Finding
-    from kvoffload.store.shared.lineage import built_upon
     from kvoffload.store.shared.link import Link
     from kvoffload.store.shared.node import edit_state, read_state
     from kvoffload.store.shared.opening import open_storage
@@ -63,9 +63,9 @@ if TYPE_CHECKING:
         read_entry,
         read_header,
     )
-    from kvoffload.store.shared.recent import Recent
     from kvoffload.store.shared.storage import ROOT, DeniedError, Listed, Operation, SharedError, Storage
-    from kvoffload.store.shared.tier import LATE_UPLOAD_NS, POLL_SECONDS
+    from kvoffload.store.shared.tier import LATE_UPLOAD_NS
+    from kvoffload.store.shared.tombstones import SharedTombstones
     from kvoffload.store.shared.writing import Writer
     from kvoffload.store.simulated import SimulatedTiers
 
@@ -73,7 +73,6 @@ __all__ = [
     "ASIDE_SUFFIX",
     "LATE_UPLOAD_NS",
     "LOAD_WAIT",
-    "POLL_SECONDS",
     "PREFILL_SAVED",
     "ROOT",
     "Catalog",
@@ -88,6 +87,7 @@ __all__ = [
     "Link",
     "Listed",
     "LiveTables",
+    "Match",
     "Operation",
     "Order",
     "Piece",
@@ -97,12 +97,12 @@ __all__ = [
     "PurgeField",
     "Purges",
     "Reader",
-    "Recent",
     "Records",
     "Run",
     "SaveDroppedError",
     "Search",
     "SharedError",
+    "SharedTombstones",
     "SimulatedTiers",
     "Storage",
     "Stretch",
@@ -114,13 +114,15 @@ __all__ = [
     "Writer",
     "all_usage",
     "allocated_bytes",
-    "built_upon",
     "copy_of_index",
     "dated",
+    "deepest_first",
+    "delete_entries",
     "doubt_about_filesystem",
     "edit_state",
     "entry_key",
     "filesystem_type",
+    "find_purged",
     "head_bytes",
     "heat",
     "horizon",
@@ -129,6 +131,7 @@ __all__ = [
     "is_damage",
     "lifetime_counts",
     "names",
+    "of_any_date",
     "open_existing",
     "open_or_create",
     "open_storage",
@@ -154,19 +157,18 @@ __all__ = [
 # Imported on first use, so that commands which only read the index start without numpy.
 _LAZY_MODULES = {"shared_records": "shared.records", "hot": "shared.hot", "names": "shared.names"}
 _LAZY_NAMES = {
+    "shared.tombstones": ("SharedTombstones",),
     "shared.opening": ("open_storage",),
     "disk.commit": ("SaveDroppedError",),
     "disk.tier": ("DiskTier",),
     "shared.durability": ("sync_filesystem",),
     "shared.finding": ("Finding",),
-    "shared.lineage": ("built_upon",),
     "shared.link": ("Link",),
     "shared.node": ("edit_state", "read_state"),
     "shared.purges": ("FleetPurges",),
     "shared.reading": ("Piece", "Reader", "head_bytes", "is_current", "read_blocks", "read_entry", "read_header"),
-    "shared.recent": ("Recent",),
     "shared.storage": ("Listed", "ROOT", "SharedError", "DeniedError", "Operation", "Storage"),
-    "shared.tier": ("LATE_UPLOAD_NS", "POLL_SECONDS"),
+    "shared.tier": ("LATE_UPLOAD_NS",),
     "shared.writing": ("Writer",),
     "simulated": ("SimulatedTiers",),
 }

@@ -6,13 +6,11 @@ from kvoffload.keys import Chain, Namespace
 from kvoffload.maintenance.copy.ends import Reading, Segment
 from kvoffload.maintenance.shared import inventory
 from kvoffload.store.admin import (
-    POLL_SECONDS,
     Entry,
     Link,
-    Purges,
     Reader,
-    Recent,
     SaveDroppedError,
+    SharedTombstones,
     Stretch,
     Writer,
     is_current,
@@ -27,7 +25,7 @@ from kvoffload.store.format.header import Header
 class SharedEnd:
     def __init__(self, link: Link, compression: str) -> None:
         self._link = link
-        self._purges: Recent[Purges] = Recent(1, POLL_SECONDS)
+        self._tombstones = SharedTombstones(link)
         self._writer = Writer(Reader(link, self.bars, lambda: True), lambda: compression)
 
     def namespaces(self) -> dict[str, Namespace]:
@@ -56,10 +54,7 @@ class SharedEnd:
         return False
 
     def bars(self, header: Header) -> bool:
-        """A purge that comes while we work counts within the time that it takes to reach a node."""
-        if (purges := self._purges.get(None)) is None:
-            self._purges.put(None, purges := Purges(records.read_tombstones(self._link).values()))
-        return purges.cover(header)
+        return self._tombstones.cover_now(header)
 
     def put(self, chain: Chain, part: int, start: int, blocks: Bytes, wait_for_turn: Callable[[], None]) -> None:
         def source(first: int, stop: int) -> tuple[Chain, Bytes]:

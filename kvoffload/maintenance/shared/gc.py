@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 from kvoffload.keys import KEY_SCHEMA
 from kvoffload.maintenance.shared import inventory
@@ -14,8 +15,19 @@ from kvoffload.store.admin import shared_records as records
 UPLOAD_SECONDS = 3600  # what has lain in `incoming` for longer belongs to a dead writer
 SILENT_NODE_SECONDS = 30 * 86400
 
-Plan = dict[str, list[Listed]]
-"""What to delete, by reason."""
+
+@dataclass(frozen=True)
+class GcPlan:
+    """It has no count of blocks, which a listing does not tell."""
+
+    doomed: dict[str, list[Listed]]  # by reason
+
+    def totals(self) -> dict[str, int]:
+        items = [item for items in self.doomed.values() for item in items]
+        return {"packs": sum(it.name.endswith(".pack") for it in items), "bytes": sum(it.size for it in items)}
+
+    def by_reason(self) -> dict[str, dict[str, int]]:
+        return {reason: GcPlan({reason: items}).totals() for reason, items in self.doomed.items()}
 
 
 def plan_gc(
@@ -25,7 +37,7 @@ def plan_gc(
     older_than: float | None = None,
     namespaces: Collection[str] | None = None,
     stale: bool = False,
-) -> Plan:
+) -> GcPlan:
     """Without `older_than`, the `namespaces` go whole. Tombstones and files that are not ours always stay."""
     plan: defaultdict[str, list[Listed]] = defaultdict(list)
     now = time.time()
@@ -60,10 +72,10 @@ def plan_gc(
         ("silent_node", names.HOT, SILENT_NODE_SECONDS),
     ):
         plan[reason] += [item for item in records.listed(link, folder).values() if item.created_at < now - seconds]
-    return {reason: items for reason, items in plan.items() if items}
+    return GcPlan({reason: items for reason, items in plan.items() if items})
 
 
-def apply_gc(link: Link, plan: Plan, progress: Callable[[int, int], None]) -> None:
-    doomed = [item.name for items in plan.values() for item in items]
+def apply_gc(link: Link, plan: GcPlan, progress: Callable[[int, int], None]) -> None:
+    doomed = [item.name for items in plan.doomed.values() for item in items]
     for done in inventory.delete(link, doomed):
         progress(done, len(doomed))

@@ -9,15 +9,27 @@ from pathlib import Path
 import msgspec
 
 from kvoffload.errors import DamageError
-from kvoffload.maintenance import purge as local
 from kvoffload.maintenance.purge import Match, Purge
 from kvoffload.maintenance.shared import inventory
-from kvoffload.store.admin import LATE_UPLOAD_NS, Entry, Link, Listed, Purges, Tombstone, horizon, hot, names
+from kvoffload.store.admin import (
+    LATE_UPLOAD_NS,
+    Entry,
+    Link,
+    Listed,
+    Purges,
+    SharedTombstones,
+    Tombstone,
+    deepest_first,
+    find_purged,
+    horizon,
+    hot,
+    names,
+    of_any_date,
+)
 from kvoffload.store.admin import shared_records as records
 from kvoffload.store.format.header import Header
 from kvoffload.units import NS_PER_SECOND
 
-_END_OF_TIME = 2**63 - 1
 _CLOCK_AHEAD_NS = 60 * NS_PER_SECOND
 _log = logging.getLogger("kvoffload")
 
@@ -32,7 +44,8 @@ class NodeStatus(msgspec.Struct):
 
 def plan_purge(link: Link, matches: Sequence[Match]) -> Purge:
     """Its leftovers are marks, unreadable objects and uploads that never got their name."""
-    selects = Purges(Tombstone(dict(match), _END_OF_TIME) for match in matches).cover
+    tombstones = of_any_date(matches)
+    selects = Purges(tombstones).cover
     namespaces = {match["namespace"] for match in matches} if all("namespace" in match for match in matches) else None
     leftovers: dict[Path, int] = {}
 
@@ -44,8 +57,8 @@ def plan_purge(link: Link, matches: Sequence[Match]) -> Purge:
                 leftovers[Path(item.name)] = item.size
 
     leftovers |= {Path(item.name): item.size for item, header in inventory.unfinished(link) if selects(header)}
-    with inventory.mirror(link, packs()) as catalog:
-        return Purge(local.plan_purge(catalog, matches).entries, leftovers=leftovers)
+    covered, descendants = find_purged(packs, tombstones, selects)
+    return Purge(covered + descendants, leftovers=leftovers)
 
 
 def apply_purge(link: Link, tombstones: Sequence[Tombstone], progress: Callable[[int, int], None]) -> Purge:
@@ -90,8 +103,7 @@ def _clock_correction(link: Link) -> int:
 
 def late_uploads(link: Link, objects: Iterable[Listed]) -> list[Listed]:
     """Those of the objects that a node uploaded after a purge had deleted, and before it heard of that."""
-    items = records.listed(link, names.TOMBSTONES)
-    times = sorted(item.created_at for item in items.values())
+    times = sorted(item.created_at for item in records.listed(link, names.TOMBSTONES).values())
 
     def is_near_a_purge(item: Listed) -> bool:
         after = bisect.bisect_left(times, item.created_at - LATE_UPLOAD_NS / NS_PER_SECOND)
@@ -99,16 +111,13 @@ def late_uploads(link: Link, objects: Iterable[Listed]) -> list[Listed]:
 
     if not (suspects := list(filter(is_near_a_purge, objects)) if times else []):
         return []
-    tombstones = records.read_listed_tombstones(link, items, {})
-    purges = Purges.of(tombstones, records.seen_ahead(tombstones, items))
+    tombstones = SharedTombstones(link)
     headers = ((item, getattr(found, "header", found)) for item, found in inventory.read_heads(link, suspects))
-    return [item for item, header in headers if isinstance(header, Header) and purges.cover(header)]
+    return [item for item, header in headers if isinstance(header, Header) and tombstones.cover_now(header)]
 
 
 def _delete(link: Link, purge: Purge, progress: Callable[[int, int], None]) -> None:
-    """The deepest go first, since after a kill only their parents lead to those that were built on an origin."""
-    entries = sorted(purge.entries, key=lambda entry: -entry.header.depth)
-    doomed = [*(names.pack_of(entry.header) for entry in entries), *map(str, purge.leftovers)]
+    doomed = [*(names.pack_of(entry.header) for entry in deepest_first(purge.entries)), *map(str, purge.leftovers)]
     for done in inventory.delete(link, doomed):
         progress(done, len(doomed))
 

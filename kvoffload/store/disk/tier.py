@@ -103,11 +103,8 @@ class DiskTier:
         self.commit([Use(chain, blocks, 0)])
 
     def should_compress(self, blocks: Bytes, dtype: str) -> bool:
-        rate, wanted = (
-            self.read_rate.bytes_per_second() or self.write_rate.bytes_per_second(),
-            self.settings.compression,
-        )
-        return wanted == "zstd" or (wanted == "auto" and self._codec_trials.pays(rate, blocks, dtype))
+        rate = self.read_rate.bytes_per_second() or self.write_rate.bytes_per_second()
+        return self._codec_trials.should_compress(self.settings.compression, rate, blocks, dtype)
 
     def put(
         self,

@@ -14,6 +14,7 @@ from kvoffload.units import MIB
 _MIN_SAMPLE_BYTES = MIB  # smaller transfers measure latency, which compression does not change
 _WINDOW_BYTES = 256 * MIB
 _FASTER_THAN_ANY_CODEC = 800 * MIB
+_THREADS_FOR_REMOTE = 3
 _SECONDS_BETWEEN_TRIALS = 60
 _SAMPLE_SECONDS = 0.1  # of a tier that is never idle
 
@@ -89,13 +90,19 @@ class Meter:
 class CodecTrials:
     """Tries the codec now and then, on real blocks, and only when a tier is slow enough for it to have a chance."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_remote: bool = False) -> None:
+        """A remote tier counts as the slower one until both are measured, and several threads expand what it sends."""
+        self._is_remote, self._threads = is_remote, _THREADS_FOR_REMOTE if is_remote else 1
         self._trials: dict[str, tuple[float, codec.Trial | None]] = {}
 
-    def pays(self, tier_rate: float | None, blocks: Bytes, dtype: str) -> bool:
-        if tier_rate is None or tier_rate > _FASTER_THAN_ANY_CODEC or blocks.size < _MIN_SAMPLE_BYTES:
+    def should_compress(self, setting: str, tier_rate: float | None, blocks: Bytes, dtype: str) -> bool:
+        if setting != "auto":
+            return setting == "zstd"
+        if tier_rate is not None and tier_rate > _FASTER_THAN_ANY_CODEC * self._threads:
             return False
+        if tier_rate is None or blocks.size < _MIN_SAMPLE_BYTES:
+            return self._is_remote
         if dtype not in self._trials or time.monotonic() - self._trials[dtype][0] > _SECONDS_BETWEEN_TRIALS:
             self._trials[dtype] = (time.monotonic(), codec.try_on(blocks, dtype))
         trial = self._trials[dtype][1]
-        return trial is not None and trial.saved_bytes / tier_rate > trial.seconds
+        return trial is not None and trial.saved_bytes / tier_rate > trial.seconds / self._threads

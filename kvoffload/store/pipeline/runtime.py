@@ -23,7 +23,7 @@ from kvoffload.store.pipeline.loads import Loads
 from kvoffload.store.pipeline.local import LocalTiers
 from kvoffload.store.pipeline.prefetch import Prefetcher
 from kvoffload.store.pipeline.preload import Preload
-from kvoffload.store.pipeline.probes import Probes
+from kvoffload.store.pipeline.probes import LocalProbes
 from kvoffload.store.pipeline.saves import Drops, Saves
 from kvoffload.store.pipeline.write_behind import WriteBehind
 from kvoffload.store.ram.arena import Arena
@@ -67,7 +67,7 @@ class Runtime:
         self.loads = Loads(self.ram, disk, depth, lambda: self.settings, self.counters, self.use)
         self.prefetcher = Prefetcher(self.ram, self.loads, depth, self.counters, self.refusal, self.local.hit_in_ram)
         self.audits = Audits(self.ram, disk, self.saves, self.loads, self.counters)
-        self.depth, self.probes = depth, Probes(self.find, self.counters)
+        self.depth, self.probes = depth, LocalProbes(self.find, self.counters)
         self.shared = self._open_shared()
         self._closing = threading.Event()
         self.preload = Preload(disk, self.ram, self.loads.is_busy, self._closing) if disk else None
@@ -114,7 +114,7 @@ class Runtime:
             return 0
         blocks = in_ram = self.local.hit_in_ram(chain)
         if in_ram is None or (self.disk and in_ram < len(chain)):
-            if (blocks := self.probes.ask(chain)) is None:
+            if (blocks := self.probes.ask(chain, lambda _: self.find(chain))) is None:
                 return None
             blocks = max(blocks, in_ram or 0)
         if self.shared and not local and (blocks := self.shared.lookups.probe(chain, blocks or 0)) is None:

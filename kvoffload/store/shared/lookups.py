@@ -1,40 +1,30 @@
 """Lookups in the shared tier: for a caller that waits, and for a scheduler that asks again."""
 
-import threading
+import functools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from kvoffload.errors import KVOffloadError
 from kvoffload.keys import Chain
 from kvoffload.store.disk.tier import DiskTier
+from kvoffload.store.pipeline.probes import Probes, Timing
 from kvoffload.store.shared.finding import Finding
 from kvoffload.store.shared.reading import Reader
-from kvoffload.store.shared.recent import Recent
-from kvoffload.store.tier import Searchable
+from kvoffload.store.tier import Found, Searchable
 from kvoffload.threads import ThreadPool
 
 PROBE_SECONDS = 2.0
-ANSWER_SECONDS = 1.0  # a request that waits for room in the engine is asked about at every step
-_UNCOLLECTED_SECONDS = 10.0
+# A probe ends by its own deadline with what it has found. A request that waits for room is asked about at every step.
+_TIMING = Timing(give_up=PROBE_SECONDS + 0.5, uncollected=10.0, reused=1.0)
 _PROBERS = 16
-_MAX_PROBES = 4096
-
-
-@dataclass
-class _Probe:
-    finding: Finding
-    deadline: float
-    answered_at: float | None = None
 
 
 class Lookups:
     def __init__(self, disk: DiskTier, local: Searchable, reader: Reader, is_up: Callable[[], bool]) -> None:
         self._disk, self._reader, self._is_up = disk, reader, is_up
         self._local = local
-        self._pool = ThreadPool("shared-probe", _PROBERS)
-        self._probes: Recent[_Probe] = Recent(_MAX_PROBES, _UNCOLLECTED_SECONDS)
-        self._lock = threading.Lock()
+        pool = ThreadPool("shared-probe", _PROBERS)
+        self._probes = Probes(lambda: disk.counters.add("miss.queue_full"), pool, _TIMING)
 
     def lookup(self, chain: Chain, local: int) -> int:
         """`local` is what the local tiers have by themselves."""
@@ -48,34 +38,18 @@ class Lookups:
         """None until the answer is in, or until its deadline, when what has been found so far counts."""
         if local == len(chain) or self._is_down():
             return local
-        key, now = (chain.namespace.id, chain.hashes[-1]), time.monotonic()
-        with self._lock:
-            if (probe := self._probes.get(key)) is None or now > (probe.answered_at or now) + ANSWER_SECONDS:
-                if self._pool.backlog() >= _MAX_PROBES // 2:
-                    self._disk.counters.add("miss.queue_full")
-                    return local
-                self._probes.put(key, probe := self._start(chain, local))
-            # An answer's time runs from when it is first collected, however long the engine's step was.
-            if probe.answered_at is None and now >= probe.deadline:
-                probe.answered_at = now
-            return None if probe.answered_at is None else max(local, probe.finding.blocks)
+        found = self._probes.ask(chain, functools.partial(self._answer, chain, local))
+        return None if found is None else max(local, found)
 
     def close(self) -> None:
-        self._pool.close()
+        self._probes.pool.close()
 
-    def _start(self, chain: Chain, local: int) -> _Probe:
+    def _answer(self, chain: Chain, local: int, asked_at: float) -> Found:
         seconds = min(PROBE_SECONDS, self._disk.settings.load_timeout)
-        deadline = time.monotonic() + seconds
-        probe = _Probe(Finding(self._local, self._reader, chain, local, deadline), deadline)
-
-        def answer() -> None:
-            # One that spent its time in our own queue says nothing about the tier.
-            self._run(probe.finding, trips=deadline - time.monotonic() > seconds / 2)
-            probe.deadline = 0.0
-
-        if not self._pool.submit(answer):
-            probe.deadline = 0.0
-        return probe
+        finding = Finding(self._local, self._reader, chain, local, asked_at + seconds)
+        # One that spent its time in our own queue says nothing about the tier.
+        self._run(finding, trips=time.monotonic() - asked_at < seconds / 2)
+        return Found(finding.blocks, 0)
 
     def _run(self, finding: Finding, *, trips: bool) -> None:
         try:

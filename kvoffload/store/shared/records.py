@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import TypeVar
 
 import msgspec
@@ -62,16 +62,6 @@ def add_namespace(link: Link, namespace: Namespace) -> None:
         link.replace(names.record(names.NAMESPACES, namespace.id), json.dumps(namespace.to_dict(), indent=1).encode())
 
 
-def read_tombstones(link: Link) -> dict[str, Tombstone]:
-    return read_listed_tombstones(link, listed(link, names.TOMBSTONES), {})
-
-
-def seen_ahead(tombstones: Mapping[str, Tombstone], items: Mapping[str, Listed]) -> dict[str, int]:
-    """When they were written by the tier's clock, for the tombstones that are dated later."""
-    written = {name: _end_of_second(items[name]) for name in tombstones.keys() & items.keys()}
-    return {name: at for name, at in written.items() if tombstones[name].purged_at > at + NS_PER_SECOND}
-
-
 def clock_offset(link: Link) -> tuple[int, int]:
     """The least and the most by which the tier's clock is ahead of this machine's, in ns."""
     probe, before = os.urandom(16).hex(), time.time_ns()
@@ -82,30 +72,13 @@ def clock_offset(link: Link) -> tuple[int, int]:
     if item is None:
         return 0, 0
     earliest = int(item.created_at * NS_PER_SECOND)
-    latest = _end_of_second(item) if item.created_at.is_integer() else earliest + _TICK_NS
+    latest = end_of_second(item) if item.created_at.is_integer() else earliest + _TICK_NS
     return earliest - _TICK_NS - after, latest - before
 
 
-def _end_of_second(item: Listed) -> int:
+def end_of_second(item: Listed) -> int:
     """S3 gives whole seconds."""
     return int(item.created_at + 1) * NS_PER_SECOND
-
-
-def read_listed_tombstones(
-    link: Link, items: Mapping[str, Listed], known: Mapping[str, Tombstone]
-) -> dict[str, Tombstone]:
-    """By the id in their names. A damaged one could have been for anyone, so it bars all that is older than itself."""
-
-    def read(tombstone_id: str) -> Tombstone | None:
-        if (data := read_whole(link, items[tombstone_id].name)) is None:
-            return None
-        if (tombstone := decoded(data, Tombstone)) and tombstone.id == tombstone_id:
-            return tombstone
-        return Tombstone({}, _end_of_second(items[tombstone_id]))
-
-    unknown = items.keys() - known.keys()
-    read_now = {name: tombstone for name, tombstone in link.stream(read, unknown) if tombstone}
-    return {name: known[name] for name in items.keys() & known.keys()} | read_now
 
 
 def add_tombstones(link: Link, tombstones: Iterable[Tombstone]) -> None:

@@ -13,22 +13,22 @@ from kvoffload.errors import DamageError, KVOffloadError
 from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.entry import Entry
 from kvoffload.store.pipeline.saves import STALL_SECONDS, Saves
+from kvoffload.store.purging import blocks_of
 from kvoffload.store.ram.tier import RamTier
 from kvoffload.store.shared import hot, names, records
 from kvoffload.store.shared.downloads import Downloads
-from kvoffload.store.shared.lineage import blocks_of
 from kvoffload.store.shared.link import Link
 from kvoffload.store.shared.lookups import Lookups
 from kvoffload.store.shared.node import NodeState, edit_state, remembered_mount
 from kvoffload.store.shared.purges import FleetPurges
 from kvoffload.store.shared.reading import Reader, head_bytes, read_entry
+from kvoffload.store.shared.tombstones import POLL_SECONDS
 from kvoffload.store.shared.uploads import Uploads
 from kvoffload.store.shared.writing import Writer
 from kvoffload.store.tier import Searchable
 from kvoffload.threads import ThreadPool
 from kvoffload.units import NS_PER_SECOND
 
-POLL_SECONDS = 10.0
 PUBLISH_SECONDS = 600.0
 OPENING_SECONDS = 5.0
 _FIRST_PAUSE_SECONDS = 1.0

@@ -7,8 +7,8 @@ from kvoffload.store.entry import Entry, Stretch
 from kvoffload.store.format.buffers import Bytes
 from kvoffload.store.format.header import encode_head
 from kvoffload.store.format.pack import Pack, build_pack
+from kvoffload.store.pipeline.rates import CodecTrials
 from kvoffload.store.shared import names, records
-from kvoffload.store.shared.compression import Compression
 from kvoffload.store.shared.reading import REMEMBER_SECONDS, Reader
 from kvoffload.store.shared.recent import Recent
 from kvoffload.store.shared.storage import SharedError
@@ -23,7 +23,7 @@ Source = Callable[[int, int], tuple[Chain, Bytes] | None]
 class Writer:
     def __init__(self, reader: Reader, compression: Callable[[], str]) -> None:
         self._reader, self._link, self._setting = reader, reader.link, compression
-        self._compression = Compression()
+        self._trials = CodecTrials(is_remote=True)
         self.announced: Recent[bool] = Recent(8192, REMEMBER_SECONDS)  # namespaces and marks
         self.namespaces: Recent[Namespace] = Recent(_NAMESPACES, REMEMBER_SECONDS)
 
@@ -54,7 +54,7 @@ class Writer:
         if given is None:
             return None
         (chain, blocks), link_rate = given, self._link.write_rate.bytes_per_second()
-        compress = self._compression.is_wanted(self._setting(), link_rate, blocks, chain.namespace.parts[part].dtype)
+        compress = self._trials.should_compress(self._setting(), link_rate, blocks, chain.namespace.parts[part].dtype)
         pack = build_pack(chain, part, start, blocks, compress=compress, keep_tokens=False)
         return None if self._reader.is_purged(pack.header) else pack
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import kvoffload as kv
+from kvoffload.store.pipeline.rates import CodecTrials
 from kvoffload.store.shared import uploads
-from kvoffload.store.shared.compression import Compression
 from tests.store import kit
 from tests.store.kit import BLOCK_TOKENS, HYBRID, TWO_RANKS, chain, load, save
 from tests.store.shared.fleet import WIDE, counts, probe
@@ -237,10 +237,12 @@ def test_compressed_packs_load_from_any_block(fleet, compression, codec):
 
 def test_auto_compresses_when_the_link_is_slower_than_the_codec():
     blocks = bfloat16_blocks(4, 2**19)
-    choices = [Compression().is_wanted("auto", link, blocks, "bfloat16") for link in (None, 1e3, 1e15)]
+    choices = [
+        CodecTrials(is_remote=True).should_compress("auto", link, blocks, "bfloat16") for link in (None, 1e3, 1e15)
+    ]
     assert choices == [True, True, False]
     noise = np.random.default_rng(0).integers(256, size=blocks.shape, dtype=np.uint8)
-    assert not Compression().is_wanted("auto", 1.0, noise, "uint8")
+    assert not CodecTrials(is_remote=True).should_compress("auto", 1.0, noise, "uint8")
 
 
 @pytest.mark.slow

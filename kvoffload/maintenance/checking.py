@@ -1,0 +1,86 @@
+"""The check of packs that `verify` makes in a store and in the shared tier alike, and what it finds."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from kvoffload.errors import DamageError
+from kvoffload.maintenance.leftovers import Leftover
+from kvoffload.store.admin import Entry, is_damage
+
+
+@dataclass(frozen=True)
+class Damage:
+    path: Path  # in the shared tier, the object's name
+    problem: str
+    entry: Entry | None = None
+    valid_blocks: int = 0
+
+
+@dataclass
+class Findings:
+    packs: int = 0
+    packs_read: int = 0
+    blocks_read: int = 0
+    bytes_read: int = 0
+    damage: list[Damage] = field(default_factory=list)
+    leftovers: list[Leftover] = field(default_factory=list)
+
+
+class Packs(Protocol):
+    """Where packs lie. Its methods are called on `readers` threads at once."""
+
+    readers: int
+
+    def path(self, entry: Entry) -> Path: ...
+
+    def stored_blocks(self, entry: Entry) -> int:
+        """Return how many blocks there are bytes for. Raise if the header is not the entry's."""
+
+    def valid_blocks(self, entry: Entry, blocks: int) -> int:
+        """Read this many leading blocks, and return how many of them are valid."""
+
+    def holds(self, entry: Entry, position: int) -> bool:
+        """Return whether this very pack should still have that block, and has not been evicted meanwhile."""
+
+
+def check_packs(
+    findings: Findings,
+    packs: Packs,
+    entries: Iterable[Entry],
+    total: int,
+    sample: float,
+    progress: Callable[[int, int], None],
+) -> None:
+    """Check every header and length, and the blocks of a random `sample` of the packs."""
+    skipped, numbered = set(random.sample(range(total), total - math.ceil(sample * total))), enumerate(entries)
+    with ThreadPoolExecutor(packs.readers) as pool:
+        while numbers := list(itertools.islice(numbered, 16 * packs.readers)):
+            batch = [(entry, number not in skipped) for number, entry in numbers]
+            findings.damage += filter(None, pool.map(lambda item: _check_pack(packs, *item), batch))
+            read = [entry for entry, is_read in batch if is_read]
+            findings.packs += len(batch)
+            findings.packs_read += len(read)
+            findings.blocks_read += sum(entry.blocks for entry in read)
+            findings.bytes_read += sum(entry.file_bytes() for entry in read)
+            progress(numbers[-1][0] + 1, total)
+
+
+def _check_pack(packs: Packs, entry: Entry, read_blocks: bool) -> Damage | None:
+    header = entry.header
+    try:
+        valid, problem = min(entry.blocks, packs.stored_blocks(entry)), "it is cut short"
+        if read_blocks and valid and (passed := packs.valid_blocks(entry, valid)) < valid:
+            valid, problem = passed, f"block {header.depth + passed} fails its checksum"
+    except (OSError, DamageError) as error:
+        if not is_damage(error) or isinstance(error, PermissionError):
+            raise
+        valid, problem = 0, "it is missing" if isinstance(error, FileNotFoundError) else str(error)
+    if valid == entry.blocks or not packs.holds(entry, valid):
+        return None
+    return Damage(packs.path(entry), problem, entry, valid)
