@@ -96,7 +96,7 @@ class Host:
                 while self._inbox:
                     self._write(*self._inbox[0])
                     self._inbox.popleft()
-            except (OSError, KVOffloadError) as error:
+            except Exception as error:  # whatever it is: without this thread, no other host's purge would arrive
                 self._counters.warn("errors.purge", f"purges and pins cannot be shared with other hosts: {error}")
             self._woken.wait(_POLL_SECONDS)
 
@@ -127,8 +127,10 @@ class Host:
             self._sweep.request()
         if pins is not None:
             held, wanted = records.pins.all(), {pin.id: pin for pin in pins}
-            for name in wanted.keys() - held.keys():
-                records.pins.add(msgspec.structs.replace(wanted[name], label=_COPIED_PIN))
+            for name, pin in wanted.items():
+                copy, known = msgspec.structs.replace(pin, label=_COPIED_PIN), held.get(name)
+                if known is None or (known.label == _COPIED_PIN and known != copy):  # its end may have moved
+                    records.pins.add(copy)
             for name in held.keys() - wanted.keys():
                 if (held[name].namespace, held[name].label) == (self._namespace, _COPIED_PIN):
                     records.pins.remove(name)
