@@ -34,6 +34,8 @@ NAMES = (
     "packs",
     "media",
     "shared",
+    "valkey",
+    "encryption",
     "migration",
     "inspection",
     "warm_log",

@@ -18,12 +18,13 @@ from kvoffload.urls import parse_shared_url
 SETTINGS_FILE = "kvoffload.toml"
 # Release a5c7182 refuses a file with a setting that it does not know, and then misses the off switch.
 NEWER_SETTINGS_FILE = "kvoffload-newer.toml"
-_NEWER_SETTINGS = ("audit", "load", "eviction", "disk_writes_per_day", "save_generated")
+_NEWER_SETTINGS = ("encryption_key_file", "audit", "load", "eviction", "disk_writes_per_day", "save_generated")
 ENV_PREFIX = "KVOFFLOAD_"
 MODES = ("on", "read_only", "off")  # from the most lenient to the strictest
 
 _MAX_FILE_BYTES = MIB
 _MAX_LINE_LENGTH, _MAX_SETTINGS_LENGTH = 4200, 32 * KIB  # besides comments: tomllib is quadratic in a dotted key
+_KEYS = re.compile(r"((0x)?[0-9a-fA-F]{32,}+[\s,;]*+)++|[A-Za-z0-9+/]{43}=")
 _TRUTH = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
 
 
@@ -33,6 +34,13 @@ def _path(value: object) -> Path:
     if "://" in str(value):
         raise InputError("a URL is not a local folder")
     return Path(os.path.abspath(os.path.expanduser(value)))
+
+
+def _key_file(value: object) -> Path:
+    """The value is not quoted if it may be a key."""
+    if not isinstance(value, str | os.PathLike) or _KEYS.fullmatch(str(value).strip()):
+        raise InputError("give the path of a file that holds the key, and never the key itself")
+    return _path(value)
 
 
 def _text(value: object) -> str:
@@ -130,6 +138,9 @@ class Settings:
         default=None, metadata=_about(_write_budget, "the most that saves write to the disk in a day")
     )
     save_generated: bool = field(default=True, metadata=_about(_flag, "false saves the KV of prompts only"))
+    encryption_key_file: Path | None = field(
+        default=None, metadata=_about(_key_file, "a file of keys: the first encrypts, and all decrypt")
+    )
 
 
 MEANINGS: dict[str, str] = {setting.name: setting.metadata["meaning"] for setting in fields(Settings)}

@@ -43,6 +43,10 @@ def export(
 def import_(
     file: Annotated[str, typer.Argument(metavar="FILE", help="The bundle to read, or - for standard input.")],
     store: common.StoreOption = None,
+    trust_source: Annotated[
+        bool,
+        typer.Option("--trust-source", help="Vouch for a plain bundle, which an encrypted store refuses otherwise."),
+    ] = False,
     dry_run: common.DryRunOption = False,
     as_json: common.JsonOption = False,
 ) -> None:
@@ -58,7 +62,7 @@ def import_(
 
     root, name = common.store_path(store), "standard input" if file == "-" else file
     with _reading(file) as stream, common.progress("Importing") as progress:
-        report = import_bundle(root, stream, name, dry_run=dry_run, progress=progress)
+        report = import_bundle(root, stream, name, trusts_plain=trust_source, dry_run=dry_run, progress=progress)
     copying.conclude(report, "import", dry_run=dry_run, as_json=as_json)
 
 

@@ -13,7 +13,7 @@ from kvoffload.store.admin import set_lasting
 from kvoffload.units import format_size
 
 _SIZES = ("disk_size", "min_free", "ram_size", "staging_size")
-_READ_AT_START = ("ram_size", "staging_size", "weights_id", "shared")
+_READ_AT_START = ("ram_size", "staging_size", "weights_id", "shared", "encryption_key_file")
 
 
 def _names(incomplete: str) -> list[str]:
@@ -70,7 +70,9 @@ def _parse(words: Sequence[str], unset: Sequence[str]) -> tuple[list[str], dict[
         raise InputError(f"{both.pop()} is both set and unset")
     changes |= dict.fromkeys(unset)
     names = [*(name for name, _, _ in parts), *unset]
-    settings.parse_values(dict.fromkeys(names) | changes)
+    parsed = settings.parse_values(dict.fromkeys(names) | changes)
+    if "encryption_key_file" in parsed:  # engines run in other folders
+        changes["encryption_key_file"] = str(parsed["encryption_key_file"])
     if "store" in changes:
         raise InputError("store names the folder that holds these settings, so it cannot be set in it")
     return names, changes

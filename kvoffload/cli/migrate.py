@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvoffload.cli import common, copying
+from kvoffload.cli import common, copying, encrypting
 from kvoffload.errors import InputError
 from kvoffload.units import format_size
 
@@ -33,9 +33,10 @@ def migrate(context: typer.Context, store: common.StoreOption = None, as_json: c
         context.default_map = {verb: {name: value for name, value in given.items() if value}}
         return
     from kvoffload.maintenance import migrations
+    from kvoffload.maintenance.encrypting import assess as assess_encryption
 
     with common.opened(store) as catalog:
-        findings = list(migrations.assess(catalog))
+        findings = [*migrations.assess(catalog), *assess_encryption(catalog)]
     if as_json:
         common.print_json({"migrations": findings})
         return
@@ -161,6 +162,10 @@ def rehome(
             tier = stack.enter_context(shared_tier.as_end(shared, store))
         planning = migrations.load("rehome").plan(tier, old, new, hottest=size, delete_source=delete_source)
         _run(planning, "rehome", dry_run, as_json)
+
+
+app.command()(encrypting.encrypt)
+app.command()(encrypting.rekey)
 
 
 def _run(planning: AbstractContextManager["Plan"], verb: str, dry_run: bool, as_json: bool) -> None:

@@ -1,7 +1,8 @@
 """How commands reach the tier that `--shared` names."""
 
 import contextlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 
 from kvoffload.cli import common
 from kvoffload.errors import InputError
@@ -10,7 +11,8 @@ from kvoffload.maintenance.shared import inventory
 from kvoffload.maintenance.shared.end import SharedEnd
 from kvoffload.maintenance.shared.heat import Heat
 from kvoffload.settings import environment_values, parse_values
-from kvoffload.store.admin import Catalog, Link, SharedTombstones
+from kvoffload.store.admin import Catalog, Entry, Link, SharedTombstones, configured_keyring
+from kvoffload.store.format.keyring import Keyring
 
 
 def connected(url: str, store: str | None) -> contextlib.AbstractContextManager[Link]:
@@ -19,12 +21,17 @@ def connected(url: str, store: str | None) -> contextlib.AbstractContextManager[
     return inventory.connected(parse_values({"shared": url})["shared"])
 
 
+def keyring() -> Keyring:
+    """Return the keys that the environment names, by itself or through its store."""
+    return configured_keyring(None)
+
+
 @contextlib.contextmanager
-def indexed(url: str, store: str | None) -> Iterator[Catalog]:
+def indexed(url: str, store: str | None, each: Callable[[Entry], Entry] = lambda entry: entry) -> Iterator[Catalog]:
     """The tier as if it were a store, with a pack's creation for its last use."""
     with connected(url, store) as link, contextlib.ExitStack() as stack:
         with common.progress("Reading the shared tier"):
-            entries = map(Heat(link).stamped, inventory.packs(inventory.scan(link)))
+            entries = map(Heat(link).stamped, map(each, inventory.packs(inventory.scan(link))))
             catalog = stack.enter_context(inventory.mirror(link, entries))
             for tombstone in SharedTombstones(link).refresh():
                 catalog.records.tombstones.add(tombstone)
@@ -34,12 +41,18 @@ def indexed(url: str, store: str | None) -> Iterator[Catalog]:
 @contextlib.contextmanager
 def as_end(url: str, store: str | None) -> Iterator[SharedEnd]:
     with connected(url, store) as link:
-        yield SharedEnd(link, environment_values().get("compression", "auto"))
+        yield SharedEnd(link, environment_values().get("compression", "auto"), keyring())
 
 
 def stats(url: str, store: str | None) -> Stats:
-    with indexed(url, store) as catalog:
+    """A block that lies there under several keys counts once, but each of its packs takes space."""
+    totals = Counter[str]()
+
+    def count(entry: Entry) -> Entry:
+        totals.update(packs=1, disk_bytes=entry.file_bytes())
+        return entry
+
+    with indexed(url, store, count) as catalog:
         found = gather_stats(catalog)
-        found.store, found.disk_size = url, 0
-        found.disk_bytes -= catalog.overhead_bytes()
+    found.store, found.disk_size, found.packs, found.disk_bytes = url, 0, totals["packs"], totals["disk_bytes"]
     return found

@@ -23,6 +23,7 @@ class _Outcome(NamedTuple):
     is_repaired: bool
     option: str  # by which a command names the tier
     base: str  # of the findings' paths
+    is_encrypted: bool
 
 
 def verify(
@@ -34,6 +35,8 @@ def verify(
     as_json: common.JsonOption = False,
 ) -> None:
     """Check every checksum, and the index against the packs. Exits with 1 if damage remains.
+
+    The blocks of an encrypted pack are checked only if encryption_key_file holds its key.
 
     \b
     Example:
@@ -62,7 +65,7 @@ def _in_store(store: str | None, share: float, repairs: bool, progress: _Progres
         with common.opened(store, writable=True) as catalog:
             checks.repair(catalog, findings)
     option = f"--store {shlex.quote(str(catalog.layout.root))}"
-    return _Outcome(findings, repairs and not catalog.stuck_bytes, option, "")
+    return _Outcome(findings, repairs and not catalog.stuck_bytes, option, "", catalog.layout.is_encrypted())
 
 
 def _in_shared_tier(url: str, store: str | None, share: float, repairs: bool, progress: _Progress) -> _Outcome:
@@ -70,15 +73,22 @@ def _in_shared_tier(url: str, store: str | None, share: float, repairs: bool, pr
     from kvoffload.maintenance.shared import verify as checks
     from kvoffload.store.admin import ROOT
 
+    keyring = shared_tier.keyring()
     with shared_tier.connected(url, store) as link:
-        findings = checks.verify(link, share, progress)
+        findings = checks.verify(link, keyring, share, progress)
         if repairs:
             checks.repair(link, findings)
-    return _Outcome(findings, repairs, f"--shared {shlex.quote(link.url)}", f"{link.url}/{ROOT}/")
+    return _Outcome(
+        findings,
+        repairs,
+        f"--shared {shlex.quote(link.url)}",
+        f"{link.url}/{ROOT}/",
+        bool(keyring or findings.unchecked),
+    )
 
 
 def _as_json(outcome: _Outcome) -> dict[str, object]:
-    findings, is_repaired, _, base = outcome
+    findings, is_repaired, _, base, _ = outcome
     return {
         "packs": findings.packs,
         "packs_read": findings.packs_read,
@@ -86,16 +96,25 @@ def _as_json(outcome: _Outcome) -> dict[str, object]:
         "bytes_read": findings.bytes_read,
         "damage": [{"path": f"{base}{damage.path}", "problem": damage.problem} for damage in findings.damage],
         "leftovers": [{"path": f"{base}{it.path}", "bytes": it.size} for it in findings.leftovers if not it.damage],
+        "unchecked": dict(findings.unchecked),
+        "plain_packs": findings.plain_packs,
         "repaired": is_repaired,
     }
 
 
 def _render(outcome: _Outcome) -> None:
-    findings, is_repaired, option, base = outcome
+    findings, is_repaired, option, base, _ = outcome
     print(
         f"Read {findings.packs_read:,} of {findings.packs:,} packs: "
         f"{common.counted(findings.blocks_read, 'block')}, {format_size(findings.bytes_read)}."
     )
+    for key_id, packs in findings.unchecked.items():
+        print(
+            f"Not checked: the blocks and the authenticity of {common.counted(packs, 'pack')} under key {key_id}. "
+            "Only the headers' checksums and the lengths were: encryption_key_file must hold that key."
+        )
+    if findings.plain_packs and outcome.is_encrypted:
+        print(f"Not encrypted, and never served with a key: {common.counted(findings.plain_packs, 'pack')}.")
     for damage in findings.damage:
         print(common.plain(f"Damaged: {base}{damage.path}: {damage.problem}"))
     if harmless := [found.size for found in findings.leftovers if not found.damage]:

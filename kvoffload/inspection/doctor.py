@@ -50,7 +50,7 @@ def examine(root: Path, model: str | None) -> list[Check]:
         checks = [_filesystem(root), permissions]
         try:
             values = settings.resolve({"store": root})
-            checks.append(_mode(values))
+            checks += [_mode(values), *_encryption(catalog, values)]
         except (InputError, OSError) as error:
             values = settings.Settings()
             checks.append(Check("settings", "failed", str(error), "correct it: engines refuse to start with it"))
@@ -100,6 +100,20 @@ def _mode(values: settings.Settings) -> Check:
     if values.mode == "on":
         return Check("settings", "ok", "valid, and mode is on")
     return Check("settings", "warning", f"mode is {values.mode}", "kvoffload config mode=on, or unset KVOFFLOAD_MODE")
+
+
+def _encryption(catalog: Catalog, values: settings.Settings) -> Iterator[Check]:
+    try:
+        keyring = catalog.encryption.keyring
+    except InputError as error:
+        yield Check("encryption", "failed", str(error), "correct it: engines refuse to start with it")
+        return
+    if keyring:
+        older = f", and also reads {', '.join(map(str, keyring.ids[1:]))}" if keyring.ids[1:] else ""
+        yield Check("encryption", "ok", f"{values.encryption_key_file} encrypts under key {keyring.writing_id}{older}")
+    elif catalog.layout.is_encrypted():
+        finding = "the store is encrypted, and an engine without its key misses and saves nothing"
+        yield Check("encryption", "warning", finding, f"set {settings.ENV_PREFIX}ENCRYPTION_KEY_FILE, here too")
 
 
 def _contents(catalog: Catalog) -> Iterator[Check]:

@@ -33,7 +33,10 @@ class Evidence:
     def __init__(self, catalog: Catalog, ttl: float, is_purged: Callable[[Header], bool] | None = None) -> None:
         """`is_purged` is for a store whose fleet may have purges that it has not yet heard of."""
         self._catalog, self._tables = catalog, LiveTables(catalog.read)
-        self._visible, self._ranks = Visibility(catalog.records, ttl, {}), read_ranks(catalog.layout)
+        self._visible, self._ranks = (
+            Visibility(catalog.records, ttl, {}, catalog.encryption.hides),
+            read_ranks(catalog.layout),
+        )
         self._is_purged = is_purged or catalog.records.tombstones.summary().cover
 
     def hit(self, chain: Chain) -> int:
@@ -68,6 +71,9 @@ class Evidence:
         where = f"Blocks from token {position:,} on are in the index"
         if any(self._is_purged(entry.header) for entry in entries):
             return Reason("purged", f"{where}, but a purge bars them.")
+        if hidden := [entry.header for entry in entries if self._catalog.encryption.hides(entry.header)]:
+            why = self._catalog.encryption.keyring.mismatch(hidden[0].key_id)
+            return Reason("other_key", f"{where}, but are {why}.", {"key_id": hidden[0].key_id})
         if any(self._on_disk(entry) < entry.blocks for entry in entries):
             return Reason("damaged", f"{where}, but their file is missing or cut short: run kvoffload verify.")
         return Reason("expired", f"{where}, but were unused for longer than the store's ttl.")

@@ -16,7 +16,7 @@ class SharedView:
         purges = FleetPurges(catalog, link)
         purges.refresh()
         self.is_purged = purges.cover
-        self._reader = Reader(link, purges.cover, may_write=lambda: False)
+        self._reader = Reader(link, purges.cover, lambda: False, catalog.encryption.keyring)
         self._disk = DiskTier(catalog, lasting_settings(catalog), Counters())
         self._disk.bars = purges.bars
 

@@ -103,7 +103,7 @@ def kept_tokens(catalog: Catalog, spans: list[Span]) -> list[int] | None:
     packed = b""
     for header, first, stop in spans:
         try:
-            tokens = catalog.files.read_head(header.id)[1] if header.has_tokens else b""
+            tokens = catalog.encryption.kept_tokens(header)
         except (OSError, DamageError):
             return None
         if not tokens:

@@ -1,6 +1,6 @@
 """The bundle: packs in one stream, the hottest first.
 
-magic (8) | format (u32)
+magic (8) | format (u32), which is that of its packs
 frames, each of a length (u64) and as many bytes: a JSON list of namespaces, then whole packs
 a length of zero | XXH3-128 of all that came before
 """
@@ -19,11 +19,19 @@ from kvoffload.keys import Chain, Lora, Namespace
 from kvoffload.keys.hashing import TOKEN_BYTES
 from kvoffload.maintenance.copy.ends import Reading, Segment
 from kvoffload.store.format.buffers import Bytes, aligned_bytes
-from kvoffload.store.format.header import PAGE_BYTES, PREAMBLE, Header, decode_head, head_length
+from kvoffload.store.format.header import (
+    ENCRYPTED_FORMAT,
+    PAGE_BYTES,
+    PLAIN_FORMAT,
+    PREAMBLE,
+    Header,
+    decode_head,
+    head_length,
+)
+from kvoffload.store.format.keyring import NO_KEYS, Keyring
 from kvoffload.store.format.pack import build_pack, valid_blocks
 from kvoffload.units import MIB
 
-_FORMAT = 1
 _MAGIC = b"KVOBNDL\n"
 _START, _LENGTH = struct.Struct("<8sI"), struct.Struct("<Q")
 _MAX_MANIFEST_BYTES = 64 * MIB
@@ -35,14 +43,15 @@ _CHUNK_BYTES = MIB // 4  # stays in the CPU's cache between the read and the che
 class BundleWriter:
     """The destination of an export."""
 
-    def __init__(self, stream: IO[bytes] | None, *, compress: bool) -> None:
+    def __init__(self, stream: IO[bytes] | None, *, compress: bool, keyring: Keyring) -> None:
         """A dry run has no stream."""
-        self._stream, self._compress = stream, compress
+        self._stream, self._compress, self._keyring = stream, compress, keyring
         self._checksum = xxhash.xxh3_128()
 
     def begin(self, namespaces: Sequence[Namespace]) -> None:
         manifest = json.dumps([namespace.to_dict() for namespace in namespaces]).encode()
-        self._write(_START.pack(_MAGIC, _FORMAT), _LENGTH.pack(len(manifest)), manifest)
+        version = ENCRYPTED_FORMAT if self._keyring else PLAIN_FORMAT
+        self._write(_START.pack(_MAGIC, version), _LENGTH.pack(len(manifest)), manifest)
 
     def end(self) -> None:
         self._write(_LENGTH.pack(0))
@@ -51,6 +60,9 @@ class BundleWriter:
     def room(self) -> None:
         return None
 
+    def is_encrypted(self) -> bool:
+        return bool(self._keyring)
+
     def keeps_tokens(self) -> bool:
         return True
 
@@ -58,7 +70,7 @@ class BundleWriter:
         return False
 
     def put(self, chain: Chain, part: int, start: int, blocks: Bytes, wait_for_turn: Callable[[], None]) -> None:
-        pack = build_pack(chain, part, start, blocks, compress=self._compress, keep_tokens=True)
+        pack = build_pack(chain, part, start, blocks, compress=self._compress, keep_tokens=True, keyring=self._keyring)
         wait_for_turn()
         self._write(_LENGTH.pack(pack.size), pack.head, pack.payload.data)
 
@@ -75,9 +87,9 @@ class BundleWriter:
 class BundleReader:
     """The source of an import. It goes through the stream once to check it, and then reads packs where they lie."""
 
-    def __init__(self, stream: IO[bytes], name: str, spool: IO[bytes] | None) -> None:
+    def __init__(self, stream: IO[bytes], name: str, spool: IO[bytes] | None, keyring: Keyring = NO_KEYS) -> None:
         """A stream that can be read only once is copied to `spool`."""
-        self._stream, self._name, self._spool = stream, name, spool
+        self._stream, self._name, self._spool, self._keyring = stream, name, spool, keyring
         self._checksum = xxhash.xxh3_128()
         self._position = 0 if spool else stream.tell()
         self.namespaces = self._read_manifest()
@@ -108,14 +120,16 @@ class BundleReader:
         header, descriptor = segment.header, (self._spool or self._stream).fileno()
         try:
             head = os.pread(descriptor, head_length(os.pread(descriptor, PAGE_BYTES, segment.offset)), segment.offset)
-            tokens = decode_head(head)[1]
+            tokens = self._keyring.tokens(header, decode_head(head)[1])
         except DamageError:  # the file has changed since it was checked
             return Reading(np.empty((0, 0), np.uint8))
         stored = aligned_bytes(header.payload_bytes(stop) - header.payload_bytes(first))
         length = os.preadv(descriptor, [stored.data], segment.offset + len(head) + header.payload_bytes(first))
-        out = None if header.codec == "raw" else aligned_bytes((stop - first) * header.block_bytes)
+        out = None if header.is_verbatim else aligned_bytes((stop - first) * header.block_bytes)
         is_whole = len(tokens) == TOKEN_BYTES * header.blocks * header.block_tokens
-        return Reading(valid_blocks(header, first, stored[:length], out), tokens=tokens if is_whole else b"")
+        return Reading(
+            valid_blocks(header, first, stored[:length], out, self._keyring), tokens=tokens if is_whole else b""
+        )
 
     def _read_manifest(self) -> dict[str, Namespace]:
         try:
@@ -124,8 +138,9 @@ class BundleReader:
             magic = version = None
         if magic != _MAGIC:
             raise InputError(f"{self._name} is not a bundle from `kvoffload export` (if it is compressed, expand it)")
-        if version != _FORMAT:
-            raise InputError(f"{self._name} has format {version} and this kvoffload reads {_FORMAT}: upgrade kvoffload")
+        if version not in (PLAIN_FORMAT, ENCRYPTED_FORMAT):
+            newest = f"this kvoffload reads up to {ENCRYPTED_FORMAT}"
+            raise InputError(f"{self._name} has format {version} and {newest}: upgrade kvoffload")
         if (length := self._take_length()) > _MAX_MANIFEST_BYTES:
             raise self._bad("its list of namespaces claims an absurd size")
         manifest = self._take(length)
@@ -137,6 +152,13 @@ class BundleReader:
             raise self._bad(f"its list of namespaces is damaged: {error}") from None
 
     def _check(self, header: Header, payload_bytes: int) -> None:
+        if not self._keyring.can_read(header):
+            remedy = "" if header.key_id else ": if you vouch for it, pass --trust-source"
+            raise InputError(
+                f"nothing was imported, since {self._name} is {self._keyring.mismatch(header.key_id)}{remedy}"
+            )
+        if not self._keyring.trusts(header):
+            raise DamageError("its header fails authentication")
         namespace = self.namespaces.get(header.namespace)
         if namespace is None or header.part >= len(namespace.parts):
             raise DamageError("the bundle does not describe its namespace")

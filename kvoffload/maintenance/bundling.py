@@ -17,7 +17,7 @@ from kvoffload.maintenance.copy.ends import Progress, Route
 from kvoffload.maintenance.copy.job import CopyJob
 from kvoffload.maintenance.copy.local import LocalTier
 from kvoffload.maintenance.copy.report import Report
-from kvoffload.store.admin import Catalog, Layout, Tables, open_or_create
+from kvoffload.store.admin import Catalog, Layout, Tables, configured_keyring, open_or_create
 
 ORIGIN = "bundle"
 
@@ -42,7 +42,11 @@ def export_bundle(
                 reason = "undescribed" if row.key_schema == KEY_SCHEMA else "stale"
                 left_out[reason, row.namespace, row.part] += row.blocks
     numbers = {namespace_id: number for number, namespace_id in enumerate(wanted)}
-    writer = BundleWriter(stream, compress=tier.settings.compression == "zstd")
+    keyring = catalog.encryption.keyring
+    for entry in catalog.entries() if keyring else ():
+        if entry.header.namespace in wanted and not keyring.can_read(entry.header):
+            left_out["other_key", entry.header.namespace, entry.header.part] += entry.blocks
+    writer = BundleWriter(stream, compress=tier.settings.compression == "zstd", keyring=keyring)
     with contextlib.closing(BlockTable()) as table:
         for segment in tier.segments(*wanted):
             table.add(numbers[segment.header.namespace], Side.SOURCE, segment)
@@ -56,17 +60,25 @@ def export_bundle(
 
 
 def import_bundle(
-    root: Path, stream: IO[bytes], name: str, *, dry_run: bool = False, progress: Progress = lambda done, total: None
+    root: Path,
+    stream: IO[bytes],
+    name: str,
+    *,
+    trusts_plain: bool = False,
+    dry_run: bool = False,
+    progress: Progress = lambda done, total: None,
 ) -> Report:
     """Checks the whole bundle, and only then adds the hottest of it that fit. The store is made if it is missing."""
     layout = Layout(root)
     layout.holds_store()  # refuses a foreign folder before a long read
+    keyring = configured_keyring(root)
     with contextlib.ExitStack() as stack:
         spool = None
         if not stat.S_ISREG(os.fstat(stream.fileno()).st_mode):
             nearest = next(folder for folder in (root, *root.parents) if folder.exists())
             spool = stack.enter_context(tempfile.TemporaryFile(dir=nearest if os.access(nearest, os.W_OK) else None))
-        reader, table = BundleReader(stream, name, spool), stack.enter_context(contextlib.closing(BlockTable()))
+        reader = BundleReader(stream, name, spool, keyring.with_plain() if trusts_plain else keyring)
+        table = stack.enter_context(contextlib.closing(BlockTable()))
         current = [namespace for namespace in reader.namespaces.values() if namespace.key_schema == KEY_SCHEMA]
         numbers = {namespace.id: number for number, namespace in enumerate(current)}
         left_out = Counter[tuple[str, str, int]]()

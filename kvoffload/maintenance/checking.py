@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from typing import Protocol
 from kvoffload.errors import DamageError
 from kvoffload.maintenance.leftovers import Leftover
 from kvoffload.store.admin import Entry, is_damage
+from kvoffload.store.format.keyring import Keyring
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,15 @@ class Findings:
     bytes_read: int = 0
     damage: list[Damage] = field(default_factory=list)
     leftovers: list[Leftover] = field(default_factory=list)
+    unchecked: Counter[str] = field(default_factory=Counter)  # packs that could not be authenticated, by their key's id
+    plain_packs: int = 0
 
 
 class Packs(Protocol):
     """Where packs lie. Its methods are called on `readers` threads at once."""
 
     readers: int
+    keyring: Keyring  # which reads plain packs too
 
     def path(self, entry: Entry) -> Path: ...
 
@@ -61,7 +66,10 @@ def check_packs(
     skipped, numbered = set(random.sample(range(total), total - math.ceil(sample * total))), enumerate(entries)
     with ThreadPoolExecutor(packs.readers) as pool:
         while numbers := list(itertools.islice(numbered, 16 * packs.readers)):
-            batch = [(entry, number not in skipped) for number, entry in numbers]
+            batch = [(it, number not in skipped and packs.keyring.can_read(it.header)) for number, it in numbers]
+            key_ids = [entry.header.key_id for entry, _ in batch]
+            findings.unchecked.update(it for it in key_ids if it and it not in packs.keyring.ids)
+            findings.plain_packs += key_ids.count(None)
             findings.damage += filter(None, pool.map(lambda item: _check_pack(packs, *item), batch))
             read = [entry for entry, is_read in batch if is_read]
             findings.packs += len(batch)
@@ -74,9 +82,14 @@ def check_packs(
 def _check_pack(packs: Packs, entry: Entry, read_blocks: bool) -> Damage | None:
     header = entry.header
     try:
+        if packs.keyring.can_read(header) and not packs.keyring.trusts(header):
+            raise DamageError("its header fails authentication")
         valid, problem = min(entry.blocks, packs.stored_blocks(entry)), "it is cut short"
         if read_blocks and valid and (passed := packs.valid_blocks(entry, valid)) < valid:
-            valid, problem = passed, f"block {header.depth + passed} fails its checksum"
+            valid, problem = (
+                passed,
+                f"block {header.depth + passed} fails {'authentication' if header.key_id else 'its checksum'}",
+            )
     except (OSError, DamageError) as error:
         if not is_damage(error) or isinstance(error, PermissionError):
             raise

@@ -20,13 +20,15 @@ from kvoffload.store.admin import (
     Tables,
     copy_of_index,
 )
+from kvoffload.store.format.keyring import NO_KEYS
 
 
 class _Files:
     readers = 4
 
     def __init__(self, catalog: Catalog) -> None:
-        self._catalog, self._disk = catalog, DiskTier(catalog, Settings(), Counters())
+        self.keyring = catalog.encryption.keyring.with_plain() if catalog.layout.is_encrypted() else NO_KEYS
+        self._catalog, self._disk = catalog, DiskTier(catalog, Settings(), Counters(), self.keyring)
 
     def path(self, entry: Entry) -> Path:
         return self._catalog.files.path(entry.header.id)

@@ -24,6 +24,7 @@ from kvoffload.store.disk.search import Run, Search
 from kvoffload.store.disk.tables import LiveTables, Tables, Usage
 from kvoffload.store.entry import Entry, Stretch, entry_key
 from kvoffload.store.hosts import read_ranks
+from kvoffload.store.key_file import configured_keyring
 from kvoffload.store.live import all_usage, ram_records, ram_usage
 from kvoffload.store.measured import LOAD_WAIT, PREFILL_SAVED, read_speeds, time_saved
 from kvoffload.store.opening import open_existing, open_or_create, required_path, set_lasting
@@ -46,7 +47,7 @@ from kvoffload.store.records import (
 if TYPE_CHECKING:
     from kvoffload.store.disk.commit import SaveDroppedError
     from kvoffload.store.disk.tier import DiskTier
-    from kvoffload.store.shared import hot, names
+    from kvoffload.store.shared import hot, key_ids, names
     from kvoffload.store.shared import records as shared_records
     from kvoffload.store.shared.durability import sync_filesystem
     from kvoffload.store.shared.finding import Finding
@@ -66,7 +67,7 @@ if TYPE_CHECKING:
     from kvoffload.store.shared.storage import ROOT, DeniedError, Listed, Operation, SharedError, Storage
     from kvoffload.store.shared.tier import LATE_UPLOAD_NS
     from kvoffload.store.shared.tombstones import SharedTombstones
-    from kvoffload.store.shared.writing import Writer
+    from kvoffload.store.shared.writing import Writer, mark_content
     from kvoffload.store.simulated import SimulatedTiers
 
 __all__ = [
@@ -114,6 +115,7 @@ __all__ = [
     "Writer",
     "all_usage",
     "allocated_bytes",
+    "configured_keyring",
     "copy_of_index",
     "dated",
     "deepest_first",
@@ -129,7 +131,9 @@ __all__ = [
     "hot",
     "is_current",
     "is_damage",
+    "key_ids",
     "lifetime_counts",
+    "mark_content",
     "names",
     "of_any_date",
     "open_existing",
@@ -155,7 +159,12 @@ __all__ = [
 ]
 
 # Imported on first use, so that commands which only read the index start without numpy.
-_LAZY_MODULES = {"shared_records": "shared.records", "hot": "shared.hot", "names": "shared.names"}
+_LAZY_MODULES = {
+    "shared_records": "shared.records",
+    "hot": "shared.hot",
+    "key_ids": "shared.key_ids",
+    "names": "shared.names",
+}
 _LAZY_NAMES = {
     "shared.tombstones": ("SharedTombstones",),
     "shared.opening": ("open_storage",),
@@ -169,7 +178,7 @@ _LAZY_NAMES = {
     "shared.reading": ("Piece", "Reader", "head_bytes", "is_current", "read_blocks", "read_entry", "read_header"),
     "shared.storage": ("Listed", "ROOT", "SharedError", "DeniedError", "Operation", "Storage"),
     "shared.tier": ("LATE_UPLOAD_NS",),
-    "shared.writing": ("Writer",),
+    "shared.writing": ("Writer", "mark_content"),
     "simulated": ("SimulatedTiers",),
 }
 

@@ -18,6 +18,7 @@ from kvoffload.store.counters import Counters
 from kvoffload.store.disk import crashes
 from kvoffload.store.disk.catalog import Catalog
 from kvoffload.store.format.header import MAX_BLOCK_BYTES, PACK_BYTES, PAGE_BYTES, longest_pack
+from kvoffload.store.key_file import read_keyring
 from kvoffload.store.loads import Load, Sink
 from kvoffload.store.pipeline.arrays import Blocks
 from kvoffload.store.pipeline.loads import Request
@@ -47,11 +48,13 @@ class Store:
             self._layers = layers(arguments)
             given, settings = self._layers["environment"] | self._layers["argument"], combine(self._layers)[0]
             check_tiers(settings)
+            self._keyring = read_keyring(settings.encryption_key_file)
             self._layers["argument"] |= shares
             self._path, catalog = settings.store, None
             if self._path:
                 # The file's mode can change while we run, so only a given one keeps us from ever writing.
                 catalog = opening.open_or_create(self._path, combine({**self._layers, "file": {}})[0].mode)
+                catalog.encryption.keyring = self._keyring
             if catalog and catalog.writable:
                 crashes.register(catalog)
             remembered = self._layers["file"].get("disk_size")
@@ -216,6 +219,8 @@ class Store:
             raise StoreError("the store is closed")
         if runtime.forks != forks():
             catalog = runtime.catalog and Catalog(runtime.catalog.layout, writable=runtime.catalog.writable)
+            if catalog:
+                catalog.encryption.keyring = self._keyring
             runtime = self._runtime_here = Runtime(catalog, self._layers)
         return runtime
 

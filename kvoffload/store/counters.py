@@ -41,6 +41,12 @@ class Counters:
             self._warned_at[name] = now
             _log.warning("%s (%s)", message, name)
 
+    def warn_once(self, name: str, message: str) -> None:
+        """Counts and logs a lasting condition, the first time that this process meets it."""
+        if self._warned_at.setdefault(name, now := time.monotonic()) is now:
+            self.add(name)
+            _log.warning("%s (%s)", message, name)
+
     def snapshot(self) -> Counter[str]:
         with self._lock:
             return self._counts.copy()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kvoffload.errors import DamageError, InputError, StoreError
-from kvoffload.keys import KEY_SCHEMA, Chain, Lora, Namespace
+from kvoffload.keys import KEY_SCHEMA, Chain, Lora, Namespace, Part
 from kvoffload.maintenance.copy.local import LocalTier
 from kvoffload.maintenance.selection import select_namespaces
 from kvoffload.maintenance.shared import inventory
@@ -29,6 +29,7 @@ from kvoffload.store.admin import (
     read_ranks,
     required_path,
 )
+from kvoffload.store.format.header import PAGE_BYTES
 from kvoffload.warmup.budget import Budget
 from kvoffload.warmup.clock import Clock
 from kvoffload.warmup.report import Planned, Report
@@ -65,7 +66,7 @@ class _Filling:
             edit_state(catalog, link)  # so that a purge of this store reaches the tier, before any engine has run
         self._disk = DiskTier(catalog, self._tier.settings, Counters())
         self._disk.bars = purges.bars
-        self._reader = Reader(link, purges.cover, lambda: False)
+        self._reader = Reader(link, purges.cover, lambda: False, self._disk.keyring)
         self._gone: set[tuple[Namespace, bytes]] = set()
         self._filled: list[Chain] = []
         self._ranks = read_ranks(catalog.layout)
@@ -82,7 +83,7 @@ class _Filling:
                 self._skip(stage, stage.start)
                 continue
             block_bytes, held = sum(spec.block_bytes for spec in specs), self._held(stage)
-            heads = sum(head_bytes(names.stride(spec)) * len(names.cells(spec, held, len(chain))) for spec in specs)
+            heads = sum(self._overhead(spec) * len(names.cells(spec, held, len(chain))) for spec in specs)
             stop = int(min(len(chain), stage.start + left / block_bytes, held + max(0, room - heads) / block_bytes))
             if stop > stage.start and time.monotonic() < ends_at:
                 reached = self._fill(stage._replace(chain=chain.head(stop)), min(held, stop), block_bytes)
@@ -150,6 +151,10 @@ class _Filling:
             if dropped.reason == "disk_full":
                 raise StoreError("the filesystem is at its floor of free space") from None
 
+    def _overhead(self, spec: Part) -> int:
+        """Return what a pack takes besides its blocks. Their tags fit one page."""
+        return head_bytes(names.stride(spec)) + (PAGE_BYTES if self._disk.keyring else 0)
+
     def _held(self, stage: Stage) -> int:
         stop = len(stage.chain)
         ends = self._disk.search(
@@ -165,8 +170,11 @@ class _Filling:
 
 
 def _owned(chain: Chain, piece: Piece) -> Chain:
-    """The lists hold keys alone and have no checksum, so all that a purge goes by comes from the pack."""
-    header = piece.header
-    chain = replace(chain, hashes=(header.root, *chain.hashes[1:]))
+    """Nothing vouches for the lists, so the blocks' keys and all that a purge goes by come from the pack."""
+    header, hashes = piece.header, list(chain.hashes)
+    hashes[header.depth : piece.stop] = map(header.hash_at, range(piece.stop - header.depth))
+    if header.depth and header.parent:
+        hashes[header.depth - 1] = header.parent
+    chain = replace(chain, hashes=(header.root, *hashes[1:]))
     lora = Lora(header.adapter or "", header.adapter_digest) if header.adapter_digest else None
     return replace(dated(chain, header), tenant=header.tenant, lora=lora, has_media=header.has_media)

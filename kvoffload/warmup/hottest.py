@@ -29,8 +29,9 @@ class Hottest:
     def __init__(self, catalog: Catalog, name: str, ttl: float, pause: Callable[[], None] = lambda: None) -> None:
         """`name` begins a namespace's id. `pause` is called often while the index is read."""
         (self.namespace_id,) = select_namespaces(catalog, [name])
+        catalog.encryption.require_key()
         self._catalog = catalog
-        visible, pins = Visibility(catalog.records, ttl, {}), catalog.records.pins.summary()
+        visible, pins = Visibility(catalog.records, ttl, {}, catalog.encryption.hides), catalog.records.pins.summary()
         # Every part holds the tokens, and the first has no gaps unless all may. What was purged is not brought back.
         wanted = (self.namespace_id, 0)
         entries = []
@@ -85,9 +86,11 @@ class Hottest:
             if not entry.header.has_tokens:
                 return "no_tokens"
             try:
-                packed = self._catalog.files.read_head(entry.header.id)[1]
+                packed = self._catalog.encryption.kept_tokens(entry.header)
             except (OSError, DamageError):
                 return "incomplete"
+            if not packed:  # they are under another key
+                return "no_tokens"
             pieces.append(packed[: blocks * entry.header.block_tokens * TOKEN_BYTES])
             if entry.header.parent is None:
                 return unpack_tokens(b"".join(reversed(pieces)))

@@ -39,8 +39,8 @@ class Stored:
         """How many leading blocks a request would hit, as far as this host's ranks go. It does not count as use."""
         if (namespace := self.namespace(namespace_id)) is None:
             return 0
-        chain, visible = Chain(namespace, hashes), Visibility(self._catalog.records, self._settings.ttl, {})
-
+        chain = Chain(namespace, hashes)
+        visible = Visibility(self._catalog.records, self._settings.ttl, {}, self._catalog.encryption.hides)
         ranks = read_ranks(self._catalog.layout).get(namespace_id)
 
         def older(entry: Entry) -> int:

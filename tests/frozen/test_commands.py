@@ -19,6 +19,7 @@ from tests.cli.support import COMMANDS, SQL, hit, ids
 from tests.migration import kit as migration
 from tests.migration import test_import as old_tier
 from tests.store import kit
+from tests.store.encryption import support as encryption
 from tests.store.kit import chain, open_store, save
 from tests.warmup.stand_in import StandIn
 from tests.warmup.support import prose, write_lines
@@ -151,6 +152,16 @@ def migrate(run):
     run("import", "all.kvb", "--store", "copy")
 
 
+def encrypt(run, monkeypatch):
+    with open_store("secret") as store:
+        save(store, chain((1, 4)))
+    with monkeypatch.context() as patch:
+        patch.setenv(encryption.VARIABLE, str(encryption.key_file(Path.cwd(), encryption.NEW)))
+        run("migrate rekey", "--store", "secret")
+        run("migrate encrypt", "--store", "secret")
+    run("verify", "--store", "secret")
+
+
 def with_a_model(run, monkeypatch):
     from kvoffload_transformers import demo
     from tests.rig.models import _tokenizer
@@ -177,6 +188,7 @@ def test_nothing_is_taken_away_and_what_is_added_is_pinned(tmp_path, monkeypatch
     with_a_shared_tier(run)
     warm_and_simulate(run)
     migrate(run)
+    encrypt(run, monkeypatch)
     unrun = [name for name in COMMANDS if not any(re.match(rf"{name} (\w+ )?(\(|prints)", it) for it in run.lines)]
     assert unrun == [], "run these above"
 

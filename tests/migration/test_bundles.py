@@ -10,6 +10,7 @@ import pytest
 import kvoffload as kv
 from kvoffload.maintenance import bundle, bundling
 from kvoffload.maintenance.purge import apply_purge
+from kvoffload.store.format.keyring import NO_KEYS
 from kvoffload.store.records import Pin
 from tests.migration.kit import packs
 from tests.store.kit import (
@@ -178,7 +179,7 @@ def test_a_bundle_that_is_changed_or_cut_anywhere_changes_nothing(tmp_path):
 
 def test_a_pack_that_does_not_fit_its_namespace_is_refused_under_a_sound_checksum(tmp_path):
     stream = io.BytesIO()
-    writer = bundle.BundleWriter(stream, compress=False)
+    writer = bundle.BundleWriter(stream, compress=False, keyring=NO_KEYS)
     writer.begin([NS])
     writer.put(chain((1, 2)), 0, 0, kv_for(chain((1, 2)))[:, :4096].copy(), lambda: None)
     writer.end()

@@ -67,7 +67,7 @@ def test_other_folders_are_named_for_what_they_are(tmp_path):
 def test_a_folder_that_is_not_ours_to_use_is_refused_and_untouched(tmp_path, kind):
     folder = tmp_path / kind
     export(fill(tmp_path / "newer", chain((1, 2))), tmp_path / "bundle")
-    (tmp_path / "newer/kvoffload-format-1").rename(tmp_path / "newer/kvoffload-format-2")
+    (tmp_path / "newer/kvoffload-format-1").rename(tmp_path / "newer/kvoffload-format-3")
     write_folder(tmp_path / "vllm", PROMPTS)
     write_lmcache(tmp_path / "lmcache")
     before, message = snapshot(folder), "upgrade kvoffload" if kind == "newer" else "not a kvoffload store"

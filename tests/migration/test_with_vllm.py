@@ -176,7 +176,7 @@ def test_an_engine_leaves_a_newer_store_or_another_cache_alone(tmp_path, folder)
         (uncached,) = engine.call(write_old_tier, tmp_path / "vllm tier", [LONG])
     with Engine(tiny_model(), tmp_path / "newer store") as engine:
         engine.ask(LONG)
-    (tmp_path / "newer store/kvoffload-format-1").rename(tmp_path / "newer store/kvoffload-format-2")
+    (tmp_path / "newer store/kvoffload-format-1").rename(tmp_path / "newer store/kvoffload-format-3")
     before = snapshot(tmp_path / folder)
     if folder == "vllm tier":
         with pytest.raises(RuntimeError, match="not a kvoffload store"):

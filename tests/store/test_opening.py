@@ -91,9 +91,9 @@ def test_fingerprints_remembered_before_the_first_start_do_not_make_a_folder_for
 def test_a_newer_format_is_refused_and_left_untouched(path):
     with open_store(path) as store:
         save(store, chain((1, 2)))
-    (path / "kvoffload-format-1").rename(path / "kvoffload-format-2")
+    (path / "kvoffload-format-1").rename(path / "kvoffload-format-3")
     before = kit.snapshot(path)
-    with pytest.raises(kv.StoreError, match=r"format 2.*upgrade"):
+    with pytest.raises(kv.StoreError, match=r"format 3.*upgrade"):
         open_store(path, disk_size="1GiB")
     assert kit.snapshot(path) == before
 

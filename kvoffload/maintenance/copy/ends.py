@@ -42,6 +42,8 @@ class Destination(Protocol):
     def room(self) -> int | None:
         """The bytes that it takes without evicting anything; None for any number."""
 
+    def is_encrypted(self) -> bool: ...
+
     def keeps_tokens(self) -> bool: ...
 
     def bars(self, header: Header) -> bool:

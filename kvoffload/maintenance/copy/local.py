@@ -40,13 +40,17 @@ class LocalTier:
         self.catalog, self.settings = catalog, dataclasses.replace(combined, disk_size=size, **limits)
         if catalog.writable and self.settings.mode != "on":
             raise InputError(f"the store's mode is {self.settings.mode}, so nothing may be added to it")
+        catalog.encryption.require_key()
         self._disk = DiskTier(catalog, self.settings, Counters())
 
     def namespaces(self) -> dict[str, Namespace]:
         return self.catalog.records.namespaces()
 
     def segments(self, *namespace_ids: str) -> Iterator[Segment]:
-        visible, pins = Visibility(self.catalog.records, self.settings.ttl, {}), self.catalog.records.pins.summary()
+        visible, pins = (
+            Visibility(self.catalog.records, self.settings.ttl, {}, self._distrusts),
+            self.catalog.records.pins.summary(),
+        )
         for entry in self.catalog.entries() if self.catalog.layout.packs.exists() else ():
             if entry.header.namespace in namespace_ids and (served := entry.cut(visible(entry))):
                 stretches = served.split_at(pinned := pins.within(served))
@@ -58,7 +62,7 @@ class LocalTier:
         if self.bars(header):
             return Reading(_NOTHING, "purged")
         try:
-            tokens = self.catalog.files.read_head(header.id)[1] if header.has_tokens else b""
+            tokens = self.catalog.encryption.kept_tokens(header)
             blocks = self._disk.read(Run(entry, header.depth + first, header.depth + stop))
         except (OSError, DamageError) as error:
             if not is_damage(error):
@@ -75,6 +79,9 @@ class LocalTier:
         used = self.catalog.read(lambda tables: tables.totals.disk_bytes)
         within_limit = self.settings.disk_size - used - max(self.catalog.overhead_bytes(), for_index)
         return min(within_limit, -space.free_space_shortfall(self.catalog, self.settings))
+
+    def is_encrypted(self) -> bool:
+        return bool(self._disk.keyring)
 
     def keeps_tokens(self) -> bool:
         return self.settings.keep_tokens
@@ -99,6 +106,9 @@ class LocalTier:
         self.sync()
         for start in range(0, len(segments), space.CUTS_PER_CHANGE):
             self.catalog.change(functools.partial(_delete, segments[start : start + space.CUTS_PER_CHANGE]))
+
+    def _distrusts(self, header: Header) -> bool:
+        return not self._disk.keyring.trusts(header)
 
 
 def _entry(segment: Segment) -> Entry:

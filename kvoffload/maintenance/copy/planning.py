@@ -9,7 +9,14 @@ import msgspec
 from kvoffload.keys.hashing import HASH_BYTES, TOKEN_BYTES
 from kvoffload.maintenance.copy.block_table import CARRIED, PRESENT, BlockTable, Piece, Place, Side, Tip
 from kvoffload.maintenance.copy.ends import Conversion, Destination, Route
-from kvoffload.store.format.header import CHECKPOINT_PACK_BLOCKS, MAX_LABEL_LENGTH, PACK_BLOCKS, PACK_BYTES, round_up
+from kvoffload.store.format.header import (
+    CHECKPOINT_PACK_BLOCKS,
+    MAX_LABEL_LENGTH,
+    PACK_BLOCKS,
+    PACK_BYTES,
+    TAG_BYTES,
+    round_up,
+)
 
 _HEADER_BYTES = 512  # without its blocks and its adapter
 _HEADER_BYTES_PER_BLOCK = HASH_BYTES + 8
@@ -122,7 +129,8 @@ class Planner:
         labels = len(header.adapter or "") + len(header.adapter_digest or "") + len(header.tenant or "")
         head = round_up(_HEADER_BYTES + labels + blocks * (_HEADER_BYTES_PER_BLOCK + tokens))
         parts = self._routes[piece.tip.route].target.parts
-        return sum(head + round_up(blocks * parts[part].block_bytes) for part in piece.targets)
+        tag = TAG_BYTES if self._destination.is_encrypted() else 0
+        return sum(head + round_up(blocks * (parts[part].block_bytes + tag)) for part in piece.targets)
 
     def _is_barred(self, piece: Piece) -> bool:
         target = self._routes[piece.tip.route].target

@@ -12,6 +12,7 @@ REASONS = {
     "incomplete": "a rank or a KV group of them, or of a block before them, is missing",
     "no_parent": "a block before them is missing",
     "stale": "of another key schema, which is never served",
+    "other_key": "they are plain, or under a key that encryption_key_file does not hold",
     "undescribed": "the description of their namespace is lost",
     "unattributed": "no request without adapter, salt, media or embeddings leads to them",
 }

@@ -20,27 +20,28 @@ from kvoffload.store.admin import (
 from kvoffload.store.admin import shared_records as records
 from kvoffload.store.format.buffers import Bytes
 from kvoffload.store.format.header import Header
+from kvoffload.store.format.keyring import Keyring
 
 
 class SharedEnd:
-    def __init__(self, link: Link, compression: str) -> None:
-        self._link = link
+    def __init__(self, link: Link, compression: str, keyring: Keyring) -> None:
+        self._link, self._keyring = link, keyring
         self._tombstones = SharedTombstones(link)
-        self._writer = Writer(Reader(link, self.bars, lambda: True), lambda: compression)
+        self._writer = Writer(Reader(link, self.bars, lambda: True, keyring), lambda: compression)
 
     def namespaces(self) -> dict[str, Namespace]:
         return records.read_namespaces(self._link)
 
     def segments(self, *namespace_ids: str) -> Iterator[Segment]:
         for entry in inventory.packs(inventory.scan(self._link, set(namespace_ids))):
-            if not self.bars(entry.header):
+            if self._keyring.trusts(entry.header) and not self.bars(entry.header):
                 yield Segment(
                     entry.header, entry.blocks, ((entry.blocks, entry.header.created_at),), entry.payload_offset
                 )
 
     def read(self, segment: Segment, first: int, stop: int) -> Reading:
         entry = Entry(segment.header, segment.offset, (Stretch(segment.blocks, 0, 0),))
-        blocks = read_blocks(self._link, entry, first, stop)
+        blocks = read_blocks(self._link, entry, first, stop, keyring=self._keyring)
         if self.bars(segment.header):
             return Reading(blocks[:0], "purged")
         return Reading(
@@ -49,6 +50,9 @@ class SharedEnd:
 
     def room(self) -> None:
         return None
+
+    def is_encrypted(self) -> bool:
+        return bool(self._keyring)
 
     def keeps_tokens(self) -> bool:
         return False

@@ -110,4 +110,6 @@ def mirror(link: Link, entries: Iterable[Entry] = ()) -> Iterator[Catalog]:
 
 def _add(entries: Sequence[Entry], change: Change) -> None:
     for entry in entries:
-        change.tables.replace(change.tables.entry(entry.key), entry)
+        # The same blocks may lie there under several encryption keys.
+        if (other := change.tables.entry(entry.key)) is None or other.blocks <= entry.blocks:
+            change.tables.replace(other, entry)

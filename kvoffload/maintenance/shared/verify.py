@@ -9,13 +9,14 @@ from kvoffload.maintenance.leftovers import Leftover
 from kvoffload.maintenance.shared import inventory
 from kvoffload.store.admin import Entry, Link, SharedTombstones, is_current, names, read_blocks
 from kvoffload.store.admin import shared_records as records
+from kvoffload.store.format.keyring import Keyring
 
 
 class _Objects:
     readers = 16
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, link: Link, keyring: Keyring) -> None:
+        self._link, self.keyring = link, keyring.with_plain()
 
     def path(self, entry: Entry) -> Path:
         return Path(names.pack_of(entry.header))
@@ -26,13 +27,13 @@ class _Objects:
         return entry.blocks
 
     def valid_blocks(self, entry: Entry, blocks: int) -> int:
-        return len(read_blocks(self._link, entry, 0, blocks))
+        return len(read_blocks(self._link, entry, 0, blocks, keyring=self.keyring))
 
     def holds(self, entry: Entry, position: int) -> bool:
         return is_current(self._link, entry)
 
 
-def verify(link: Link, sample: float, progress: Callable[[int, int], None]) -> Findings:
+def verify(link: Link, keyring: Keyring, sample: float, progress: Callable[[int, int], None]) -> Findings:
     """Its leftovers are the objects that a purge covers. It changes nothing."""
     findings, tombstones, entries = Findings(), SharedTombstones(link), []
     tombstones.refresh()
@@ -51,7 +52,7 @@ def verify(link: Link, sample: float, progress: Callable[[int, int], None]) -> F
             entries.append(found)
             continue
         findings.packs += item.name.endswith(".pack")
-    check_packs(findings, _Objects(link), entries, len(entries), sample, progress)
+    check_packs(findings, _Objects(link, keyring), entries, len(entries), sample, progress)
     return findings
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from kvoffload.errors import DamageError, StoreError
+from kvoffload.store.disk.encryption import Encryption
 from kvoffload.store.disk.files import PackFiles
 from kvoffload.store.disk.free_space import is_full
 from kvoffload.store.disk.index import Index, IndexLostError, NewerIndexError, ReadersStuckError
@@ -63,7 +64,7 @@ class Catalog:
     def __init__(self, layout: Layout, *, writable: bool) -> None:
         self.layout, self.writable = layout, writable
         self.files = PackFiles(layout)
-        self.records = Records(layout)
+        self.records, self.encryption = Records(layout), Encryption(layout, self.files)
         self.index = Index(layout, writable=writable)
         self.write_lock = FileLock(layout, layout.write_lock, writable=writable)
         self.stuck_bytes = 0
@@ -189,7 +190,7 @@ class Catalog:
         if not self._writer.acquire(timeout=timeout):
             raise StoreError(f"an earlier change to the store at {self.layout.root} does not end")
         try:
-            if not self.layout.marker.exists():
+            if not self.layout.is_marked():
                 self.layout.restore()
             with self.write_lock.held(timeout=timeout) as lock:
                 yield Journal(lock, self.files)

@@ -59,7 +59,7 @@ class _Task(NamedTuple):
 def staging_bytes(run: Run) -> int:
     """The memory that `PackRead` needs."""
     header = run.entry.header
-    return run.page_bytes if header.codec == "raw" else (run.stop - run.start) * header.block_bytes
+    return run.page_bytes if header.is_verbatim else (run.stop - run.start) * header.block_bytes
 
 
 class PackRead:
@@ -68,10 +68,10 @@ class PackRead:
     def __init__(self, disk: DiskTier, workers: Workers, run: Run, memory: Extent) -> None:
         self.run, self._disk = run, disk
         header, (page, skipped, _), files = run.entry.header, run.file_range, disk.catalog.files
-        address = memory.address + (skipped if header.codec == "raw" else 0)
+        address = memory.address + (skipped if header.is_verbatim else 0)
         self._blocks = HostBlocks(run.start, run.stop, header.block_bytes, address, memory)
         self._checksums = None
-        if header.codec == "raw" and workers.is_native:
+        if header.is_verbatim and workers.is_native:
             self._checksums = native.Checksums(address, header.block_bytes, header_seeds(header, *run.positions))
             path = _c_string(files.path(header.id))
             read = (Kind.READ, path.buffer_info()[0], page, memory.address, run.page_bytes, files.direct)
@@ -107,12 +107,16 @@ class PackWrite:
         built: list[Pack] = []
 
         def build() -> Pack:
-            built.append(build_pack(chain, part, blocks.start, rows, compress=compress, keep_tokens=keep_tokens))
+            built.append(
+                build_pack(
+                    chain, part, blocks.start, rows, compress=compress, keep_tokens=keep_tokens, keyring=disk.keyring
+                )
+            )
             return built[0]
 
         self._built = built
         self.batch: Batch
-        if compress or not workers.is_native:
+        if compress or disk.keyring or not workers.is_native:
             self.batch = workers.call(lambda: disk.catalog.files.write_aside(build()))
             return
         pack = build()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kvoffload.errors import DamageError, InputError, StoreError
 from kvoffload.settings import NEWER_SETTINGS_FILE, SETTINGS_FILE
-from kvoffload.store.format.header import FORMAT_VERSION
+from kvoffload.store.format.header import ENCRYPTED_FORMAT, PLAIN_FORMAT
 
 # An empty file whose name carries the version: it appears atomically and has no content to damage.
 _MARKER = re.compile(r"kvoffload-format-([0-9]+)")
@@ -25,7 +25,9 @@ ASIDE_SUFFIX = ".aside"
 class Layout:
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.marker = root / f"kvoffload-format-{FORMAT_VERSION}"
+        self.plain_marker, self.encrypted_marker = (
+            root / f"kvoffload-format-{it}" for it in (PLAIN_FORMAT, ENCRYPTED_FORMAT)
+        )
         self.packs = root / "packs"
         self.incoming = root / "incoming"
         self.index = root / "index"
@@ -62,7 +64,7 @@ class Layout:
         if is_marked or {self.packs.name, self.write_lock.name, self.read_lock.name} <= names:
             return True
         # Another process may have begun to create the store while we listed it.
-        if (foreign := sorted(names - _FOUND_ON_FRESH_VOLUMES - _PUT_THERE_BEFOREHAND)) and not self.marker.exists():
+        if (foreign := sorted(names - _FOUND_ON_FRESH_VOLUMES - _PUT_THERE_BEFOREHAND)) and not self.is_marked():
             raise InputError(
                 f"{self.root} is not empty and not a kvoffload store (it holds {foreign[0]!r}): "
                 "give a new or empty folder. If it holds another cache, such as vLLM's or LMCache's, "
@@ -73,10 +75,22 @@ class Layout:
     def create(self) -> None:
         """Makes whatever is missing of the store."""
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not self.marker.exists():
-            os.close(self.open_or_create(self.marker))
+        if not self.is_marked():
+            os.close(self.open_or_create(self.plain_marker))
         for folder in self.folders:
             self.make_folder(folder)
+
+    def is_marked(self) -> bool:
+        return self.plain_marker.exists() or self.is_encrypted()
+
+    def is_encrypted(self) -> bool:
+        return os.path.lexists(self.encrypted_marker)
+
+    def mark_encrypted(self) -> None:
+        """Without its own marker, a running engine of release a5c7182 looks at the format again, and stops writing."""
+        if not self.is_encrypted():
+            os.close(self.open_or_create(self.encrypted_marker))
+        self.plain_marker.unlink(missing_ok=True)
 
     def restore(self) -> None:
         """Makes again what somebody deleted under a live process. Not the root, which may be a lost mount."""
@@ -134,10 +148,10 @@ class Layout:
     def _check_format(self, names: Iterable[str]) -> bool:
         """Whether there is a marker. Raises if it is a newer format's."""
         versions = [int(match[1]) for name in names if (match := _MARKER.fullmatch(name))]
-        if versions and max(versions) > FORMAT_VERSION:
+        if versions and max(versions) > ENCRYPTED_FORMAT:
             raise StoreError(
-                f"the store at {self.root} has format {max(versions)} and this kvoffload reads format "
-                f"{FORMAT_VERSION}: upgrade kvoffload"
+                f"the store at {self.root} has format {max(versions)} and this kvoffload reads up to format "
+                f"{ENCRYPTED_FORMAT}: upgrade kvoffload"
             )
         return bool(versions)
 

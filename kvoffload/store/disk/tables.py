@@ -137,7 +137,10 @@ class Tables:
         self._put(b"v", state)
 
     def entry(self, key: bytes) -> Entry | None:
-        return self._get(b"p" + key, Entry)
+        # An authentic header vouches for its own place alone, and anybody can give a row its checksum.
+        if (entry := self._get(b"p" + key, Entry)) and entry.header.key_id and entry.key != key:
+            raise DamageError("a row of the index holds another pack")
+        return entry
 
     def read_ahead(self, keys: Iterator[bytes], most_bytes: int) -> None:
         """Fetch the entries of the leading keys that exist. Each of py-lmdb's own reads waits for the GIL."""

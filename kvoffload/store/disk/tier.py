@@ -18,6 +18,7 @@ from kvoffload.store.disk.tables import Tables, Usage
 from kvoffload.store.entry import Entry
 from kvoffload.store.format.buffers import Bytes, aligned_bytes
 from kvoffload.store.format.header import Header
+from kvoffload.store.format.keyring import Keyring
 from kvoffload.store.format.pack import Pack, build_pack, valid_blocks
 from kvoffload.store.live import ram_usage
 from kvoffload.store.pipeline.rates import CodecTrials, Rate
@@ -32,8 +33,12 @@ _Result = TypeVar("_Result")
 
 
 class DiskTier:
-    def __init__(self, catalog: Catalog, settings: Settings, counters: Counters) -> None:
+    def __init__(
+        self, catalog: Catalog, settings: Settings, counters: Counters, keyring: Keyring | None = None
+    ) -> None:
+        """`keyring` takes the place of the catalog's, for maintenance that also reads what is not served."""
         self.catalog, self.counters = catalog, counters
+        self.keyring = catalog.encryption.keyring if keyring is None else keyring
         self.settings = settings  # replaced whenever the store's file changes
         self.read_rate, self.write_rate = Rate(), Rate()
         self._codec_trials = CodecTrials()
@@ -43,7 +48,10 @@ class DiskTier:
         self.bars: Callable[[Header], bool] | None = None  # the shared tier's purges
 
     def visibility(self) -> Visibility:
-        return Visibility(self.catalog.records, self.settings.ttl, self._damaged, self.bars)
+        return Visibility(self.catalog.records, self.settings.ttl, self._damaged, self._is_barred)
+
+    def _is_barred(self, header: Header) -> bool:
+        return self.catalog.encryption.refuses(header, self.counters) or bool(self.bars and self.bars(header))
 
     def search(self, chain: Chain, query: Callable[[Search], _Result]) -> _Result:
         visible = self.visibility()
@@ -70,12 +78,12 @@ class DiskTier:
     def read(self, run: Run, allocate: Callable[[int], Bytes] = aligned_bytes) -> Bytes:
         """The run's leading valid blocks, as [count, block_bytes]. The memory comes from `allocate`."""
         header, (first, stop), (page, skipped, length) = run.entry.header, run.positions, run.file_range
-        out = None if header.codec == "raw" else allocate((stop - first) * header.block_bytes)
+        out = None if header.is_verbatim else allocate((stop - first) * header.block_bytes)
         pages = (allocate if out is None else aligned_bytes)(run.page_bytes)
         with self.read_rate.timing(pages.size):
             read = self.catalog.files.read(header.id, page, pages.data)
         self.counters.add("bytes.read", read)
-        return valid_blocks(header, first, pages[skipped : min(read, skipped + length)], out)
+        return valid_blocks(header, first, pages[skipped : min(read, skipped + length)], out, self.keyring)
 
     def forget(self, entry: Entry, position: int) -> bool:
         """Drops a pack's blocks from a bad one on, so that the next save writes them again.
@@ -120,7 +128,9 @@ class DiskTier:
         while first < stop:
             rest = blocks[first - start :]
             compress = self.should_compress(rest, chain.namespace.parts[part].dtype)
-            pack = build_pack(chain, part, first, rest, compress=compress, keep_tokens=self.settings.keep_tokens)
+            pack = build_pack(
+                chain, part, first, rest, compress=compress, keep_tokens=self.settings.keep_tokens, keyring=self.keyring
+            )
             if self.catalog.records.tombstones.summary().cover(pack.header):
                 raise SaveDroppedError("purged")
             self.keep_files_spare(1)
@@ -143,6 +153,8 @@ class DiskTier:
         """Apply leading items in one transaction, as `Commit` does, and evict. A result is returned for each."""
 
         def apply(change: Change) -> tuple[Change, list[Result], list[str], list[Truncation]]:
+            if any(isinstance(item, Save) and item.pack for item in items):
+                self.catalog.encryption.admit()
             visible = self.visibility()
             failures = set() if beyond_failures is None else beyond_failures
             spared_since = self._spared_since(change.tables, items)

@@ -4,6 +4,8 @@
     header (MessagePack) | token ids, with keep_tokens | zeros up to a multiple of 4096
     the blocks, back to back, each raw or compressed on its own
 
+In format 2 the token ids and each block are then encrypted, and followed by their tag.
+
 Eviction cuts blocks off the end and leaves the header alone, so a file may hold fewer blocks than its header lists.
 """
 
@@ -21,7 +23,9 @@ from kvoffload.keys.namespace import MAX_PARTS
 from kvoffload.keys.part import DTYPE_BYTES, Part
 from kvoffload.units import GIB, KIB, MIB
 
-FORMAT_VERSION = 1
+PLAIN_FORMAT, ENCRYPTED_FORMAT = 1, 2
+KEY_ID_BYTES, TAG_BYTES = 8, 16
+KEY_ID_PATTERN = f"[0-9a-f]{{{2 * KEY_ID_BYTES}}}"
 PAGE_BYTES = 4096
 PACK_BYTES = 16 * MIB  # a pack is larger only when it holds a single block
 PACK_BLOCKS = 256
@@ -32,7 +36,7 @@ PREAMBLE = struct.Struct("<8sIIIQ")
 
 _MAGIC = b"KVOPACK\n"
 _MAX_HEADER_BYTES = 64 * KIB
-_MAX_TOKEN_BYTES = 16 * MIB
+_MAX_TOKEN_BYTES = 16 * MIB + TAG_BYTES
 
 _Id = Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
 PackId = _Id
@@ -55,7 +59,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     root: _Hash  # the first block of the chain
     parent: _Hash | None = None
     hashes: bytes
-    checksums: bytes  # eight bytes a block
+    checksums: bytes  # eight bytes a block, and none if it is encrypted
     payload_checksum: bytes  # optional and not read, but older readers need the field
     codec: Literal["raw", "zstd"] = "raw"
     ends: tuple[_Size, ...] = ()  # where each compressed block ends in the payload
@@ -67,11 +71,15 @@ class Header(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     origin: _Label
     computed_at: _Time
     created_at: _Time
+    key_id: Annotated[str, Meta(pattern=rf"^{KEY_ID_PATTERN}\Z")] | None = None  # if it is encrypted
+    tag: bytes = b""  # which then authenticates all other fields
 
     def __post_init__(self) -> None:
         blocks, rest = divmod(len(self.hashes), HASH_BYTES)
-        if rest or not 0 < blocks <= PACK_BLOCKS or len(self.checksums) != 8 * blocks:
+        if rest or not 0 < blocks <= PACK_BLOCKS or len(self.checksums) != (0 if self.key_id else 8 * blocks):
             raise ValueError("its keys and checksums do not pair up")
+        if len(self.tag) != self.tag_bytes:
+            raise ValueError("its encryption key and its tag do not pair up")
         if self.dtype not in DTYPE_BYTES or self.block_bytes % DTYPE_BYTES[self.dtype]:
             raise ValueError("its blocks are of no known dtype")
         if blocks * self.block_bytes > PACK_BYTES and (blocks > 1 or self.codec != "raw"):
@@ -88,14 +96,28 @@ class Header(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def hash_at(self, position: int) -> bytes:
         return self.hashes[position * HASH_BYTES : (position + 1) * HASH_BYTES]
 
+    @property
+    def tag_bytes(self) -> int:
+        """What encryption adds to each block, and to the token ids."""
+        return TAG_BYTES if self.key_id else 0
+
+    @property
+    def is_verbatim(self) -> bool:
+        """Whether the stored bytes are the KV itself."""
+        return self.codec == "raw" and not self.key_id
+
+    def plain_bytes(self, blocks: int) -> int:
+        """The length of the first `blocks` blocks after any compression, and before any encryption."""
+        return self.ends[blocks - 1] if self.ends and blocks else blocks * self.block_bytes
+
     def payload_bytes(self, blocks: int) -> int:
         """The stored length of the first `blocks` blocks."""
-        return self.ends[blocks - 1] if self.ends and blocks else blocks * self.block_bytes
+        return self.plain_bytes(blocks) + blocks * self.tag_bytes
 
     def blocks_within(self, payload_bytes: int) -> int:
         if self.ends:
-            return bisect.bisect_right(self.ends, payload_bytes)
-        return max(0, min(self.blocks, payload_bytes // self.block_bytes))
+            return bisect.bisect_right(range(1, self.blocks + 1), payload_bytes, key=self.payload_bytes)
+        return max(0, min(self.blocks, payload_bytes // (self.block_bytes + self.tag_bytes)))
 
 
 def label(text: str) -> str:
@@ -117,7 +139,7 @@ def encode_head(header: Header, tokens: bytes) -> bytes:
     """Everything before the payload."""
     encoded = msgspec.msgpack.encode(header)
     body = (encoded + tokens).ljust(round_up(PREAMBLE.size + len(encoded) + len(tokens)) - PREAMBLE.size, b"\0")
-    return PREAMBLE.pack(_MAGIC, FORMAT_VERSION, len(encoded), len(tokens), xxhash.xxh3_64_intdigest(body)) + body
+    return PREAMBLE.pack(_MAGIC, _format_of(header), len(encoded), len(tokens), xxhash.xxh3_64_intdigest(body)) + body
 
 
 def head_length(start: bytes) -> int:
@@ -125,7 +147,7 @@ def head_length(start: bytes) -> int:
     if len(start) < PREAMBLE.size or not start.startswith(_MAGIC):
         raise DamageError("it does not begin like a pack")
     _, version, header_bytes, token_bytes, _ = PREAMBLE.unpack_from(start)
-    if version != FORMAT_VERSION:
+    if version not in (PLAIN_FORMAT, ENCRYPTED_FORMAT):
         raise DamageError(f"it claims format {version}")
     if header_bytes > _MAX_HEADER_BYTES or token_bytes > _MAX_TOKEN_BYTES:
         raise DamageError("its header claims an absurd size")
@@ -133,18 +155,24 @@ def head_length(start: bytes) -> int:
 
 
 def decode_head(head: bytes) -> tuple[Header, bytes]:
-    """The header and the packed token ids."""
+    """The header, and the packed token ids as they are stored."""
     body = head[PREAMBLE.size : head_length(head)]
-    _, _, header_bytes, token_bytes, checksum = PREAMBLE.unpack_from(head)
+    _, version, header_bytes, token_bytes, checksum = PREAMBLE.unpack_from(head)
     if xxhash.xxh3_64_intdigest(body) != checksum:
         raise DamageError("its header fails its checksum")
     try:
         header = _DECODER.decode(body[:header_bytes])
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:
         raise DamageError(f"its header is malformed: {error}") from None
-    if token_bytes != (4 * header.blocks * header.block_tokens if header.has_tokens else 0):
+    if version != _format_of(header):
+        raise DamageError(f"it claims format {version}")
+    if token_bytes != (4 * header.blocks * header.block_tokens + header.tag_bytes if header.has_tokens else 0):
         raise DamageError("its tokens and keys do not pair up")
     return header, body[header_bytes : header_bytes + token_bytes]
+
+
+def _format_of(header: Header) -> int:
+    return ENCRYPTED_FORMAT if header.key_id else PLAIN_FORMAT
 
 
 _DECODER = msgspec.msgpack.Decoder(Header)

@@ -2,17 +2,21 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+import msgspec
 import numpy as np
 import xxhash
 
 from kvoffload import native
 from kvoffload.keys import Chain
+from kvoffload.keys.hashing import HASH_BYTES, TOKEN_BYTES
 from kvoffload.store.format import codec
-from kvoffload.store.format.buffers import Bytes
-from kvoffload.store.format.header import PACK_BYTES, Header, encode_head, label
+from kvoffload.store.format.buffers import Bytes, aligned_bytes
+from kvoffload.store.format.header import PACK_BYTES, TAG_BYTES, Header, encode_head, label
+from kvoffload.store.format.keyring import NO_KEYS, Keyring
 
 
 @dataclass(frozen=True)
@@ -26,55 +30,91 @@ class Pack:
         return len(self.head) + self.payload.size
 
 
-def build_pack(chain: Chain, part: int, start: int, blocks: Bytes, *, compress: bool, keep_tokens: bool) -> Pack:
+def build_pack(
+    chain: Chain, part: int, start: int, blocks: Bytes, *, compress: bool, keep_tokens: bool, keyring: Keyring = NO_KEYS
+) -> Pack:
     """A pack of the chain's blocks from `start` on, given as [count, block_bytes]."""
     namespace, stop = chain.namespace, start + len(blocks)
-    dtype, hashes = namespace.parts[part].dtype, chain.hashes[start:stop]
-    compressed = codec.compress(blocks, dtype) if compress and blocks.size <= PACK_BYTES else None
-    payload, ends = compressed or (blocks.reshape(-1), ())
     tokens = (chain.block_tokens(start, stop) if keep_tokens and not chain.tenant else None) or b""
-    header = Header(
-        id=os.urandom(16).hex(),
-        key_schema=namespace.key_schema,
-        namespace=namespace.id,
-        part=part,
-        checkpoint=namespace.parts[part].window is not None,
-        dtype=dtype,
-        block_bytes=blocks.shape[1],
-        block_tokens=namespace.block_tokens,
-        depth=start,
-        root=chain.hashes[0],
-        parent=chain.hashes[start - 1] if start else None,
-        hashes=b"".join(hashes),
-        checksums=native.hash_blocks(blocks, _seeds(namespace.id, part, hashes)),
-        payload_checksum=b"",
-        codec="zstd" if ends else "raw",
-        ends=ends,
-        tenant=chain.tenant,
-        adapter=label(chain.lora.name) if chain.lora else None,
-        adapter_digest=label(chain.lora.digest) if chain.lora else None,
-        has_tokens=bool(tokens),
-        has_media=chain.has_media,
-        origin=label(chain.origin),
-        computed_at=chain.computed_at,
-        created_at=time.time_ns(),
-    )
+    fields = {
+        "key_schema": namespace.key_schema,
+        "namespace": namespace.id,
+        "part": part,
+        "checkpoint": namespace.parts[part].window is not None,
+        "dtype": namespace.parts[part].dtype,
+        "block_bytes": blocks.shape[1],
+        "block_tokens": namespace.block_tokens,
+        "depth": start,
+        "root": chain.hashes[0],
+        "parent": chain.hashes[start - 1] if start else None,
+        "hashes": b"".join(chain.hashes[start:stop]),
+        "tenant": chain.tenant,
+        "adapter": label(chain.lora.name) if chain.lora else None,
+        "adapter_digest": label(chain.lora.digest) if chain.lora else None,
+        "has_media": chain.has_media,
+        "origin": label(chain.origin),
+        "computed_at": chain.computed_at,
+        "created_at": time.time_ns(),
+    }
+    return _assemble(fields, blocks, tokens, compress, keyring)
+
+
+def repack(header: Header, blocks: Bytes, tokens: bytes, keyring: Keyring) -> Pack:
+    """The leading blocks of a pack under the keyring's first key. Its owner, origin and times stay."""
+    fields = msgspec.structs.asdict(header) | {"hashes": header.hashes[: len(blocks) * HASH_BYTES]}
+    tokens = tokens[: len(blocks) * header.block_tokens * TOKEN_BYTES]
+    return _assemble(fields, blocks, tokens, header.codec != "raw", keyring)
+
+
+def _assemble(fields: Mapping[str, Any], blocks: Bytes, tokens: bytes, compress: bool, keyring: Keyring) -> Pack:
+    compressed = codec.compress(blocks, fields["dtype"]) if compress and blocks.size <= PACK_BYTES else None
+    payload, ends = compressed or (blocks.reshape(-1), ())
+    hashes = (fields["hashes"][at : at + HASH_BYTES] for at in range(0, len(fields["hashes"]), HASH_BYTES))
+    of_the_bytes = {
+        "id": os.urandom(16).hex(),
+        # A checksum of the plain bytes would confirm a guess of them, and the tags do its job.
+        "checksums": b""
+        if keyring
+        else native.hash_blocks(blocks, _seeds(fields["namespace"], fields["part"], hashes)),
+        "payload_checksum": b"",
+        "codec": "zstd" if ends else "raw",
+        "ends": ends,
+        "has_tokens": bool(tokens),
+        "key_id": keyring.writing_id,
+        "tag": bytes(TAG_BYTES if keyring else 0),
+    }
+    header = Header(**{**fields, **of_the_bytes})
+    if cipher := keyring.cipher(header):
+        plain, payload = np.ascontiguousarray(payload), aligned_bytes(header.payload_bytes(header.blocks))
+        cipher.encrypt_blocks(plain.data, payload.data)
+        tokens = tokens and cipher.encrypt_tokens(tokens)
+        header = msgspec.structs.replace(header, tag=cipher.header_tag())
     return Pack(header, encode_head(header, tokens), payload)
 
 
-def valid_blocks(header: Header, first: int, stored: Bytes, out: Bytes | None = None) -> Bytes:
-    """The leading blocks that pass their checksums, of stored bytes that begin at position `first` of the pack.
+def valid_blocks(
+    header: Header, first: int, stored: Bytes, out: Bytes | None = None, keyring: Keyring = NO_KEYS
+) -> Bytes:
+    """The leading blocks that pass their checksums or tags, of stored bytes that begin at position `first` of the pack.
 
-    Raw blocks stay where they are. Compressed ones are expanded into `out` if it is given.
+    Verbatim blocks stay where they are. Others are decrypted and expanded into `out` if it is given.
     """
-    skipped = header.payload_bytes(first)
-    count = max(0, header.blocks_within(skipped + stored.size) - first)
-    if header.codec == "raw":
-        blocks = stored[: count * header.block_bytes].reshape(count, header.block_bytes)
-    else:
-        room = np.empty(count * header.block_bytes, np.uint8) if out is None else out[: count * header.block_bytes]
-        ends = [end - skipped for end in header.ends[first : first + count]]
-        blocks = codec.expand(stored, ends, header.dtype, room.reshape(count, header.block_bytes))
+    cipher, size = keyring.cipher(header), header.block_bytes
+    count = max(0, header.blocks_within(header.payload_bytes(first) + stored.size) - first)
+    if cipher and not cipher.is_authentic():
+        count = 0
+    if not count:
+        return np.empty((0, size), np.uint8)
+    room = stored if header.is_verbatim else np.empty(count * size, np.uint8) if out is None else out
+    ends = [end - header.plain_bytes(first) for end in header.ends[first : first + count]]
+    if cipher:
+        plain = np.empty(ends[-1], np.uint8) if ends else room
+        count, stored = cipher.decrypt_blocks(first, count, stored.data, plain.data), plain
+    blocks = room[: count * size].reshape(count, size)
+    if ends and count:
+        blocks = codec.expand(stored, ends[:count], header.dtype, blocks)
+    if cipher:
+        return blocks
     found = native.hash_blocks(blocks, header_seeds(header, first, first + len(blocks)))
     return blocks[: matching_checksums(header, first, found)]
 

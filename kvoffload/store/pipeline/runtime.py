@@ -52,6 +52,7 @@ class Runtime:
         self._folder = DiskTier(catalog, settings, self.counters) if catalog else None
         if catalog:
             catalog.awaits_rebuild = False
+            catalog.encryption.start(self.counters, saves=settings.mode == "on" and settings.disk_size > 0)
             catalog.recovery.limits = lambda: Limits(self.settings.disk_size or sys.maxsize, self.settings.min_free)
         self.disk = disk = self._folder if settings.disk_size else None
         self.watch = RecordWatch(catalog)
@@ -179,7 +180,8 @@ class Runtime:
         settings = combine({**self._layers, "file": from_file})[0]
         if settings.disk_size:  # a store has one size limit, the last one that anybody gave
             settings = dataclasses.replace(settings, disk_size=from_file.get("disk_size", settings.disk_size))
-        is_demoted = settings.mode == "on" and self.catalog and not self.catalog.writable
+        catalog = self.catalog
+        is_demoted = settings.mode == "on" and catalog and (not catalog.writable or catalog.encryption.is_locked())
         return dataclasses.replace(settings, mode="read_only") if is_demoted else settings
 
     def _keep_house(self) -> None:

@@ -9,6 +9,7 @@ from kvoffload.keys import Chain
 from kvoffload.store.disk.tier import DiskTier
 from kvoffload.store.pipeline.probes import Probes, Timing
 from kvoffload.store.shared.finding import Finding
+from kvoffload.store.shared.key_ids import Mismatches
 from kvoffload.store.shared.reading import Reader
 from kvoffload.store.tier import Found, Searchable
 from kvoffload.threads import ThreadPool
@@ -22,7 +23,7 @@ _PROBERS = 16
 class Lookups:
     def __init__(self, disk: DiskTier, local: Searchable, reader: Reader, is_up: Callable[[], bool]) -> None:
         self._disk, self._reader, self._is_up = disk, reader, is_up
-        self._local = local
+        self._local, self._mismatches = local, Mismatches(reader.link, reader.keyring)
         pool = ThreadPool("shared-probe", _PROBERS)
         self._probes = Probes(lambda: disk.counters.add("miss.queue_full"), pool, _TIMING)
 
@@ -31,7 +32,7 @@ class Lookups:
         if local == len(chain) or self._is_down():
             return local
         finding = Finding(self._local, self._reader, chain, local, time.monotonic() + self._disk.settings.load_timeout)
-        self._run(finding, trips=True)
+        self._run(chain, finding, trips=True)
         return finding.blocks
 
     def probe(self, chain: Chain, local: int) -> int | None:
@@ -48,12 +49,14 @@ class Lookups:
         seconds = min(PROBE_SECONDS, self._disk.settings.load_timeout)
         finding = Finding(self._local, self._reader, chain, local, asked_at + seconds)
         # One that spent its time in our own queue says nothing about the tier.
-        self._run(finding, trips=time.monotonic() - asked_at < seconds / 2)
+        self._run(chain, finding, trips=time.monotonic() - asked_at < seconds / 2)
         return Found(finding.blocks, 0)
 
-    def _run(self, finding: Finding, *, trips: bool) -> None:
+    def _run(self, chain: Chain, finding: Finding, *, trips: bool) -> None:
         try:
             finding.run()
+            if finding.blocks < len(chain) and self._mismatches.is_due(chain.namespace.id):
+                self._probes.pool.submit(functools.partial(self._mismatches.explain, chain.namespace.id))
         except TimeoutError:
             self._disk.counters.add("miss.shared_timeout")
             if trips and not finding.has_heard:

@@ -1,8 +1,9 @@
 """Where things lie in the shared tier. A pack's name follows from its first key, so finding it takes no listing.
 
-    packs/<namespace>/<hh>/<hash>.<depth>.<part>.pack   a run of blocks
+    packs/<namespace>/<hh>/<hash>.<depth>.<part>.pack   a run of blocks; if it is encrypted, <part>.<key id>.pack
     packs/<namespace>/<hh>/<hash>.<depth>.<span>.mark   a checkpoint lies within `span` blocks from here
     namespaces/<id>.json, tombstones/<id>.json          as in a local store
+    keys/<namespace>.json                               the ids of the keys that it was lately written under
     purges                                              changes with every purge, so that nodes need not list
     nodes/<id>.json, hot/<id>                           each node's applied purges, and its hottest prefixes
 
@@ -14,18 +15,21 @@ import re
 from typing import NamedTuple
 
 from kvoffload.keys import Chain, Namespace, Part
-from kvoffload.store.format.header import PACK_BLOCKS, PACK_BYTES, Header
+from kvoffload.store.format.header import KEY_ID_PATTERN, PACK_BLOCKS, PACK_BYTES, Header
 
 PACKS, NAMESPACES, TOMBSTONES, NODES, HOT, INCOMING = "packs", "namespaces", "tombstones", "nodes", "hot", "incoming"
-PURGES = "purges"
+PURGES, KEYS = "purges", "keys"
 MARK_SPANS = (512, 64, 8)
 
-_NAME = re.compile(rf"{PACKS}/([0-9a-f]{{32}})/[0-9a-f]{{2}}/[0-9a-f]{{64}}\.([0-9]+)\.[0-9]+\.(?:pack|mark)")
+_NAME = re.compile(
+    rf"{PACKS}/([0-9a-f]{{32}})/[0-9a-f]{{2}}/[0-9a-f]{{64}}\.([0-9]+)\.[0-9]+\.(?:(?:({KEY_ID_PATTERN})\.)?pack|mark)"
+)
 
 
 class Parsed(NamedTuple):
     namespace: str
     depth: int
+    key_id: str | None
 
 
 def stride(part: Part) -> int:
@@ -46,19 +50,22 @@ def marked_part(namespace: Namespace) -> int | None:
     return next((index for index, part in enumerate(namespace.parts) if part.window is not None), None)
 
 
-def pack_at(chain: Chain, part: int, depth: int) -> str:
-    return _name(chain.namespace.id, chain.hashes[depth], depth, f"{part}.pack")
+def pack_at(chain: Chain, part: int, depth: int, key_id: str | None = None) -> str:
+    return _name(chain.namespace.id, chain.hashes[depth], depth, _ending(part, key_id))
 
 
 def pack_of(header: Header) -> str:
-    return _name(header.namespace, header.hash_at(0), header.depth, f"{header.part}.pack")
+    return _name(header.namespace, header.hash_at(0), header.depth, _ending(header.part, header.key_id))
 
 
 def packs_within(header: Header) -> list[str]:
     """Where a local pack's blocks would begin objects: at its first, and at each cell's. For checkpoints, at any."""
     step = 1 if header.checkpoint else max(1, min(PACK_BLOCKS, PACK_BYTES // header.block_bytes))
     firsts = [at for at in range(header.blocks) if not at or (header.depth + at) % step == 0]
-    return [_name(header.namespace, header.hash_at(at), header.depth + at, f"{header.part}.pack") for at in firsts]
+    return [
+        _name(header.namespace, header.hash_at(at), header.depth + at, _ending(header.part, header.key_id))
+        for at in firsts
+    ]
 
 
 def mark_over(chain: Chain, position: int, span: int) -> str:
@@ -78,7 +85,16 @@ def record_id(name: str) -> str | None:
 def parse(name: str) -> Parsed | None:
     """None for whatever is neither a pack nor a mark, and so is not ours to touch."""
     match = _NAME.fullmatch(name)
-    return Parsed(match[1], int(match[2])) if match else None
+    return Parsed(match[1], int(match[2]), match[3]) if match else None
+
+
+def is_key_id(text: str) -> bool:
+    return bool(re.fullmatch(KEY_ID_PATTERN, text))
+
+
+def _ending(part: int, key_id: str | None) -> str:
+    """Each key has names of its own, so no node's upload is in the way of one that cannot read it."""
+    return f"{part}.{key_id}.pack" if key_id else f"{part}.pack"
 
 
 def _name(namespace: str, block_hash: bytes, depth: int, ending: str) -> str:

@@ -11,7 +11,8 @@ from kvoffload.keys import Chain
 from kvoffload.store.disk.search import Run
 from kvoffload.store.entry import Entry, Stretch
 from kvoffload.store.format.buffers import Bytes
-from kvoffload.store.format.header import PACK_BLOCKS, Header, decode_head, head_length, round_up
+from kvoffload.store.format.header import PACK_BLOCKS, TAG_BYTES, Header, decode_head, head_length, round_up
+from kvoffload.store.format.keyring import NO_KEYS, Keyring
 from kvoffload.store.format.pack import valid_blocks
 from kvoffload.store.shared import names
 from kvoffload.store.shared.link import Link
@@ -67,7 +68,9 @@ def is_current(link: Link, entry: Entry) -> bool:
     return False
 
 
-def read_blocks(link: Link, entry: Entry, first: int, stop: int, first_bytes: Slice | None = None) -> Bytes:
+def read_blocks(
+    link: Link, entry: Entry, first: int, stop: int, first_bytes: Slice | None = None, *, keyring: Keyring = NO_KEYS
+) -> Bytes:
     """The leading valid blocks of positions [first, stop) of a pack. `first_bytes` may hold them already."""
     begin, end = (entry.payload_offset + entry.header.payload_bytes(blocks) for blocks in (first, stop))
     if first_bytes and len(first_bytes.data) >= end:
@@ -75,21 +78,24 @@ def read_blocks(link: Link, entry: Entry, first: int, stop: int, first_bytes: Sl
     else:
         found = link.read(names.pack_of(entry.header), begin, end)
         stored = found.data if found else memoryview(b"")
-    return valid_blocks(entry.header, first, np.frombuffer(stored, np.uint8))
+    return valid_blocks(entry.header, first, np.frombuffer(stored, np.uint8), keyring=keyring)
 
 
 class Reader:
-    def __init__(self, link: Link, is_purged: Callable[[Header], bool], may_write: Callable[[], bool]) -> None:
-        self.link, self.is_purged, self.may_write = link, is_purged, may_write
+    def __init__(
+        self, link: Link, is_purged: Callable[[Header], bool], may_write: Callable[[], bool], keyring: Keyring
+    ) -> None:
+        self.link, self.is_purged, self.may_write, self.keyring = link, is_purged, may_write, keyring
         # These only lead the way past blocks that are not asked for. What is asked for is always read afresh.
         self.seen: Recent[Entry] = Recent(_REMEMBERED_PACKS, REMEMBER_SECONDS)
         self._damaged: Recent[bool] = Recent(_REMEMBERED_PACKS, REMEMBER_SECONDS)
 
     def run_at(self, chain: Chain, part: int, depth: int, wanted: int = 0) -> Run | None:
         """The run in the pack that begins at this block. One that ends by block `wanted` may be a remembered one."""
-        remembered = self._run(chain, part, self.seen.get(names.pack_at(chain, part, depth)))
-        if remembered and remembered.stop <= wanted:
-            return remembered
+        for key_id in self.keyring.ids:
+            remembered = self._run(chain, part, self.seen.get(names.pack_at(chain, part, depth, key_id)))
+            if remembered and remembered.stop <= wanted:
+                return remembered
         return self._open(chain, part, depth, 0)[0]
 
     def covering(self, chain: Chain, part: int, position: int) -> Run | None:
@@ -113,19 +119,21 @@ class Reader:
     def pieces(self, chain: Chain, part: int, start: int, stop: int) -> Iterator[Piece]:
         """Blocks [start, stop) of one cell, as far as they exist. After the valid ones, damage raises DamageError."""
         spec = chain.namespace.parts[part]
-        position = start
+        position, stored_bytes = start, spec.block_bytes + (TAG_BYTES if self.keyring else 0)
         while position < stop:
             run = first_bytes = None
             # A pack begins with each cell and where the last one ended, so one request gets its head and its blocks.
             if position > start or position % names.stride(spec) == 0:
-                run, first_bytes = self._open(chain, part, position, (stop - position) * spec.block_bytes)
+                run, first_bytes = self._open(chain, part, position, (stop - position) * stored_bytes)
             elif (run := self.covering(chain, part, position)) is None:
                 return
             if run is None and not (spec.window and (run := self.covering(chain, part, position))):
                 return
             header, end = run.entry.header, min(run.stop, stop)
             first_bytes = first_bytes if run.start == position else None
-            blocks = read_blocks(self.link, run.entry, position - run.start, end - run.start, first_bytes)
+            blocks = read_blocks(
+                self.link, run.entry, position - run.start, end - run.start, first_bytes, keyring=self.keyring
+            )
             is_damaged = len(blocks) < end - position and self._condemn(run.entry)
             if len(blocks) and not self.is_purged(header):
                 yield Piece(header, position, blocks)
@@ -137,7 +145,7 @@ class Reader:
 
     def clear_way(self, chain: Chain, part: int, depth: int) -> None:
         """Deletes the pack that begins at this block, if it was seen to be purged or damaged."""
-        entry = self.seen.get(names.pack_at(chain, part, depth))
+        entry = self.seen.get(names.pack_at(chain, part, depth, self.keyring.writing_id))
         if entry and self._run(chain, part, entry) is None:
             self.remove(entry)
 
@@ -149,10 +157,20 @@ class Reader:
         self.seen.discard(name)
 
     def _open(self, chain: Chain, part: int, depth: int, payload_bytes: int) -> tuple[Run | None, Slice | None]:
-        name = names.pack_at(chain, part, depth)
-        found = self.link.read(name, 0, head_bytes(names.stride(chain.namespace.parts[part])) + payload_bytes)
+        """The pack under the first key that has one of use."""
+        length = head_bytes(names.stride(chain.namespace.parts[part])) + payload_bytes
+        for key_id in self.keyring.ids:
+            entry, found = self._read(names.pack_at(chain, part, depth, key_id), length)
+            if run := self._run(chain, part, entry):
+                return run, found
+        return None, None
+
+    def _read(self, name: str, length: int) -> tuple[Entry | None, Slice | None]:
+        found = self.link.read(name, 0, length)
         try:
             entry = found and read_entry(self.link, name, found)
+            if entry and not self.keyring.trusts(entry.header):  # whose name is of one of our keys
+                raise DamageError("its header fails authentication")
         except DamageError as error:
             self._discard(name, str(error))
             entry = None
@@ -160,7 +178,7 @@ class Reader:
             self.seen.discard(name)
             return None, None
         self.seen.put(name, entry)
-        return self._run(chain, part, entry), found
+        return entry, found
 
     def _run(self, chain: Chain, part: int, entry: Entry | None) -> Run | None:
         if entry is None or self.is_purged(entry.header) or self._damaged.get(entry.header.id):

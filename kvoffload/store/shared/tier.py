@@ -44,7 +44,7 @@ class SharedTier:
         self._disk, self._catalog, self._counters = disk, disk.catalog, disk.counters
         self.link = Link(url, disk.counters, create=self.may_write(), mount=remembered_mount(disk.catalog.layout, url))
         self.purges = FleetPurges(disk.catalog, self.link)
-        self.reader = Reader(self.link, self.purges.cover, self.may_write)
+        self.reader = Reader(self.link, self.purges.cover, self.may_write, disk.keyring)
         self._writer = Writer(self.reader, lambda: disk.settings.compression)
         self.lookups = Lookups(disk, local, self.reader, self.is_up)
         self.uploads = Uploads(disk, ram, self._writer, self.is_up, self.may_write)

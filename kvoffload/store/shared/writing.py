@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 
+import msgspec
+
 from kvoffload.keys import Chain, Namespace
 from kvoffload.store.entry import Entry, Stretch
 from kvoffload.store.format.buffers import Bytes
-from kvoffload.store.format.header import encode_head
+from kvoffload.store.format.header import Header, encode_head
 from kvoffload.store.format.pack import Pack, build_pack
 from kvoffload.store.pipeline.rates import CodecTrials
-from kvoffload.store.shared import names, records
+from kvoffload.store.shared import key_ids, names, records
 from kvoffload.store.shared.reading import REMEMBER_SECONDS, Reader
 from kvoffload.store.shared.recent import Recent
 from kvoffload.store.shared.storage import SharedError
@@ -18,6 +20,12 @@ _NAMESPACES = 16
 
 Source = Callable[[int, int], tuple[Chain, Bytes] | None]
 """Gives leading blocks of [start, stop), under a chain that says when and by what they were computed."""
+
+
+def mark_content(header: Header) -> bytes:
+    """A mark is a hint for nodes with any key or none, so it is plain, and has nothing that depends on the KV."""
+    blank = {"checksums": bytes(8 * header.blocks), "payload_checksum": b"", "codec": "raw", "ends": ()}
+    return encode_head(msgspec.structs.replace(header, key_id=None, tag=b"", **blank), b"")
 
 
 class Writer:
@@ -46,6 +54,7 @@ class Writer:
 
     def announce(self, namespace: Namespace) -> None:
         if not self.announced.get(namespace.id):
+            key_ids.announce(self._link, namespace.id, self._reader.keyring.writing_id)
             records.add_namespace(self._link, namespace)
             self.announced.put(namespace.id, True)
             self.namespaces.put(namespace.id, namespace)
@@ -55,7 +64,9 @@ class Writer:
             return None
         (chain, blocks), link_rate = given, self._link.write_rate.bytes_per_second()
         compress = self._trials.should_compress(self._setting(), link_rate, blocks, chain.namespace.parts[part].dtype)
-        pack = build_pack(chain, part, start, blocks, compress=compress, keep_tokens=False)
+        pack = build_pack(
+            chain, part, start, blocks, compress=compress, keep_tokens=False, keyring=self._reader.keyring
+        )
         return None if self._reader.is_purged(pack.header) else pack
 
     def _create(self, chain: Chain, pack: Pack) -> Entry | None:
@@ -75,5 +86,5 @@ class Writer:
         places = ((position, span) for position in (entry.header.depth, stop - 1) for span in names.MARK_SPANS)
         for name in dict.fromkeys(names.mark_over(chain, *place) for place in places):
             if not self.announced.get(name) and not self._reader.is_purged(entry.header):
-                self._link.replace(name, encode_head(entry.header, b""))
+                self._link.replace(name, mark_content(entry.header))
                 self.announced.put(name, True)

@@ -6,6 +6,7 @@ import pytest
 
 from kvoffload.store.shared import tier
 from tests.cli.conftest import Cli
+from tests.store.encryption.support import NEW, OLD, VARIABLE, key_file
 from tests.store.shared import azurite as azure_server
 from tests.store.shared import valkey as valkey_server
 from tests.store.shared.fleet import Fleet
@@ -121,8 +122,21 @@ def folder(tmp_path):
 
 
 @pytest.fixture(params=["folder", *(pytest.param(kind, marks=pytest.mark.slow) for kind in SERVED)])
+def storage(request):
+    """A fleet on each kind of storage."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def encrypted(folder, tmp_path, monkeypatch):
+    """Its nodes and commands have two keys, as during a rotation."""
+    monkeypatch.setenv(VARIABLE, str(key_file(tmp_path, NEW, OLD)))
+    return folder
+
+
+@pytest.fixture(params=["folder", "encrypted", *(pytest.param(kind, marks=pytest.mark.slow) for kind in SERVED)])
 def fleet(request):
-    """On each kind of storage."""
+    """On each kind of storage, and with encryption."""
     return request.getfixturevalue(request.param)
 
 

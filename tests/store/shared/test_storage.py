@@ -16,6 +16,11 @@ NAME = "packs/some/object"
 OPERATIONS = {"shared_create", "shared_read", "shared_list", "shared_delete"}
 
 
+@pytest.fixture
+def fleet(storage):
+    return storage
+
+
 def doctor(run, url, code=0):
     return {check["name"]: check for check in run("doctor", "--shared", url, code=code)["checks"]}
 

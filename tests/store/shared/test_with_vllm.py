@@ -7,8 +7,10 @@ import pytest
 
 from tests.rig import BLOCK, Engine, random_tokens, tiny_model, wait_until
 from tests.rig.engine import scheduler_of
+from tests.store.encryption.support import IDS, NEW, key_file
 from tests.store.kit import entries
 from tests.store.shared.seaweed import s3_environment
+from tests.store.shared.valkey import ENVIRONMENT
 
 pytestmark = pytest.mark.engine
 
@@ -35,6 +37,19 @@ def test_the_second_engines_first_request_hits(bucket, seaweed, kind, ranks):
             answer = replica.ask(prompt)
         assert (answer.tokens, answer.cached) == (right, cached)
     assert {entry.header.part for entry in entries(bucket.folder / "second")} == {h.part for h in bucket.headers()}
+
+
+def test_engines_with_a_key_share_through_valkey_and_hit_after_a_restart(valkey, tmp_path):
+    (prompt,), keys = prompts(1), key_file(tmp_path, NEW)
+    with Engine(tiny_model()) as uncached:
+        right = uncached.ask(prompt).tokens
+    for name, shared, cached in (("first", valkey.url, 0), ("second", valkey.url, CACHED), ("second", None, CACHED)):
+        settings = {"shared": shared, "encryption_key_file": str(keys), "load_timeout": 30}
+        with Engine(tiny_model(), tmp_path / name, settings=settings, env=ENVIRONMENT) as replica:
+            answer = replica.ask(prompt)
+        assert (answer.tokens, answer.cached) == (right, cached)
+    headers = [*valkey.headers(), *(entry.header for entry in entries(tmp_path / "second"))]
+    assert {header.key_id for header in headers} == {IDS[NEW]}
 
 
 def test_every_request_is_right_whatever_happens_to_the_server_or_the_objects(proxied, proxy, seaweed):
