@@ -9,6 +9,7 @@ from typing import Any
 from kvoffload.connector.choosing import Choice, Hit
 from kvoffload.keys import Chain
 from kvoffload.store.store import Prefetch
+from kvoffload_sglang.identity.requests import Keys
 
 _ATTRIBUTE = "kvoffload_attempt"
 
@@ -23,7 +24,8 @@ class Attempt:
     tokens: int
     mode: str
     is_warmup: bool
-    chain: Chain | None = None  # None if the request is bypassed
+    keys: Keys | None = None  # None if the request is bypassed
+    chain: Chain | None = None  # of its tokens when it came
     loadable: int = 0  # blocks, since at least the last token is computed
     start: int = 0  # the tokens of the engine's own hit when it came
     expected: int = 0  # the tokens that the tree should hold when its turn comes
@@ -38,6 +40,7 @@ class Attempt:
     stored: int | None = None  # and with the shared tier
     answer: Future[Any] | None = None  # that SGLang waits for
     hit: Hit | None = None  # if it goes beyond the engine's own
+    hit_bytes: int = 0
     prefetch: Prefetch | None = None
     choice: Choice | None = None
     can_audit: bool | None = None  # None while the store is asked for the checkpoint before the hit's last

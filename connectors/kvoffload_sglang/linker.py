@@ -8,6 +8,7 @@ from typing import Any
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinker
 
 from kvoffload.connector.refusals import UnsupportedError
+from kvoffload.connector.stats import GAUGES
 from kvoffload_sglang import plugin, versions
 from kvoffload_sglang.startup import start_rank
 from kvoffload_sglang.telemetry import Telemetry
@@ -51,6 +52,9 @@ class KVOffloadLinker(UnifiedCacheLinker):  # type: ignore[misc]
         link(tree, self)
         tree.write_through_threshold = _NEVER  # see `offload`
         tree.tree_core.enable_external_cache_linker = plugin.rank is not None  # which hashes every page
+
+    def count_bypass(self) -> None:
+        self._telemetry.publish({"bypass.unsupported": 1} if self._telemetry.is_first_rank else None)
 
     def submit_lookup(self, rid: str, transfers: list[Any], peer_hint: str | None = None) -> Future[Any] | None:
         return plugin.rank.look_up() if plugin.rank else None
@@ -98,6 +102,6 @@ class KVOffloadLinker(UnifiedCacheLinker):  # type: ignore[misc]
         return False
 
     def _serve_uncached(self, cause: str) -> None:
-        self._telemetry.publish({"gauges": {"stopped.unsupported": 1}})
+        self._telemetry.publish({GAUGES: {"stopped.unsupported": 1}})
         if self._telemetry.is_first_rank:
             logger.warning("kvoffload is off and this engine serves uncached: %s.", cause.rstrip("."))

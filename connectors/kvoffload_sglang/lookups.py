@@ -14,6 +14,7 @@ from kvoffload.store.store import RAM_SHARE, CostModel, RankStore
 from kvoffload_sglang.attempt import Attempt
 from kvoffload_sglang.auditing import Auditing
 
+_STANDSTILL_SECONDS = 0.25
 POOL_SHARE = 0.25  # of the engine's tokens, that requests which have not started may hold for their loads
 # The index answers within this, and a request that has to be asked again loses a whole step.
 FIRST_ANSWER_SECONDS = 0.002
@@ -30,6 +31,7 @@ class Lookups:
         self._probing: list[Attempt] = []
         self._newest_answer: functools.partial[bool] | None = None
         self._has_unanswered = False
+        self._moved_at = 0.0
         self.is_stepping = False
 
     @property
@@ -65,6 +67,8 @@ class Lookups:
             self._newest_answer()
         self._newest_answer = None
         self._probing = [attempt for attempt in self._probing if not self._probe(attempt)]
+        if self.is_stepping or not self._has_unanswered:
+            self._moved_at = time.monotonic()
         if self._has_unanswered:
             self._answer_in_order()
 
@@ -97,7 +101,9 @@ class Lookups:
         return attempt.stored is not None
 
     def _answer_in_order(self) -> None:
-        self._has_unanswered, tokens, prefetched = False, 0, 0
+        self._has_unanswered, tokens, pinned, prefetched = False, 0, 0, 0
+        # SGLang locks the engine's own hit of a request that waits, which may be what an earlier one lacks to start.
+        may_wait = self._parts and time.monotonic() < self._moved_at + _STANDSTILL_SECONDS
         loads: dict[bytes, Attempt] = {}  # by the last block of their hits
         for attempt in list(self._queue.values()):
             if attempt.is_gone:  # however it went, it must not hold up the others
@@ -111,14 +117,21 @@ class Lookups:
                     self._answer(attempt, 0)
                 elif leader and leader.has_loaded is None:
                     pass
-                elif attempt.may_wait and tokens and tokens + attempt.tokens - attempt.start > self._most_tokens:
-                    prefetched, tokens = self._prefetch(attempt, hit, prefetched), int(self._most_tokens) + 1
+                elif may_wait and attempt.may_wait and self._lacks_room(attempt, tokens, pinned):
+                    prefetched, pinned = self._prefetch(attempt, hit, prefetched), pinned + attempt.start
+                    tokens = int(self._most_tokens) + 1  # so that no later one overtakes it
                 else:
                     self._choose(attempt, hit)
             if hit and attempt.stop and attempt.has_loaded is not False:
                 tokens += attempt.stop * hit.chain.namespace.block_tokens - attempt.start
+                self._moved_at = time.monotonic() if attempt.has_loaded is None else self._moved_at
                 loads.setdefault(hit.chain.hashes[-1], attempt)
             self._has_unanswered |= attempt.is_awaited
+
+    def _lacks_room(self, attempt: Attempt, loaded: int, pinned: int) -> bool:
+        """Earlier requests hold `loaded` tokens, and those of them that wait hold `pinned` of the engine's own."""
+        is_over = loaded and loaded + attempt.tokens - attempt.start > self._most_tokens
+        return bool(is_over) and pinned + attempt.start <= self._most_tokens
 
     def _hit_of(self, attempt: Attempt) -> Hit | None:
         """None until it is known. A miss is answered at once."""
@@ -147,8 +160,9 @@ class Lookups:
     def _prefetch(self, attempt: Attempt, hit: Hit, nbytes: int) -> int:
         """Return the bytes that RAM holds for the queue with this one's."""
         if nbytes <= (most := RAM_SHARE * self._store.settings.ram_size):
-            nbytes += sum(hit.way(self._store, len(hit.chain)).nbytes.values())
-            if nbytes <= most and self._parts and not attempt.prefetch:
+            attempt.hit_bytes = attempt.hit_bytes or sum(hit.way(self._store, len(hit.chain)).nbytes.values())
+            nbytes += attempt.hit_bytes
+            if nbytes <= most and not attempt.prefetch:
                 chain = hit.chain if self._store.mode == "on" else hit.chain.head(hit.on_node)
                 attempt.prefetch = self._store.start_prefetch(chain, self._parts, hit.local)
         return nbytes

@@ -105,7 +105,10 @@ def _check_weights(check: Call, *args: Any) -> Any:
     """One of its actions overwrites them."""
     if model:
         model.suspect("check_weights")
-    return check(*args)
+    result = check(*args)
+    if rank:
+        rank.exchange_news()  # before a request that is under way takes another step
+    return result
 
 
 def _release_memory(release: Call, updater: Any, request: Any) -> Any:
@@ -120,6 +123,8 @@ def _resume_memory(resume: Call, updater: Any, request: Any) -> Any:
     result = resume(updater, request)
     if model and "weights" not in updater.offload_tags:
         model.wake()
+    if rank:
+        rank.exchange_news()
     return result
 
 
@@ -133,17 +138,17 @@ def _attach(attach: Call, tree: Any, linker: Any) -> None:
 def _enqueue(prefetch: Call, wrapper: Any, request: Any) -> None:
     if rank:
         rank.admit(request)
-    if rank or not model:  # an engine that is served uncached need not hash its prompts
         prefetch(wrapper, request)
-    if rank:
         rank.note_match(request)
+    elif model:  # which is served uncached, and need not hash its prompts
+        wrapper.cache_linker.count_bypass()
+    else:
+        prefetch(wrapper, request)
 
 
 def _check_turn(is_ready: Call, wrapper: Any, handle: Any) -> Any:
     """SGLang looks a request up only as it joins the queue."""
-    if rank and is_ready(wrapper, handle) and (request := rank.needs_retry(handle)):
-        wrapper.prefetch(request)
-    return is_ready(wrapper, handle)
+    return is_ready(wrapper, handle) and not (rank and rank.wants_retry(handle))
 
 
 def _release(release: Call, wrapper: Any, handle: Any) -> None:

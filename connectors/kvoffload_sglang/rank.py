@@ -4,7 +4,6 @@ Locks, partitions and calls to `Peers` depend only on what all ranks know alike.
 under a guard, so that a fault costs hits and never leaves another rank waiting.
 """
 
-import functools
 import time
 import weakref
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from kvoffload.connector.guard import Guard
 from kvoffload.connector.outcomes import Outcome
-from kvoffload.connector.parameters import is_warmup, receipt_of, requested_mode, wants_receipt
+from kvoffload.connector.parameters import is_warmup, receipt_of, requested_mode, saves_generated, wants_receipt
 from kvoffload.connector.purges import EVERYTHING, Purged, PurgeWatch, labels_of
 from kvoffload.connector.refusals import REMEDIES, Refusal, Refusals
 from kvoffload.connector.stats import StatsTap
@@ -27,7 +26,7 @@ from kvoffload.warmup.engines import RECEIPT_FIELD
 from kvoffload_sglang.attempt import Attempt
 from kvoffload_sglang.auditing import AuditEnd, Auditing
 from kvoffload_sglang.identity.model import Model
-from kvoffload_sglang.identity.requests import RequestKeys
+from kvoffload_sglang.identity.requests import Keys, RequestKeys
 from kvoffload_sglang.loading import Loading
 from kvoffload_sglang.lookups import Lookups
 from kvoffload_sglang.partitions import Partitions
@@ -90,6 +89,7 @@ class Rank:
         self._refusal: Refusal | None = None  # of every request, as all ranks know
         self._was_off = store.mode == "off"
         self._requests = weakref.WeakValueDictionary[object, Any]()  # by their handles
+        self._retries: dict[object, Any] = {}  # those to look up again
         self._arriving: Any = None
         self._released: list[object] = []
         self._has_stepped = False
@@ -107,13 +107,15 @@ class Rank:
 
     def admit(self, request: Any) -> None:
         """The request joins the queue, perhaps again. SGLang has not matched it against its own cache yet."""
-        self._exchange_news()
+        self.exchange_news()
         self._keys.agree_on_adapters()
         attempt = self._new_attempt(request)
-        found: Chain | Refusal | None = None
+        found: Keys | Refusal | None = None
+        chain = None
         with self._guard:
-            found = self._keys.chain(request, attempt.salt)
-        labels = labels_of(found) if isinstance(found, Chain) and found.hashes else None
+            found = self._keys.of(request, attempt.salt)
+            chain = found.chain(request) if isinstance(found, Keys) else None
+        labels = labels_of(chain) if chain else None
         partition = self._partitions.of(labels, is_set_apart=self._keys.passes_for_an_adapter(request))
         request.cache_salt = (attempt.salt or "") + partition.suffix or None
         if refusal := self._refusal or (found if isinstance(found, Refusal) else None):
@@ -121,11 +123,12 @@ class Rank:
             self._refusals.log(refusal)
         elif attempt.mode == "off":
             attempt.reason = "bypass.request"
-        elif isinstance(found, Chain):
-            attempt.chain = replace(found, computed_at=partition.began_at)
-            trusted = len(self._auditing.auditor.trusted(found))
+        elif isinstance(found, Keys) and chain is not None:
+            attempt.keys = found
+            attempt.chain = replace(chain, computed_at=partition.began_at, must_be_written=attempt.is_warmup)
+            trusted = len(self._auditing.auditor.trusted(chain))
             attempt.loadable = min(trusted, request._compute_max_prefix_len(attempt.tokens) // self.pools.block_tokens)
-            if self._store.mode == "off" or trusted < len(found):
+            if self._store.mode == "off" or trusted < len(chain):
                 attempt.reason = "bypass.mode_off" if self._store.mode == "off" else "bypass.audit_failed"
         with self._guard:
             self._lookups.add(attempt)
@@ -137,16 +140,17 @@ class Rank:
         if attempt := Attempt.of(request):
             attempt.start = request.prefix_len
 
-    def needs_retry(self, handle: object) -> Any:
-        """Return the request whose turn has come, if the tree has lost its hit meanwhile or its load has failed."""
+    def wants_retry(self, handle: object) -> bool:
+        """The request's turn has come. Hold it back if the tree has lost its hit meanwhile, or its load has failed."""
         request: Any = self._requests.get(handle)
         if (attempt := Attempt.of(request)) is None or attempt.chain is None or attempt.retries >= MOST_RETRIES:
-            return None
+            return False
         if (expected := attempt.expected or attempt.start) >= self.pools.block_tokens:
             request.init_next_round_input(self._tree, cow_mamba=False)
             if request.prefix_len + self.pools.block_tokens <= expected:
-                return request
-        return None
+                # Not now: a lookup locks pages, which the batch that is being built may have counted on.
+                self._retries[handle] = request
+        return handle in self._retries
 
     def look_up(self) -> Future[Any] | None:
         """For the request that has just been admitted, if SGLang's own cache lacks some of it."""
@@ -179,11 +183,12 @@ class Rank:
         if not pages:
             return 0, None
         attempt.expected = stop * self.pools.block_tokens
-        number, slack = self._loading.take_number(), self._lookups.slack(attempt)
-        return pages, functools.partial(self._loading.start, attempt, number, slack)
+        number = self._loading.take_number()
+        return pages, lambda transfers: self._loading.start(attempt, number, self._lookups.slack(attempt), transfers)
 
     def release(self, handle: object) -> None:
         """The request has ended or was aborted."""
+        self._retries.pop(handle, None)
         with self._guard:
             self._lookups.remove(handle)
         if self._auditing.is_open:  # not yet, since a request that has finished inserts its KV after this
@@ -207,21 +212,31 @@ class Rank:
     def note_insert(self, request: Any, before: int) -> None:
         """SGLang has put the request's KV from token `before` on into its tree."""
         attempt, size, end = Attempt.of(request), self.pools.block_tokens, request.kv.cache_protected_len
-        if attempt is None or attempt.chain is None or self._refusal:
+        if attempt is None or attempt.keys is None or attempt.chain is None or self._refusal:
             return
-        if end // size > (before // size if attempt.has_inserted else 0):
-            audit, attempt.has_inserted = self._auditing.take_computed(attempt, end // size), True
-            spans = lock_new_blocks(self._tree, self.pools, request, before, unlocked := Future[None]())
-            with self._guard:
-                self._extend_chain(request, attempt, end // size)
-            self._saving.add(attempt, attempt.chain.head(end // size), spans, audit, unlocked)
+        if end // size <= (before // size if attempt.has_inserted else 0):
+            return
+        audit, attempt.has_inserted = self._auditing.take_computed(attempt, end // size), True
+        unlocked = Future[None]()
+        with self._guard:
+            spans = lock_new_blocks(self._tree, self.pools, request, before, unlocked)
+            if not saves_generated(request.sampling_params.custom_params, self._store.settings):
+                end = min(end, len(request.origin_input_ids))
+            chain = replace(attempt.chain, hashes=(keyed := attempt.keys.chain(request)).hashes, tokens=keyed.tokens)
+            self._saving.add(attempt, chain.head(end // size), spans, audit, unlocked)
+            return
+        unlocked.set_result(None)
+        if audit is not None:
+            self._auditing.compare(audit, None)
 
     def poll(self) -> None:
         """Once in each turn of SGLang's loop."""
+        while self._retries:
+            self._tree.linker.prefetch(self._retries.pop(next(iter(self._retries))))
         while self._released:
             self._auditing.withdraw_of(self._released.pop())
         if self._auditing.is_open:
-            self._exchange_news()
+            self.exchange_news()
         self._lookups.is_stepping, self._has_stepped = self._has_stepped, False
         with self._guard:
             self._poll()
@@ -233,6 +248,30 @@ class Rank:
         if time.monotonic() >= self._publish_at:
             with self._guard:
                 self._publish()
+
+    def exchange_news(self) -> None:
+        """Requests are keyed and partitioned right after it, so that each sees every purge that any rank has seen."""
+        own: list[_News] = []
+        with self._guard:
+            own += self._auditing.take_ended()
+            if self._purges and (purged := self._purges.take_new()):
+                own.append(purged)
+            if not self._refusal and (refusal := self._model.check()):
+                own.append(refusal)
+            if self._store.mode == "off" and not self._was_off:
+                own.append(_OFF)
+            self._was_off = self._store.mode == "off"
+        for news in self._peers.exchange(own):
+            if isinstance(news, AuditEnd):
+                if chain := self._auditing.apply(news):
+                    self._distrust(chain)
+            elif isinstance(news, Refusal):
+                self._refusal = self._refusal or news
+            elif isinstance(news, Purged):
+                self._partitions.leave_behind(news)
+                self._lift_bars(news)
+            else:
+                self._partitions.leave_behind(EVERYTHING)
 
     def quiesce(self, seconds: float = _QUIESCE_SECONDS) -> None:
         """End all use of the engine's pages. Saves get this long to find room."""
@@ -268,11 +307,8 @@ class Rank:
             with self._guard:
                 self._lookups.remove(earlier.handle)
         if earlier and not earlier.has_started:
-            attempt.retries, attempt.was_late, attempt.timed_out = (
-                earlier.retries + 1,
-                earlier.was_late,
-                earlier.timed_out,
-            )
+            attempt.retries = earlier.retries + 1
+            attempt.was_late, attempt.timed_out = earlier.was_late, earlier.timed_out
         return attempt
 
     def _poll(self) -> None:
@@ -316,36 +352,6 @@ class Rank:
                 stored = attempt.stored or self._store.hit_in_ram(attempt.chain)
                 receipt = receipt_of(attempt.chain, 0, stored, self._store) | {"has_extra_key": True}
                 request.customized_info = (request.customized_info or {}) | {RECEIPT_FIELD: [receipt]}
-
-    def _extend_chain(self, request: Any, attempt: Attempt, blocks: int) -> None:
-        """Over what the request has generated."""
-        if blocks > len(attempt.chain or ()):
-            longer = self._keys.chain(request, attempt.salt, attempt.chain)
-            attempt.chain = longer if isinstance(longer, Chain) else attempt.chain
-
-    def _exchange_news(self) -> None:
-        """Requests are keyed and partitioned right after it, so that each sees every purge that any rank has seen."""
-        own: list[_News] = []
-        with self._guard:
-            own += self._auditing.take_ended()
-            if self._purges and (purged := self._purges.take_new()):
-                own.append(purged)
-            if not self._refusal and (refusal := self._model.check()):
-                own.append(refusal)
-            if self._store.mode == "off" and not self._was_off:
-                own.append(_OFF)
-            self._was_off = self._store.mode == "off"
-        for news in self._peers.exchange(own):
-            if isinstance(news, AuditEnd):
-                if chain := self._auditing.apply(news):
-                    self._distrust(chain)
-            elif isinstance(news, Refusal):
-                self._refusal = self._refusal or news
-            elif isinstance(news, Purged):
-                self._partitions.leave_behind(news)
-                self._lift_bars(news)
-            else:
-                self._partitions.leave_behind(EVERYTHING)
 
     def _lift_bars(self, purged: Purged) -> None:
         self._auditing.auditor.lift_bars(lambda chain: not purged.is_by_origin and purged.may_cover(labels_of(chain)))

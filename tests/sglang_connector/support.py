@@ -4,6 +4,7 @@ import os
 import shutil
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tests.rig import random_tokens, tiny_model, wait_until
 from tests.rig.forks import scratch
@@ -21,20 +22,24 @@ long_set = pytest.mark.skipif(os.environ.get("RIG_SGLANG") != "all", reason="set
 @functools.cache
 def model(kind="llama", seed=0):
     """One of the rig's tiny models, with what SGLang expects of its config."""
-    if kind not in ("mla", "mamba"):
+    if kind not in ("mla", "mamba", "gemma3"):
         return tiny_model(kind, seed)
     folder = shutil.copytree(tiny_model(kind, seed), scratch() / f"sglang-{kind}-{seed}")
-    config = json.loads((folder / "config.json").read_text())
     yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 4096, "rope_theta": 10000.0}
-    config |= {"rope_parameters": yarn, "moe_layer_freq": 1} if kind == "mla" else {"mamba_chunk_size": 64}
+    changes = {"mla": {"rope_parameters": yarn, "moe_layer_freq": 1}, "mamba": {"mamba_chunk_size": 64}}
+    config = json.loads((folder / "config.json").read_text()) | changes.get(kind, {})
     (folder / "config.json").write_text(json.dumps(config))
+    if kind == "gemma3":  # SGLang ties its head to its embeddings, which would then predict the last token for sure
+        weights = load_file(folder / "model.safetensors")
+        weights["model.embed_tokens.weight"] *= 0.25
+        save_file(weights, folder / "model.safetensors")
     return folder
 
 
 def computed(server, tokens, *args, **kwargs):
     """What a server answers with neither its own cache nor ours."""
     cached, output = server.from_store(tokens, *args, params={"kvoffload": "off"}, **kwargs)
-    assert cached == 0
+    assert cached == 0 and min(output.logprobs) < -0.1  # a model that is sure would hide wrong KV
     server.flush()
     return output
 

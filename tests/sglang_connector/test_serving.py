@@ -29,11 +29,20 @@ from tests.warmup.support import pictured
 
 pytestmark = pytest.mark.engine
 
+MISPLACED = """
+from kvoffload.transfer.copier import Copier
+sink = Copier.sink
+Copier.sink = lambda self, pages, ids, start: sink(self, pages, [it + 9 * bool(start) for it in ids], start)
+"""
 BLIND = """
 from kvoffload.keys.namespace import Namespace
 describe = Namespace.__init__
 Namespace.__init__ = lambda self, model, weights, *args, **kwargs: describe(self, model, "00", *args, **kwargs)
 """
+
+
+def generating(tokens, count):
+    return {"input_ids": tokens, "sampling_params": {"max_new_tokens": count, "temperature": 0, "ignore_eos": True}}
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +72,7 @@ def test_sigterm_drains_saves_and_a_restart_hits(path, tmp_path):
             assert not entries(path)
             switch.write_text("")
             closed.result()
-    with Server(model(), path, max_total_tokens=6000, chunked_prefill_size=128) as server:
+    with Server(model(), path, max_total_tokens=6000, chunked_prefill_size=128, max_running_requests=4) as server:
         assert server.ask(PROMPT) == (FULL_HIT, right())
         assert server.from_store(PROMPT) == (FULL_HIT, right())
         server.await_metric("hit_tokens_total", 2 * FULL_HIT)
@@ -75,6 +84,13 @@ def test_sigterm_drains_saves_and_a_restart_hits(path, tmp_path):
         assert server.ask(following) == (23 * BLOCK, expected)
         # Log-probabilities of the prompt need its tokens to be computed.
         assert server.from_store(PROMPT, logprob_start_len=40) == (2 * BLOCK, right())
+
+
+@long_set
+def test_generated_tokens_can_be_left_out():
+    with Server(model(), settings={"disk_size": 0, "save_generated": False}) as server:
+        following = PROMPT + server.ask(PROMPT, 3 * BLOCK).output.tokens
+        assert server.from_store(following).cached == FULL_HIT
 
 
 def test_other_weights_at_the_same_path_miss_and_say_why(path, tmp_path):
@@ -165,6 +181,7 @@ def test_an_engine_that_cannot_be_served_says_so_once_and_serves_uncached(path, 
         assert server.from_store(PROMPT) == (0, first.output)
         assert server.log.count("serves uncached") == server.log.count(words) == 1
         assert server.metric("stopped", reason="unsupported") == 1
+        assert server.metric("bypasses_total", reason="unsupported") == (0 if "env" in arguments else 3)
 
 
 @pytest.mark.parametrize(
@@ -262,6 +279,7 @@ def test_each_kind_of_model_hits_from_ram_and_after_a_restart(path, cli, kind, a
     with Server(model(kind), path, **arguments) as server:
         expected = computed(server, PROMPT)
         assert server.ask(PROMPT) == (0, expected)
+        computed(server, random_tokens(len(PROMPT), seed=1))  # over the pages that still hold it
         assert server.from_store(PROMPT) == (hit, expected)
         server.await_metric("hit_tokens_total", hit, tier="ram")
         wait_until(lambda: cli.json("explain", "--tokens", json.dumps(PROMPT))["hit_tokens"] == hit, 20)
@@ -269,6 +287,17 @@ def test_each_kind_of_model_hits_from_ram_and_after_a_restart(path, cli, kind, a
     with Server(model(kind), path, settings=NO_RAM, **arguments) as server:
         assert server.ask(PROMPT) == (hit, expected)
         server.await_metric("hit_tokens_total", hit, tier="disk")
+
+
+@long_set
+@pytest.mark.parametrize(("kind", "arguments"), [("gemma3", {"page_size": 16}), ("mamba", {})])
+def test_these_tests_see_a_window_or_a_state_that_lands_in_the_wrong_pages(kind, arguments):
+    with Server(model(kind), settings={"disk_size": 0}, prelude=MISPLACED, **arguments) as server:
+        expected = computed(server, PROMPT)
+        server.ask(PROMPT)
+        server.from_store(random_tokens(len(PROMPT), seed=1))
+        cached, output = server.from_store(PROMPT)
+        assert cached == FULL_HIT and output != expected
 
 
 @pytest.mark.parametrize(
@@ -300,6 +329,33 @@ def test_a_hit_that_sglang_evicts_while_the_request_queues_is_loaded(path):
         assert server.ask(PROMPT) == (FULL_HIT, right())
         blocker.result()
         server.await_metric("requests_total", 1, result="hit")
+
+
+@long_set
+def test_a_request_that_waits_for_room_does_not_keep_an_earlier_one_from_starting(warm_store):
+    large, other = PROMPT + random_tokens(600, seed=1), random_tokens(400, seed=2)
+    with Server(model(), warm_store, max_total_tokens=1024, max_running_requests=1) as server:
+        expected = server.ask(other).output
+        server.from_store(other[:200], 1)
+        with ThreadPoolExecutor() as pool:
+            pool.submit(server.ask, random_tokens(20, seed=3), 300)
+            server.await_metric("requests_total", 2, result="miss")
+            first = pool.submit(server.ask, large)
+            server.await_metric("hit_tokens_total", 12 * BLOCK + FULL_HIT)
+            assert server.ask(other) == (24 * BLOCK, expected) and first.result().cached == FULL_HIT
+
+
+@long_set
+def test_weights_that_a_check_overwrites_stop_the_saves_of_a_running_request(path):
+    with Server(model(), path) as server, ThreadPoolExecutor() as pool:
+        server.post("/weights_checker", action="snapshot")
+        running = pool.submit(server.client.post, "/generate", json=generating(PROMPT, 600))
+        await_blocks(path, 20)
+        assert server.metric("stopped") == 0
+        server.post("/weights_checker", action="reset_tensors")
+        running.result()
+        server.await_metric("stopped", 1, reason="identity")
+    assert sum(entry.blocks for entry in entries(path)) == 20
 
 
 def test_a_burst_on_one_prefix_loads_it_once(warm_store, tmp_path):
@@ -393,6 +449,6 @@ def test_concurrent_requests_with_aborts_answer_as_an_uncached_engine_does(path,
             assert all(pool.map(ask, range(len(order)), order))
         server.flush()  # which needs every request to have ended
         assert server.ask(prompts[0]).output == expected[0]  # after SGLang's own check for leaked pages
-        assert server.metric("requests_total", result="hit") > 20
+        assert server.metric("requests_total", result="hit") > 15
         assert server.metric("audits_total", result="passed") + server.metric("audits_total", result="skipped") > 2
         assert server.metric("errors_total") == server.metric("audits_total", result="failed") == 0

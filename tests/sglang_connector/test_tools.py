@@ -7,8 +7,9 @@ import time
 import pytest
 
 from kvoffload.warmup import warm
+from kvoffload_migrations.scan import scan
 from tests.rig import Engine, Prompt, random_tokens, tiny_adapter, wait_until
-from tests.sglang_connector.rig import BLOCK, PYTHON, Server, environment, flags_of
+from tests.sglang_connector.rig import BLOCK, PYTHON, Server, environment, flags_of, hicache_arguments
 from tests.sglang_connector.support import FULL_HIT, LORA, PROMPT, await_blocks, long_set, model, right
 from tests.warmup.support import chat, prose, write_lines
 
@@ -111,3 +112,11 @@ def test_warm_starts_sglang_itself_and_fills_the_namespace_of_a_server(path, tmp
     assert done.returncode == 0, done.stderr[-4000:]
     with Server(model(), path) as server:
         assert server.ask(PROMPT) == (FULL_HIT, right())
+
+
+@long_set
+def test_a_scan_knows_what_hicache_wrote(tmp_path):
+    with Server(model(), page_size=BLOCK, **hicache_arguments(tmp_path)) as server:
+        server.ask(PROMPT)
+        wait_until(lambda: scan(tmp_path).blocks == 20, 20)
+    assert (scan(tmp_path).kind, len(scan(tmp_path).models)) == ("sglang", 1)

@@ -33,7 +33,8 @@ _HARMLESS_FLAGS = any_of("""
     delete_ckpt_after_loading checkpoint_engine_.* modelexpress_config
     .*cuda_?graph.* .*watermark.* .*return_.* sampling_.* grammar_backend enable_custom_logit_processor
     enable_memory_saver enable_(draft_)?weights_cpu_backup .*flashinfer_autotune.* .*nvtx.* pre_warm_nccl
-    expert_distribution_.* .*_explicitly_set mamba_max_states_per_path
+    expert_distribution_.* .*_explicitly_set eplb_.* torch_compile_max_bs .*_timeout
+    mamba_(max_states_per_path|path_state_cap|track_interval) hybrid_cache_checkpoints_level pp_.*_(batch_size|depth)
     dist_.* nnodes node_rank dp_size num_dp_ranks load_balance_method enable_p2p_check
     allow(ed)?_.*media.* media_url_.* mm_.*(worker_num|cache.*|transport) limit_mm_.*
     enable_lora.* max_lora_.* max_.*_loras lora_(paths|target_modules|backend|strict_loading|drain_.*) device_lora_.*

@@ -1,5 +1,6 @@
 """A request's keys, unless anything about it is in doubt."""
 
+import copy
 from array import array
 from typing import Any
 
@@ -21,6 +22,23 @@ _NOT_TOKENS_ALONE = (
     "multi_item_delimiter_indices",
     "uocr_doc",
 )
+
+
+class Keys:
+    """What decides one request's KV, as it was when the request came. SGLang edits it later, as on an abort."""
+
+    def __init__(self, namespace: Namespace, prompt: "array[int]", tokens: "array[int]", **tags: Any) -> None:
+        """`tokens` are those of the prompt, with zeros for media."""
+        self._namespace, self._prompt, self._tokens, self._tags = namespace, prompt, tokens, tags
+        self._chain = namespace.chain(tokens, **tags)
+
+    def chain(self, request: Any) -> Chain:
+        """Of its prompt and its output so far."""
+        if request.origin_input_ids != self._prompt:
+            return self._chain.head(0)
+        if (len(self._tokens) + len(request.output_ids)) // self._namespace.block_tokens > len(self._chain):
+            self._chain = self._namespace.chain(self._tokens + request.output_ids, **self._tags, resume=self._chain)
+        return self._chain
 
 
 class RequestKeys:
@@ -45,8 +63,8 @@ class RequestKeys:
         """SGLang appends an adapter's id to `extra_key`, so its own cache takes such a request for the adapter's."""
         return not request.lora_id and bool(request.extra_key) and request.extra_key.endswith(tuple(self._agreed))
 
-    def chain(self, request: Any, salt: str | None, earlier: Chain | None = None) -> Chain | Refusal:
-        """Of its prompt and its output so far. `salt` is SGLang's own, as it was when the request came."""
+    def of(self, request: Any, salt: str | None) -> Keys | Refusal:
+        """`salt` is SGLang's own, without the suffix of a partition."""
         if request.session is not None or request.inherits_session_context:
             return Refusal("streaming_input", "a session's prompt may be cut and extended")
         if request.bidir_prefix_len >= 0 or any(getattr(request, name) is not None for name in _NOT_TOKENS_ALONE):
@@ -54,21 +72,17 @@ class RequestKeys:
         unseen = Refusal("adapter_unknown", "an adapter was not seen being loaded")
         if isinstance(lora := self._agreed.get(request.lora_id, unseen) if request.lora_id else None, Refusal):
             return lora
-        tokens, media = array("q", request.origin_input_ids) + request.output_ids, []
+        prompt = copy.copy(request.origin_input_ids)
+        tokens, media = array("q", prompt), []
         if request.multimodal_inputs and request.multimodal_inputs.mm_items:
             if get_mm().trust_mm_content_hashes or envs.SGLANG_MM_SKIP_COMPUTE_HASH.get():
                 return Refusal("media_unknown", "SGLang does not hash the media itself")
             is_scoped = (salt or "").startswith(_SCOPED_BY_MEDIA)
             media = _take_media(np.frombuffer(tokens, np.int64), request.multimodal_inputs.mm_items, is_scoped)
         try:
-            return self._namespace.chain(
-                tokens,
-                lora=lora,
-                cache_salt=request._user_cache_salt,
-                extra_key=(request.extra_key or "").removesuffix(request.lora_id or ""),
-                media=media,
-                resume=earlier,
-            )
+            extra_key = (request.extra_key or "").removesuffix(request.lora_id or "")
+            tags = {"lora": lora, "cache_salt": request._user_cache_salt, "extra_key": extra_key, "media": media}
+            return Keys(self._namespace, prompt, tokens, **tags)
         except InputError:
             return Refusal("not_causal", "a request has a token id, a salt or an extra key that is not valid")
 

@@ -95,6 +95,18 @@ def linker_config(store, settings=None):
     }
 
 
+def hicache_arguments(folder):
+    """SGLang's own HiCache with its `file` backend, set to wait for its reads."""
+    return {
+        "enable_hierarchical_cache": True,
+        "hicache_storage_backend": "file",
+        "hicache_io_backend": "direct",
+        "hicache_mem_layout": "page_first_direct",
+        "hicache_storage_prefetch_policy": "wait_complete",
+        "env": {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(folder)},
+    }
+
+
 def flags_of(arguments):
     flags = []
     for name, value in (DEFAULTS | arguments).items():

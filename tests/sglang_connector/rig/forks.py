@@ -46,6 +46,7 @@ def main():
     gc.freeze()
     print("ready", file=answers)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    os.setsid()  # so that a signal to the tests leaves this process to end their servers
     for line in sys.stdin:
         if (pid := os.fork()) == 0:
             try:

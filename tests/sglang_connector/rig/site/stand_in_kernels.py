@@ -63,10 +63,15 @@ def track_mamba_states_if_needed(conv_states, ssm_states, sources, mask, targets
 
 
 def attend(backend, query, output, keys, values, slots_of, requests, lengths, prefixes, *_, **given):
-    """SGLang's own computes attention for the cached tokens too, which would make every hit seem slow."""
+    """SGLang's own computes attention for the cached tokens too, which would make every hit seem slow.
+
+    It also reads a sliding window's pool at the indices of the full one, which holds only while the two fill alike.
+    """
     first, window = 0, given.get("sliding_window_size")
     for request, length, prefix in zip(requests.tolist(), lengths.tolist(), prefixes.tolist(), strict=True):
         slots, new = slots_of[request, :length], slice(first, first + length - prefix)
+        if window and hasattr(pool := backend.token_to_kv_pool, "swa_kv_pool"):
+            slots = pool.translate_loc_from_full_to_swa(slots)
         behind = torch.arange(prefix, length)[:, None] - torch.arange(length)
         is_seen = (behind >= 0) & (behind <= (length if window in (None, -1) else window))
         tensors = (it.to(query.dtype).transpose(0, 1)[None] for it in (query[new], keys[slots], values[slots]))
@@ -75,6 +80,23 @@ def attend(backend, query, output, keys, values, slots_of, requests, lengths, pr
         )
         output[new], first = attended[0].transpose(0, 1), new.stop
     return output
+
+
+def attend_in_decode(backend, query, output, keys, values, slots_of, requests, lengths, *_, **given):
+    return attend(backend, query, output, keys, values, slots_of, requests, lengths, lengths - 1, **given)
+
+
+def transfer_kv_all_layer_direct_lf_pf(src_ptrs, dst_ptrs, src_indices, dst_indices, page_size):
+    """For HiCache, whose host pool has K and V as [page, layer, token, ...]."""
+    pages = dst_indices[::page_size] // page_size
+    for number, layer in enumerate(src_ptrs):
+        half, at = divmod(number, len(src_ptrs) // 2)
+        dst_ptrs[half][pages, at] = layer[src_indices].unflatten(0, (-1, page_size))
+
+
+def transfer_kv_per_layer_direct_pf_lf(src_ptrs, dst_ptrs, src_indices, dst_indices, layer_id, page_size):
+    for host, layer in zip(src_ptrs, dst_ptrs, strict=True):
+        layer[dst_indices] = host[src_indices[::page_size] // page_size, layer_id].flatten(0, 1)
 
 
 def unpinned(make):
@@ -89,6 +111,7 @@ def install():
     from sglang.srt.arg_groups import mamba_hook
     from sglang.srt.layers.attention import hybrid_linear_attn_backend, torch_native_backend
     from sglang.srt.layers.attention.mamba import mamba
+    from sglang.srt.mem_cache.pool_host import common, mha
     from sglang.srt.models.deepseek_common import attention_backend_handler as mla
 
     # Those of other linear-attention layers, which are looked up at import and never called.
@@ -99,7 +122,11 @@ def install():
     mamba.causal_conv1d_fn_triton, mamba.causal_conv1d_update_triton = causal_conv1d_fn, causal_conv1d_update
     hybrid_linear_attn_backend.track_mamba_states_if_needed = track_mamba_states_if_needed
     torch_native_backend.TorchNativeAttnBackend._run_sdpa_forward_extend = attend
+    torch_native_backend.TorchNativeAttnBackend._run_sdpa_forward_decode = attend_in_decode
     mla.AttentionBackendRegistry.register("torch_native", mla._dispatch_mla_subtype)  # it attends only to latents
+    for kernel in (transfer_kv_all_layer_direct_lf_pf, transfer_kv_per_layer_direct_pf_lf):
+        setattr(mha, kernel.__name__, kernel)
+    common._cuda_host_register = lambda *args, **kwargs: None
     mamba_hook._platform_supports_mamba_cache_extra_buffer = lambda: True  # as these kernels do
     for name in ("tensor", "zeros", "ones", "empty", "full", "arange"):
         setattr(torch, name, unpinned(getattr(torch, name)))
