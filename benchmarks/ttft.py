@@ -1,8 +1,8 @@
 """Time to first token from disk after a restart, on a real vLLM: `python -m benchmarks.ttft [--peers]`.
 
 Targets: at most 1.2x the in-memory hit of an engine with no connector, at least 20x sooner than computing the prompt,
-and sooner than LMCache on the same engine. Each time from disk is taken in a new process that has answered one
-unrelated short prompt, with no RAM tier and nothing in the page cache.
+and sooner than LMCache on the same engine, at its best chunk size. Each time from disk is taken in a new process
+that has answered one unrelated short prompt, with no RAM tier and nothing in the page cache.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from tests.rig import SMOLLM, Answer, Engine, wait_until
 
 MEMORY, OURS, LMCACHE = "the engine's memory", "kvoffload's disk", "LMCache's disk"
 MEMORY_TARGET, COLD_TARGET = 1.2, 20
+LMCACHE_CHUNKS = (32, 256, 1024, 2048)  # tokens
 
 Start = Callable[[], contextlib.AbstractContextManager[Engine]]
 
@@ -53,13 +54,30 @@ class Bench:
             return self.first_token(engine, self.hit)
 
 
+def fastest_lmcache(bench: Bench, report: Report, model: str, scratch: Path, sizes: dict) -> Callable[[], float]:
+    """Try each chunk size that hits as many tokens as the other contenders, and return the fastest one's timing."""
+    from benchmarks.peers.lmcache_server import lmcache_engine
+
+    def filled(chunk: int) -> Callable[[], float]:
+        files = scratch / f"lmcache-{chunk}"
+        start = functools.partial(lmcache_engine, model, files, chunk, **sizes)
+        bench.fill(start, lambda: len(list(files.glob("*.data"))) * chunk >= bench.hit)
+        return functools.partial(bench.after_restart, start, files)
+
+    timings = {chunk: filled(chunk) for chunk in LMCACHE_CHUNKS if bench.hit % chunk == 0}
+    trials = {chunk: [timing() * 1e3 for _ in range(2)] for chunk, timing in timings.items()}
+    for chunk, took in trials.items():
+        report.figure(f"trial of LMCache with chunks of {chunk} tokens", took, "ms")
+    return timings[min(trials, key=lambda chunk: min(trials[chunk]))]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", action="store_true", help="needs the environment that scripts/benchmark makes")
     parser.add_argument("--model", default=SMOLLM)
-    parser.add_argument("--tokens", type=int, default=2000)
+    parser.add_argument("--tokens", type=int, default=2064, help="by default, every chunk size hits as much")
     parser.add_argument("--block-size", type=int, default=32, help="32 is the CPU's nearest to a GPU's 16")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=11)
     arguments, report = parser.parse_args(), Report()
     bench = Bench(arguments.tokens, arguments.block_size)
     sizes = {
@@ -71,7 +89,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, Engine(arguments.model, **sizes) as plain:
         plain.ask(bench.short_prompt, 1)
         cold = bench.first_token(plain, cached=0)
-        store, files = Path(scratch) / "store", Path(scratch) / "lmcache"
+        store = Path(scratch) / "store"
         ours = functools.partial(Engine, arguments.model, store, settings={"ram_size": 0}, **sizes)
         bench.fill(ours)
         contenders = {
@@ -79,11 +97,7 @@ def main() -> None:
             OURS: lambda: bench.after_restart(ours, store),
         }
         if arguments.peers:
-            from benchmarks.peers.lmcache_server import lmcache_engine
-
-            theirs = functools.partial(lmcache_engine, arguments.model, files, **sizes)
-            bench.fill(theirs, lambda: len(list(files.glob("*.data"))) * arguments.block_size >= bench.hit)
-            contenders[LMCACHE] = lambda: bench.after_restart(theirs, files)
+            contenders[LMCACHE] = fastest_lmcache(bench, report, arguments.model, Path(scratch), sizes)
         times = interleaved(contenders, arguments.rounds)
 
     print(f"{arguments.model}, {bench.hit} of {arguments.tokens} tokens cached")

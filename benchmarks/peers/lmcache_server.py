@@ -14,11 +14,8 @@ from tests.rig.server import free_port
 
 
 @contextlib.contextmanager
-def lmcache_engine(model: str, folder: Path, **arguments: object) -> Iterator[Engine]:
-    """A new engine beside a new server, whose RAM is empty.
-
-    Its chunks are as long as the engine's blocks, so that it hits as many tokens as the other contenders do.
-    """
+def lmcache_engine(model: str, folder: Path, chunk_tokens: int, **arguments: object) -> Iterator[Engine]:
+    """A new engine beside a new server, whose RAM is empty."""
     port, http_port = free_port(), free_port()
     flags = {
         "--host": "127.0.0.1",
@@ -26,7 +23,7 @@ def lmcache_engine(model: str, folder: Path, **arguments: object) -> Iterator[En
         "--http-host": "127.0.0.1",
         "--http-port": http_port,
         "--supported-transfer-mode": "auto",
-        "--chunk-size": arguments["block_size"],
+        "--chunk-size": chunk_tokens,
         "--l1-size-gb": 1,
         "--l1-init-size-gb": 1,
         "--eviction-policy": "LRU",

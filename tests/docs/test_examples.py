@@ -64,16 +64,11 @@ def test_the_readmes_commands_and_then_a_restart_as_in_the_manifest(tmp_path, mo
     monkeypatch.chdir(tmp_path)
     store, tokens = tmp_path / "kv", random_tokens(3 * BLOCK + 1)
     places = {"/var/cache/kv": store, "8GiB": "64MiB"}
-    *_, flag, value = shlex.split(examples("README.md", "sh", places)[1])
-    for name, body in (("request.json", {"prompt": tokens}), ("prompts.jsonl", {"prompt": tokens[::-1]})):
-        (tmp_path / name).write_text(json.dumps(body))
-    (tmp_path / "departed.txt").write_text("acme\n")
+    *_, flag, value = shlex.split(examples("README.md", "sh", places)[0])
+    (tmp_path / "request.json").write_text(json.dumps({"prompt": tokens}))
     with Server(tiny_model(), **as_arguments([f"{flag}={value}"])) as server:
         cold = server.ask(tokens)
-        server.ask(tokens, cache_salt="acme")
-        wait_until(lambda: sum(entry.blocks for entry in kit.entries(store)) == 6)
-        printed = run_shell(examples("README.md", "sh", places | {"http://localhost:8000": server.url})[2])
-    assert f"{3 * BLOCK} of {len(tokens)} tokens would hit" in printed
+        wait_until(lambda: sum(entry.blocks for entry in kit.entries(store)) == 3)
 
     manifest = yaml.safe_load(*examples("docs/operations.md", "yaml", places))
     (container,) = manifest["spec"]["template"]["spec"]["containers"]
@@ -81,5 +76,6 @@ def test_the_readmes_commands_and_then_a_restart_as_in_the_manifest(tmp_path, mo
     with Server(tiny_model(), env=variables, **as_arguments(container["args"])) as server:
         again = server.ask(tokens)
         assert (again.cached, again.tokens) == (3 * BLOCK, cold.tokens)
-        assert server.ask(tokens[::-1]).cached == 3 * BLOCK
-        assert server.ask(tokens, cache_salt="acme").cached == 0
+    printed = run_shell(examples("README.md", "sh", places)[1])
+    assert f"{3 * BLOCK} of {len(tokens)} tokens would hit" in printed
+    assert re.search(rf"hit.*\b{3 * BLOCK}\b", printed.partition("would hit")[2], re.IGNORECASE), printed
