@@ -64,6 +64,7 @@ class Commit:
     ) -> None:
         self._change, self._tables = change, change.tables
         self._visible, self._purges, self._beyond_failures = visible, purges, beyond_failures
+        self._saved_at: list[int] = []
 
     def apply(self, items: Sequence[Save | Use]) -> list[Result]:
         """It ends early with blocks that have yet to be written, since the next may be their children."""
@@ -73,6 +74,11 @@ class Commit:
             if result.missing and (isinstance(item, Use) or not item.pack or result.missing[item.part] >= item.start):
                 break
         return results
+
+    def saving_since(self) -> int | None:
+        """Return the earliest time of use of the prompts that it has saved, and of those with more saves to come."""
+        unfinished = (use.used_at for use in self._tables.totals.open_uses if use.is_saving)
+        return min([*self._saved_at, *unfinished], default=None)
 
     def _use(self, use: Use) -> Result:
         chain, search = use.chain, Search(self._tables, use.chain, self._visible)
@@ -89,10 +95,10 @@ class Commit:
         if pack and self._purges.cover(pack.header):
             return Result({}, error=SaveDroppedError("purged"))
         search = Search(self._tables, chain, self._visible)
-        if (stamp := stamp_use(self._tables, chain, stop, verdict, start)).goes_on:
-            search.skip_used(
-                stamp.used_at, stamp.ranks, start, stop - start
-            )  # the packs of that use need no second look
+        stamp = stamp_use(self._tables, chain, stop, verdict, start)
+        self._saved_at.append(stamp.used_at)
+        if stamp.goes_on:  # the packs of that use need no second look
+            search.skip_used(stamp.used_at, stamp.ranks, start, stop - start)
         missing = search.first_missing(part, start, stop)
         is_orphan = missing < start and block_key(chain, part, start - 1) in self._beyond_failures
         record_use(self._tables, runs := search.needed(stop), stamp)

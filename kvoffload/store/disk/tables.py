@@ -53,6 +53,7 @@ class OpenUse(msgspec.Struct, array_like=True):
     tip: bytes  # the key of its deepest block
     depth: int
     began: int = 0  # by the ledger's clock
+    is_saving: bool = False  # a save has ended short of the chain's end
 
 
 class Totals(msgspec.Struct):

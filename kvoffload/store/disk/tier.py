@@ -157,8 +157,9 @@ class DiskTier:
                 self.catalog.encryption.admit()
             visible = self.visibility()
             failures = set() if beyond_failures is None else beyond_failures
-            spared_since = self._spared_since(change.tables, items)
-            results = Commit(change, visible, visible.purges, failures).apply(items)
+            commit = Commit(change, visible, visible.purges, failures)
+            results = commit.apply(items)
+            spared_since = commit.saving_since() if self._may_spare(items) else None
             chains = [item.chain for item, result in zip(items, results, strict=False) if result.is_added]
             for namespace in {chain.namespace for chain in chains}:
                 self.describe(namespace, change.tables)
@@ -248,13 +249,11 @@ class DiskTier:
         )
         return plan.cuts
 
-    def _spared_since(self, tables: Tables, items: Sequence[Save | Use]) -> int | None:
+    def _may_spare(self, items: Sequence[Save | Use]) -> bool:
         """A prompt is not evicted while it is being saved, unless it would take half of the store."""
         saves = [item for item in items if isinstance(item, Save)]
         sizes = (it.stop * sum(part.block_bytes for part in it.chain.namespace.parts) for it in saves)
-        if max(sizes, default=0) > self.capacity // 2:
-            return None
-        return min((use.used_at for use in tables.totals.open_uses), default=tables.totals.clock + 1)
+        return max(sizes, default=0) <= self.capacity // 2
 
     def _new_plan(self) -> Plan:
         pins = self.catalog.records.pins.summary()

@@ -25,10 +25,10 @@ class Stamp(NamedTuple):
     goes_on: bool  # with an earlier save's use
 
 
-def stamp_use(tables: Tables, chain: Chain, blocks: int, verdict: Verdict, start: int = 0) -> Stamp:
-    """For a use of the chain's first `blocks` blocks, of which those from `start` on are saved."""
+def stamp_use(tables: Tables, chain: Chain, blocks: int, verdict: Verdict, start: int | None = None) -> Stamp:
+    """For a use of the chain's first `blocks` blocks, of which those from any `start` on are saved."""
     totals, ledger, now = tables.totals, tables.ledger, time.time_ns()
-    if (use := (earlier := _open_use(tables, chain, start))) is None:
+    if (use := (earlier := _open_use(tables, chain, start or 0))) is None:
         totals.clock, ledger.clock = max(now, totals.clock + 1), ledger.clock + 1
         others = [
             it for it in totals.open_uses if it.depth + 1 >= LONG_BLOCKS and is_recent(now - it.used_at, it.depth)
@@ -38,6 +38,7 @@ def stamp_use(tables: Tables, chain: Chain, blocks: int, verdict: Verdict, start
         use.began = ledger.clock
     use.depth = max(use.depth, blocks - 1)
     use.tip = _key(chain, use.depth)
+    use.is_saving = (use.is_saving or start is not None) and use.depth + 1 < len(chain)
     return Stamp(use.used_at, verdict.ranks(use.began), earlier is not None)
 
 

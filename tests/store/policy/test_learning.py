@@ -1,5 +1,6 @@
 """Eviction by expected reuse, on real tiers."""
 
+import itertools
 import random
 import time
 
@@ -51,6 +52,17 @@ def test_a_hot_prefix_outlasts_a_scan_of_twice_the_capacity(path, tier, eviction
         scan(store, 2 * ROOM)
         assert load(store, chain((1, 20))) == kept
         assert load(store, chain((1000 + 2 * ROOM // 16 - 1, 16))) == 16
+
+
+@pytest.mark.parametrize("tier", TIERS)
+def test_a_hot_prefix_outlasts_long_prompts_that_come_all_at_once(path, tier, monkeypatch):
+    monkeypatch.setattr(time, "time_ns", itertools.count(time.time_ns(), 1000).__next__)
+    with open_store(path, **TIERS[tier]) as store:
+        for token in range(2, 30):
+            serve(store, chain((1, 20), (token, 2)))
+        for token in range(1000, 1000 + 2 * ROOM // 64):
+            assert serve(store, chain((token, 64))) == 0
+        assert load(store, chain((1, 20))) == 20
 
 
 def test_a_hot_prefix_outlasts_a_scan_also_where_other_traffic_is_worth_much():
