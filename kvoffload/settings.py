@@ -270,7 +270,7 @@ def _read_text(path: Path) -> str:
     if len(data) > _MAX_FILE_BYTES:
         raise InputError(f"{path} is larger than 1MiB")
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")

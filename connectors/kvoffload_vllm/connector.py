@@ -44,7 +44,7 @@ _SOURCES = {"ram": "HOST", "disk": "DISK", "shared": "EXTERNAL_UNSPECIFIED"}
 
 
 class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
-    """Until the workers' handshake, and for good if the engine cannot be served, every call is a miss or a no-op."""
+    """The connector. Until the workers' handshake, and if the engine cannot be served, all calls miss or do nothing."""
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -186,7 +186,7 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     request_finished_all_groups = request_finished
 
     def take_events(self) -> list[Any]:
-        """No other hook is called after every step."""
+        """Return KV events, and do what is due after a step: no other hook is called after every one."""
         if self.scheduler:
             self.scheduler.end_step()
         return self.scheduler.announcer.take_events() if self.scheduler and self.scheduler.announcer else []
@@ -240,12 +240,12 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self.worker.begin_step(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """With nothing to compute, an engine in its caller's process spins. It keeps the GIL unless it offers it."""
+        """Yield the GIL to the loads in an idle step. An engine in its caller's process would spin and keep it."""
         for _ in range(_OFFERS_OF_THE_GIL if self._step.is_idle else 0):
             time.sleep(0)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """Nothing is done by layer, so full CUDA graphs, which skip these two hooks, are safe."""
+        """Do nothing, so that full CUDA graphs, which skip the two hooks by layer, are safe."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any) -> None:
         """See `wait_for_layer_load`."""

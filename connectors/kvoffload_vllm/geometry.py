@@ -14,7 +14,7 @@ from kvoffload_vllm.messages import Handshake
 
 
 def pages_of(specs: Mapping[str, Any], caches: Mapping[str, torch.Tensor], num_blocks: int) -> PagedKV:
-    """In some layouts, the tensors of vLLM's growable cache span all the blocks that it could have grown to."""
+    """Describe a group's pages. In some layouts, a growable cache's tensors span all blocks that it could grow to."""
     layers = []
     for name, spec in specs.items():
         layer = caches[name]

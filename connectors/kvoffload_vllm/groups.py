@@ -81,7 +81,7 @@ def read_groups(config: Any, cache_config: Any, cache_manager: Any) -> list[Grou
 
 
 def with_tables(groups: Sequence[Group], tables: Sequence[Sequence[Any]]) -> list[tuple[Group, Sequence[Any]]]:
-    """Each stored group with its blocks, from a request's blocks in all of the engine's groups."""
+    """Pair each stored group with its blocks, from a request's blocks in all of the engine's groups."""
     return [(group, tables[group.index]) for group in groups]
 
 

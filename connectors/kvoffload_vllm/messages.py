@@ -37,7 +37,7 @@ class Rank(NamedTuple):
         return self.tensor % self.replicas == 0
 
     def part(self, namespace: Namespace, group: int) -> int:
-        """Which of the namespace's parts holds this rank's share of a KV group."""
+        """Return which of the namespace's parts holds this rank's share of a KV group."""
         wanted = (self.stored, group)
         return next(index for index, part in enumerate(namespace.parts) if (part.rank, part.group) == wanted)
 
@@ -95,7 +95,7 @@ class Release(NamedTuple):
 
 
 class HostOrders(NamedTuple):
-    """For the workers whose store is not the scheduler's."""
+    """What a step asks of the workers whose store is not the scheduler's."""
 
     namespace: Namespace
     hosts: Sequence[Sequence[int]]  # the stored ranks of each

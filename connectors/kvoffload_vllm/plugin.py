@@ -43,7 +43,7 @@ def _watch_creation(factory: Any) -> None:
 
 
 def _watch_servers() -> None:
-    """Only a process that serves HTTP should pay for importing vLLM's protocol."""
+    """Patch vLLM's protocol only in a process that serves HTTP, since importing it is slow."""
     from vllm.v1.engine.core_client import EngineCoreClient
 
     make = EngineCoreClient.make_async_mp_client
@@ -63,7 +63,7 @@ def _watch_servers() -> None:
 
 
 def _let_engines_close() -> None:
-    """Without --shutdown-timeout, vLLM sends its engine SIGKILL right after SIGTERM, and the last saves are lost."""
+    """Give the engine time for its last saves. Without --shutdown-timeout, vLLM sends SIGKILL right after SIGTERM."""
     from vllm import envs
     from vllm.v1.engine.utils import CoreEngineProcManager
 

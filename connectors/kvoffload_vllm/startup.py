@@ -17,7 +17,7 @@ from kvoffload_vllm.messages import Rank
 
 
 def open_store(arguments: Mapping[str, Any], parallel: Any, rank: Rank | None) -> SchedulerStore | WorkerStore:
-    """For the worker of this rank, or for the scheduler. The ranks that save share the RAM tier between them."""
+    """Open the store for this rank's worker, or for the scheduler. The ranks that save share `ram_size`."""
     try:
         settings = resolve(arguments)
         if settings.store is None and settings.disk_size:

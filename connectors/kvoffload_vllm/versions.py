@@ -39,7 +39,7 @@ def name(release: tuple[int, int]) -> str:
 
 
 def layer_specs(group: Any) -> dict[str, Any]:
-    """Each layer of a KV group with its spec. Up to 0.34 a group has one spec, which may wrap several."""
+    """Return each layer of a KV group with its spec. Up to 0.34 a group has one spec, which may wrap several."""
     if hasattr(group, "kv_cache_specs"):
         return dict(group.kv_cache_specs)
     wrapped = getattr(group.kv_cache_spec, "kv_cache_specs", {})

@@ -68,7 +68,7 @@ class Auditor:
         self._barred = {suspect: chain for suspect, chain in self._barred.items() if not is_purged(chain)}
 
     def note(self, chain: Chain, suspect: Suspect, finding: Finding) -> None:
-        """`chain` ends with the block that was compared."""
+        """Record an audit's finding. `chain` ends with the block that was compared."""
         report(chain, finding, self._count, self._places)
         if finding.outcome == "passed":
             self._passes += 1

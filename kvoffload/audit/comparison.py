@@ -44,7 +44,7 @@ class BlockLayout(NamedTuple):
 
 
 class Gap(NamedTuple):
-    """Of the layer that is nearest to failing."""
+    """The difference between stored and computed KV, in the layer that is nearest to failing."""
 
     error: float
     tolerance: float
@@ -59,7 +59,7 @@ class Gap(NamedTuple):
 
 
 def compare(stored: NDArray[np.uint8], computed: NDArray[np.uint8], layout: BlockLayout) -> Gap | None:
-    """None if no layer can be read as numbers."""
+    """Compare a stored block with a computed one. Return None if no layer can be read as numbers."""
     gaps, first = [], 0
     for layers in layout.layers:
         if tolerance := TOLERANCES.get(layers.dtype):
@@ -95,7 +95,7 @@ def _errors(old: Values, new: Values) -> list[float]:
 
 @functools.lru_cache(maxsize=256)
 def _sampled_bytes(rows: int, row_bytes: int, layers: Layers) -> NDArray[np.int64]:
-    """For each layer, where the bytes of some of its values lie."""
+    """Return where the bytes of some of each layer's values lie."""
     width = DTYPE_BYTES[layers.dtype]
     in_row = layers.layer_bytes // width
     row, column = np.divmod(np.arange(min(rows * in_row, _VALUES_PER_LAYER)) * _STEP % (rows * in_row), in_row)

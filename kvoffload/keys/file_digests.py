@@ -74,7 +74,7 @@ def _seconds_to_wait(stamp: Stamp) -> float:
 
 
 def tick_seconds(file_time_ns: int) -> float:
-    """For how long a filesystem that gave this time may give the same one again."""
+    """Return for how long a filesystem that gave this time may give the same one again."""
     return _FINE_TICK_SECONDS if file_time_ns % 10**9 else _COARSE_TICK_SECONDS
 
 
@@ -152,7 +152,7 @@ class _Memos:
 
     @staticmethod
     def _share_like_parent(folder: Path) -> None:
-        """In a store that belongs to a group, the next engine may run under another uid."""
+        """Make a folder with its parent's group rights, since the next engine may run under another uid."""
         with contextlib.suppress(FileExistsError):
             folder.mkdir(mode=0o700)
             folder.chmod(folder.parent.stat().st_mode & 0o2770 | 0o700)

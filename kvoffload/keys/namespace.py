@@ -80,12 +80,12 @@ class Namespace:
 
     @property
     def block_shape(self) -> tuple[int, ...]:
-        """Of the first part."""
+        """The shape of a block of the first part."""
         return self._parts[0].block_shape
 
     @property
     def dtype(self) -> str:
-        """Of the first part."""
+        """The dtype of the first part."""
         return self._parts[0].dtype
 
     @property

@@ -25,7 +25,7 @@ def dtype_name(dtype: object) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Part:
-    """With no `window`, a hit of n blocks needs this part of all of them. With one, it needs the last `window`.
+    """One rank's and KV group's share of a block. A hit needs it of all blocks, or of the last `window` alone.
 
     Sliding-window attention has a window of several blocks and recurrent state a window of one.
     """

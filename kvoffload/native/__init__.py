@@ -67,7 +67,7 @@ def routines(*, may_take_long: bool) -> Any:
 
 
 def copy(target: NDArray[Any], source: NDArray[Any]) -> None:
-    """As `np.copyto`."""
+    """Copy one array into another, as `np.copyto` does."""
     is_alike = (target.shape, target.dtype) == (source.shape, source.dtype) and not target.dtype.hasobject
     is_plain = target.flags.writeable and target.flags.c_contiguous and source.flags.c_contiguous
     if is_built() and is_alike and is_plain and not np.may_share_memory(target, source):

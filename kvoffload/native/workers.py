@@ -35,7 +35,7 @@ class Task(Protocol):
     """One piece of work for C. It keeps alive all the memory that it names."""
 
     def arguments(self) -> tuple[int, ...]:
-        """Its kind, and what `run` in workers.c takes for that kind."""
+        """Return the task's kind, and what `run` in workers.c takes for that kind."""
 
 
 class Outcome(NamedTuple):

@@ -43,7 +43,7 @@ class Store:
         self._runtime.ram.warn_if_too_small(PAGE_BYTES)
 
     def _open(self, arguments: Mapping[str, object], shares: Mapping[str, int], *, shares_ram: bool = False) -> None:
-        """`shares` replace sizes that were given for a whole engine."""
+        """Open the store. `shares` replace sizes that were given for a whole engine."""
         try:
             self._layers = layers(arguments)
             given, settings = self._layers["environment"] | self._layers["argument"], combine(self._layers)[0]
@@ -74,7 +74,7 @@ class Store:
 
     @property
     def settings(self) -> Settings:
-        """Those in force now. Changes to the store's `kvoffload.toml` arrive within a second or two."""
+        """Return the settings in force. Changes to the store's `kvoffload.toml` arrive within a second or two."""
         return self._runtime.settings
 
     @property

@@ -62,7 +62,7 @@ class Counters:
 
 
 def lifetime_counts(layout: Layout) -> Counter[str]:
-    """They start again from zero if their file is lost."""
+    """Return the counts of all processes that have used the store. They restart from zero if their file is lost."""
     with contextlib.suppress(OSError, DamageError, ValueError, msgspec.MsgspecError):
         return Counter(msgspec.json.decode(read_small_file(layout.counters, MIB), type=dict[str, int]))
     return Counter()

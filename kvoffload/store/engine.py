@@ -36,7 +36,7 @@ class LookupStore(Store):
     _rank = 0  # whose reads stand for those of all
 
     def stocks(self) -> Iterator[Stock]:
-        """Of the disk and then of the shared tier, as far as they are in use. Each is read when it is asked for."""
+        """Yield what the disk and then the shared tier hold, if they are in use. Each is read when it is asked for."""
         runtime = self._runtime
         if runtime.disk:
             yield local_stock(runtime.disk.catalog)
@@ -77,7 +77,7 @@ class LookupStore(Store):
         return CostModel(_trial_packs(self._runtime.depth) * pack_bytes, batch_tokens, prefill)
 
     def note_speeds(self, namespace: Namespace, speeds: Speeds) -> None:
-        """They reach the store's folder with the next counts."""
+        """Record the measured speeds. They reach the store's folder with the next counts."""
         if housekeeping := self._runtime.housekeeping:
             housekeeping.speeds[namespace.id] = speeds
 
@@ -94,7 +94,7 @@ class LookupStore(Store):
 
 
 class SchedulerStore(LookupStore):
-    """For a process that looks up for its workers, in a mirror of their RAM tiers."""
+    """The store of a process that looks up for its workers, in a mirror of their RAM tiers."""
 
     other_hosts_mode = "on"
 
@@ -115,7 +115,7 @@ class SchedulerStore(LookupStore):
         return self._runtime.disk.catalog if self._runtime.disk else None
 
     def join_hosts(self, namespace: Namespace, ranks: Collection[int], on_change: Callable[[], None]) -> Host | None:
-        """This store has only these ranks, so `probe` with `local` goes by them alone."""
+        """Note that this store has only these ranks, so that `probe` with `local` goes by them alone."""
         self._runtime.local.ranks = ranks
         return _open_host(self, namespace, ranks, on_change)
 
@@ -130,7 +130,7 @@ class SchedulerStore(LookupStore):
 
 
 class WorkerStore(Store):
-    """None of its own calls waits or does I/O, once the constructor, `lead` and `follow` have returned."""
+    """The store of one rank. Once the constructor, `lead` and `follow` have returned, no call waits or does I/O."""
 
     def __init__(self, arguments: Mapping[str, object], ram_size: int, *, may_lead: bool = False) -> None:
         """`ram_size` is this rank's share."""
@@ -164,7 +164,7 @@ class WorkerStore(Store):
         self._runtime.probes.expect(chain)
 
     def open_host(self, namespace: Namespace, ranks: Collection[int]) -> Host | None:
-        """For one worker of a host that has only these ranks."""
+        """Return the link to the other hosts, for one worker of a host that has only these ranks."""
         return _open_host(self, namespace, ranks, lambda: None)
 
     def note_step(self, *, goes_on: bool) -> None:
@@ -256,7 +256,7 @@ def _open_host(
 
 
 def _trial_packs(depth: int) -> int:
-    """As many as are read at once."""
+    """Return how many packs a trial read takes: as many as are read at once."""
     return depth or 16
 
 

@@ -74,13 +74,13 @@ class Entry(msgspec.Struct, frozen=True, array_like=True):
         return bisect.bisect(range(most), False, key=lambda at: header.hash_at(at) != hashes[header.depth + at])
 
     def cut(self, blocks: int) -> Entry | None:
-        """With only its first `blocks` blocks."""
+        """Return the entry with only its first `blocks` blocks, or None for none."""
         if blocks <= 0:
             return None
         return self._with([it for it in self._split_at([blocks]) if it[0].end <= blocks])
 
     def used(self, blocks: int, time_ns: int, hits: int = 0, ranks: Ranks = ()) -> Entry:
-        """With its first `blocks` blocks used at this time and given these ranks, unless theirs are later or higher."""
+        """Return the entry with its first `blocks` blocks given this time and these ranks, unless theirs are higher."""
         merged: list[tuple[Stretch, int]] = []
         depth = self.header.depth
         for stretch, rank in self._split_at([blocks, *(end - depth for end, _ in ranks if end - depth < blocks)]):
@@ -93,7 +93,7 @@ class Entry(msgspec.Struct, frozen=True, array_like=True):
         return self._with(merged)
 
     def split_at(self, position: int) -> list[Stretch]:
-        """Its stretches, with one that ends here."""
+        """Return the stretches, split so that one ends at `position`."""
         return [stretch for stretch, _ in self._split_at([position])]
 
     def _with(self, ranked: list[tuple[Stretch, int]]) -> Entry:

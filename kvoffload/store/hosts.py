@@ -27,7 +27,7 @@ def read_ranks(layout: Layout) -> dict[str, list[int]]:
 
 
 def write_ranks(catalog: Catalog, namespace_id: str, ranks: Collection[int] | None) -> None:
-    """None stands for all. Only commands go by it, so a store that cannot take it does without."""
+    """Record the ranks that this store holds, or None for all. Only commands go by it, so a failure is ignored."""
     wanted = None if ranks is None else sorted(ranks)
     if catalog.writable and (known := read_ranks(catalog.layout)).pop(namespace_id, None) != wanted:
         known |= {} if wanted is None else {namespace_id: wanted}
@@ -72,7 +72,7 @@ class Host:
         return [self._purges.popleft() for _ in range(len(self._purges))]
 
     def take_pins(self) -> list[Pin] | None:
-        """All of the namespace's, if they have changed."""
+        """Return all pins of the namespace if they have changed, and otherwise None."""
         return self._pins.popleft() if self._pins else None
 
     def adopt(self, purges: Iterable[Tombstone], pins: Sequence[Pin] | None = None) -> list[Tombstone]:

@@ -1,5 +1,6 @@
 """Reads the file that `encryption_key_file` names. No message quotes any of its content."""
 
+import json
 import os
 import re
 import shlex
@@ -49,12 +50,9 @@ def _read(path: Path) -> str:
         )
     if len(data) > _MAX_BYTES:
         raise InputError("is larger than 64KiB")
-    try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8")
-    except UnicodeDecodeError:
-        if len(data) == 32:
-            raise InputError(f"holds raw bytes, but a key is written as 64 hex digits: {_HOW}") from None
-        return data.decode("latin-1")  # which only a comment can be in
+    if len(data) == 32 and not data.isascii():
+        raise InputError(f"holds raw bytes, but a key is written as 64 hex digits: {_HOW}")
+    return data.decode(json.detect_encoding(data), errors="replace")  # which only a comment gets away with
 
 
 def _parse(text: str) -> list[bytes]:

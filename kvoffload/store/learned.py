@@ -21,7 +21,7 @@ class LearnedFile:
         self._plans = self._reuse.plans
 
     def write(self, *, is_last: bool) -> None:
-        """If there is something new. Of several processes, the last to write wins."""
+        """Write what the policies have learned, if anything is new. Of several processes, the last to write wins."""
         if self._plans != self._reuse.plans or (is_last and self._reuse.observations):
             self._plans = self._reuse.plans
             self._layout.replace_file(self._path, self._reuse.learned(), durable=False)

@@ -25,7 +25,7 @@ class Speeds(msgspec.Struct):
 
 
 def read_speeds(layout: Layout) -> dict[str, Speeds]:
-    """By namespace, the newest last. They are measured again if their file is lost."""
+    """Return the measured speeds by namespace, the newest last. They are measured again if their file is lost."""
     with contextlib.suppress(OSError, DamageError, ValueError, msgspec.MsgspecError):
         return msgspec.json.decode(read_small_file(layout.speeds, MIB), type=dict[str, Speeds])
     return {}

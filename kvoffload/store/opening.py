@@ -25,7 +25,7 @@ def required_path(store: Path | None) -> Path:
 
 
 def open_existing(root: Path, *, writable: bool) -> Catalog:
-    """For maintenance. It never creates a store, and unless `writable` it changes nothing."""
+    """Open a store for maintenance. It never creates one, and unless `writable` it changes nothing."""
     layout = Layout(root)
     if not layout.holds_store():
         raise InputError(f"there is no kvoffload store at {root}")

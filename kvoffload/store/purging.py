@@ -34,7 +34,7 @@ def of_any_date(matches: Sequence[Match]) -> list[Tombstone]:
 def find_purged(
     entries: Callable[[], Iterable[Entry]], tombstones: Iterable[Tombstone], cover: Callable[[Header], bool]
 ) -> Purged:
-    """`entries` is called a second time if one of the `tombstones` is by origin and covers any."""
+    """Find the packs that a purge takes. `entries` is called again if a tombstone by origin covers any."""
     by_origin = Purges(tombstone for tombstone in tombstones if "origin" in tombstone.match)
     covered = [entry for entry in entries() if cover(entry.header)]
     if not (heads := [entry for entry in covered if by_origin.cover(entry.header)]):
@@ -50,7 +50,7 @@ def find_purged(
 
 
 def blocks_of(entries: Iterable[Entry]) -> set[tuple[str, bytes | None]]:
-    """By namespace and hash."""
+    """Return the blocks of these packs, each as its namespace and hash."""
     headers = (entry.header for entry in entries)
     return {(header.namespace, header.hash_at(at)) for header in headers for at in range(header.blocks)}
 

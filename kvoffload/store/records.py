@@ -87,7 +87,7 @@ class Pin(msgspec.Struct, frozen=True):
 
 
 def pin_seconds(duration: float | str | None) -> float | None:
-    """None is for ever."""
+    """Return the length of a pin in seconds, or None for one that never expires."""
     if (seconds := None if duration is None else parse_duration(duration)) == 0:
         raise InputError("a pin must last longer than zero: leave --for out to pin for ever")
     return seconds
@@ -222,7 +222,7 @@ class _Folder(ABC, Generic[_Record, _Summary]):
         return [path for path in _record_files(self._path) if self._read(path) is None and os.path.lexists(path)]
 
     def _read(self, path: Path) -> _Record | None:
-        """None for damage. Any other failure is raised, since it may pass and says nothing of the content."""
+        """Return a record, or None if it is damaged. Other failures are raised, since they may pass."""
         try:
             record = msgspec.json.decode(read_small_file(path, MAX_RECORD_BYTES), type=self._kind)
         except _UNREADABLE:
@@ -263,7 +263,7 @@ class _Folder(ABC, Generic[_Record, _Summary]):
 
 
 class _Pins(_Folder[Pin, PinnedBlocks]):
-    """Those that have expired are left out. Pinning a prefix again replaces its file."""
+    """The store's pins, less those that have expired. Pinning a prefix again replaces its file."""
 
     def __init__(self, layout: Layout, path: Path, kind: type[Pin]) -> None:
         super().__init__(layout, path, kind)
@@ -306,13 +306,13 @@ class _Tombstones(_Folder[Tombstone, Purges]):
     """Beside one that is dated in the future, an empty file says by its name when that was seen."""
 
     def ahead(self) -> dict[str, Tombstone]:
-        """Those that are dated in the future."""
+        """Return the tombstones that are dated in the future."""
         now, listing = horizon(), self._refreshed()
         found = listing.records.items() if listing.summary.latest > now else ()
         return {name: it for name, it in found if it.purged_at > now}
 
     def note_ahead(self, tombstone_id: str, seen_at: int) -> bool:
-        """Until its own time comes, let it bar only what was computed by `seen_at`, so that caching goes on.
+        """Let a tombstone dated in the future bar only what was computed by `seen_at`, until its own time comes.
 
         Return False if that was noted before.
         """
@@ -335,7 +335,7 @@ class Records:
         self.tombstones = _Tombstones(layout, layout.tombstones, Tombstone)
 
     def namespace(self, namespace_id: str) -> Namespace | None:
-        """None when its file is missing or damaged; the next save into it writes the file again."""
+        """Return a namespace, or None if its file is missing or damaged. The next save writes the file again."""
         with contextlib.suppress(*_UNREADABLE):
             path = self._layout.namespaces / f"{namespace_id}.json"
             namespace = Namespace.from_dict(json.loads(read_small_file(path, MAX_RECORD_BYTES)))

@@ -68,7 +68,7 @@ class _Tier:
         self._transactions = stack.enter_context(contextlib.closing(_tables()))
 
     def held(self, chain: Chain) -> int:
-        """It begins a request."""
+        """Begin a request, and return how many of its leading blocks the tier holds."""
         self._tables = next(self._transactions)
         runs = self._runs(chain, len(chain))
         return runs[-1].stop if runs else 0
@@ -97,7 +97,7 @@ class _Tier:
 
 
 def _tables() -> Generator[Tables, None, None]:
-    """Those of a temporary index, once for each request."""
+    """Yield the tables of a temporary index, once for each request."""
     with (
         tempfile.TemporaryDirectory(prefix="kvoffload-") as folder,
         lmdb.open(str(Path(folder, "index")), 2**36, subdir=False, lock=False, sync=False, metasync=False) as index,

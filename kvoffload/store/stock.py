@@ -31,7 +31,7 @@ def local_stock(catalog: Catalog) -> Stock:
 
 
 def shared_stock(link: "Link") -> Stock:
-    """It is empty if the tier does not answer in time."""
+    """Return what the shared tier holds, or an empty stock if it does not answer in time."""
     from kvoffload.store.shared import names, records
 
     def size(namespace: Namespace) -> tuple[int, bool]:

@@ -91,7 +91,7 @@ class PageSink:
         return self._path.load(self._pages, ids, pieces, self._after, may_wait)
 
     def __call__(self, first_block: int, host: Bytes) -> None:
-        """When it returns, the bytes are in place."""
+        """Copy blocks from host memory into the pages. When it returns, the bytes are in place."""
         if first_block < self._start:
             raise InputError(f"Block {first_block} lies before the load's first block, {self._start}.")
         left = len(self._ids) // self._pages.engine_blocks - (first_block - self._start)

@@ -26,7 +26,7 @@ class HostBlocks:
 
     @classmethod
     def of(cls, start: int, rows: Bytes) -> "HostBlocks":
-        """`rows` has the shape [blocks, block_bytes]. It is copied only if it is not contiguous."""
+        """Wrap `rows` of the shape [blocks, block_bytes]. They are copied only if they are not contiguous."""
         rows = np.ascontiguousarray(rows)
         return cls(start, start + len(rows), rows.shape[1], rows.ctypes.data, rows)
 
@@ -61,7 +61,7 @@ class Copy(Protocol):
     """A copy under way. Whoever started it keeps its host memory alive until it has ended."""
 
     def has_ended(self) -> bool:
-        """It does not wait."""
+        """Return whether the copy has ended, without waiting."""
 
     def wait(self) -> None:
         """Wait for the end, and raise if the copy failed."""

@@ -55,7 +55,7 @@ class _DeviceCopy:
 
 
 class OnDevice:
-    """`ids` are engine blocks, and `pieces` hold one engine block for each. `backend` is as `torch.cuda`."""
+    """Copies for pages on a GPU. `ids` are engine blocks, with one in `pieces` each. `backend` is as `torch.cuda`."""
 
     def __init__(self, groups: Sequence[PagedKV], staging_bytes: int, backend: Any) -> None:
         self._backend, self._device = backend, groups[0].device
@@ -177,7 +177,7 @@ class OnDevice:
 
     @contextlib.contextmanager
     def _leaving_nothing_queued(self, stream: Any) -> Iterator[None]:
-        """After an error the caller reuses the memory on both sides, so nothing may land in it later."""
+        """Drain the stream after an error, since the caller then reuses the memory on both sides."""
         try:
             yield
         except BaseException:

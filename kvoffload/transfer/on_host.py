@@ -27,7 +27,7 @@ class _MoveIntoPages(NamedTuple):
 
 
 class OnHost:
-    """`ids` are engine blocks, and `pieces` hold one engine block for each."""
+    """Copies for pages in host memory. `ids` are engine blocks, and `pieces` hold one engine block for each."""
 
     def save(self, pages: PagedKV, ids: NDArray[np.int64], pieces: Sequence[HostBlocks]) -> Copy:
         if not (native.is_built() and pages.is_contiguous):

@@ -117,12 +117,12 @@ class Region:
         return index.pin_memory().to(self.rows.device, non_blocking=True)
 
     def move_arguments(self, ids: NDArray[np.int64], slots: NDArray[np.int64]) -> tuple[int, ...]:
-        """For the C routine `move_pages`. `slots` has the address of each packed engine block."""
+        """Return the arguments of the C routine `move_pages`. `slots` has the address of each packed engine block."""
         pages = (self.layers.ctypes.data, len(self.layers), self.block_stride, self.page_bytes)
         return *pages, ids.ctypes.data, slots.ctypes.data, len(ids), self.start
 
     def within(self, packed: torch.Tensor, blocks: int) -> torch.Tensor:
-        """This region's pages among packed blocks."""
+        """Return this region's pages among packed blocks."""
         spare = len(packed) % self.rows.itemsize
         words = (packed[:-spare] if spare else packed).view(self.rows.dtype)
         offset = int(words.storage_offset()) + self._packed_offset

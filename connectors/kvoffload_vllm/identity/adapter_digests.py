@@ -44,7 +44,7 @@ class AdapterDigests:
             self._refused.setdefault(adapter, adapter.refusal("adapter_changed", "differs between ranks"))
 
     def digest(self, adapter: AdapterName) -> str | Refusal | None:
-        """None while the files are being read."""
+        """Return an adapter's digest or why it has none, or None while its files are being read."""
         if adapter in self._refused:
             return self._refused[adapter]
         if adapter in self._reports:

@@ -88,7 +88,7 @@ class Adapters:
         return not self._on_disk[claim.adapter].done()
 
     def check(self, claim: Claim, saving: bool) -> Refusal | None:
-        """It does no I/O."""
+        """Return why KV may not be loaded or saved under this claim of an adapter, or None. It does no I/O."""
         if saving or claim.lora_id in self._list_loaded():
             self._bind_loaded(claim.adapter, claim.lora_id)
         elif claim.adapter not in self._bound:

@@ -15,7 +15,7 @@ _SET_BY_THE_ENGINE = ("attn_temperature_tuning",)  # listed even where the engin
 
 
 def loaded_config_traits(vllm_config: Any, models: Iterable[Any]) -> dict[str, Any]:
-    """For each class of config, how the copies differ from the engine's own. Nothing if the models hold no copy."""
+    """Return how the models' copies of each config differ from the engine's own. Nothing if they hold no copy."""
     draft = getattr(vllm_config.speculative_config, "draft_model_config", None)
     own = list(_configs_in([vllm_config.model_config.hf_config, getattr(draft, "hf_config", None)]))
     held = _configs_in(value for model in models for module in model.modules() for value in vars(module).values())

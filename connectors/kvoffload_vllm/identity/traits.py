@@ -120,7 +120,7 @@ def _encoder_scales(vllm_config: Any) -> str | None:
 
 
 def _unusual_lora_settings(vllm_config: Any) -> dict[str, Any]:
-    """Only those, so that engines with and without LoRA share the base model's KV."""
+    """Return the LoRA settings that are not the defaults, so that engines with and without LoRA share base KV."""
     if (config := vllm_config.lora_config) is None:
         return {}
     usual = plain(type(config)()) | {"lora_dtype": plain(vllm_config.model_config.dtype)}

@@ -43,7 +43,7 @@ def deciding_variables(environment: Mapping[str, str]) -> dict[str, str]:
 
 @functools.cache
 def read_by_vllm() -> frozenset[str]:
-    """Those that the installed vLLM declares or names in its source, all of which this reads."""
+    """Return the variables that the installed vLLM declares or names in its source, all of which this reads."""
     import vllm.envs
 
     sources = (path.read_bytes() for path in Path(vllm.__file__).parent.rglob("*.py"))

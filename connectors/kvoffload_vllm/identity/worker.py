@@ -67,7 +67,7 @@ class WorkerIdentity:
 
     @classmethod
     def current(cls) -> "WorkerIdentity":
-        """That of this process's worker, or else one that refuses everything."""
+        """Return the identity of this process's worker, or else one that refuses everything."""
         identity = cls._current() if cls._current else None
         if identity is None or not identity.loaded:
             identity = cls(None, None, None)
@@ -82,7 +82,7 @@ class WorkerIdentity:
             self._adapters.watch(manager)
 
     def suspect(self, call: str) -> None:
-        """`call` may change the weights, perhaps only on other ranks, whose results this rank's KV depends on."""
+        """Note that `call` may change the weights, perhaps only on other ranks, on which this rank's KV depends."""
         if not self.loaded:
             return
         self.weights.suspect(call)
@@ -101,7 +101,7 @@ class WorkerIdentity:
         return self._unconfirmed_steps > 0
 
     def report(self, vllm_config: Any) -> Report:
-        """For the handshake. The first call waits for the fingerprint."""
+        """Return this worker's report for the handshake. The first call waits for the fingerprint."""
         if self._report is None:
             self._report = self._make_report(vllm_config)
         return self._report
@@ -133,7 +133,7 @@ class WorkerIdentity:
         return refusal is None
 
     def take_news(self) -> list[News]:
-        """For `SchedulerIdentity.apply_news`. Call it in every step."""
+        """Return the changes of identity for `SchedulerIdentity.apply_news`. Call it in every step."""
         news: dict[AdapterName | None, str | Refusal] = dict(self._adapters.take_news().items())
         if (refusal := self._failure or self.weights.check()) and not self._has_told_refusal:
             self._has_told_refusal = True

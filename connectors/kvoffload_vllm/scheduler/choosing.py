@@ -44,7 +44,7 @@ class Choosing:
                 self._prefetching.start_trial(state, hit, start)
 
     def _waits_for_prefetch(self, state: RequestState, hit: Chain, way: Way, slack: float) -> bool:
-        """That leaves the engine's blocks to requests that can run, at the price of one more step."""
+        """Return whether to prefetch first, which leaves the engine's blocks to other requests but costs a step."""
         attempt, step = state.attempt, self._queue.steps.last_seconds
         worth = self._model.computing_seconds(attempt.local * hit.namespace.block_tokens, way.stop) or 0.0
         if not (slack and step < self._model.loading_seconds(way, state) <= slack + worth - step):

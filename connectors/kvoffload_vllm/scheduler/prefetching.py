@@ -25,7 +25,7 @@ class Prefetching:
         self._cancelled: list[str] = []
 
     def consider(self, waiting: Iterable[RequestState]) -> None:
-        """These are in the order of the queue, and one that finds no room holds back the rest."""
+        """Start prefetches in the order of the queue. A request that finds no room holds back the rest."""
         for state in waiting if self._most_bytes else ():
             if state.prefetched or state.needs_no_prefetch or state.identity.pending:
                 continue

@@ -65,7 +65,7 @@ class Provenance:
         return self._reused is None
 
     def distrust_all(self) -> None:
-        """No block is to be copied for a save that was planned before now."""
+        """Count every block as reused, so that none is copied for a save that was planned before now."""
         self._reused = None
 
     def take_reused(self) -> list[int] | None:
@@ -82,7 +82,7 @@ class Provenance:
             self._producers.setdefault(block_id, producer)
 
     def take_over(self, block_ids: Iterable[int], producer: Producer) -> None:
-        """For the blocks that a request starts to write to. The first may be its copy of a partly filled one."""
+        """Record the producer of the blocks that a request starts to write. The first may be a partly filled copy."""
         self._producers.update(dict.fromkeys(block_ids, producer))
 
     def copy(self, source_id: int, destination_id: int) -> None:
@@ -102,7 +102,7 @@ class Provenance:
     def oldest(
         self, tables: Sequence[Sequence[Any]], groups: Sequence[Group], tokens: int, owner: tuple[object, ...]
     ) -> int | None:
-        """When the oldest KV of a request's first tokens was computed, or None if some is not known to be its own."""
+        """Return when the oldest KV of a request's first tokens was computed, or None if some may not be its own."""
         oldest = time.time_ns()
         for group, table in with_tables(groups, tables):
             size = group.engine_tokens

@@ -31,7 +31,7 @@ class EngineQueue:
         self._unstarted_tokens += self._unstarted[state]
 
     def remove(self, state: RequestState) -> None:
-        """It has started to run, or has ended."""
+        """Take out a request that has started to run, or has ended."""
         self._unstarted_tokens -= self._unstarted.pop(state, 0)
 
     def begin_step(self, scheduled: Mapping[str, int]) -> None:

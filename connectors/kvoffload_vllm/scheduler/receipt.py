@@ -9,7 +9,7 @@ from kvoffload_vllm.scheduler.request_state import RequestState
 
 
 def receipt(state: RequestState, lookahead: int, store: SchedulerStore, *, spans_hosts: bool) -> dict[str, Any] | None:
-    """For the reply's `kv_transfer_params`."""
+    """Return what a reply's `kv_transfer_params` tell `warm` of the request's keys, if it asked."""
     request = state.request
     if not wants_receipt(request.kv_transfer_params):
         return None

@@ -16,7 +16,7 @@ from kvoffload_vllm.scheduler.provenance import Producer
 
 @dataclass
 class Attempt:
-    """From a lookup until the request ends, is preempted or has a load fail."""
+    """A request's state from a lookup until it ends, is preempted or has a load fail."""
 
     began_at: int  # ns since the epoch, taken before the lookup so that a purge during it is not missed
     local: int = 0  # stored blocks' worth of the engine's own hit

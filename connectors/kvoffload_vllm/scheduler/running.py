@@ -36,7 +36,7 @@ class Running:
         self.saving = Saving(config, manager, groups, provenance, auditor)
 
     def plan_saves(self, output: Any, on_start: Callable[[RequestState], None]) -> list[tuple[RequestState, Transfer]]:
-        """`on_start` hears of each request whose first step this is."""
+        """Return the saves of this step. `on_start` is called for each request whose first step it is."""
         self._follow_blocks(output)
         may_save = self._store.mode == "on"
         saves = self.saving.take_leftovers(may_save)

@@ -13,7 +13,7 @@ logger = logging.getLogger("kvoffload")
 
 
 def settled(namespace: Namespace, reports: Sequence[Report], store: SchedulerStore) -> Namespace:
-    """It waits for the disk, and for a few seconds for the shared tier."""
+    """Return the namespace that the engine is to use. It waits for the disk, and a few seconds for the shared tier."""
     inheritance, stocks = Inheritance(reports, may_remember=store.mode == "on"), []
     stored: list[Namespace] = []
     try:

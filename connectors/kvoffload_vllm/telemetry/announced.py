@@ -40,7 +40,7 @@ class Announced:
         return next(iter(self._leaves))
 
     def path(self, leaf: Block) -> list[Block]:
-        """From the root. Empty if the block is a leaf no more."""
+        """Return the blocks from the root to a leaf, or none if it is a leaf no more."""
         path, block = [], leaf if leaf in self._leaves else None
         while block:
             path.append(block)

@@ -27,7 +27,7 @@ class EventShapes:
         return int(len(request.block_hashes) * self._pool.hash_block_size // self._block_tokens)
 
     def hashes(self, request: Any, block: int) -> tuple[Any, ...]:
-        """Those of the engine's blocks within one stored block."""
+        """Return the hashes of the engine's blocks within one stored block."""
         return tuple(self._hash_at(request, end) for end in self._ends(block, block + 1))
 
     def stored(self, request: Any, start: int, stop: int) -> Any:

@@ -40,7 +40,7 @@ class _Offer(NamedTuple):
 
 
 class Announcer:
-    """`lookup` gives the number of a chain's blocks that the engine could load now. It may wait.
+    """Makes KV events of what the store holds. `lookup` gives a chain's loadable blocks, and may wait.
 
     `manager` is vLLM's `KVCacheManager`. `wake` has an idle engine look at `has_events`.
     """
@@ -74,7 +74,7 @@ class Announcer:
         self._thread.start()
 
     def offer(self, request: Any, chain: Chain) -> None:
-        """These blocks of the request are in the store, or are about to be."""
+        """Note that these blocks of the request are in the store, or are about to be."""
         now = time.monotonic()
         self._incoming.append(_Offer(request, chain, now, now))
         self._offered_at = now

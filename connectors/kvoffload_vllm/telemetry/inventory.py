@@ -24,7 +24,7 @@ _MOST_ADAPTERS = 1024
 
 
 class Inventory:
-    """Only `note_request` is for the engine's thread."""
+    """Lists the prefixes that were stored before the start. Only `note_request` is for the engine's thread."""
 
     def __init__(self, config: Any, manager: Any, namespace: Namespace, store: SchedulerStore) -> None:
         self._config, self._namespace, self._store = config, namespace, store
@@ -50,7 +50,7 @@ class Inventory:
         self._unlisted, self._prefixes, self._hottest = deque([None, *self._adapters]), iter(()), None
 
     def due(self) -> Iterator[tuple[Any, Chain]]:
-        """As many as the rate allows now."""
+        """Yield as many stored prefixes as the rate of announcing allows now."""
         self._next_at = max(self._next_at, (now := time.monotonic()) - 0.1)
         while self._next_at <= now:
             if prefix := next(self._prefixes, None):

@@ -12,7 +12,7 @@ class Fetching:
         self._prefetches: dict[str, Prefetch] = {}
 
     def follow(self, cancelled: Iterable[str], fetches: Iterable[Fetch]) -> None:
-        """They need no word on weights or adapters: blocks enter RAM under their own keys, and each load asks."""
+        """Start and cancel prefetches. They need no check of identity: blocks enter RAM by key, and loads check."""
         for request_id in cancelled:
             if prefetch := self._prefetches.pop(request_id, None):
                 prefetch.cancel()

@@ -50,7 +50,7 @@ class Loading:
         return ends
 
     def cancel_all(self) -> None:
-        """It waits for the copies that are under way."""
+        """Cancel all loads, and wait for the copies that are under way."""
         for request in self._requests.values():
             self._abandon(request)
             request.loads.cancel()

@@ -49,7 +49,7 @@ class Change:
         self.added.append(entry)
 
     def cut(self, entry: Entry, keep: int, *, has_no_children: bool = False) -> None:
-        """`entry` must come from this transaction."""
+        """Cut a pack to its first `keep` blocks. `entry` must come from this transaction."""
         if not has_no_children:  # so that the next use of that chain walks from the root, and meets the gap
             self.tables.totals.close_uses(max((it.used_at for it in entry.stretches if it.end > keep), default=0))
         self.tables.replace(entry, entry.cut(keep))
@@ -256,7 +256,7 @@ class Catalog:
 
 
 class _PrivateIndex:
-    """For a reader that finds the index lost and may not write: an index of its own, in a temporary folder."""
+    """An index in a temporary folder, for a reader that finds the store's index lost and may not write."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog

@@ -42,7 +42,7 @@ class Use(NamedTuple):
 
 
 class Result(NamedTuple):
-    """`missing` is where each part runs out now, if that is too early."""
+    """The outcome of a save or a use. `missing` is where each part runs out now, if that is too early."""
 
     missing: dict[int, int]
     is_added: bool = False
@@ -54,9 +54,10 @@ def block_key(chain: Chain, part: int, position: int) -> BlockKey:
 
 
 class Commit:
-    """`beyond_failures` has the last blocks of packs that failed to be written, and of the packs after those.
+    """Applies saves and uses to one transaction.
 
-    Their children are indexed although no lookup reaches them, so that one save of the gap restores the whole chain.
+    `beyond_failures` has the last blocks of packs that failed to be written, and of the packs after those. Their
+    children are indexed although no lookup reaches them, so that one save of the gap restores the whole chain.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class Commit:
         self._saved_at: list[int] = []
 
     def apply(self, items: Sequence[Save | Use]) -> list[Result]:
-        """It ends early with blocks that have yet to be written, since the next may be their children."""
+        """Apply leading items, up to one whose blocks have yet to be written, since the next may be their children."""
         results = []
         for item in items:
             results.append(result := self._use(item) if isinstance(item, Use) else self._save(item))

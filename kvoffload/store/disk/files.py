@@ -39,7 +39,7 @@ class PackFiles:
         return [name.removesuffix(".pack") for name in _pack_names(self._layout.packs)]
 
     def some_ids(self, most: int) -> list[str]:
-        """Without listing them all."""
+        """Return the ids of up to `most` packs, without listing them all."""
         with contextlib.suppress(FileNotFoundError), os.scandir(self._layout.packs) as found:
             names = (it.name.removesuffix(".pack") for it in found if _NAME.fullmatch(it.name))
             return list(itertools.islice(names, most))

@@ -14,7 +14,7 @@ _POLL_SECONDS = 0.0005
 
 
 class ForkGate:
-    """It takes no lock, which a child could inherit held. The GIL orders its steps."""
+    """Keeps a fork and threads in LMDB apart. The GIL orders its steps, since a child could inherit a held lock."""
 
     def __init__(self) -> None:
         self._inside: list[int] = []  # threads, once for each time that they have passed

@@ -44,7 +44,7 @@ class Layout:
         self.folders = (self.packs, self.incoming, self.index, self.namespaces, self.pins, self.tombstones)
 
     def holds_store(self) -> bool:
-        """False for a missing or empty folder. Raises for anything that must not become a store."""
+        """Return whether the folder is a store: False if it is missing or empty. Raise if it must not become one."""
         try:
             names = set(os.listdir(self.root))
         except FileNotFoundError:
@@ -87,7 +87,7 @@ class Layout:
         return os.path.lexists(self.encrypted_marker)
 
     def mark_encrypted(self) -> None:
-        """Without its own marker, a running engine of release a5c7182 looks at the format again, and stops writing."""
+        """Mark the store as format 2, and remove the marker of format 1, so that release a5c7182 stops writing."""
         if not self.is_encrypted():
             os.close(self.open_or_create(self.encrypted_marker))
         self.plain_marker.unlink(missing_ok=True)

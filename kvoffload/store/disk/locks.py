@@ -39,7 +39,7 @@ class _OpenFile:
 
 
 class _Jam:
-    """Since when a lock has not been had, so that callers do not each wait out their whole timeout in turn."""
+    """Remembers since when a lock has been unavailable, so that callers do not each wait out their whole timeout."""
 
     def __init__(self) -> None:
         self._since = self._seen_at = -math.inf
@@ -59,7 +59,7 @@ class _Jam:
 
 
 class FileLock:
-    """Its files stay open between uses, one for each thread that holds the lock at a time."""
+    """A lock between processes. Its files stay open between uses, one for each thread that holds it at a time."""
 
     def __init__(self, layout: Layout, path: Path, *, writable: bool) -> None:
         self._layout, self._path, self._writable = layout, path, writable

@@ -157,7 +157,7 @@ class Tables:
         return current if current and current.header.id == entry.header.id and position < current.blocks else None
 
     def entries(self, prefix: bytes = b"") -> Iterator[Entry]:
-        """In key order. With a block's hash as `prefix`: the packs that begin with it, in any namespace."""
+        """Yield the packs in key order. With a block's hash as `prefix`: those that begin with it, in any namespace."""
         for key, value in self._rows(b"p" + prefix):
             yield decode_record(key, value, Entry)
 
@@ -264,7 +264,7 @@ class Tables:
 
 
 class LiveTables(Tables):
-    """For long reads. Each step takes a snapshot of its own, so no writer waits, and steps may see different states."""
+    """The index for long reads. Each step takes its own snapshot, so no writer waits, and steps may disagree."""
 
     def __init__(self, read: Callable[[Callable[[Tables], Any]], Any]) -> None:
         self._read, self._descriptor = read, None

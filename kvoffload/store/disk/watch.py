@@ -29,7 +29,7 @@ class RecordWatch:
         self._close = weakref.finalize(self, os.close, self._events) if self._events >= 0 else None
 
     def is_current(self) -> bool:
-        """It does no I/O. False also if the folders cannot be watched: then every use needs a `refresh`."""
+        """Return whether no pin or tombstone can have changed, without I/O. False if the folders cannot be watched."""
         if self._catalog is None:
             return True
         queued = array.array("i", [1])

@@ -33,7 +33,7 @@ class PackCipher:
         self._gcm = AESGCM(HKDF(SHA256(), _KEY_BYTES, bytes.fromhex(header.id), b"kvoffload pack").derive(key))
 
     def header_tag(self) -> bytes:
-        """It is for a new pack alone: the tags of two headers with one id would give away the means to forge more."""
+        """Return a new pack's header tag. The tags of two headers with one id would give away the means to forge."""
         return self._gcm.encrypt(_NONCE.pack(_HEADER, 0), b"", self._untagged_header())
 
     def is_authentic(self) -> bool:

@@ -63,7 +63,7 @@ class Trial(NamedTuple):
 
 
 def try_on(blocks: Bytes, dtype: str) -> Trial | None:
-    """None if they do not compress. The time is the clock's, so a machine short of CPU counts as a slow codec."""
+    """Time the codec on these blocks, or return None if they do not compress. A busy CPU counts as a slow codec."""
     if (compressed := compress(blocks, dtype)) is None:
         return None
     out, started = blocks.copy(), time.perf_counter()
@@ -116,7 +116,7 @@ def _joined(pieces: Sequence[Bytes]) -> Bytes:
 
 
 def _words(data: Bytes, dtype: str) -> NDArray[Any]:
-    """Each value as 16-bit words, the most significant last."""
+    """Return each value as 16-bit words, the most significant last."""
     return data.view("<u2").reshape(*data.shape[:-1], -1, DTYPE_BYTES[dtype] // 2)
 
 
@@ -133,7 +133,7 @@ def _content_size(frame: Bytes) -> int:
 
 
 def _decompress(frames: Sequence[Bytes]) -> list[Bytes]:
-    """All frames in one call that lets go of the GIL once; after a failure, the valid ones before it."""
+    """Expand all frames in one call, which lets go of the GIL once. After a failure, return those before it."""
     if not frames:
         return []
     try:

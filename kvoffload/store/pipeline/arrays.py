@@ -80,7 +80,7 @@ class Blocks:
         return np.frombuffer(view, np.uint8).reshape(count, part.block_bytes)
 
     def _from_tensor(self, tensor: Any) -> Any:
-        """As an array it is copied on the calling thread alone, where torch would wake the engine's own thread pool."""
+        """View a tensor as an array, whose copies stay on the calling thread and leave torch's thread pool asleep."""
         torch = self._torch
         assert torch is not None
         if tensor.device.type != "cpu":
@@ -96,7 +96,7 @@ class Blocks:
 
 
 def _has_own_cells(tensor: Any) -> bool:
-    """False for an expanded tensor, whose blocks would overwrite each other."""
+    """Return False for an expanded tensor, whose blocks would overwrite each other."""
     return not tensor.numel() or all(
         step or size == 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     )

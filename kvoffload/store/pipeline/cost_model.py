@@ -39,14 +39,14 @@ class Way(NamedTuple):
 
 
 class Budget(NamedTuple):
-    """When a load has turned out slower than computing."""
+    """The time after which a load has turned out slower than computing."""
 
     grace: float  # the seconds by which it may fall behind
     worth: float  # the seconds of prefill that it replaces
     keeps_progress: bool  # whether the blocks that it has read still serve after it is given up
 
     def is_spent(self, seconds: float, progress: float) -> bool:
-        """`progress` runs from 0 to 1."""
+        """Return whether the load should be given up. `progress` runs from 0 to 1."""
         is_behind = seconds > self.grace + progress * self.worth
         return is_behind and (self.keeps_progress or seconds * (1 - progress) > progress * self.worth)
 
@@ -103,7 +103,7 @@ class CostModel:
         return prefill.seconds(start, stop) + prefill.step * (max(0, stop - start) // self._batch_tokens)
 
     def loading_seconds(self, way: Way, job: object = None) -> float:
-        """With the jobs that come before it. `job` names its own, if it has one."""
+        """Return a load's time, with the wait for the jobs before it. `job` names its own, if it has one."""
         return sum(
             self.tiers[tier].seconds(nbytes) + self._queued_seconds(tier, job)
             for tier, nbytes in way.nbytes.items()
@@ -116,7 +116,7 @@ class CostModel:
     def choose(
         self, start: int, ways: Sequence[Way], slack: Callable[[], float], *, is_stepping: bool, job: object = None
     ) -> Way | None:
-        """Of the ways, from the shortest to the longest, return the soonest, or None if computing is.
+        """Return the soonest of the ways, which run from the shortest to the longest, or None if computing is.
 
         `slack` gives the seconds that the request would queue for anyway. In an engine that `is_stepping` for other
         requests, a load ends only with a step.
@@ -135,7 +135,7 @@ class CostModel:
         return next((way for way, gain in zip(ways[::-1], gains[::-1], strict=True) if gain >= enough), None)
 
     def budget(self, start: int, way: Way, slack: float, *, keeps_progress: bool, job: object = None) -> Budget | None:
-        """For a load from beyond RAM, whose tier may have slowed down since it was measured."""
+        """Return the time allowed to a load from beyond RAM, whose tier may have slowed down since it was measured."""
         if way.tier == "ram" or not (self.can_judge(way) and (prefill := self.prefill.estimate())):
             return None
         if (worth := self.computing_seconds(start, way.stop) or 0.0) < _NOTICEABLE_SECONDS:
@@ -166,7 +166,7 @@ class CostModel:
         self._prefill_trials += 1
 
     def take_trial(self, tier: str) -> bool:
-        """After a load was declined: whether to measure its tier with a read that no request waits for."""
+        """Return whether a tier whose load was declined is due to be measured, by a read that no request waits for."""
         if self._is_busy(tier) or self._clock() < self._next_trial[tier]:
             return False
         self._next_trial[tier] = self._clock() + _TRIAL_SECONDS[tier]

@@ -73,7 +73,7 @@ class Loads:
     def submit(
         self, request: Request, sink: Sink | Target, refusal: str | None, on_end: Callable[[Load], None] | None = None
     ) -> Load:
-        """With a `refusal`, the load ends at once for that reason."""
+        """Start a load. With a `refusal`, it ends at once for that reason."""
         ended = functools.partial(self._ended, request, on_end)
         return self._start(
             Load(request.start, request.stop, sink, self._settings().load_timeout, ended), request, refusal
@@ -91,7 +91,7 @@ class Loads:
         return bool(self._reading)
 
     def is_busy(self) -> bool:
-        """It also ends the loads that nobody polls."""
+        """Return whether a load is under way, and end the finished ones that nobody polls."""
         return None in [load.poll() for load in list(self._under_way)]
 
     def close(self) -> None:
@@ -126,7 +126,7 @@ class Loads:
             self._ram_pool.submit(load._await_copies)
 
     def _through_tiers(self, load: Load, request: Request, *, may_wait: bool) -> bool:
-        """False if that would wait, and may not."""
+        """Start a load through the tiers. Return False if that would wait, and may not."""
         if (gaps := self._from_ram(load, request, may_wait=may_wait)) and not (self._disk or self.extend):
             load._stop_at(gaps[0][0], "absent")
         elif gaps and self._reads and self._reads.workers.is_stuck(self._settings().load_timeout):

@@ -17,7 +17,7 @@ class LocalTiers:
         self.ranks: Container[int] | None = None  # those that `find` goes by, if the others are on other hosts
 
     def hit_in_ram(self, chain: Chain, start: int = 0) -> int | None:
-        """It does no I/O. None if there may have been a purge that has not been read yet."""
+        """Return the hit in RAM, without I/O, or None if there may have been a purge that has not been read yet."""
         return LocalHoldings(chain, self.ram, start=start).hit() if self._watch.is_current() else None
 
     def find(self, chain: Chain) -> Found:

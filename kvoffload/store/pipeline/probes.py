@@ -111,7 +111,7 @@ class LocalProbes(Probes):
         self._collected = (_key(chain), (probe.earlier or probe).found.branch if probe else 0)
 
     def branch(self, chain: Chain) -> int:
-        """`Found.branch` of the answer that was forgotten last, if that was about this chain."""
+        """Return `Found.branch` of the answer that was forgotten last, if that was about this chain."""
         key, branch = self._collected
         return branch if key == _key(chain) else 0
 

@@ -21,7 +21,7 @@ class Rationing:
         self._lock = threading.Lock()
 
     def wear(self) -> Wear | None:
-        """None without a budget."""
+        """Return the store's recent writes, or None without a write budget."""
         if self._disk.settings.disk_writes_per_day is None:
             return None
         return self._disk.catalog.read(lambda tables: tables.ledger.wear)

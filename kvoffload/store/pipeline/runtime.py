@@ -97,7 +97,7 @@ class Runtime:
         return "key_schema" if chain.namespace.key_schema != KEY_SCHEMA else None
 
     def find(self, chain: Chain) -> Found:
-        """In RAM and on disk."""
+        """Look a chain up in RAM and on disk."""
         if self.refusal(chain) or not chain.hashes:
             return Found(0, 0)
         try:

@@ -71,7 +71,7 @@ class Saves:
         self._toucher.start()
 
     def share_with(self, offer: Callable[[Chain, int, int, int], None]) -> None:
-        """`offer` hears of (chain, part, start, stop) once the last local tier has them."""
+        """Have `offer` called with (chain, part, start, stop) once the last local tier has those blocks."""
         if self._behind:
             self._behind.share = offer
         else:

@@ -50,7 +50,7 @@ class WriteBehind:
         return min(packs * PACK_BYTES, self._disk.settings.disk_size // 16, self._ram.staging_size // 4)
 
     def start(self) -> bool:
-        """False if the process is at its limit of threads."""
+        """Start the threads that write and commit. Return False if the process is at its limit of threads."""
         if not self._is_running and all(pool.start() for pool in self._threads):
             self._is_running = True
             for pool, loop in zip(self._threads, (self._commit_groups, self._write_groups), strict=True):
@@ -103,7 +103,7 @@ class WriteBehind:
         return count > 0
 
     def close(self) -> None:
-        """Whatever is not committed yet is dropped."""
+        """Stop writing, and drop the saves that are not committed yet."""
         for item in self.queue.close():
             if isinstance(item.change, Save):
                 self._drop("closed", None)

@@ -64,7 +64,7 @@ class Order:
             yield from self.within(tables, key_schema, spared_since)
 
     def within(self, tables: Tables, scope: int | str, spared_since: int | None = None) -> Iterator[Cohort]:
-        """Of a key schema or a tenant. What was used since `spared_since` goes last, whatever its rank."""
+        """Yield a key schema's or a tenant's cohorts. What was used since `spared_since` goes last, at any rank."""
         yield from self.unused(tables, scope, tables.epoch)
         if spared_since is not None:
             for cohort in self._walk(tables, scope, _NEVER, by_rank=True):
@@ -72,7 +72,7 @@ class Order:
         yield from self._walk(tables, scope, _NEVER, by_rank=True)
 
     def unused(self, tables: Tables, scope: int | str, until: int) -> Iterator[Cohort]:
-        """Those that were last used at or before this time, the oldest first."""
+        """Yield the cohorts that were last used at or before this time, the oldest first."""
         return self._walk(tables, scope, until, by_rank=False)
 
     def _walk(self, tables: Tables, scope: int | str, last: int, *, by_rank: bool) -> Iterator[Cohort]:
@@ -166,5 +166,5 @@ class Plan:
 
 
 def _has_checkpoint(cohort: Cohort) -> bool:
-    """Without the checkpoint at its end, the rest of a cohort would be of no use."""
+    """Return whether the cohort ends in a checkpoint, without which the rest of it would be of no use."""
     return any(entry.header.checkpoint for entry, _ in cohort.packs)

@@ -26,7 +26,7 @@ _ByAge = Annotated[list[_Amount], msgspec.Meta(min_length=len(AGES), max_length=
 
 
 class Tally(msgspec.Struct, array_like=True):
-    """Of one class. Old counts fade."""
+    """How much of one class of blocks was reused, or not, in each band of ages. Old counts fade."""
 
     uses: _Amount = 0.0
     size: _Amount = 0.0
@@ -43,7 +43,7 @@ class Tally(msgspec.Struct, array_like=True):
 
 
 class Outlook(NamedTuple):
-    """Of one class."""
+    """How long one class of blocks is worth keeping."""
 
     lifetime: float
     longer: float  # for `longer_share` of its uses: in a cycle that does not fit, keeping some beats losing all
@@ -58,7 +58,7 @@ class _Curve(NamedTuple):
     hits: list[float]
 
     def hull(self) -> list[tuple[float, int]]:
-        """Each step to a longer lifetime that is worth taking as a whole: its hits for the room, and its end."""
+        """Return each step to a longer lifetime that is worth taking whole: its hits for the room, and its end."""
         steps: list[tuple[float, int]] = []
         for end in range(1, len(self.rooms)):
             while True:
@@ -99,7 +99,7 @@ def plan(tallies: Sequence[Tally], hot_from: int, elapsed: float) -> list[Outloo
 
 
 def _chances(tally: Tally, pooled: Sequence[float]) -> list[float]:
-    """Of reuse within each band, for blocks that reach it."""
+    """Return the chance of reuse within each band of ages, for blocks that reach it."""
     return [tally.chance(band, presumed, _PRIOR_USES) for band, presumed in enumerate(pooled)]
 
 
@@ -147,7 +147,7 @@ def _fill(curves: Sequence[_Curve]) -> tuple[list[tuple[float, float, float]], f
 
 
 def _hits_of_lru(curves: Sequence[_Curve]) -> float:
-    """With the one lifetime for all that fills the tier."""
+    """Return the hits of LRU: of the one lifetime for all classes that fills the tier."""
     rooms, hits = ([sum(column) for column in zip(*table, strict=True)] for table in zip(*curves, strict=True))
     end = min(bisect.bisect(rooms, 1.0), len(AGES))
     share = min(1.0, (1 - rooms[end - 1]) / max(rooms[end] - rooms[end - 1], 1e-15))

@@ -15,7 +15,7 @@ class Policy:
         self.reuse = Reuse(capacity, self.block_bytes)
 
     def hit(self, chain: Chain, part: int | None, blocks: int) -> Verdict:
-        """Of a load of one part's first blocks or, with None, of a use of all parts."""
+        """Return the verdict on a load of one part's first blocks or, with None, on a use of all parts."""
         return self._applied(self.reuse.hit(chain, part, blocks)) if self._learns() else LRU
 
     def save(self, chain: Chain, part: int, start: int, stop: int) -> Verdict:

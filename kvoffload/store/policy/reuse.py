@@ -69,7 +69,7 @@ class _Mark:
 
 
 class Reuse:
-    """Any thread may call it."""
+    """One tier's counts of reuse, and the verdicts that follow from them. Any thread may call it."""
 
     def __init__(self, capacity: Callable[[], int], block_bytes: Callable[[Chain, int], int]) -> None:
         """`block_bytes` gives what a block takes in the tier, for a process that saves this part of it."""
@@ -132,7 +132,7 @@ class Reuse:
                 self._plan()
 
     def _is_lead(self, chain: Chain, part: int) -> bool:
-        """Only one part's saves and loads count, since the others repeat them."""
+        """Return whether this is the one part whose saves and loads count. The others repeat them."""
         namespace = chain.namespace
         if (lead := self._leads.get(namespace.id)) is None:
             rank = namespace.parts[part].rank
@@ -191,7 +191,7 @@ class Reuse:
         return request.verdict
 
     def _judge(self, chain: Chain, request: _Request, spans: list[tuple[int, int]]) -> Verdict:
-        """`spans` are the ends and classes of the chain's blocks, the deepest first."""
+        """Return a request's verdict. `spans` are the ends and classes of the chain's blocks, the deepest first."""
         levels: list[Level] = []
         shared = spans[1][0] if spans[1:] else 0
         for end, kind in spans[shared == request.end :]:

@@ -26,7 +26,7 @@ class Stamp(NamedTuple):
 
 
 def stamp_use(tables: Tables, chain: Chain, blocks: int, verdict: Verdict, start: int | None = None) -> Stamp:
-    """For a use of the chain's first `blocks` blocks, of which those from any `start` on are saved."""
+    """Return the time and ranks for a use of the chain's first `blocks` blocks. A save gives its `start`."""
     totals, ledger, now = tables.totals, tables.ledger, time.time_ns()
     if (use := (earlier := _open_use(tables, chain, start or 0))) is None:
         totals.clock, ledger.clock = max(now, totals.clock + 1), ledger.clock + 1
@@ -48,7 +48,7 @@ def record_use(tables: Tables, runs: Iterable[Run], stamp: Stamp, hits: int = 0)
 
 
 def new_entry(header: Header, payload_offset: int, stamp: Stamp, runs: Iterable[Run] = ()) -> Entry:
-    """Its blocks rank no lower than they do in the other full-attention parts among `runs`."""
+    """Return a new pack's entry, whose blocks rank no lower than in the other full-attention parts among `runs`."""
     entry = Entry(header, payload_offset, (Stretch(header.blocks, stamp.used_at, 0),))
     entry = entry.used(header.blocks, stamp.used_at, 0, stamp.ranks)
     for run in runs:

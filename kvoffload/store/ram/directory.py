@@ -117,7 +117,7 @@ class Directory:
     def runs(
         self, namespace_id: str, part: int, hashes: Sequence[bytes], start: int, stop: int, *, unbroken: bool = False
     ) -> Iterator[tuple[Slot, int, int]]:
-        """Each slot with the chain's blocks that it holds in [start, stop). What may not be served is dropped."""
+        """Yield each slot with the chain's blocks that it holds in [start, stop). Drop what may not be served."""
         slots, position = self._slots.get((namespace_id, part)), start
         while slots and position < stop:
             if (slot := slots.get(hashes[position])) is None:

@@ -206,7 +206,7 @@ class RamTier:
         self._directory.changes = []
 
     def take_changes(self) -> list[RamChange]:
-        """Those since the last call. Blocks count as entered once their copy has started."""
+        """Return the directory's changes since the last call. Blocks count as entered once their copy has started."""
         if not self._directory.changes:
             return []
         with self._lock:

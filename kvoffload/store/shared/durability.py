@@ -1,4 +1,4 @@
-"""For work that deletes its source: saves do not sync, so it must."""
+"""Syncs a filesystem, for work that deletes its source: saves do not sync."""
 
 import ctypes
 import os

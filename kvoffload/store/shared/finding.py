@@ -65,7 +65,7 @@ class Finding:
         return most
 
     def _windows_allow(self, blocks: int) -> int:
-        """`blocks` if every window before it is whole. Otherwise a missing block, at which a shorter hit must end."""
+        """Return `blocks` if every window before it is whole, or else a missing block, at which a hit must end."""
         starts = {index: self._chain.first_read(index, blocks) for index, part in enumerate(self._parts) if part.window}
         held = self._local(lambda search: [search.first_missing(*start, blocks) for start in starts.items()])
         cells = [

@@ -28,7 +28,7 @@ class Lookups:
         self._probes = Probes(lambda: disk.counters.add("miss.queue_full"), pool, _TIMING)
 
     def lookup(self, chain: Chain, local: int) -> int:
-        """`local` is what the local tiers have by themselves."""
+        """Return the hit with the shared tier's blocks. `local` is what the local tiers have by themselves."""
         if local == len(chain) or self._is_down():
             return local
         finding = Finding(self._local, self._reader, chain, local, time.monotonic() + self._disk.settings.load_timeout)
@@ -36,7 +36,7 @@ class Lookups:
         return finding.blocks
 
     def probe(self, chain: Chain, local: int) -> int | None:
-        """None until the answer is in, or until its deadline, when what has been found so far counts."""
+        """Return the hit, or None until the answer is in. At the deadline, what has been found so far counts."""
         if local == len(chain) or self._is_down():
             return local
         found = self._probes.ask(chain, functools.partial(self._answer, chain, local))

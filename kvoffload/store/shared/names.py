@@ -83,7 +83,7 @@ def record_id(name: str) -> str | None:
 
 
 def parse(name: str) -> Parsed | None:
-    """None for whatever is neither a pack nor a mark, and so is not ours to touch."""
+    """Parse an object's name. Return None for what is neither a pack nor a mark, and so not ours to touch."""
     match = _NAME.fullmatch(name)
     return Parsed(match[1], int(match[2]), match[3]) if match else None
 
@@ -93,7 +93,7 @@ def is_key_id(text: str) -> bool:
 
 
 def _ending(part: int, key_id: str | None) -> str:
-    """Each key has names of its own, so no node's upload is in the way of one that cannot read it."""
+    """Return the end of a pack's name. It has the key id, so nodes with other keys never block an upload."""
     return f"{part}.{key_id}.pack" if key_id else f"{part}.pack"
 
 

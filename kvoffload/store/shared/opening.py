@@ -17,7 +17,7 @@ _KINDS = {
 
 
 def open_storage(url: str, *, create: bool = False, mount: str | None = None) -> Storage:
-    """`url` is a checked `shared` setting. Nothing is requested yet.
+    """Return the storage for a checked `shared` setting. Nothing is requested yet.
 
     With `create`, a missing folder will be made, unless its filesystem was seen at `mount` and is not there now.
     """

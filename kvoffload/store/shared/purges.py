@@ -18,11 +18,11 @@ class FleetPurges(SharedTombstones):
         self._catalog, self._opened_at = catalog, time.time_ns()
 
     def bars(self, header: Header) -> bool:
-        """For a local pack. Until the tombstones have been read, anything from before this start may be purged."""
+        """Return whether a local pack may be purged. Until the tombstones are read, any from before this start may."""
         return self.summary.cover(header) if self.is_known else header.created_at < self._opened_at
 
     def cover(self, header: Header) -> bool:
-        """For a shared pack. This node's own purges count too."""
+        """Return whether a shared pack is purged, by the fleet or by this node."""
         return self.summary.cover(header) or self._catalog.records.tombstones.summary().cover(header)
 
     def bury(self, tombstones: Sequence[Tombstone], *, were_served: bool) -> None:

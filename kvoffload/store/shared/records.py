@@ -39,12 +39,12 @@ def decoded(data: bytes | None, kind: type[_Record]) -> _Record | None:
 
 
 def listed(link: Link, folder: str) -> dict[str, Listed]:
-    """By id."""
+    """Return a folder's records by id."""
     return {record_id: item for item in link.list(folder) if (record_id := names.record_id(item.name))}
 
 
 def read_namespace(link: Link, namespace_id: str) -> Namespace | None:
-    """None when it is missing or damaged; a node that uploads into it writes it again."""
+    """Return a namespace, or None if it is missing or damaged. A node that uploads into it writes it again."""
     data = read_whole(link, names.record(names.NAMESPACES, namespace_id))
     with contextlib.suppress(*_MALFORMED):
         namespace = Namespace.from_dict(json.loads(data or b""))

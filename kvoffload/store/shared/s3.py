@@ -63,7 +63,7 @@ class S3(Bucket):
         self._has_conditions = True
 
     def _put_if_absent(self, name: str, data: bytes) -> None:
-        """Any version of an object is valid, so without the condition a race costs only the loser's blocks."""
+        """Create an object, with a plain put if the server has no conditions. A race then costs the loser's blocks."""
         if self._has_conditions:
             try:
                 return super()._put_if_absent(name, data)

@@ -47,22 +47,22 @@ class Storage(ABC):
 
     @abstractmethod
     def read(self, name: str, start: int, stop: int) -> Slice | None:
-        """None when there is no such object."""
+        """Return a range of an object's bytes, or None when there is no such object."""
 
     @abstractmethod
     def create(self, name: str, data: bytes) -> bool:
-        """False when the name is taken, or another writer is taking it just now."""
+        """Create an object. Return False when the name is taken, or another writer is taking it just now."""
 
     @abstractmethod
     def replace(self, name: str, data: bytes) -> None: ...
 
     @abstractmethod
     def delete(self, names: Sequence[str]) -> None:
-        """Those that are gone already are no error."""
+        """Delete objects. Those that are gone already are no error."""
 
     @abstractmethod
     def list(self, folder: str) -> Iterator[Listed]:
-        """All objects below a folder, in no particular order."""
+        """Yield all objects below a folder, in no particular order."""
 
     @abstractmethod
     def sync(self) -> None:

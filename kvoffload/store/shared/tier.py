@@ -122,7 +122,7 @@ class SharedTier:
                 self._counters.warn("errors.purge", f"cannot copy a tombstone to the local store: {error}")
 
     def _restore_records(self) -> None:
-        """After the tier was emptied, a purge finds neither it nor the models whose packs have come since."""
+        """Write this node's records again after the tier was emptied, so that a purge finds it and its models."""
         if self._may_be_emptied:
             for namespace in self._writer.namespaces.values():
                 self._writer.announce(namespace)
@@ -179,7 +179,7 @@ class SharedTier:
                 remove(name)
 
     def _take_back(self, descendants: list[Entry]) -> None:
-        """No tombstone covers what was computed on top of a purged origin, and this node may have uploaded some."""
+        """Delete what this node uploaded on top of a purged origin, which no tombstone covers."""
         tainted = blocks_of(descendants)
         for entry in self.reader.seen.values() if tainted and self.may_write() else ():
             if (entry.header.namespace, entry.header.hash_at(0)) in tainted:

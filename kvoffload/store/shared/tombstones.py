@@ -50,7 +50,7 @@ class SharedTombstones:
         return new
 
     def cover_now(self, header: Header) -> bool:
-        """For a command: a purge that comes while it works counts within the time that it takes to reach a node."""
+        """Return whether a pack is purged, for a command. A new purge counts as soon as it would on a node."""
         with self._polling:
             if time.monotonic() >= self._poll_again_at:
                 self.refresh()

@@ -67,7 +67,7 @@ class Uploads:
         self._pause_seconds = self._paused_until = 0.0
 
     def offer(self, chain: Chain, part: int, start: int, stop: int) -> None:
-        """These blocks were saved. Those before them go too if the tier lacks them, which mends what has expired."""
+        """Queue saved blocks for upload. Those before them go too if the tier lacks them, as after an expiry."""
         if not self._may_write():
             return
         spec, now = chain.namespace.parts[part], time.monotonic()
@@ -127,7 +127,7 @@ class Uploads:
                 self._changed.wait(min(0.1, give_up - now))
 
     def close(self) -> None:
-        """Whatever is still queued is dropped."""
+        """Stop uploading, and drop what is still queued."""
         with self._changed:
             self._disk.counters.add("dropped_uploads.closed", len(self._queued))
             self._queued.clear()
@@ -194,7 +194,7 @@ class Uploads:
             self._changed.notify_all()
 
     def _from_local(self, chain: Chain, part: int, start: int, stop: int) -> tuple[Chain, Bytes] | None:
-        """From RAM if it has all the blocks, which spares the disk a read, or if the disk has none."""
+        """Read blocks to upload: from RAM if it has them all or the disk has none, and otherwise from the disk."""
         self._ram.rules.watch.refresh()
         held = self._ram.find(chain, part, start, stop, unbroken=True)
         held = list(itertools.takewhile(lambda it: not it.landing and it.source.origin == held[0].source.origin, held))

@@ -155,7 +155,7 @@ def _folder(name: str) -> str:
 
 
 def _hash_tag(name: str) -> str:
-    """In a cluster, the keys of one transaction must share a tag: an object, its index and its name in `incoming`."""
+    """Return the tag that puts an object, its index and its name in `incoming` on one node of a cluster."""
     folder, _, rest = name.partition("/")
     if folder == names.INCOMING:
         return rest[:4]

@@ -49,7 +49,7 @@ class OutOfMemoryError(SharedError):
 
 
 class Client:
-    """It connects with the first request, and asks the server whether it is part of a cluster."""
+    """A client of one server or a cluster. It connects with the first request, and asks the server which it is."""
 
     def __init__(self, url: str) -> None:
         parts = urlsplit(url)
