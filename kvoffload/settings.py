@@ -28,7 +28,7 @@ _KEYS = re.compile(r"((0x)?[0-9a-fA-F]{32,}+[\s,;]*+)++|[A-Za-z0-9+/]{43}=")
 _TRUTH = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
 
 
-def _path(value: object) -> Path:
+def parse_path(value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
         raise InputError(f"{value!r} is not a path")
     if "://" in str(value):
@@ -36,11 +36,19 @@ def _path(value: object) -> Path:
     return Path(os.path.abspath(os.path.expanduser(value)))
 
 
+def _store_folder(value: object) -> Path:
+    """Refuse a list of folders, as other caches take for several disks, which would become one odd folder."""
+    path = parse_path(value)
+    if re.search(r",\s*(~|\.{0,2})/", str(value)) and not os.path.isdir(path):
+        raise InputError(f"{str(value)!r} lists several folders, and a store is one: join disks with RAID 0 or LVM")
+    return path
+
+
 def _key_file(value: object) -> Path:
     """The value is not quoted if it may be a key."""
     if not isinstance(value, str | os.PathLike) or _KEYS.fullmatch(str(value).strip()):
         raise InputError("give the path of a file that holds the key, and never the key itself")
-    return _path(value)
+    return parse_path(value)
 
 
 def _text(value: object) -> str:
@@ -49,7 +57,7 @@ def _text(value: object) -> str:
     return value
 
 
-def _flag(value: object) -> bool:
+def parse_flag(value: object) -> bool:
     if (flag := _TRUTH.get(str(value).strip().lower())) is None:
         raise InputError(f"{value!r} is neither true nor false")
     return flag
@@ -107,7 +115,7 @@ def _about(parse: Callable[[object], object], meaning: str) -> dict[str, object]
 
 @dataclass(frozen=True)
 class Settings:
-    store: Path | None = field(default=None, metadata=_about(_path, "the store's folder"))
+    store: Path | None = field(default=None, metadata=_about(_store_folder, "the store's folder"))
     disk_size: int = field(
         default=100 * GIB, metadata=_about(_disk_size, "the most the store may allocate; 0 is RAM only")
     )
@@ -118,7 +126,7 @@ class Settings:
     shared_mode: str = field(default="on", metadata=_about(_choice(*MODES[:2]), "on, or read_only to upload nothing"))
     compression: str = field(default="auto", metadata=_about(_choice("auto", "zstd", "off"), "when to compress packs"))
     mode: str = field(default="on", metadata=_about(_choice(*MODES), "on, read_only or off; the strictest given wins"))
-    keep_tokens: bool = field(default=False, metadata=_about(_flag, "store the token ids of unsalted prompts"))
+    keep_tokens: bool = field(default=False, metadata=_about(parse_flag, "store the token ids of unsalted prompts"))
     weights_id: str | None = field(default=None, metadata=_about(_text, "vouches for the identity of the weights"))
     load_timeout: float = field(default=10.0, metadata=_about(_timeout, "seconds after which a load is a miss"))
     ttl: float = field(default=0.0, metadata=_about(parse_duration, "how long an unused block is kept; 0 is for ever"))
@@ -137,7 +145,7 @@ class Settings:
     disk_writes_per_day: int | None = field(
         default=None, metadata=_about(_write_budget, "the most that saves write to the disk in a day")
     )
-    save_generated: bool = field(default=True, metadata=_about(_flag, "false saves the KV of prompts only"))
+    save_generated: bool = field(default=True, metadata=_about(parse_flag, "false saves the KV of prompts only"))
     encryption_key_file: Path | None = field(
         default=None, metadata=_about(_key_file, "a file of keys: the first encrypts, and all decrypt")
     )

@@ -6,6 +6,7 @@ import pty
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -181,3 +182,16 @@ def test_shell_completion(typed, offered, cli, monkeypatch):
     monkeypatch.setenv("COMP_WORDS", f"kvoffload {typed}")
     monkeypatch.setenv("COMP_CWORD", str(len(typed.split())))
     assert cli.bare().out.split() == [offered]
+
+
+def test_a_list_of_folders_is_no_store_but_a_comma_in_a_name_is(cli, tmp_path):
+    disks = f"{tmp_path}/nvme0,{tmp_path}/nvme1"
+    with pytest.raises(kv.InputError, match="lists several folders"):
+        kv.Store(disks)
+    assert "lists several folders" in cli.bare("stats", "--store", disks.replace(",", ", ")).err
+    assert not list(tmp_path.glob("nvme0*"))
+    Path(disks).mkdir(parents=True)  # as an earlier release did
+    for folder in (disks, tmp_path / "llama,v2"):
+        with open_store(folder) as store:
+            assert save(store, chain((1, 3)))
+        assert json.loads(cli.bare("stats", "--json", "--store", folder).out)["blocks"] == 3
