@@ -1,5 +1,7 @@
 """A model whose `generate()` loads and saves the KV of its prompts."""
 
+import functools
+import inspect
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -99,6 +101,24 @@ class CachedModel:
         self._exchange = None
         if self.store and self._owns_store:
             self.store.close()
+
+    def __getattr__(self, name: str) -> Any:
+        """Return the model's attribute, so that this can stand in for it, as in `transformers.pipeline()`."""
+        if name == "model" or name.startswith("__"):  # before `__init__` has run, as in a copy
+            raise AttributeError(name)
+        if not inspect.ismethod(value := getattr(self.model, name)):
+            return value
+
+        @functools.wraps(value)
+        def keeping_the_cache(*args: Any, **kwargs: Any) -> Any:
+            result = value(*args, **kwargs)
+            return self if result is self.model else result  # as from to(), half() and eval()
+
+        return keeping_the_cache
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the model's forward pass, which uses no cache."""
+        return self.model(*args, **kwargs)
 
     def __enter__(self) -> Self:
         return self

@@ -6,6 +6,7 @@ import transformers as hf
 
 from kvoffload import InputError, Store
 from kvoffload_transformers import CachedModel, Usage
+from tests.rig import tiny_model
 from tests.transformers_connector.tiny import hit, make_model, prompt
 
 
@@ -28,6 +29,18 @@ def test_another_instance_hits_and_computes_only_the_rest(model, wrap):
 def test_whole_blocks_hit_short_of_the_last_token(model, wrap, length, expected):
     cached = wrap(model)
     assert [hit(cached, prompt(length)) for _ in range(2)] == [0, expected]
+
+
+def test_a_pipeline_hits(model, wrap):
+    cached, text = wrap(model), "The ferry leaves at nine. " * 3
+    options = {"tokenizer": hf.AutoTokenizer.from_pretrained(tiny_model()), "max_new_tokens": 4, "do_sample": False}
+    expected = hf.pipeline("text-generation", model=model, **options)(text)
+    generate = hf.pipeline("text-generation", model=cached, **options)
+    for cached_tokens, salt in ((0, None), (64, None), (0, "acme")):
+        assert generate(text, cache_salt=salt) == expected
+        assert (cached.last.cached_tokens, cached.last.bypass) == (cached_tokens, None)
+        cached.store.flush()
+    assert cached.to("cpu").float().eval() is cached
 
 
 def test_a_prefix_hits_and_grows(model, wrap):
