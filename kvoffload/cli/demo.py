@@ -83,7 +83,7 @@ def _read_prompt(prompt: str | None, path: Path | None) -> str | None:
         if prompt is not None:
             raise InputError("give --prompt or --prompt-file, not both")
         try:
-            with path.open("rb") as file:
+            with streams.open_binary(path) as file:
                 prompt = streams.open_text(file)[1].read(streams.MAX_RECORD_LENGTH + 1)
         except streams.READ_ERRORS as error:
             raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None

@@ -1,6 +1,7 @@
 """`kvoffload explain`."""
 
 import contextlib
+import itertools
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,6 +12,8 @@ from kvoffload.cli.selectors import places
 from kvoffload.errors import InputError, KVOffloadError
 from kvoffload.inspection.explain import Explainer, Explanation
 from kvoffload.store.admin import Catalog
+from kvoffload.warmup.prompt import Problem
+from kvoffload.warmup.reading import read_prompts
 
 if TYPE_CHECKING:
     from kvoffload.inspection.shared_view import SharedView
@@ -30,28 +33,40 @@ def explain(
     """Say how many tokens of a prompt would hit, and why no more.
 
     It answers for each namespace, or for those of --namespace and --model. It also looks in the store's shared tier.
-    It does not count as a use.
+    It does not count as a use. A line that cannot be read is reported, and the rest are answered.
 
     \b
     Example:
-      kvoffload explain request.json --store /var/cache/kv --model llama-8b
+      kvoffload explain request.json --store /var/cache/kv --server http://localhost:8000
     """
     with common.opened(store) as catalog, contextlib.ExitStack() as stack:
-        given = request.read(files, image)
-        if not given:
+        if not (sources := request.sources(files, image)):
             raise InputError("give a prompt: a file, - for standard input, --prompt or --tokens")
+        read, override = read_prompts(sources), request.overrides()
+        first = list(itertools.islice(read, 2))
+        is_alone = len(first) == 1
         view, known, failure = _shared_tier(stack, catalog, shared)
-        explainer = Explainer(catalog, request.chains(catalog), request.namespaces(known), view)
-        for prompt in given:
-            with common.progress("Looking"):
-                explanation = explainer.explain(prompt)
+        explainer = Explainer(catalog, request.chains(catalog, stack), request.namespaces(known), view)
+        answered = unanswered = 0
+        for item in itertools.chain(first, read):
+            try:
+                if isinstance(item, Problem):
+                    raise InputError(str(item))
+                with common.progress("Looking"):
+                    explanation = explainer.explain(override(item))
+            except InputError as error:
+                common.print_error(str(error))
+                unanswered += 1
+                continue
+            answered += 1
             if as_json:
                 common.print_json(explanation)
             else:
-                _print(explanation, f"{explanation.where}: " if len(given) > 1 else "")
+                _print(explanation, "" if is_alone else f"{explanation.where}: ")
     if failure:
         common.print_error(failure)
-        raise typer.Exit(common.EXIT_FAILED)
+    if failure or unanswered:
+        raise typer.Exit(common.EXIT_FAILED if answered else common.EXIT_BAD_INPUT)
 
 
 def _shared_tier(

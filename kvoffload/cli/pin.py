@@ -1,5 +1,6 @@
 """`kvoffload pin` and `kvoffload unpin`."""
 
+import contextlib
 import time
 from collections.abc import Sequence
 from typing import Annotated
@@ -9,11 +10,11 @@ import typer
 from kvoffload.cli import common, prompts
 from kvoffload.errors import InputError
 from kvoffload.inspection import listing, tree
-from kvoffload.inspection.locating import pins_for
+from kvoffload.inspection.locating import is_stored, pins_for
 from kvoffload.inspection.stats import lasting_settings, pinned_bytes
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.maintenance.selection import by_short_id
-from kvoffload.store.admin import Pin, pin_seconds
+from kvoffload.store.admin import Catalog, Pin, pin_seconds
 from kvoffload.units import format_size
 
 
@@ -41,19 +42,24 @@ def pin(
     ids, files = prompts.ids_and_files(words)
     seconds = pin_seconds(duration)
     label = label.encode(errors="replace").decode()
-    with common.opened(store, writable=True) as catalog:
-        chosen, given, chains = request.namespaces(catalog), request.read(files), request.chains(catalog)
+    with common.opened(store, writable=True) as catalog, contextlib.ExitStack() as stack:
+        chosen, given, chains = request.namespaces(catalog), request.read(files), request.chains(catalog, stack)
         if not (ids or given):
             raise InputError("say what to pin: the id of a prefix, a file, --prompt or --tokens")
         with common.progress("Looking"):
             pins = [found for prompt in given for found in pins_for(catalog, chains, prompt, chosen, label)]
             for node in (node for name in ids for node in tree.find(catalog, name, listing.Filter(chosen))):
                 pins.append(Pin(node.header.namespace, node.hashes(), label, time.time_ns()))
+        if (hint := chains.template_hint(given)) and not all(is_stored(catalog, each) for each in pins):
+            common.print_error(f"not all of this is stored yet.{hint}")
         catalog.layout.make_folder(catalog.layout.pins)
         pins = [catalog.records.pins.keep(each, seconds) for each in pins]
         _render("Pinned", pins, as_json)
-        size, limit = pinned_bytes(catalog), lasting_settings(catalog).disk_size
-    if size > limit // 2:
+        warn_of_large_pins(catalog)
+
+
+def warn_of_large_pins(catalog: Catalog) -> None:
+    if (size := pinned_bytes(catalog)) > (limit := lasting_settings(catalog).disk_size) // 2:
         common.print_error(f"pins now claim {format_size(size)} of the store's {format_size(limit)}")
 
 
@@ -75,8 +81,8 @@ def unpin(
       kvoffload unpin 3fa2c1 --store /var/cache/kv
     """
     ids, files = prompts.ids_and_files(words)
-    with common.opened(store, writable=not dry_run) as catalog:
-        chosen, given, chains = request.namespaces(catalog), request.read(files), request.chains(catalog)
+    with common.opened(store, writable=not dry_run) as catalog, contextlib.ExitStack() as stack:
+        chosen, given, chains = request.namespaces(catalog), request.read(files), request.chains(catalog, stack)
         if bool(ids or given) == everything or (everything and (request.adapter or request.salt or request.salt_file)):
             raise InputError("say what to unpin: either ids and prompts, or --all with at most --namespace or --model")
         held = [each for each in catalog.records.pins.all().values() if not chosen or each.namespace in chosen]
@@ -87,7 +93,8 @@ def unpin(
         for prompt in given:
             possible = pins_for(catalog, chains, prompt, {each.namespace for each in held}, "") if held else []
             if not (found := [each for each in held if each.id in {other.id for other in possible}]):
-                raise InputError(f"{prompt.where} is not pinned: kvoffload ls pins lists what is")
+                hint = chains.template_hint([prompt])
+                raise InputError(f"{prompt.where} is not pinned: kvoffload ls pins lists what is.{hint}")
             pins += found
         for each in () if dry_run else pins:
             catalog.records.pins.remove(each.id)

@@ -1,6 +1,7 @@
 """The options by which `explain`, `pin`, `unpin` and `purge` are given prompts."""
 
 import base64
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -19,9 +20,13 @@ from kvoffload.cli.selectors import ModelsOption, NamespacesOption, SaltFileOpti
 from kvoffload.errors import InputError
 from kvoffload.maintenance.selection import select_namespaces
 from kvoffload.store.admin import Catalog
+from kvoffload.warmup.api import connect
 from kvoffload.warmup.chains import Chains
+from kvoffload.warmup.clock import Clock
 from kvoffload.warmup.prompt import Prompt
 from kvoffload.warmup.reading import Source, require_prompts
+
+_SERVER_SECONDS = 3.0  # that it may be down, since someone is waiting
 
 FilesArgument = Annotated[
     list[str] | None,
@@ -35,6 +40,9 @@ class PromptOptions:
 
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="A prompt, with no chat template.")] = None
     tokens: Annotated[str | None, typer.Option(metavar="IDS", help="A prompt as token ids: 1,15,284.")] = None
+    server: Annotated[
+        str | None, typer.Option(metavar="URL", help="Take the tokens from this running server. It computes nothing.")
+    ] = None
     tokenizer: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The model's folder or id, if its name in ls does not find it.")
     ] = None
@@ -43,8 +51,12 @@ class PromptOptions:
         typer.Option(metavar="FLAGS", help="The engine's flags that change tokens, such as --chat-template."),
     ] = None
 
-    def read(self, files: Sequence[str] | None, images: Sequence[str] | None = None) -> list[Prompt]:
-        """Empty if no prompt was given."""
+    def read(self, files: Sequence[str] | None) -> list[Prompt]:
+        """Return all the prompts that were given, perhaps none. Any that cannot be read raises `InputError`."""
+        sources = self.sources(files)
+        return require_prompts(sources) if sources else []
+
+    def sources(self, files: Sequence[str] | None, images: Sequence[str] | None = None) -> list[Source]:
         sources: list[Source] = [*(files or ())]
         if images:
             if files or self.tokens is not None:
@@ -57,14 +69,18 @@ class PromptOptions:
             if not re.fullmatch(r"\s*\[?[\s,]*(?:[0-9]{1,10}(?:[\s,]+|\b))+\]?\s*", self.tokens):
                 raise InputError("--tokens takes whole numbers, separated by commas or spaces")
             sources.append({"prompt_token_ids": [int(number) for number in re.findall("[0-9]+", self.tokens)]})
-        return require_prompts(sources) if sources else []
+        return sources
 
-    def chains(self, catalog: Catalog) -> Chains:
+    def chains(self, catalog: Catalog, stack: contextlib.ExitStack) -> Chains:
+        """Return what gives prompts their keys. `stack` closes its connection to the server."""
         try:
             arguments = shlex.split(self.engine_args or "")
         except ValueError as error:
             raise InputError(f"--engine-args cannot be read: {error}") from None
-        return Chains(catalog, tokenizer=self.tokenizer, arguments=arguments, adapters=self._adapter_folders())
+        adapters, server = self._adapter_folders(), None
+        if self.server is not None:
+            server = stack.enter_context(connect(self.server, None, Clock(), _SERVER_SECONDS))
+        return Chains(catalog, tokenizer=self.tokenizer, arguments=arguments, adapters=adapters, server=server)
 
     def _adapter_folders(self) -> Mapping[str, str]:
         return {}
@@ -82,19 +98,22 @@ class RequestOptions(PromptOptions):
     namespace: NamespacesOption = None
     model: ModelsOption = None
 
-    def read(self, files: Sequence[str] | None, images: Sequence[str] | None = None) -> list[Prompt]:
-        """The options win over what a request body says."""
-        prompts = super().read(files, images)
+    def read(self, files: Sequence[str] | None) -> list[Prompt]:
+        prompts = super().read(files)
+        return list(map(self.overrides(), prompts))
+
+    def overrides(self) -> Callable[[Prompt], Prompt]:
+        """Return what gives a prompt the salt and adapter of the options, which win over its own."""
         salts = read_salts(None if self.salt is None else [self.salt], self.salt_file)
         if len(salts) > 1:
             raise InputError(f"a request has one salt, and {len(salts)} were given")
         name = None if self.adapter is None else self.adapter.partition("=")[0]
         if name == "":
             raise InputError("--adapter has no name")
-        return [replace(p, cache_salt=salts[0] if salts else p.cache_salt, adapter=name or p.adapter) for p in prompts]
+        return lambda p: replace(p, cache_salt=salts[0] if salts else p.cache_salt, adapter=name or p.adapter)
 
     def namespaces(self, catalog: Catalog) -> set[str]:
-        """Empty if none was chosen."""
+        """Return the ids of the chosen namespaces, which are none if none was chosen."""
         return select_namespaces(catalog, self.namespace or (), self.model or ())
 
     def _adapter_folders(self) -> Mapping[str, str]:
@@ -105,7 +124,7 @@ class RequestOptions(PromptOptions):
 
 
 def takes_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer knows only flat parameters, so it is shown the fields of the first one, which is one of the above."""
+    """Show Typer, which knows only flat parameters, the fields of a command's first one, a `PromptOptions`."""
     first, *others = inspect.signature(command).parameters.values()
     fields = inspect.signature(first.annotation).parameters
 

@@ -1,8 +1,9 @@
 """`kvoffload purge`."""
 
+import contextlib
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 import typer
@@ -16,7 +17,10 @@ from kvoffload.maintenance.purge import Match
 from kvoffload.maintenance.selection import select_namespaces
 from kvoffload.store.admin import Catalog, PurgeField, all_usage, ram_records
 from kvoffload.units import format_size
+from kvoffload.warmup.chains import Chains
+from kvoffload.warmup.prompt import Prompt
 
+_MOST_NAMED = 5
 _BY_PROMPT = (
     "A purge by prompt takes every prompt that begins with the same first block, such as all that share a system "
     "prompt. It reaches a salted copy only if it is given that salt."
@@ -72,29 +76,55 @@ def purge(
             "namespace": sorted(select_namespaces(catalog, namespace or (), model or (), unknown)),
             "origin": selectors.header_labels("--origin", origin),
         }
+        roots: list[list[str]] = []
         if given:
             if tenant:
                 raise InputError("a tenant's prompt can be found only with its salt: give --salt in place of --tenant")
-            choices["root"] = roots_of(catalog, options.chains(catalog), given, choices["namespace"], salts)
+            with contextlib.ExitStack() as stack:
+                chains = options.chains(catalog, stack)
+                roots = roots_of(catalog, chains, given, choices["namespace"], salts)
+            choices["root"] = list(itertools.chain.from_iterable(roots))
             del choices["tenant"]  # a root covers its salt
         matches, notes = _combinations(choices), [_BY_PROMPT] if given else []
         if len(tenants := set(choices.get("tenant", ()))) > 1 and not scope.link:
             idle = tenants - {row.tenant for row in all_usage(catalog)}
             notes += [f"Nothing is stored for {len(idle):,} of the {len(tenants):,} tenants given."] if idle else []
+        unmatched = _unmatched(given, roots, scope.plan(matches)) if given else []
+        notes += _notes_on_prompts(catalog, chains, given, unmatched, choices["namespace"]) if given else []
         if scope.failure:
             common.print_error(scope.failure)
         if dry_run:
-            _render(catalog, scope.plan(matches), notes, dry_run, as_json)
+            _render(catalog, scope.plan(matches), notes, unmatched, dry_run, as_json)
             return
         if not yes:
             _confirm([*_summary(catalog, scope.plan(matches), "Will delete"), *notes])
         with common.progress("Deleting") as progress:
             done = scope.apply(matches, progress)
-        _render(catalog, done, notes if yes or as_json else [], dry_run, as_json)
+        _render(catalog, done, notes if yes or as_json else [], unmatched, dry_run, as_json)
     for path in done.main.undeleted:
         common.print_error(f"cannot delete {path}: it is never served, but its bytes are still there")
     if done.main.undeleted or scope.failure or doubt:
         raise typer.Exit(common.EXIT_FAILED)
+
+
+def _unmatched(given: Sequence[Prompt], roots: Sequence[Sequence[str]], plan: purge_scope.Outcome) -> list[Prompt]:
+    found = {entry.header.root.hex() for place in plan if place for entry in place.entries}
+    return [prompt for prompt, own in zip(given, roots, strict=True) if found.isdisjoint(own)]
+
+
+def _notes_on_prompts(
+    catalog: Catalog, chains: Chains, given: Sequence[Prompt], unmatched: Sequence[Prompt], chosen: Sequence[str]
+) -> Iterator[str]:
+    """Yield what a purge by prompt leaves undone."""
+    if unmatched:
+        names = ", ".join(common.plain(prompt.where) for prompt in unmatched[:_MOST_NAMED])
+        more = f" and {len(unmatched) - _MOST_NAMED:,} more" if len(unmatched) > _MOST_NAMED else ""
+        hint = chains.template_hint(unmatched)
+        yield f"No stored KV matches {names}{more}, so nothing is deleted for that.{hint}"
+    namespaces = list(catalog.records.namespaces().values())
+    others = (it for prompt in given for it in chains.other_models(prompt, namespaces) if not chosen or it.id in chosen)
+    if models := sorted({common.plain(namespace.model) for namespace in others}):
+        yield f"The server does not serve {', '.join(models)}, whose tokens may differ: purge with their servers too."
 
 
 def _doubt_about(namespace_ids: set[str]) -> str | None:
@@ -144,7 +174,14 @@ def _summary(catalog: Catalog, outcome: purge_scope.Outcome, verb: str) -> list[
     return lines + outcome.shared_lines()
 
 
-def _render(catalog: Catalog, outcome: purge_scope.Outcome, notes: Sequence[str], dry_run: bool, as_json: bool) -> None:
+def _render(
+    catalog: Catalog,
+    outcome: purge_scope.Outcome,
+    notes: Sequence[str],
+    unmatched: Sequence[Prompt],
+    dry_run: bool,
+    as_json: bool,
+) -> None:
     if not as_json:
         print(*_summary(catalog, outcome, "Would delete" if dry_run else "Deleted"), *notes, sep="\n")
         return
@@ -162,5 +199,6 @@ def _render(catalog: Catalog, outcome: purge_scope.Outcome, notes: Sequence[str]
             "undeleted": purge.undeleted,
             "shared": outcome.shared_totals(),
             "notes": notes,
+            "unmatched": [prompt.where for prompt in unmatched],
         }
     )

@@ -1,6 +1,7 @@
 """Options that select by tier, namespace, adapter or tenant. No message here quotes a salt."""
 
 import contextlib
+import json
 import re
 import sys
 from collections.abc import Sequence
@@ -76,7 +77,7 @@ def _lines(file: str) -> list[str]:
     if len(data) > _MAX_FILE_BYTES:
         raise InputError(f"{name} is larger than 16MiB, which is too much for a list of salts")
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:

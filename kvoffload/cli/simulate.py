@@ -1,7 +1,9 @@
 """`kvoffload simulate`."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -12,10 +14,11 @@ from kvoffload.errors import InputError
 from kvoffload.inspection.models import token_size
 from kvoffload.inspection.plot import hit_rate_svg
 from kvoffload.inspection.simulation import Recording, recorded
-from kvoffload.inspection.traces import Request, open_traffic
+from kvoffload.inspection.traces import open_traffic
+from kvoffload.inspection.traffic import Request
 from kvoffload.settings import parse_share
 from kvoffload.units import format_size, parse_size
-from kvoffload.warmup.prompt import Problem
+from kvoffload.warmup.prompt import Problem, Skipped
 
 _CAPACITIES = ("1%", "2%", "5%", "10%", "25%", "50%", "100%")
 _MOST_PROBLEMS_SHOWN = 20
@@ -34,7 +37,7 @@ class _Point(msgspec.Struct):
 
 
 def simulate(
-    trace: Annotated[str, typer.Argument(help="A trace with hash_ids, or a request log; - is standard input.")],
+    trace: Annotated[str, typer.Argument(help="A trace or a request log, as a file or a folder; - is standard input.")],
     capacity: Annotated[
         list[str] | None,
         typer.Option(
@@ -48,6 +51,9 @@ def simulate(
     ] = None,
     model: Annotated[
         str | None, typer.Option(help="A model's folder or id, for its bytes per token and its tokenizer.")
+    ] = None,
+    chat_template: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The server's chat template, if it is not the model's.")
     ] = None,
     bytes_per_token: Annotated[str | None, typer.Option(metavar="SIZE", help="In place of the model's.")] = None,
     block_tokens: Annotated[
@@ -71,9 +77,10 @@ def simulate(
     if plot is not None:
         common.check_output(plot)
     problems: list[Problem] = []
+    skipped = Counter[str]()
     with (
-        open_traffic(trace, block_tokens, model) as traffic,
-        recorded(_valid(traffic.requests, problems), traffic.block_tokens) as recording,
+        open_traffic(trace, block_tokens, model, chat_template) as traffic,
+        recorded(_valid(traffic.requests, problems, skipped), traffic.block_tokens) as recording,
     ):
         if not recording.requests:
             raise InputError(str(problems[0]) if problems else f"{trace} holds no requests")
@@ -94,6 +101,8 @@ def simulate(
     else:
         print(f"{recording.requests:,} requests, {recording.tokens:,} tokens, {distinct:,} distinct blocks of {size}\n")
         _print_points(points, distinct, token_bytes)
+    if skipped:
+        common.print_error(f"skipped: {', '.join(f'{count:,} {reason}' for reason, count in skipped.items())}")
     for problem in problems[:_MOST_PROBLEMS_SHOWN]:
         common.print_error(str(problem))
     if problems:
@@ -102,7 +111,7 @@ def simulate(
 
 
 def _capacity(word: str, token_bytes: int | None) -> float | int:
-    """A share of the distinct blocks, or a whole number of tokens."""
+    """Parse a capacity to a share of the distinct blocks, or a whole number of tokens."""
     if word.strip().endswith("%"):
         return parse_share(word)
     size = parse_size(word)
@@ -111,10 +120,12 @@ def _capacity(word: str, token_bytes: int | None) -> float | int:
     return size // token_bytes
 
 
-def _valid(items: Iterable[Request | Problem], problems: list[Problem]) -> Iterator[Request]:
+def _valid(items: Iterable[Request | Problem], problems: list[Problem], skipped: Counter[str]) -> Iterator[Request]:
     with common.progress("Reading"):
         for item in items:
-            if isinstance(item, Problem):
+            if isinstance(item, Skipped):
+                skipped[item.reason] += 1
+            elif isinstance(item, Problem):
                 problems.append(item)
             else:
                 yield item

@@ -15,6 +15,8 @@ from kvoffload.store.admin import Catalog, Entry, LiveTables, Search, Visibility
 from kvoffload.store.format.header import Header
 from kvoffload.warmup.prompt import common_length
 
+QUOTED_TOKENS = 12
+
 _MOST_SIBLINGS = 256  # whose kept tokens are read; the most recently used come first
 
 
@@ -40,7 +42,7 @@ class Evidence:
         self._is_purged = is_purged or catalog.records.tombstones.summary().cover
 
     def hit(self, chain: Chain) -> int:
-        """As the store's own lookup, less what is missing from the files. Checksums are left to `verify`."""
+        """Return the blocks that a lookup would hit, less those missing from the files. No checksum is read."""
 
         def usable(entry: Entry) -> int:
             return 0 if self._is_purged(entry.header) else min(self._visible(entry), self._on_disk(entry))
@@ -98,7 +100,7 @@ class Evidence:
                 yield Reason("missing_checkpoint", message, details)
 
     def _was_stored(self, chain: Chain, hit: int, last: Entry | None) -> bool:
-        """A pack's header still lists the blocks that were cut off, and no block is stored before its parent."""
+        """Whether the next block was once stored: a header lists blocks that were cut off, and children prove it."""
         if last and last.header.hash_at(hit - last.header.depth) == chain.hashes[hit]:
             return True
         later = (entry_key(block_hash, chain.namespace.id, 0) for block_hash in chain.hashes[hit + 1 :])
@@ -114,13 +116,14 @@ class Evidence:
             yield Reason("purged", message, {"purged_at": when})
 
     def _divergence(self, chain: Chain, tokens: Sequence[int], hit: int, last: Entry | None) -> Iterator[Reason]:
-        """From the stored prompts that share the blocks that hit, and go on with another."""
+        """Yield where the prompt parts from the stored ones that share its hit and go on with another block."""
         size, parent = chain.namespace.block_tokens, chain.hashes[hit - 1] if hit else None
         owner = (chain.tenant, chain.lora.name, chain.lora.digest) if chain.lora else (chain.tenant, None, None)
         keys = heapq.nlargest(_MOST_SIBLINGS, self._continuations.get((chain.namespace.id, parent, *owner), ()))
-        siblings = [Span(entry.header, 0, 1) for _, key in keys if (entry := self._tables.entry(key))]
+        entries = filter(None, (self._tables.entry(key) for _, key in keys))
+        siblings = [Span(entry.header, 0, min(2, entry.blocks)) for entry in entries]  # the second is for quoting
         if last and (at := hit - last.header.depth) < last.blocks:
-            siblings.append(Span(last.header, at, at + 1))
+            siblings.append(Span(last.header, at, min(at + 2, last.blocks)))
         start, own = hit * size, list(tokens[hit * size : (hit + 1) * size])
         kept = [block for span in siblings if (block := kept_tokens(self._catalog, [span]))]
         nearest = max(kept, key=lambda block: common_length(block, own), default=None)
@@ -136,7 +139,9 @@ class Evidence:
             message = (
                 f"The tokens diverge at position {at:,}: {own[shared]} here, {nearest[shared]} in a stored prompt."
             )
-            yield Reason("diverges", message, {"first": at, "last": at})
+            yield Reason(
+                "diverges", message, {"first": at, "last": at, "stored_tokens": nearest[shared:][:QUOTED_TOKENS]}
+            )
         elif siblings and hit:
             message = f"A stored prompt begins alike, and diverges within tokens {start:,} to {start + size - 1:,}."
             hint = "" if chain.tenant else " With keep_tokens the exact position would be known."
@@ -144,7 +149,7 @@ class Evidence:
 
     @functools.cached_property
     def _continuations(self) -> dict[tuple[object, ...], list[tuple[int, bytes]]]:
-        """The time of use and the key of each pack, by the block that it follows. The index has no such table."""
+        """Each pack's time of use and key, by the block that it follows. The index has no such table."""
         found = defaultdict(list)
         for entry in self._tables.entries():
             header = entry.header

@@ -1,6 +1,7 @@
 """How much of a prompt would hit, and why no more. Where the store cannot show the cause, it says so."""
 
 import functools
+import json
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,8 @@ import msgspec
 
 from kvoffload.errors import InputError
 from kvoffload.inspection.differences import differences
-from kvoffload.inspection.evidence import Evidence, Reason, absence
+from kvoffload.inspection.evidence import QUOTED_TOKENS, Evidence, Reason, absence
+from kvoffload.inspection.models import decoder
 from kvoffload.inspection.stats import lasting_settings, stored_adapters
 from kvoffload.keys import KEY_SCHEMA, Chain, Lora, Namespace
 from kvoffload.store.admin import Catalog, LiveTables
@@ -24,7 +26,7 @@ _MOST_FIELDS = 4
 
 
 class Outcome(msgspec.Struct):
-    """For the engine of one namespace, and one version of the adapter."""
+    """What would hit in the engine of one namespace, and one version of the adapter."""
 
     namespace: str
     model: str
@@ -46,23 +48,27 @@ class Explainer:
     def __init__(
         self, catalog: Catalog, chains: Chains, chosen: Collection[str] = (), shared: "SharedView | None" = None
     ) -> None:
-        """Which namespace an engine uses cannot be seen from here, so it answers for all, or for the `chosen`."""
+        """Answer for the `chosen` namespaces, or for all, since which one an engine uses cannot be seen from here."""
         self._chains, self._settings = chains, lasting_settings(catalog)
-        self._shared = shared
+        self._shared, self._decoder = shared, functools.cache(decoder)
         self._evidence = Evidence(catalog, self._settings.ttl, shared.is_purged if shared else None)
         self._namespaces = (shared.namespaces if shared else {}) | catalog.records.namespaces()
         self._adapters = stored_adapters(catalog)
         usage = LiveTables(catalog.read).usage()
         self._salted = {row.namespace for row in usage if row.tenant}
         self._holders: dict[object, list[tuple[int, Namespace]]] = {}  # of the prompt that is being explained
+        self._takes_all = not chosen
         self._chosen = sorted(chosen or {*self._namespaces, *(row.namespace for row in usage)})
 
     def explain(self, prompt: Prompt) -> Explanation:
         outcomes, unchecked, self._holders = [], {}, {}
+        others = self._chains.other_models(prompt, self._namespaces.values()) if self._takes_all else []
         for name in self._chosen:
             try:
                 if (namespace := self._namespaces.get(name)) is None:
                     raise InputError(f"the file of namespace {name[:12]} is lost, until its engine next saves")
+                if namespace in others:
+                    raise InputError(f"the server does not serve {namespace.model}; --namespace looks there anyway")
                 encoded, loras = self._chains.encode(prompt, namespace), self._chains.loras(prompt, namespace)
             except InputError as error:
                 unchecked[name] = str(error)
@@ -87,12 +93,47 @@ class Explainer:
             reasons = [_completeness(chain, len(encoded.tokens), len(chain) < len(whole))]
         else:
             reasons = self._evidence.reasons(chain, encoded.tokens, hit) if hit == local else [absence(hit * size)]
+            reasons = self._with_text(reasons, encoded.tokens, namespace, hit * size)
             reasons += self._elsewhere(prompt, encoded, namespace, lora, hit * size)
+            if (hint := self._chains.template_hint([prompt])) and any(it.kind == "absent" for it in reasons):
+                reasons.append(Reason("default_template", hint.strip()))
         if hit and not lora and prompt.model and not f"/{namespace.model}".rstrip("/").endswith(f"/{prompt.model}"):
             message = f"This takes {prompt.model} for a name of the base model. If it is an adapter, pass --adapter."
             reasons.append(Reason("assumes_base", message))
         tiers = {tier: blocks * size for tier, blocks in (("disk", local), ("shared", hit - local)) if blocks}
         return Outcome(namespace.id, namespace.model, lora, len(encoded.tokens), hit * size, tiers, reasons)
+
+    def _with_text(self, reasons: list[Reason], tokens: list[int], namespace: Namespace, position: int) -> list[Reason]:
+        """Quote the prompt around the point where it stops matching, in the first reason that is about that point."""
+        at = next((at for at, it in enumerate(reasons) if it.kind in ("diverges", "removed", "absent")), None)
+        if at is None or (reasons[at].kind != "diverges" and not position):
+            return reasons
+        reason = reasons[at]
+        first = reason.details.get("first", position)
+        stop = max(reason.details.get("last", position + namespace.block_tokens - 1) + 1, first + QUOTED_TOKENS)
+        pieces = {"before": tokens[max(0, first - QUOTED_TOKENS) : first], "here": tokens[first:stop]}
+        if stored := reason.details.get("stored_tokens"):
+            pieces["stored"] = stored
+        if (texts := self._texts(pieces, namespace)) is None:
+            return reasons
+        quoted = {name: json.dumps(text, ensure_ascii=False) for name, text in texts.items()}
+        message = f"After {quoted['before']}, this prompt has {quoted['here']}"
+        if stored:
+            message = f"The prompts diverge at token {first:,}. {message} and a stored one has {quoted['stored']}."
+        else:
+            message = f"{reason.message} {message}."
+        return [*reasons[:at], Reason(reason.kind, message, reason.details | texts), *reasons[at + 1 :]]
+
+    def _texts(self, pieces: dict[str, list[int]], namespace: Namespace) -> dict[str, str] | None:
+        """Return the text of each run of tokens, or None if neither a server nor the tokenizer is at hand."""
+        try:
+            if server := self._chains.server:
+                texts = {name: server.detokenize(tokens) if tokens else "" for name, tokens in pieces.items()}
+                return None if None in texts.values() else {name: text or "" for name, text in texts.items()}
+            decode = self._decoder(self._chains.tokenizer or namespace.model)
+            return {name: decode(tokens) for name, tokens in pieces.items()}
+        except InputError:
+            return None
 
     def _without_adapter(self, prompt: Prompt, encoded: Encoded, namespace: Namespace) -> Outcome:
         name = self._chains.adapter(prompt)
@@ -117,7 +158,7 @@ class Explainer:
     def _elsewhere(
         self, prompt: Prompt, encoded: Encoded, namespace: Namespace, lora: Lora | None, own: int
     ) -> Iterator[Reason]:
-        """Where more of the same tokens is stored than the `own` that hit."""
+        """Yield the adapters, salts and namespaces under which more of the prompt is stored than its `own` hit."""
         tokens_hit = functools.partial(self._tokens_hit, prompt, encoded)
         others = [other for other in (None, *self._adapters[namespace.id]) if other != lora]
         yield from self._under_other_adapters(prompt, encoded, namespace, others, own, lora)
@@ -158,7 +199,7 @@ class Explainer:
 
 
 def _asked_for(chain: Chain, prompt: Prompt, encoded: Encoded) -> Chain:
-    """An engine must compute a request's last token, and does not load the block that holds it."""
+    """Return the blocks that an engine would look up. It never loads the one with the request's last token."""
     if "engine" not in chain.namespace.traits or prompt.awaits_turn or prompt.is_cut:
         return chain
     return chain.head(max(0, len(encoded.tokens) - 1) // chain.namespace.block_tokens)

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, NamedTuple
 
-from kvoffload.inspection.traces import Request
+from kvoffload.inspection.traffic import Request
 from kvoffload.store.admin import SimulatedTiers
 from kvoffload.units import NS_PER_SECOND
 

@@ -1,38 +1,34 @@
-"""Traffic for `simulate`: a trace of block ids, or a log of requests."""
+"""Reads traffic for `simulate`: a trace of block ids, a trace of agents, or a log of requests."""
 
 import contextlib
+import json
 import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Annotated, NamedTuple
+from pathlib import Path
+from typing import Annotated, Any
 
 import msgspec
-from blake3 import blake3
+from msgspec.structs import replace
 
 from kvoffload.errors import InputError
+from kvoffload.inspection.agent_traces import read_agent_trace
+from kvoffload.inspection.traffic import TRACE_BLOCK_TOKENS, Request, Traffic, chained_ids
 from kvoffload.keys import Lora, Namespace
+from kvoffload.warmup.apis import Message
+from kvoffload.warmup.approximation import approximate_chat
 from kvoffload.warmup.chains import chain_of
-from kvoffload.warmup.engines import connector, encode_shared
+from kvoffload.warmup.engines import encode_shared
 from kvoffload.warmup.prompt import Encoded, Problem, Prompt
 from kvoffload.warmup.reading import read_prompts
 from kvoffload.warmup.reading.json_forms import Record, read_json
-from kvoffload.warmup.reading.streams import READ_ERRORS, open_text
+from kvoffload.warmup.reading.sources import files_of
+from kvoffload.warmup.reading.streams import READ_ERRORS, open_binary, open_text
+from kvoffload.warmup.tokenizing import local_encoder
 
-_TRACE_BLOCK_TOKENS = 512
 _LOG_BLOCK_TOKENS = 16
-
-
-class Request(NamedTuple):
-    tokens: int
-    hashes: tuple[bytes, ...]  # of its full blocks
-    seconds: float | None = None  # when it came, if the trace says
-
-
-class Traffic(NamedTuple):
-    block_tokens: int
-    requests: Iterator[Request | Problem]
 
 
 class _TraceLine(msgspec.Struct):
@@ -42,25 +38,26 @@ class _TraceLine(msgspec.Struct):
 
 
 @contextlib.contextmanager
-def open_traffic(source: str, block_tokens: int | None, model: str | None) -> Iterator[Traffic]:
-    """`model` gives the tokenizer, for a log that holds text."""
+def open_traffic(
+    source: str, block_tokens: int | None, model: str | None, chat_template: Path | None = None
+) -> Iterator[Traffic]:
+    """Yield the requests in a file or a folder. A log that holds text needs the tokenizer of a `model`."""
     name = "stdin" if source == "-" else source
-    with _rereadable(source) as path, contextlib.ExitStack() as stack:
-        try:
-            head, text = ("", None) if os.path.isdir(path) else open_text(stack.enter_context(open(path, "rb")))
-        except READ_ERRORS as error:
-            raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
-        if text is not None and '"input_length"' in head and '"hash_ids"' in head:
-            size = block_tokens or _TRACE_BLOCK_TOKENS
-            yield Traffic(size, _read_trace(read_json(head, text, name), name, size))
+    with _rereadable(source) as path:
+        head = _head(path, name)
+        if '"input_length"' in head and '"hash_ids"' in head:
+            size = block_tokens or TRACE_BLOCK_TOKENS
+            yield Traffic(size, _read_trace(_records(path, name), size))
+        elif '"requests"' in head and '"hash_ids"' in head:
+            yield read_agent_trace(_records(path, name), block_tokens)
         else:
             size = block_tokens or _LOG_BLOCK_TOKENS
-            yield Traffic(size, _read_log(path, name, size, model))
+            yield Traffic(size, _read_log(path, name, size, model, chat_template))
 
 
 @contextlib.contextmanager
 def _rereadable(source: str) -> Iterator[str]:
-    """Its form is told from its beginning, which a pipe gives only once."""
+    """Yield a path that can be read twice: a file's form is told from its beginning, which a pipe gives only once."""
     if source != "-" and not os.path.exists(source):
         raise InputError(f"there is no trace or request log at {source}")
     if source != "-" and (os.path.isfile(source) or os.path.isdir(source)):
@@ -73,54 +70,81 @@ def _rereadable(source: str) -> Iterator[str]:
         yield copy.name
 
 
-def _read_trace(records: Iterator[Record | Problem], name: str, block_tokens: int) -> Iterator[Request | Problem]:
-    try:
-        for record in records:
-            if isinstance(record, Problem):
-                yield record
-                continue
-            for value in record.value if isinstance(record.value, list) else [record.value]:
-                try:
-                    yield _traced(msgspec.convert(value, _TraceLine, strict=False), block_tokens)
-                except ValueError as error:
-                    yield Problem(record.where, f"it is no request of a trace: {error}")
-    except READ_ERRORS as error:
-        yield Problem(name, f"it cannot be read to its end: {error}")
+def _head(path: str, name: str) -> str:
+    """Return the beginning of a file, or of a folder's first. Whoever then reads it reports what is wrong with it."""
+    with contextlib.suppress(*READ_ERRORS), open_binary(str(next(files_of(path), ""))) as file:
+        return open_text(file, name)[0]
+    return ""
 
 
-def _traced(line: _TraceLine, block_tokens: int) -> Request:
-    full, rest = divmod(line.input_length, block_tokens)
-    if len(line.hash_ids) not in (full, full + bool(rest)):
-        raise InputError(
-            f"{len(line.hash_ids)} ids do not fit {line.input_length} tokens in blocks of {block_tokens} "
-            "(see --block-tokens)"
-        )
-    hashes = [b""]
-    for block_id in line.hash_ids[:full]:
-        hashes.append(blake3(hashes[-1] + str(block_id).encode()).digest())
-    at = line.timestamp
-    seconds = at / 1000 if isinstance(at, int | float) and abs(at) < 2**63 else None
-    return Request(line.input_length, tuple(hashes[1:]), seconds)
+def _records(path: str, name: str) -> Iterator[Record | Problem]:
+    for file in files_of(path):
+        if isinstance(file, Problem):
+            yield file
+            continue
+        shown = file.replace(path, name, 1)
+        try:
+            with open_binary(file) as binary:
+                for record in read_json(*open_text(binary, shown), shown):
+                    if isinstance(record, Record) and isinstance(record.value, list):
+                        yield from (Record(record.where, value) for value in record.value)
+                    else:
+                        yield record
+        except READ_ERRORS as error:
+            yield Problem(shown, f"it cannot be read to its end: {error}")
 
 
-def _read_log(path: str, name: str, block_tokens: int, model: str | None) -> Iterator[Request | Problem]:
+def _read_trace(records: Iterator[Record | Problem], block_tokens: int) -> Iterator[Request | Problem]:
+    for record in records:
+        if isinstance(record, Problem):
+            yield record
+            continue
+        try:
+            line = msgspec.convert(record.value, _TraceLine, strict=False)
+            at = line.timestamp
+            seconds = at / 1000 if isinstance(at, int | float) and abs(at) < 2**63 else None
+            yield Request(line.input_length, chained_ids(line.hash_ids, line.input_length, block_tokens), seconds)
+        except ValueError as error:
+            yield Problem(record.where, f"it is no request of a trace: {error}")
+
+
+def _read_log(
+    path: str, name: str, block_tokens: int, model: str | None, chat_template: Path | None
+) -> Iterator[Request | Problem]:
     namespace = Namespace(model or "", "00", block_tokens, (1,), "uint8")
     encode: Callable[[Prompt], Encoded] | None = None
     for item in read_prompts(path):
         where = item.where.replace(path, name, 1)
         if isinstance(item, Problem):
-            yield Problem(where, item.cause)
+            yield replace(item, where=where)
             continue
         if item.token_ids is None and encode is None:
             if model is None:
                 raise InputError(f"{where} is text, which needs a tokenizer: name the model with --model")
-            encode = connector("transformers").encoder(model, (), namespace)
+            encode = local_encoder(model, chat_template)
         try:
-            encoded = encode_shared(encode, item) if encode else Encoded(item.token_ids or [])
+            encoded = encode_shared(encode, _for_template(item)) if encode else Encoded(item.token_ids or [])
         except InputError as error:
             yield Problem(where, str(error))
             continue
         # Requests for different models or adapters share nothing, whichever of the two the name stands for.
         served = item.adapter or item.model
         chain = chain_of(namespace, encoded, Lora(served, "00") if served else None, item.cache_salt)
-        yield Request(len(encoded.tokens), chain.hashes)
+        yield Request(len(encoded.tokens), chain.hashes, item.sent_at)
+
+
+def _for_template(prompt: Prompt) -> Prompt:
+    """Return a prompt as a server hands it to a chat template: plain texts, and the arguments of calls parsed."""
+    chat = approximate_chat(prompt)
+    return replace(chat, messages=chat.messages and list(map(_with_parsed_calls, chat.messages)))
+
+
+def _with_parsed_calls(message: Message) -> Message:
+    def parsed(call: Any) -> Any:
+        try:
+            return call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
+        except (ValueError, TypeError, KeyError):
+            return call
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(parsed, calls))} if isinstance(calls, list) else message

@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kvoffload.errors import InputError, KVOffloadError
 from kvoffload.settings import resolve
@@ -22,6 +23,9 @@ from kvoffload.warmup.reading import Source, read_prompts
 from kvoffload.warmup.report import Listener, Report, Summary
 from kvoffload.warmup.stored import Stored
 from kvoffload.warmup.tasks import NO_RECEIPT, Tasks
+
+if TYPE_CHECKING:
+    from kvoffload.warmup.server import Server
 
 CONCURRENCY = 4
 WAIT = "10m"
@@ -91,7 +95,7 @@ def warm(
                 catalog = open_existing(required_path(settings.store), writable=False)
                 hottest = Hottest(stack.enter_context(contextlib.closing(catalog)), from_namespace, settings.ttl)
             if server:
-                running = stack.enter_context(_connected(server, name, clock, timeout))
+                running: Engine = stack.enter_context(connect(server, name, clock, timeout))
             else:
                 running = stack.enter_context(
                     connector(engine or "vllm").start(str(name), engine_arguments, settings.store, clock)
@@ -153,15 +157,12 @@ def _readable(read: Iterator[Prompt | Problem]) -> Iterator[Prompt | Problem]:
     return itertools.chain(first, read)
 
 
-@contextlib.contextmanager
-def _connected(url: str, model: str | None, clock: Clock, timeout: float) -> Iterator[Engine]:
+def connect(url: str, model: str | None, clock: Clock, timeout: float) -> "contextlib.AbstractContextManager[Server]":
     try:
-        from kvoffload.warmup.client import Client, key_from_environment
-        from kvoffload.warmup.server import Server
+        from kvoffload.warmup.server import connected
     except ModuleNotFoundError as error:
-        raise InputError(f"warming through a server needs {error.name}: pip install 'kvoffload[warm]'") from None
-    with contextlib.closing(Client(url, key_from_environment(), clock, timeout)) as client:
-        yield Server(client, model)
+        raise InputError(f"--server needs {error.name}: pip install 'kvoffload[warm]'") from None
+    return connected(url, model, clock, timeout)
 
 
 def _expect_saves(keying: Keying | None, path: Path | None, report: Report) -> None:

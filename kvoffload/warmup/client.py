@@ -106,8 +106,9 @@ class Client:
 
     def _parsed(self, response: httpx.Response) -> Any:
         with contextlib.suppress(ValueError):
-            if isinstance(reply := response.json(), dict):
-                return reply
+            match response.json():
+                case dict(reply) | [dict(reply)]:  # a completion's /render gives a list, with one for each prompt
+                    return reply
         raise EngineError(f"{self._name} does not answer in JSON, so it is not an OpenAI-compatible server")
 
     def _refusal(self, response: httpx.Response, body: dict[str, Any] | None) -> Refused:

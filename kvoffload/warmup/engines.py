@@ -19,6 +19,11 @@ RECEIPT_FIELD = "kvoffload_receipt"
 WARMUP_FIELD = "kvoffload_warmup"  # marks a request that counts as no hit and no miss
 
 
+def is_warmup(transfer_parameters: object) -> bool:
+    """Whether a request's `kv_transfer_params` show that kvoffload itself sent it."""
+    return isinstance(transfer_parameters, dict) and WARMUP_FIELD in transfer_parameters
+
+
 class EngineError(KVOffloadError):
     """The engine can warm nothing more. A fault of one prompt is an `InputError` instead."""
 

@@ -55,7 +55,7 @@ class Job:
 
     def _wait_for_turn(self, task: Task) -> int:
         """Returns how many of its blocks are there, once no request under way is computing the next of them."""
-        hashes = task.hashes or ()
+        hashes = task.hashes or (task.likely if self._report.summary.dry_run else ())
         while True:
             with self._changed:
                 others = list(self._under_way)
@@ -87,7 +87,7 @@ class Job:
             blocks = (tokens // keying.block_tokens if task.hashes is None else len(task.hashes)) - known
             new_tokens, size = blocks * keying.block_tokens, blocks * keying.block_bytes
             self._report.add(cached_tokens=known * keying.block_tokens)
-        self._seen.add(task.hashes or ())
+        self._seen.add(task.hashes or task.likely)
         self._report.add(warmed=1, tokens=tokens, bytes=size)
         self._report.tell(Planned(task.request.where, task.requests, tokens, new_tokens, size))
 

@@ -13,8 +13,8 @@ import msgspec
 
 from kvoffload.keys.hashing import TOKEN_BYTES, pack_tokens, unpack_tokens
 from kvoffload.units import MIB
-from kvoffload.warmup.prompt import Message, Prompt, common_length
-from kvoffload.warmup.reading.records import is_history
+from kvoffload.warmup.apis import TEXT_PARTS, Message, is_billing_block
+from kvoffload.warmup.prompt import Prompt, common_length, is_history
 
 _MEMORY_BYTES = 160 * MIB
 _NODE_BYTES = 300
@@ -114,7 +114,7 @@ def _joined(way: Any) -> bytes:
 
 def _spell(prompt: Prompt) -> bytes:
     kind = "messages" if prompt.messages is not None else "text" if prompt.text is not None else "token_ids"
-    pieces = [_encode((kind, prompt.model, prompt.cache_salt, prompt.extra_key, prompt.options)), _UNIT]
+    pieces = [_encode((kind, prompt.dialect, prompt.model, prompt.cache_salt, prompt.extra_key, prompt.options)), _UNIT]
     if prompt.token_ids is not None:
         return b"".join((*pieces, pack_tokens(prompt.token_ids)))
     if prompt.text is not None:
@@ -125,9 +125,13 @@ def _spell(prompt: Prompt) -> bytes:
         if isinstance(content, str):
             pieces += (_encode(head), _TEXT, content.encode(), _UNIT)
             continue
-        pieces += (_encode({**head, "content": content and []}), _UNIT)
+        pieces += (_encode({**head, "content": content and []} if "content" in message else head), _UNIT)
         for part in content or ():
-            if part.get("type") == "text":
+            if prompt.dialect == "messages":  # what its clients vary from turn to turn, and no template renders
+                if is_billing_block(part):
+                    continue
+                part = {name: value for name, value in part.items() if name != "cache_control"}
+            if part.get("type") in TEXT_PARTS:
                 pieces += (_PART, _encode({**part, "text": ""}), _TEXT, part["text"].encode(), _UNIT)
             else:
                 pieces += (_PART, _encode(part), _UNIT)
@@ -141,9 +145,9 @@ def _read_back(spelled: bytes, where: str) -> Prompt | None:
     scope, has_scope, rest = spelled.partition(_UNIT)
     if not has_scope:
         return None
-    kind, model, cache_salt, extra_key, options = _decode(scope)
+    kind, dialect, model, cache_salt, extra_key, options = _decode(scope)
     common: dict[str, Any] = {"where": where, "model": model, "cache_salt": cache_salt, "options": options}
-    common["extra_key"] = extra_key
+    common |= {"extra_key": extra_key, "dialect": dialect}
     if kind == "token_ids":
         token_ids = unpack_tokens(rest[: len(rest) - len(rest) % TOKEN_BYTES])
         return Prompt(token_ids=token_ids, **common) if token_ids else None
@@ -159,6 +163,8 @@ def _read_back(spelled: bytes, where: str) -> Prompt | None:
     messages = _messages(units) or [{"role": "user", "content": ""}]
     if is_whole:
         return Prompt(messages=messages, **common)
+    if "role" not in messages[-1]:  # a call or its output, which has no text to go on from
+        return Prompt(messages=messages, awaits_turn=True, **common)
     awaits_turn = is_history(messages[-1])
     is_cut = ends_in_text or not awaits_turn or not messages[-1].get("content")
     return Prompt(messages=messages, awaits_turn=awaits_turn, is_cut=is_cut, **common)

@@ -7,45 +7,56 @@ import msgspec
 from msgspec.structs import replace
 
 from kvoffload.keys import Media
-
-Message = dict[str, Any]
+from kvoffload.warmup.apis import PREAMBLE, TEXT_PARTS, Api, Dialect, Message
 
 # Two ways to go on that no tokenizer begins alike, and that a template which trims its text keeps.
 _CONTINUATIONS = ("a", "\n0")
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
+_NOT_MEDIA = (
+    *TEXT_PARTS,
+    *("refusal", "thinking", "redacted_thinking", "reasoning_text"),
+    *("tool_use", "tool_result", "tool_reference", "tool_addition", "tool_removal"),
+)
 
 
 class Prompt(msgspec.Struct, frozen=True, kw_only=True):
-    """Exactly one of `text`, `messages` and `token_ids` is set."""
+    """One request's input, as it was read. Exactly one of `text`, `messages` and `token_ids` is set."""
 
     where: str = "the prompt"  # such as "log.jsonl:12"
     text: str | None = None
     messages: list[Message] | None = None
     token_ids: list[int] | None = None
+    dialect: Dialect | None = None  # the API of `messages`, unless they are a chat
     model: str | None = None  # as in a request: the name of the base model or of an adapter
     adapter: str | None = None
     cache_salt: str | None = None
     extra_key: str | None = None  # only SGLang keys by it
+    sent_at: float | None = None  # in seconds since 1970, if a log says
     options: dict[str, Any] = {}  # other fields of the request that change its tokens, such as tools
     awaits_turn: bool = False  # only the start of later conversations, as a lone system prompt is
     is_cut: bool = False  # its last text breaks off, and later prompts go on from there
 
     @property
+    def api(self) -> Api:
+        return self.dialect or ("completions" if self.messages is None else "chat")
+
+    @property
     def has_media(self) -> bool:
-        contents = (message.get("content") for message in self.messages or ())
-        return any(_is_media(part) for content in contents if isinstance(content, list) for part in content)
+        return any(map(_holds_media, self.messages or ()))
 
     def examples(self) -> list["Prompt"]:
-        """Complete prompts whose common tokens are this one's: itself, or two that go on differently."""
+        """Return complete prompts whose common tokens are this one's: itself, or two that go on differently."""
         if self.token_ids is not None or not (self.awaits_turn or self.is_cut):
             return [self]
         return [self._continued(continuation) for continuation in _CONTINUATIONS]
 
     def body(self) -> dict[str, Any]:
-        """The fields of an OpenAI request that decide its tokens."""
-        if self.messages is not None:
-            return {"messages": self.messages, **self.options}
-        return {"prompt": self.text if self.token_ids is None else self.token_ids, **self.options}
+        """Return the fields of a request to its API that decide its tokens."""
+        if self.messages is None:
+            return {"prompt": self.text if self.token_ids is None else self.token_ids, **self.options}
+        top, turns = ("instructions", "input") if self.dialect == "responses" else ("system", "messages")
+        if self.dialect and self.messages[0].get("role") == PREAMBLE:
+            return {top: self.messages[0]["content"], turns: self.messages[1:], **self.options}
+        return {turns: self.messages, **self.options}
 
     def __repr__(self) -> str:
         return f"Prompt({self.where!r})"  # neither its text nor its salt belongs in a log
@@ -58,10 +69,10 @@ class Prompt(msgspec.Struct, frozen=True, kw_only=True):
             content = messages[-1].get("content") or ""
             if isinstance(content, str):
                 content += text
-            elif content[-1].get("type") == "text":
+            elif content[-1].get("type") in TEXT_PARTS:
                 content = [*content[:-1], {**content[-1], "text": content[-1]["text"] + text}]
             else:
-                content = [*content, {"type": "text", "text": text}]
+                content = [*content, {"type": "input_text" if self.dialect == "responses" else "text", "text": text}]
             messages[-1] = {**messages[-1], "content": content}
         if self.awaits_turn:
             messages.append({"role": "user", "content": text})
@@ -79,7 +90,13 @@ class Problem(msgspec.Struct, frozen=True):
 
 
 class FileProblem(Problem, frozen=True):
-    """Of a whole file or folder, and not of one line."""
+    """A problem of a whole file or folder, and not of one line."""
+
+
+class Skipped(Problem, frozen=True):
+    """A valid request that holds no prompt that could be sent again."""
+
+    reason: str
 
 
 class Encoded(NamedTuple):
@@ -91,7 +108,7 @@ class Encoded(NamedTuple):
 
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """How many leading items two sequences of one type share."""
+    """Return how many leading items two sequences of one type share."""
     low, high = 0, min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2
@@ -99,5 +116,18 @@ def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     return low
 
 
-def _is_media(part: object) -> bool:
-    return isinstance(part, dict) and part.get("type") not in _TEXT_PARTS
+def is_history(message: Message) -> bool:
+    """Whether a user speaks after this message and before the model does."""
+    return message.get("role") in (PREAMBLE, "system", "developer", "assistant") and not message.get("tool_calls")
+
+
+def is_media(part: dict[str, Any]) -> bool:
+    return part.get("type") not in _NOT_MEDIA
+
+
+def _holds_media(item: dict[str, Any]) -> bool:
+    """Whether a message has a part that is media, also within the result of a tool."""
+    parts = item.get("content") or item.get("output")
+    return isinstance(parts, list) and any(
+        isinstance(part, dict) and (is_media(part) or _holds_media(part)) for part in parts
+    )

@@ -11,11 +11,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from kvoffload.errors import InputError
+from kvoffload.warmup.approximation import approximate_chat
 from kvoffload.warmup.budget import Budget
 from kvoffload.warmup.clock import Clock
 from kvoffload.warmup.engines import Engine, EngineError, Keying, encode_shared
 from kvoffload.warmup.prefixes import Candidate, SharedPrefixes
-from kvoffload.warmup.prompt import Encoded, Problem, Prompt
+from kvoffload.warmup.prompt import Encoded, Problem, Prompt, Skipped
 from kvoffload.warmup.report import Report
 from kvoffload.warmup.stored import Hashes
 
@@ -35,6 +36,7 @@ class Task(NamedTuple):
     tokens: int | None = None  # how many are wanted, where that is known beforehand
     hashes: Hashes | None = None  # of their blocks; only the engine knows those of an image
     requests: int = 1
+    likely: Hashes = ()  # stand in for `hashes` in a budget, where the tokens are an estimate
 
 
 class Seen:
@@ -71,6 +73,8 @@ class Tasks:
         for prompt in self._served(prompts):
             with self._reporting(prompt):
                 task = self._task(prompt, with_keys)
+                if task.tokens is None and prompt.dialect and (prompt.awaits_turn or self._report.summary.dry_run):
+                    task = self._estimated(task, prompt)
                 self._report.add(prompts=1)
                 yield task
 
@@ -98,11 +102,13 @@ class Tasks:
                 continue
             with self._reporting(candidate.prompt):
                 task = self._task(self._resolved(candidate.prompt), with_keys=True)
+                if task.tokens is None and task.request.dialect:
+                    task = self._estimated(task, self._resolved(candidate.prompt))
                 if (task.keying is None or task.tokens is None) and room < math.inf:
                     raise EngineError(f"a budget in bytes needs the size of a block, but {NO_RECEIPT}")
                 keying = task.keying or _UNKNOWN_KEYING
                 blocks = len(task.hashes) if task.hashes is not None else (task.tokens or 0) // keying.block_tokens
-                known = chosen.leading(task.hashes or ())
+                known = chosen.leading(task.hashes or task.likely)
                 if task.tokens is not None and known == blocks:
                     continue
                 if (blocks - known) * keying.block_bytes > room:
@@ -114,13 +120,17 @@ class Tasks:
                     blocks = known + int(room // keying.block_bytes)
                     task = self._cut(task, keying, blocks)
                 room -= (blocks - known) * keying.block_bytes
-                chosen.add(task.hashes or ())
+                chosen.add(task.hashes or task.likely)
                 self._report.add(prompts=1)
                 yield task._replace(requests=candidate.requests)
 
     def _served(self, prompts: Iterable[Prompt | Problem]) -> Iterator[Prompt]:
         for prompt in prompts:
             self._clock.left(0)
+            if isinstance(prompt, Skipped):
+                self._report.add(prompts=1)
+                self._report.skip(prompt.reason)
+                continue
             try:
                 if isinstance(prompt, Problem):
                     raise InputError(prompt.cause)
@@ -155,6 +165,11 @@ class Tasks:
             request = _as_tokens(prompt, tokens)
         hashes = (keying or _UNKNOWN_KEYING).hashes(tokens, prompt.cache_salt, prompt.extra_key) if with_keys else None
         return Task(request, keying, len(tokens), hashes)
+
+    def _estimated(self, task: Task, prompt: Prompt) -> Task:
+        """Size a Messages or Responses prefix by its translation to a chat, for a server that has no /render routes."""
+        chat = self._task(approximate_chat(prompt), with_keys=True)
+        return task._replace(tokens=chat.tokens, likely=chat.hashes or ())
 
     def _cut(self, task: Task, keying: Keying, blocks: int) -> Task:
         tokens = self._encode(task.request).tokens[: blocks * keying.block_tokens + keying.lookahead]

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kvoffload.errors import InputError
+from kvoffload.warmup.apis import TITLES
 from kvoffload.warmup.engines import as_input_error
 from kvoffload.warmup.prompt import Encoded, Prompt
 
@@ -22,6 +23,8 @@ def tokenize(tokenizer: Any, prompt: Prompt) -> list[int]:
     options = prompt.options
     if prompt.token_ids is not None:
         return prompt.token_ids
+    if prompt.dialect:
+        raise InputError(f"only a server knows the tokens of {TITLES[prompt.api]}")
     if prompt.has_media:
         raise InputError("with this engine, the keys of an image depend on how the running program processes it")
     with as_input_error("it cannot be tokenized"):

@@ -15,6 +15,7 @@ from kvoffload.keys import KEY_SCHEMA, Chain
 from kvoffload.maintenance.copy.block_table import BlockTable, Side, Tip
 from kvoffload.maintenance.copy.ends import Segment
 from kvoffload.store.format.header import PACK_BLOCKS, Header
+from kvoffload.warmup.apis import ROUTES
 from kvoffload.warmup.chains import Chains
 from kvoffload.warmup.prompt import Problem, Prompt
 from kvoffload_migrations.old_hash import OldHash, candidates
@@ -77,7 +78,8 @@ class Attribution(contextlib.AbstractContextManager["Attribution"]):
         if has_extra_keys or (prompt.model and prompt.model.rstrip("/")) not in self._base_names:
             named = {"model": prompt.model, "adapter": prompt.adapter, "cache_salt": prompt.cache_salt}
             body = {name: value for name, value in named.items() if value} | prompt.body()
-            self.to_warm.write(msgspec.json.encode(body) + b"\n")
+            record = {"url": f"/{ROUTES[prompt.api]}", "body": body} if prompt.dialect else body
+            self.to_warm.write(msgspec.json.encode(record) + b"\n")
             self.warm_requests += 1
         if has_extra_keys:
             return

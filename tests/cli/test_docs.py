@@ -11,6 +11,7 @@ from kvoffload.store.records import Pin
 from tests.cli.support import COMMANDS, SQL, hit
 from tests.docs.pages import ROOT, examples
 from tests.store.kit import BLOCK_TOKENS, chain, namespace, open_store, save
+from tests.warmup.stand_in import StandIn
 
 PAGE = "docs/cli.md"
 LLAMA, OTHER = namespace(model="/models/llama-8b"), namespace(model="coder-7b", weights="cd")
@@ -58,7 +59,12 @@ def places(path, tmp_path, monkeypatch):
     }.items():
         Path(name).write_text(text)
     ids = {"7ae6d9": LLAMA.id, "27ecc3": OTHER.id, "6e574c": SYSTEM.hashes[-1].hex(), "3fa2c1": Pin.of(SYSTEM).id}
-    return ids | {"/var/cache/kv": path, "requests.jsonl --model /models/llama-8b": "requests.jsonl --model model"}
+    with StandIn() as server:
+        yield ids | {
+            "/var/cache/kv": path,
+            "requests.jsonl --model /models/llama-8b": "requests.jsonl --model model",
+            "http://localhost:8000": server.url,
+        }
 
 
 def test_every_example_runs_and_does_what_it_says(places, cli):

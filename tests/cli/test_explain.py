@@ -77,13 +77,14 @@ def test_where_the_tokens_diverge(packs, keep_tokens, first, last, path, explain
     with open_store(path, keep_tokens=keep_tokens) as store:
         for blocks in (2, 4)[-packs:]:
             save(store, chain((1, blocks)))
-    assert explain(ids((1, 2)) + ",1,1,7,1") == (8, {"diverges": {"first": first, "last": last}, "absent": {}})
+    details = {"first": first, "last": last} | ({"stored_tokens": [1] * 6} if keep_tokens else {})
+    assert explain(ids((1, 2)) + ",1,1,7,1") == (8, {"diverges": details, "absent": {}})
 
 
 def test_the_first_block_diverges_or_has_another_image(path, explain):
     with open_store(path, keep_tokens=True) as store:
         save(store, chain((1, 3), media=[kv.Media("ab", 5, 2)]))
-    assert explain("1,1,7,1") == (0, {"diverges": {"first": 2, "last": 2}, "absent": {}})
+    assert explain("1,1,7,1") == (0, {"diverges": {"first": 2, "last": 2, "stored_tokens": [1] * 6}, "absent": {}})
     assert explain("7,1,1,1") == (0, {"absent": {}})
     assert explain(ids((1, 3))) == (4, {"other_media": {"first": 4, "last": 7}, "absent": {}})
 

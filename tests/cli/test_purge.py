@@ -24,7 +24,11 @@ from tests.store.kit import (
     open_store,
     pack_path,
     save,
+    snapshot,
 )
+from tests.warmup.bodies import chat_body, messages_body
+from tests.warmup.stand_in import StandIn
+from tests.warmup.support import write_lines
 
 OTHER = namespace(model="/models/other", weights="cd")
 STORED = {
@@ -228,3 +232,36 @@ def test_on_a_full_disk_it_deletes_first_to_make_room_for_the_tombstone(filled, 
     monkeypatch.setattr(Layout, "replace_file", replace_if_room)
     assert cli.json("purge", "--salt", "zeta", "--yes")["blocks"] == 3
     assert not save(filled, STORED["zeta"]) and gone(filled) == {"zeta"}
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        (messages_body(0) | {"tools": chat_body(0)["tools"]}, "Anthropic Messages"),
+        ({"input": "More", "previous_response_id": "r"}, "previous_response_id"),
+        ({"call_type": "anthropic_messages", "messages": []}, "LiteLLM"),
+    ],
+)
+def test_one_record_in_doubt_stops_the_whole_purge(record, cause, filled, cli, path, tmp_path):
+    file, before = write_lines(tmp_path / "leaked.jsonl", [{"prompt": [1] * 8}, record]), snapshot(path)
+    assert cause in (said := cli.refusal("purge", file, "--yes")) and "leaked.jsonl:2" in said
+    assert snapshot(path) == before
+
+
+def test_a_prompt_that_matches_nothing_is_named(filled, cli, tmp_path):
+    file = write_lines(tmp_path / "leaked.jsonl", [{"prompt": [1] * 8}, {"prompt": [77] * 8}])
+    assert cli.json("purge", file, "--dry-run")["unmatched"] == [f"{file}:2"]
+    assert f"No stored KV matches {file}:2, so nothing is deleted" in cli("purge", file, "--yes").out
+
+
+def test_a_servers_tokens_are_not_taken_for_those_of_another_model(store, cli, path):
+    ours, theirs = namespace(model="base"), namespace(model="coder", weights="cd")
+    save(store, ours.chain(list(b"The ferry leaves")))
+    save(store, chain((1, 4), ns=theirs))
+    with StandIn(path) as server:
+        flags = ("--prompt", "The ferry leaves", "--server", server.url)
+        explained = cli.json("explain", *flags)
+        assert (explained["hit_tokens"], list(explained["unchecked"])) == (16, [theirs.id])
+        assert len(cli.json("explain", *flags, "--model", "coder")["outcomes"]) == 1
+        purged = cli.json("purge", *flags, "--yes")
+        assert purged["blocks"] == 4 and "does not serve coder" in purged["notes"][-1] and not server.requests

@@ -6,7 +6,10 @@ from xml.etree import ElementTree
 import pytest
 
 from benchmarks.trace import lru_hits
+from tests.rig import tiny_model
 from tests.store.kit import catalog_of, chain, open_store, save
+from tests.warmup.bodies import BODIES, TEMPLATE
+from tests.warmup.support import pictured
 
 
 def conversations(count, longest=8):
@@ -138,3 +141,49 @@ def test_bad_lines_are_reported_by_number_and_the_rest_is_used(simulate):
 def test_bad_input(data, flags, cause, cli):
     done = cli.bare("simulate", "-", *flags, stdin=data.encode())
     assert (done.code, done.out, done.err.count("\n")) == (2, "", 1) and cause in done.err
+
+
+def agent(*requests, **more):
+    turns = [
+        it if isinstance(it, dict) else {"t": it[0], "in": 64 * len(it[1]) + 5, "hash_ids": it[1]} for it in requests
+    ]
+    return {"block_size": 64, "hash_id_scope": "local", "requests": turns} | more
+
+
+@pytest.mark.parametrize(("scope", "hits"), [("local", 2 + 2), ("global", 2 + 2 + 3)])
+def test_an_agents_ids_mean_nothing_outside_its_conversation(scope, hits, simulate, cli, tmp_path):
+    records = [agent((0, [1, 2]), (9, [1, 2, 3]), hash_id_scope=scope)] * 2
+    found = simulate("\n".join(map(json.dumps, records)))
+    assert (found["requests"], found["block_tokens"], found["capacities"][-1]["hit_tokens"]) == (4, 64, hits * 64)
+    for number, record in enumerate(records):
+        (tmp_path / f"{number}.json").write_text(json.dumps(record, indent=1))
+    assert json.loads(cli.bare("simulate", tmp_path, "--json").out)["capacities"] == found["capacities"]
+
+
+def test_agents_and_subagents_take_turns_by_time(simulate):
+    def hits(*records):
+        return simulate("\n".join(map(json.dumps, records)), "--capacity", "50%")["capacities"][0]["lru_hit_rate"]
+
+    assert hits(agent((0, [1]), (1, [1])), agent((2, [1]), (3, [1]))) == 128 / (4 * 69)
+    assert hits(agent((0, [1]), (2, [1])), agent((1, [1]), (3, [1]))) == 0
+    assert hits(agent((10, [1]), {"t": 11, "requests": agent((0, [2]), (2, [2]))["requests"]}, (12, [1]))) == 0
+    found = simulate(json.dumps([agent((0, [1])), agent((0, [1]), block_size=16), agent({"in": 9000})]), code=1)
+    assert (found["requests"], found["bad_lines"]) == (1, 2) and "16 tokens, and not 64" in found["errors"]
+
+
+@pytest.mark.slow
+def test_recorded_requests_of_every_api_count_with_their_tools_times_and_images(simulate, tmp_path):
+    (template := tmp_path / "tools.jinja").write_text(TEMPLATE.replace("message.content or ''", "'' + message.content"))
+    bodies = [(route, body(0)) for route, body in BODIES.items()] + [
+        ("/v1/chat/completions", {"messages": pictured(0)})
+    ]
+    again = [*bodies, *bodies, ("/v1/responses", {"input": "More", "previous_response_id": "r"})]
+    lines = (
+        json.dumps({"time": f"2026-03-0{1 + at}T00:00:00Z", "url": route, "body": body})
+        for at, (route, body) in enumerate(again)
+    )
+    log, flags = "\n".join(lines), ("--model", tiny_model(), "--capacity", "100%")
+    found = simulate(log, *flags, "--chat-template", template, "--disk-writes-per-day", "1GiB")
+    assert (found["requests"], found["errors"]) == (8, "kvoffload: skipped: 1 server_state\n")
+    assert 0.46 < found["capacities"][0]["hit_rate"] < 0.55
+    assert simulate(log, *flags)["prompt_tokens"] < found["prompt_tokens"] - 6 * 100  # whose template has no tools

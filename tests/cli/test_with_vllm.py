@@ -9,6 +9,7 @@ from PIL import Image
 
 from kvoffload.cli.app import build_app
 from kvoffload.cli.prompts import PromptOptions
+from kvoffload.warmup.reading import require_prompts
 from tests.cli.support import all_bytes
 from tests.rig import BLOCK, Engine, Prompt, Server, random_tokens, run_forked, tiny_adapter, tiny_model
 from tests.vllm_connector.support import hold_up, ignore_purges, let_go
@@ -122,7 +123,7 @@ def test_explain_tells_one_image_from_another(path, tmp_path):
     images = [tmp_path / f"{colour}.png" for colour in ("red", "blue")]
     for image in images:
         Image.new("RGB", (40, 40), image.stem).save(image)
-    (prompt,) = PromptOptions(prose(100)).read(None, [str(images[0])])
+    (prompt,) = require_prompts(PromptOptions(prose(100)).sources(None, [str(images[0])]))
     with Server(tiny_model("llava"), path, settings={"keep_tokens": True}) as server:
         stored = (request(server, prompt.body())[0] - 1) // BLOCK * BLOCK
     same, other = run_forked(

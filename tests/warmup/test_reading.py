@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import sys
 import tracemalloc
 
@@ -86,6 +87,7 @@ PACKINGS = {
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16-be without a mark": lambda text: text.encode("utf-16-be"),
     "gzip": lambda text: gzip.compress(text[:9].encode()) + gzip.compress(text[9:].encode()),
+    "xz": lambda text: lzma.compress(text.encode("utf-32")),
     "zstd": lambda text: (
         zstandard.compress(text[:9].encode("utf-16")) + zstandard.compress(text[9:].encode("utf-16-le"))
     ),
@@ -120,6 +122,7 @@ def test_text_is_never_altered(tmp_path_factory, texts):
 @pytest.mark.parametrize("chunk", [1, 2, 3, 7])
 def test_an_array_reads_the_same_wherever_a_chunk_ends(read, monkeypatch, chunk):
     monkeypatch.setattr(json_forms, "MIB", chunk)
+    monkeypatch.setattr(json_forms, "_LOOKAHEAD", 2)
     texts = [*TEXTS, "\\\\", '\\"', "],", "a\n# b // c ```"]
     found = read("a.json", json.dumps([{"prompt": text} for text in texts], indent=1))
     assert outline(found) == texts
@@ -205,7 +208,7 @@ def test_a_mounted_folder_gives_each_file_once(tmp_path):
         (b"Requests of Monday", "not JSON"),
         (b"[INFO] started", "not JSON"),
         (b'{"prompt": "caf\xe9"}', "UTF-8"),
-        (b'{"prompt": "\\ud800 x"}', "not JSON"),
+        (b'{"prompt": "\\ud800 x"}', "UTF-8"),
         (b'{"question": "x"}', "only question"),
         (b'{"prompt": ""}', "empty"),
         (b'{"prompt": 5}', "must be text"),
@@ -231,7 +234,10 @@ def test_bad_rows_and_elements_are_reported_by_line(read):
     found = read("a.csv", b'Title\nprompt,model\n"a\nb",m\nx,y,z\ncaf\xe9,m\n,m\n"q"r,m\nlast,m\n')
     assert outline(found) == ["a\nb", "a.csv:5!", "a.csv:6!", "a.csv:7!", "a.csv:8!", "last"]
     found = read("a.json", '[\n {"prompt": "a"},\n {"prompt": oops},\n "b",\n')
+    assert outline(found) == ["a", "a.json:3 item 2!"] and "rest of the file is not read" in found[1].cause
+    found = read("a.json", b'[\n {"prompt": "a", "took": NaN},\n {"prompt": "caf\xe9"},\n "b",\n')
     assert outline(found) == ["a", "a.json:3 item 2!", "b", "a.json!"]
+    assert "cut short" in read("a.json", '[\n {"prompt": "a"},\n {"prompt": "b')[1].cause
 
 
 @pytest.mark.parametrize(
@@ -251,11 +257,16 @@ def test_an_overlong_line_is_refused_without_being_held(read, name, before, afte
     found = read(f"{name}.gz", content)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert outline(found) == [where, "good"] and "16 MiB" in found[0].cause
+    assert outline(found) == ([where] if name == "a.json" else [where, "good"]) and "16 MiB" in found[0].cause
     assert peak < 4 * MAX_RECORD_LENGTH
 
 
-@pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress])
+def test_what_pzstd_writes_is_read(read):
+    skippable = b"\x50\x2a\x4d\x18\x04\0\0\0\0\0\0\0"
+    assert outline(read("a.jsonl.zst", skippable + zstandard.compress(lines(*RECORDS).encode()))) == TEXTS
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress, lzma.compress])
 def test_a_compressed_file_that_is_cut_short_gives_what_it_has(read, compress):
     packed = compress(lines(*({"prompt": f"{number**5}"} for number in range(20000))).encode())
     *prompts, problem = read("a.jsonl.gz", packed[: len(packed) // 2])
@@ -268,7 +279,7 @@ def test_a_compressed_file_that_is_cut_short_gives_what_it_has(read, compress):
     [
         ("a.csv", "question,answer\nx,y\n", "column named prompt"),
         ("a.csv", "prompt,Prompt\nx,y\n", "two columns"),
-        ("a.xlsx", b"PK\x03\x04rest", "Excel"),
+        ("a.xlsx", b"PK\x03\x04\x14\0\0\0\x08\0\0\0!\0\xa4\x9b", "Excel"),
         ("a.jsonl", "\n", "no prompts"),
         ("a.txt", b"caf\xe9", "UTF-8"),
     ],

@@ -14,6 +14,7 @@ from unittest import mock
 
 from kvoffload.errors import InputError
 from kvoffload.keys import Media, Namespace
+from kvoffload.warmup.apis import TITLES, one_token
 from kvoffload.warmup.engines import as_input_error
 from kvoffload.warmup.prompt import Encoded, Prompt
 from kvoffload_vllm.identity.adapters import digest_on_disk
@@ -57,20 +58,40 @@ class _FrontEnd:
         # The platform's hook prepares for running the model, and refuses a machine that could not.
         with mock.patch.object(type(platforms.current_platform), "check_and_update_config"):
             config = VllmConfig(model_config=model_config)
-        state = SimpleNamespace()
+        state, self._model = SimpleNamespace(), (flags.served_model_name or [model])[0]
         self._loop = asyncio.new_event_loop()
         self._loop.run_until_complete(init_render_app_state(config, state, flags))
-        self._renderer = state.online_renderer
+        self._renderer, self._routes = state.online_renderer, state.serving_render
         # A request with tools was accepted by a server with a tool parser, which only reads the model's output.
         self._renderer.enable_auto_tools = self._renderer.trust_request_mm_kwargs = True
 
     def encode(self, prompt: Prompt) -> Encoded:
         with _quietly(), as_input_error():
-            rendered = self._loop.run_until_complete(self._render(prompt.body() | {"max_tokens": 1}))
+            body = prompt.body() | one_token(prompt.api)
+            if prompt.dialect:
+                return Encoded(self._loop.run_until_complete(self._tokens_in_dialect(prompt, body)))
+            rendered = self._loop.run_until_complete(self._render(body))
             if hasattr(rendered, "error"):
                 raise InputError(rendered.error.message)
             (engine_input,) = rendered[1] if isinstance(rendered, tuple) else rendered
             return Encoded(list(engine_input["prompt_token_ids"]), tuple(_media(engine_input)))
+
+    async def _tokens_in_dialect(self, prompt: Prompt, body: dict[str, Any]) -> list[int]:
+        """By the code behind the /render routes, which gives no pixels to take a digest of."""
+        from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
+        from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+
+        render = getattr(self._routes, f"render_{prompt.api}_request", None)
+        if prompt.has_media or render is None:
+            lack = "its images" if render else "this release of vLLM"
+            raise InputError(f"{TITLES[prompt.api]} cannot be keyed with {lack}: give it as an OpenAI chat")
+        if self._renderer.parser is None and body.get("tool_choice") not in (None, "none", {"type": "none"}):
+            del body["tool_choice"]
+        request = AnthropicMessagesRequest if prompt.api == "messages" else ResponsesRequest
+        rendered = await render(request(model=self._model, **body))
+        if hasattr(rendered, "error"):
+            raise InputError(rendered.error.message)
+        return list(rendered.token_ids)
 
     async def _render(self, body: dict[str, Any]) -> Any:
         from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest

@@ -40,6 +40,7 @@ def start(model: str, arguments: Sequence[str], store: Path | None, clock: Clock
         socket, key = f"{folder}/vllm", secrets.token_hex()
         # The last flag wins, so a server's own command line can be passed as it is.
         ours = [*connector_flags, "--uds", socket, "--api-key", key, "--disable-uvicorn-access-log"]
+        ours.append("--enable-scale-out")  # for the /render routes
         with running(_MAIN, ["serve", model, *arguments, *ours], store, clock) as child:
             watch = functools.partial(check_running, "vLLM", child)
             client = Client("http://localhost", key, clock, math.inf, socket=socket, watch=watch)
@@ -48,7 +49,7 @@ def start(model: str, arguments: Sequence[str], store: Path | None, clock: Clock
 
 
 def _store_and_flags(arguments: Sequence[str], store: Path | None) -> tuple[Path, list[str]]:
-    """The connector is configured for the caller, unless the arguments do that."""
+    """Return the engine's store, and the flags that add the connector unless the arguments do that."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--kv-transfer-config", "--kv_transfer_config", nargs="?")
     given = parser.parse_known_args(arguments)[0].kv_transfer_config

@@ -1,4 +1,4 @@
-"""JSON Lines, JSON arrays and indented objects, a record at a time, so that a bad one costs only itself."""
+"""JSON Lines, JSON arrays and indented objects, a record at a time. A bad line of JSON Lines costs only itself."""
 
 import itertools
 import json
@@ -9,20 +9,21 @@ from typing import IO, Any, NamedTuple
 import msgspec
 
 from kvoffload.errors import InputError
-from kvoffload.units import MIB
+from kvoffload.units import KIB, MIB
 from kvoffload.warmup.prompt import Problem
-from kvoffload.warmup.reading.records import is_message, is_request
-from kvoffload.warmup.reading.streams import MAX_RECORD_LENGTH, NOT_TEXT, TOO_LONG, bounded_lines, is_text
+from kvoffload.warmup.reading.fields import is_message, is_request
+from kvoffload.warmup.reading.streams import MAX_RECORD_LENGTH, NOT_TEXT, TOO_LONG, bounded_lines
 
 _PADDING = " \t\r\n\ufeff\x1a\x1e"  # joined files keep their byte-order marks, and old tools end a file with Ctrl-Z
 _OPENS_ARRAY = re.compile(r'\[\s*(?:[\[\]{"]|[0-9]+\s*[,\]]|\Z)')
 _OPENS_OBJECT = re.compile(r'\{\s*"')
-_REST_OF_STRING = re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL)
-_BRACKET = re.compile(r'["\[\]{}]')
-_BRACKET_OR_COMMA = re.compile(r'["\[\]{},]')
+_GAP = re.compile(f"[{_PADDING},]*")
+_DECODER = json.JSONDecoder()  # which, unlike faster parsers, takes the NaN that Python's own logs hold
+_TOO_DEEP = "it is nested too deeply, or has too long a number"
+_LOOKAHEAD = 64 * KIB
 # A comment or a Markdown fence on a line of its own. No line of JSON begins so, since a string holds no line end.
 _REMARKS = ("#", "//", "```")
-_REMARK_LINE = re.compile(r"\n[ \t]*+(?:#|//|```)[^\r\n]*")
+_REMARK_LINE = re.compile(r"\n[ \t]*+(?:#|//|```)[^\r\n]*+(?=[\r\n])")
 
 
 class Record(NamedTuple):
@@ -54,7 +55,7 @@ def _read_lines(text: IO[str], name: str) -> Iterator[Record | Problem]:
     for number, line in enumerate(bounded_lines(text), 1):
         if line is None or ((line := line.strip(_PADDING)) and not line.startswith(_REMARKS)):
             try:
-                yield Record(f"{name}:{number}", _value(line and line.removesuffix(",")))
+                yield Record(f"{name}:{number}", json_value(line and line.removesuffix(",")))
             except InputError as error:
                 yield Problem(f"{name}:{number}", str(error))
 
@@ -63,15 +64,12 @@ def _read_document(text: IO[str], name: str, is_array: bool) -> Iterator[Record 
     # An array of numbers or of messages is one prompt, which is known only from what it holds.
     pieces: list[Any] = []
     first_line = length = 0
-    for number, (line, source) in enumerate(_elements(text, is_array), 1):
+    for number, (line, size, value) in enumerate(_values(text, is_array), 1):
         where = f"{name}:{line} item {number}" if is_array else f"{name}:{line}"
-        try:
-            value = _value(source)
-        except InputError as error:
-            yield Problem(where, str(error))
-            continue
-        if is_array and (pieces or number == 1) and (type(value) is int or is_message(value)):
-            first_line, length = first_line or line, length + len(source or "")
+        if isinstance(value, InputError):
+            yield Problem(where, str(value))
+        elif is_array and (pieces or number == 1) and (type(value) is int or is_message(value)):
+            first_line, length = first_line or line, length + size
             if length > MAX_RECORD_LENGTH:
                 raise InputError(TOO_LONG)
             pieces.append(value)
@@ -81,82 +79,79 @@ def _read_document(text: IO[str], name: str, is_array: bool) -> Iterator[Record 
         yield Record(f"{name}:{first_line}", pieces)
 
 
-def _elements(text: IO[str], is_array: bool) -> Iterator[tuple[int, str | None]]:
-    """The first line and the source of each top-level value or array element, or None for one above the limit."""
-    element, depth, in_string, in_array = _Element(), 0, False, False
-    before = "\n"
-    while chunk := text.read(MIB):
-        if (len(chunk) - len(chunk.rstrip("\\"))) % 2:
-            chunk += text.read(1)
-        chunk, before = _REMARK_LINE.sub("\n", before + chunk)[1:], chunk[-1]
-        start = position = 0
-        while True:
-            if in_string:
-                rest = _REST_OF_STRING.match(chunk, position)
-                if not rest or rest.end() == len(chunk):
-                    break
-                position, in_string = rest.end() + 1, False
-            if not (found := (_BRACKET if depth else _BRACKET_OR_COMMA).search(chunk, position)):
-                break
-            position, mark = found.end(), found[0]
-            if mark == '"':
-                in_string = True
-            elif not depth and (mark in ",]}" or (mark == "[" and is_array and not in_array)):
-                in_array = mark == "[" or (in_array and mark != "]")
-                yield from element.finish(chunk[start : found.start()])
-                start = position
-            elif not (depth := depth + (1 if mark in "[{" else -1)):
-                yield from element.finish(chunk[start:position])
-                start = position
-        element.add(chunk[start:])
-    yield from element.finish("")
+def _values(text: IO[str], is_array: bool) -> Iterator[tuple[int, int, Any]]:
+    """Yield the first line, the length and the value of each top-level value or array element.
+
+    An `InputError` stands for one that cannot be used. After bad syntax, nothing says where the next one begins.
+    """
+    held, at, line, wanted, has_ended, in_array = "\n", 0, 0, _LOOKAHEAD, False, False
+    while True:
+        while len(held) - at < wanted and not has_ended:
+            has_ended = not (chunk := text.read(MIB))
+            held, at = _REMARK_LINE.sub("\n", held[at:] + (chunk or "\n")), 0
+        if (gap := _GAP.match(held, at)) and gap.end() > at:
+            line, at = line + gap[0].count("\n"), gap.end()
+        elif at == len(held):
+            break
+        elif is_array and held[at] == ("]" if in_array else "["):
+            in_array, at = not in_array, at + 1
+        else:
+            try:
+                value, end = _DECODER.raw_decode(held, at)
+            except (ValueError, RecursionError) as error:
+                if not has_ended and len(held) - at <= MAX_RECORD_LENGTH:  # it may only be incomplete
+                    wanted = min(2 * (len(held) - at), MAX_RECORD_LENGTH + 1)
+                    continue
+                yield line, 0, InputError(f"{_fault(error, len(held), at)}, so the rest of the file is not read")
+                return
+            yield line, end - at, InputError(TOO_LONG) if end - at > MAX_RECORD_LENGTH else _if_text(value)
+            line, at, wanted = line + held.count("\n", at, end), end, _LOOKAHEAD
     if in_array:
         raise InputError("its array is never closed: the file is cut short, or a quote or bracket is missing")
 
 
-class _Element:
-    def __init__(self) -> None:
-        self._pieces: list[str] = []
-        self._length, self._line, self._first_line = 0, 1, 1
-
-    def add(self, piece: str) -> None:
-        kept = piece if self._length else piece.lstrip(_PADDING)
-        if not self._length:
-            self._first_line = self._line + piece.count("\n", 0, len(piece) - len(kept))
-        self._line += piece.count("\n")
-        self._length += len(kept)
-        if self._length <= MAX_RECORD_LENGTH:
-            self._pieces.append(kept)
-
-    def finish(self, piece: str) -> Iterator[tuple[int, str | None]]:
-        self.add(piece)
-        if self._length:
-            yield self._first_line, "".join(self._pieces) if self._length <= MAX_RECORD_LENGTH else None
-        self._pieces, self._length = [], 0
+def _fault(error: Exception, held: int, start: int) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return _TOO_DEEP
+    is_incomplete = error.msg.startswith("Unterminated") or error.pos > held - 8  # or within a word such as false
+    if is_incomplete:
+        return TOO_LONG if held - start > MAX_RECORD_LENGTH else "it is cut short"
+    return f"it is not JSON: {_syntax(error)}"
 
 
-def _value(source: str | None) -> Any:
+def _if_text(value: Any) -> Any:
+    """Return the value, or an `InputError` if a string in it holds a bad byte or half a surrogate pair."""
+    try:
+        msgspec.json.encode(value)
+    except UnicodeError:
+        return InputError(NOT_TEXT)
+    except (RecursionError, OverflowError):
+        return InputError(_TOO_DEEP)
+    return value
+
+
+def json_value(source: str | None) -> Any:
+    """Parse one line. None stands for a line above the limit."""
     if source is None:
         raise InputError(TOO_LONG)
     try:
-        return msgspec.json.decode(source)
-    except UnicodeError:
-        raise InputError(NOT_TEXT) from None
-    except RecursionError:
-        raise InputError("it is nested too deeply") from None
-    except msgspec.DecodeError as error:
-        try:
-            value = json.loads(source)  # Python's own logs hold NaN, which strict JSON lacks
-            if is_text(json.dumps(value, ensure_ascii=False)):
-                return value
-        except (ValueError, RecursionError):
-            pass
-        raise InputError(f"it is not JSON: {str(error).removeprefix('JSON is malformed: ')}") from None
+        value = _if_text(_DECODER.decode(source))
+    except json.JSONDecodeError as error:
+        raise InputError(f"it is not JSON: {_syntax(error)} at column {error.pos + 1}") from None
+    except (ValueError, RecursionError):
+        raise InputError(_TOO_DEEP) from None
+    if isinstance(value, InputError):
+        raise value
+    return value
+
+
+def _syntax(error: json.JSONDecodeError) -> str:
+    return error.msg.removesuffix(" at").lower()
 
 
 def _value_or_none(source: str) -> Any:
     try:
-        return _value(source)
+        return json_value(source)
     except InputError:
         return None
 

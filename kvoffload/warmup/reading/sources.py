@@ -13,16 +13,27 @@ from typing import IO, Any
 from kvoffload.errors import InputError
 from kvoffload.warmup.prompt import FileProblem, Problem, Prompt
 from kvoffload.warmup.reading import tables
-from kvoffload.warmup.reading.json_forms import looks_like_json, read_json
+from kvoffload.warmup.reading.json_forms import Record, looks_like_json, read_json
+from kvoffload.warmup.reading.parquet import read_parquet
 from kvoffload.warmup.reading.records import prompts_of
-from kvoffload.warmup.reading.streams import MAX_RECORD_LENGTH, NOT_TEXT, READ_ERRORS, TOO_LONG, is_text, open_text
+from kvoffload.warmup.reading.streams import (
+    MAX_RECORD_LENGTH,
+    NOT_A_TEXT_FILE,
+    READ_ERRORS,
+    TOO_LONG,
+    is_text,
+    open_binary,
+    open_text,
+)
+from kvoffload.warmup.reading.vllm_log import is_vllm_log, read_vllm_log
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Prompt
 """A file, a folder, "-" for standard input, a request body, or a prompt that was already read."""
 
-_PACKING = re.compile(r"(\.(gz|gzip|zst|zstd|[0-9]+))+$")  # as in requests.jsonl.1.gz
+_PACKING = re.compile(r"(\.(gz|gzip|zst|zstd|xz|bz2|[0-9]+))+$")  # as in requests.jsonl.1.gz
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".prompt")
+_PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
 _CLUTTER = ("Thumbs.db", "desktop.ini", "__MACOSX", "lost+found")
 _log = logging.getLogger(__name__)
 
@@ -42,7 +53,7 @@ def read_prompts(sources: Source | Iterable[Source]) -> Iterator[Prompt | Proble
 
 
 def require_prompts(sources: Source | Iterable[Source]) -> list[Prompt]:
-    """All the prompts, for a command that must not act on some of them. Any problem raises `InputError`."""
+    """Return all the prompts, for a command that must not act on some of them. Any problem raises `InputError`."""
     prompts = []
     for item in read_prompts(sources):
         if isinstance(item, Problem):
@@ -63,13 +74,17 @@ def _read(number: int, source: Source) -> Iterator[Prompt | Problem]:
         yield source
     elif not isinstance(source, str | os.PathLike):
         yield from prompts_of(source, f"prompt {number}")
-    elif os.path.isdir(source):
-        yield from _read_folder(Path(source), ())
     else:
-        yield from _read_file(os.fspath(source))
+        for found in files_of(os.fspath(source)):
+            yield from [found] if isinstance(found, Problem) else _read_file(found)
 
 
-def _read_folder(folder: Path, above: tuple[Path, ...]) -> Iterator[Prompt | Problem]:
+def files_of(path: str) -> Iterator[str | FileProblem]:
+    """Yield the path itself, or if it is a folder, the files in it and below it, in name order."""
+    return _files_in(Path(path), ()) if os.path.isdir(path) else iter([path])
+
+
+def _files_in(folder: Path, above: tuple[Path, ...]) -> Iterator[str | FileProblem]:
     if folder.resolve() in above:
         return
     try:
@@ -82,9 +97,9 @@ def _read_folder(folder: Path, above: tuple[Path, ...]) -> Iterator[Prompt | Pro
         yield FileProblem(_shown(folder), "it holds no prompts")
     for path in paths:
         if path.is_dir():
-            yield from _read_folder(path, (*above, folder.resolve()))
+            yield from _files_in(path, (*above, folder.resolve()))
         elif path.is_file():
-            yield from _read_file(str(path))
+            yield str(path)
         else:
             yield FileProblem(_shown(path), "it is not a regular file")
 
@@ -92,14 +107,20 @@ def _read_folder(folder: Path, above: tuple[Path, ...]) -> Iterator[Prompt | Pro
 def _read_file(path: str) -> Iterator[Prompt | Problem]:
     name, is_empty = "stdin" if path == "-" else _shown(path), True
     try:
-        with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as binary:
-            for item in _read_stream(*open_text(binary), name):
+        with contextlib.ExitStack() as stack:
+            if Path(path).suffix.lower() in _PARQUET_SUFFIXES:
+                items = _prompts(read_parquet(path, name))
+            else:
+                binary = sys.stdin.buffer if path == "-" else stack.enter_context(open_binary(path))
+                items = _read_stream(*open_text(binary, name), name)
+            for item in items:
                 is_empty = False
                 yield item
     except InputError as error:
         yield FileProblem(name, str(error))
     except READ_ERRORS as error:
-        yield FileProblem(name, f"it cannot be read{'' if is_empty else ' to its end'}: {_cause(error)}")
+        cause = getattr(error, "strerror", None) or error
+        yield FileProblem(name, f"it cannot be read{'' if is_empty else ' to its end'}: {cause}")
     else:
         if is_empty:
             yield FileProblem(name, "it holds no prompts")
@@ -112,20 +133,22 @@ def _read_stream(head: str, text: IO[str], name: str) -> Iterator[Prompt | Probl
     if suffix in (".csv", ".tsv"):
         return tables.read_table(tables.find_headings(head, tables.DELIMITERS, tables.MAX_TITLE_LINES), text, name)
     if suffix in _JSON_SUFFIXES or looks_like_json(head, lines_of_title=0 if is_prose else 2):
-        return _json_prompts(head, text, name)
+        return _prompts(read_json(head, text, name))
+    if is_vllm_log(head, from_first_line=is_prose):
+        return _prompts(read_vllm_log(text, name))
     headings = tables.find_headings(head, "\t" if is_prose else tables.DELIMITERS, 0 if is_prose else 3)
     if headings and _is_surely_table(headings, head, is_prose):
         return tables.read_table(headings, text, name)
     return _read_text(text, name)
 
 
-def _json_prompts(head: str, text: IO[str], name: str) -> Iterator[Prompt | Problem]:
-    for item in read_json(head, text, name):
+def _prompts(records: Iterator[Record | Problem]) -> Iterator[Prompt | Problem]:
+    for item in records:
         yield from [item] if isinstance(item, Problem) else prompts_of(item.value, item.where)
 
 
 def _is_surely_table(headings: tables.Headings, head: str, is_prose: bool) -> bool:
-    """A text may well begin with "System:" or "# Prompt"."""
+    """Whether a first line is headings. A text may well begin with "System:" or "# Prompt"."""
     if len(headings.names) == 1:
         return not is_prose and head.splitlines()[0].strip('"').lower() == "prompt"
     return any(name in headings.names for name in ("prompt", "messages", "prompt_token_ids"))
@@ -136,19 +159,11 @@ def _read_text(text: IO[str], name: str) -> Iterator[Prompt]:
     if len(content) > MAX_RECORD_LENGTH:
         raise InputError(f"{TOO_LONG}, and a text file is one prompt")
     if not is_text(content):
-        raise InputError(NOT_TEXT)
+        raise InputError(NOT_A_TEXT_FILE)
     if "\r" in content:
         _log.warning("%s has CRLF or CR line ends, which are kept: requests with LF will not match", name)
     if content.strip():
         yield Prompt(where=name, text=content)
-
-
-def _cause(error: Exception) -> str:
-    return (
-        "the compressed file is cut short"
-        if isinstance(error, EOFError)
-        else getattr(error, "strerror", "") or str(error)
-    )
 
 
 def _shown(path: str | Path) -> str:

@@ -10,14 +10,21 @@ from typing import IO, NamedTuple
 from kvoffload.errors import InputError
 from kvoffload.warmup.prompt import Problem, Prompt
 from kvoffload.warmup.reading import records
+from kvoffload.warmup.reading.fields import CONTENT_FIELDS, decoded, field_name
 from kvoffload.warmup.reading.streams import MAX_RECORD_LENGTH, NOT_TEXT, TOO_LONG, bounded_lines, is_text
 
 DELIMITERS = ",\t;|"
 MAX_TITLE_LINES = 20
 
 _ONE_COLUMN = "\ud800"  # no decoded text holds it, so a lone column's cells are never split
-_JSON_COLUMNS = set(records.CHAT_OPTIONS + records.TEXT_OPTIONS) - {"chat_template", "reasoning_effort", "tool_choice"}
-_USED_COLUMNS = {*records.CONTENT_FIELDS, *records.CHAT_OPTIONS, "model", "adapter", "cache_salt", "extra_key"}
+_PROMPT_COLUMNS = (*CONTENT_FIELDS, "instruction")
+_WORD_COLUMNS = {"chat_template", "reasoning_effort", "tool_choice", "truncation_side"}
+_JSON_COLUMNS = {*records.CHAT_OPTIONS, *records.TEXT_OPTIONS} - _WORD_COLUMNS
+_USED_COLUMNS = {
+    *(*_PROMPT_COLUMNS, *_WORD_COLUMNS, *records.CHAT_OPTIONS),
+    *("model", "adapter", "cache_salt", "extra_key", "input", "context", "instructions", "model_parameters"),
+    *("call_type", "spend", "proxy_server_request"),
+}
 _log = logging.getLogger(__name__)
 
 
@@ -29,13 +36,13 @@ class Headings(NamedTuple):
 
 
 def find_headings(head: str, delimiters: str, lines_of_title: int) -> Headings | None:
-    """The first line with a prompt column. A title that only says "Prompt" gives way to a wider line below it."""
+    """Return the first line with a prompt column. A title that says "Prompt" gives way to a wider line below it."""
     found = []
     for number, line in enumerate(re.split(r"\r\n|\r|\n", head, maxsplit=lines_of_title + 1)[: lines_of_title + 1], 1):
         for delimiter in delimiters if len(line) < 10_000 else ():
             cells = next(csv.reader([line], delimiter=delimiter), [])
-            names = [records.field_name(cell) for cell in cells]
-            if any(name in names for name in records.CONTENT_FIELDS):
+            names = [field_name(cell) for cell in cells]
+            if any(name in names for name in _PROMPT_COLUMNS):
                 is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
                 found.append(Headings(number, delimiter if len(names) > 1 else _ONE_COLUMN, names, is_spaced))
     near = [headings for headings in found if headings.line <= found[0].line + 2]
@@ -75,7 +82,7 @@ def read_table(headings: Headings | None, text: IO[str], name: str) -> Iterator[
 def _record(names: list[str], cells: list[str]) -> dict[str, object] | None:
     if not any(cell.strip(" \t\xa0\x1a") for cell in cells) or (cells == ["```"] and len(names) > 1):
         return None
-    if all(len(cell) < 100 for cell in cells) and [records.field_name(cell) for cell in cells] == names:
+    if all(len(cell) < 100 for cell in cells) and [field_name(cell) for cell in cells] == names:
         return None  # the headings again, in files that were joined
     if any(cell.strip() for cell in cells[len(names) :]):
         raise InputError(
@@ -86,10 +93,10 @@ def _record(names: list[str], cells: list[str]) -> dict[str, object] | None:
     record: dict[str, object] = {}
     for name, cell in zip(names, cells, strict=False):
         if name in _JSON_COLUMNS and (cell := cell.strip()):
-            record[name] = records.decoded(cell.lower() if cell.isalpha() else cell, name)
+            record[name] = decoded(cell.lower() if cell.isalpha() else cell, name)
         elif name in _USED_COLUMNS and cell.strip():
             record[name] = cell.strip() if name in ("model", "adapter") else cell
-    if not any(name in record for name in records.CONTENT_FIELDS):
+    if not any(name in record for name in _PROMPT_COLUMNS):
         raise InputError("its prompt is empty")
     return record
 
