@@ -21,7 +21,7 @@ def export(
     dry_run: common.DryRunOption = False,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Write checked KV to a bundle, to bake into an image or copy to another node. Guard it as you do the store.
+    """Write checked KV and its pins to a bundle for an image or another node. Guard it as you do the store.
 
     \b
     Example:
@@ -58,11 +58,15 @@ def import_(
     Example:
       kvoffload import --store /var/cache/kv hot.kvb
     """
+    from kvoffload.cli.pin import warn_of_large_pins
     from kvoffload.maintenance.bundling import import_bundle
 
     root, name = common.store_path(store), "standard input" if file == "-" else file
     with _reading(file) as stream, common.progress("Importing") as progress:
         report = import_bundle(root, stream, name, trusts_plain=trust_source, dry_run=dry_run, progress=progress)
+    if report.pins and not dry_run:
+        with common.opened(store) as catalog:
+            warn_of_large_pins(catalog)
     copying.conclude(report, "import", dry_run=dry_run, as_json=as_json)
 
 

@@ -14,7 +14,8 @@ from kvoffload.units import format_size, parse_size
 _PAST = {"export": "Exported", "import": "Imported", "rehome": "Rehomed"}
 
 HottestOption = Annotated[
-    str | None, typer.Option(metavar="SIZE", help="Only this much KV: pinned prefixes, then the most recently used.")
+    str | None,
+    typer.Option(metavar="SIZE", help="Only this much KV: the pinned, then the most hit, then the most recent."),
 ]
 
 
@@ -41,6 +42,8 @@ def _render(report: Report, verb: str, dry_run: bool) -> None:
 
     present = f"; {report.present:,} were already there" if report.present else ""
     print(f"{did(_PAST[verb], verb)} {common.counted(report.blocks, 'block')}, {format_size(report.bytes)}{present}.")
+    if report.pins:
+        print(f"{did('Carried', 'carry')} {common.counted(report.pins, 'pin')}.")
     if report.proof:
         share = report.proof.blocks / max(report.blocks + report.present, report.proof.blocks)
         print(f"Checked {share:.1%} against what the engine computed: {report.proof}.")

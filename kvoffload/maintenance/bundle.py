@@ -1,7 +1,7 @@
 """The bundle: packs in one stream, the hottest first.
 
 magic (8) | format (u32), which is that of its packs
-frames, each of a length (u64) and as many bytes: a JSON list of namespaces, then whole packs
+frames, each of a length (u64) and as many bytes: a JSON list of namespaces and pins, then whole packs
 a length of zero | XXH3-128 of all that came before
 """
 
@@ -17,6 +17,7 @@ import xxhash
 from kvoffload.errors import DamageError, InputError
 from kvoffload.keys import Chain, Lora, Namespace
 from kvoffload.keys.hashing import TOKEN_BYTES
+from kvoffload.maintenance.bundle_pins import pins_among
 from kvoffload.maintenance.copy.ends import Reading, Segment
 from kvoffload.store.format.buffers import Bytes, aligned_bytes
 from kvoffload.store.format.header import (
@@ -44,7 +45,7 @@ class BundleWriter:
     """The destination of an export."""
 
     def __init__(self, stream: IO[bytes] | None, *, compress: bool, keyring: Keyring) -> None:
-        """A dry run has no stream."""
+        """`stream` is None in a dry run."""
         self._stream, self._compress, self._keyring = stream, compress, keyring
         self._checksum = xxhash.xxh3_128()
 
@@ -75,7 +76,7 @@ class BundleWriter:
         self._write(_LENGTH.pack(pack.size), pack.head, pack.payload.data)
 
     def touch(self, chain: Chain) -> None:
-        """The order of the packs already says which are hottest."""
+        """Do nothing: the order of the packs already says which are hottest."""
 
     def _write(self, *pieces: bytes | memoryview) -> None:
         assert self._stream is not None
@@ -93,9 +94,13 @@ class BundleReader:
         self._checksum = xxhash.xxh3_128()
         self._position = 0 if spool else stream.tell()
         self.namespaces = self._read_manifest()
+        try:
+            self.pins = pins_among(self.namespaces)
+        except ValueError as error:
+            raise self._bad(f"its pins are damaged: {error}") from None
 
     def segments(self) -> Iterator[Segment]:
-        """Raises `InputError` for a bad bundle, perhaps only at its very end."""
+        """Yield each pack's place. Raises `InputError` for a bad bundle, perhaps only at its very end."""
         chunk = memoryview(bytearray(_CHUNK_BYTES))
         while length := self._take_length():
             offset = self._position

@@ -4,6 +4,7 @@ import contextlib
 import os
 import stat
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -11,13 +12,15 @@ from typing import IO
 
 from kvoffload.errors import InputError
 from kvoffload.keys import KEY_SCHEMA
+from kvoffload.keys.hashing import HASH_BYTES
+from kvoffload.maintenance import bundle_pins
 from kvoffload.maintenance.bundle import BundleReader, BundleWriter
 from kvoffload.maintenance.copy.block_table import BlockTable, Side
 from kvoffload.maintenance.copy.ends import Progress, Route
 from kvoffload.maintenance.copy.job import CopyJob
 from kvoffload.maintenance.copy.local import LocalTier
 from kvoffload.maintenance.copy.report import Report
-from kvoffload.store.admin import Catalog, Layout, Tables, configured_keyring, open_or_create
+from kvoffload.store.admin import Catalog, Layout, Pin, Tables, configured_keyring, open_or_create
 
 ORIGIN = "bundle"
 
@@ -30,7 +33,7 @@ def export_bundle(
     hottest: int | None = None,
     progress: Progress = lambda done, total: None,
 ) -> Report:
-    """Writes these namespaces, or all. Without a stream it only plans."""
+    """Write the blocks and pins of these namespaces, or of all. Without a stream it only plans."""
     tier = LocalTier(catalog)
     described, usage = tier.namespaces(), catalog.read(Tables.usage)
     wanted, left_out = {}, Counter[tuple[str, str, int]]()
@@ -41,6 +44,10 @@ def export_bundle(
             else:
                 reason = "undescribed" if row.key_schema == KEY_SCHEMA else "stale"
                 left_out[reason, row.namespace, row.part] += row.blocks
+    current = {name: it for name, it in described.items() if it.key_schema == KEY_SCHEMA}
+    chosen = current.keys() if namespace_ids is None else current.keys() & set(namespace_ids)
+    pins = bundle_pins.fitting(held := [it for it in catalog.records.pins.all().values() if it.namespace in chosen])
+    wanted |= {pin.namespace: described[pin.namespace] for pin in pins}  # a prefix may be pinned before it is stored
     numbers = {namespace_id: number for number, namespace_id in enumerate(wanted)}
     keyring = catalog.encryption.keyring
     for entry in catalog.entries() if keyring else ():
@@ -53,10 +60,13 @@ def export_bundle(
         routes = [Route.unchanged(namespace) for namespace in wanted.values()]
         job = CopyJob(table, routes, tier, writer, origin=None, hottest=hottest)
         if stream is not None:
-            writer.begin(list(wanted.values()))
+            writer.begin([*wanted.values(), *bundle_pins.as_namespaces(pins)])
             job.apply(progress)
             writer.end()
-        return _with_left_out(job.report(), left_out)
+        report = _completed(job.report(), left_out, pins)
+    if len(pins) < len(held):
+        report.problems.append(f"a bundle has no room for the oldest {len(held) - len(pins):,} of {len(held):,} pins")
+    return report
 
 
 def import_bundle(
@@ -93,15 +103,26 @@ def import_bundle(
         for segment in tier.segments(*numbers):
             table.add(numbers[segment.header.namespace], Side.TARGET, segment)
         job = CopyJob(table, [Route.unchanged(namespace) for namespace in current], reader, tier, origin=ORIGIN)
+
+        def is_purged(pin: Pin) -> bool:
+            fate = table.fate(numbers[pin.namespace], pin.hashes[:HASH_BYTES])
+            return fate is not None and fate.name == "purged"
+
+        offered = (pin for pin in reader.pins if pin.namespace in numbers)
+        pins = bundle_pins.admitted(catalog, offered, time.time_ns(), is_purged)
         if not dry_run:
             tier.sweep()
+            for pin in pins:  # first, so that a busy engine cannot evict the blocks in between
+                catalog.records.add_namespace(reader.namespaces[pin.namespace])
+                layout.make_folder(layout.pins)
+                catalog.records.pins.add(pin)
             job.apply(progress)
-        return _with_left_out(job.report(), left_out)
+        return _completed(job.report(), left_out, pins)
 
 
 @contextlib.contextmanager
 def written_whole(path: Path) -> Iterator[IO[bytes]]:
-    """A private file that gets its name only once it is complete. Pipes and devices are written as they are."""
+    """Yield a private file that gets its name once it is complete. Pipes and devices are written as they are."""
     if path.is_dir():
         raise InputError(f"{path} is a folder: name a file")
     if path.exists() and not path.is_file():
@@ -123,7 +144,9 @@ def written_whole(path: Path) -> Iterator[IO[bytes]]:
         Path(aside).unlink(missing_ok=True)
 
 
-def _with_left_out(report: Report, blocks_by_part: Counter[tuple[str, str, int]]) -> Report:
+def _completed(report: Report, blocks_by_part: Counter[tuple[str, str, int]], pins: Collection[Pin]) -> Report:
+    """Add the pins to a report, and the blocks that were left out before its plan was made."""
+    report.pins = len(pins)
     most = Counter[tuple[str, str]]()
     for (reason, namespace_id, _), blocks in blocks_by_part.items():
         most[reason, namespace_id] = max(most[reason, namespace_id], blocks)

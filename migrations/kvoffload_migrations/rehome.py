@@ -85,6 +85,8 @@ class Rehoming:
         freed_bytes = self._source_bytes if delete_source else 0
         self._carriage = CopyJob(table, [route], tier, tier, origin=ORIGIN, hottest=hottest, freed_bytes=freed_bytes)
         self._deleted_up_to = -1
+        held = tier.catalog.records.pins.all().values() if isinstance(tier, LocalTier) else ()
+        self._pins = sum(pin.namespace == old.id for pin in held)
         if not self._proof.blocks and self._source_bytes:
             raise InputError(
                 "there is no proof, since the new engine has computed no block that the old one holds too: "
@@ -94,6 +96,7 @@ class Rehoming:
     def report(self) -> Report:
         report = self._carriage.report()
         report.proof = self._proof if self._proof.blocks else None
+        report.pins = self._pins
         report.deleted_bytes = self._source_bytes if self._moves else 0
         return report
 

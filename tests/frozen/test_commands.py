@@ -104,6 +104,7 @@ def inspect_and_clean(run):
     Path("kv/namespaces", f"{other.id}.json").unlink()
     run("explain", "--tokens", ids((1, 6)), "--adapter", "sql")
     run("purge", "--tokens", ids((1, 1)), "--salt", "acme", "--namespace", kit.NS.id, "--yes")
+    run("purge", "--tokens", ids((7, 1)), "--namespace", kit.NS.id, "--dry-run")
     run("ls tombstones")
     run("unpin", "--all")
     Path("kv/incoming", f"{'a' * 32}.pack").write_bytes(b"a dead writer's")

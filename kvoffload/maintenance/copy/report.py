@@ -50,7 +50,8 @@ class Report:
     deleted_bytes: int = 0  # of the source
     warm_requests: int = 0  # which must be computed again
     warm_file: str | None = None
-    problems: list[str] = field(default_factory=list)  # lines of the log that gave no request
+    problems: list[str] = field(default_factory=list)  # such as lines of the log that gave no request
+    pins: int = 0  # that were carried along
 
     @property
     def is_partial(self) -> bool:
