@@ -9,7 +9,7 @@ __all__ = ["CachedModel", "Usage"]
 
 
 def __getattr__(name: str) -> Any:
-    """Commands find this package through entry points, and must not pay for torch until they run a model."""
+    """Import an export on first use, so that commands do not pay for torch until they run a model."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from kvoffload_transformers import cached_model

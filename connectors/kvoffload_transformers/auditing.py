@@ -21,13 +21,13 @@ class Auditing:
         self._auditor = Auditor(lambda: store.settings.audit, store.counters.add, tier_options(store.settings))
 
     def check(self, chains: list[Chain]) -> None:
-        """Raises `Bypass` if a mismatch rules these out."""
+        """Raise `Bypass` if a failed audit rules out caching these chains."""
         with self._lock:
             if self._auditor.has_stopped or any(self._auditor.trusted(chain) is not chain for chain in chains):
                 raise Bypass("audit_failed", "stored KV is not what this model computes")
 
     def block_to_audit(self, blocks: int, can_stop_short: bool) -> int | None:
-        """Call it once for each hit."""
+        """Return which block of a hit to compute and compare, if an audit is due. Call it once for each hit."""
         with self._lock:
             is_due = self._auditor.take_turn()
         if is_due and not can_stop_short:
@@ -38,7 +38,7 @@ class Auditing:
         self._store.counters.add("audits.skipped")
 
     def compare(self, chain: Chain, layout: Layout, states: list[torch.Tensor], row: int) -> None:
-        """`chain` ends with the audited block."""
+        """Compare the last block of `chain`, as the model computed it, with the stored one."""
 
         def fill(block: HostBlocks) -> Copy:
             out = torch.from_numpy(block.rows(writable=True)).view(-1, layout.token_bytes)
@@ -55,7 +55,7 @@ class Auditing:
 
 
 def block_layout(layout: Layout) -> BlockLayout:
-    """A layer's keys and values are compared as one, unless their types differ."""
+    """Return a block's layers for an audit. Keys and values are compared as one, unless their types differ."""
     layers, offset = [], 0
     for keys, values in zip(layout.slots[::2], layout.slots[1::2], strict=True):
         for slots in [(keys, values)] if keys.dtype == values.dtype else [(keys,), (values,)]:

@@ -73,7 +73,7 @@ class CachedModel:
                 self.store.preload(namespace)
 
     def generate(self, inputs: Any = None, *, cache_salt: str | None = None, **kwargs: Any) -> Any:
-        """`model.generate()`. Calls share KV only if they have the same `cache_salt`. `last` tells what was reused."""
+        """Call `model.generate()`, sharing KV with calls of the same `cache_salt`. `last` tells what was reused."""
         return self._generate(kwargs if inputs is None else {"inputs": inputs, **kwargs}, cache_salt, wait=False)[0]
 
     def prefill(self, tokens: Sequence[int] | torch.Tensor, *, cache_salt: str | None = None) -> Usage:
@@ -179,7 +179,7 @@ class CachedModel:
 
     @contextmanager
     def _guard(self, call: _Call, passing: type[Exception] | tuple[()] = ()) -> Iterator[None]:
-        """Nothing that goes wrong in the cache reaches the caller."""
+        """Turn a failure of the cache into a bypass, so that it never reaches the caller."""
         try:
             yield
         except passing:
@@ -202,7 +202,7 @@ class CachedModel:
 
 
 def _unwrapped(model: Any) -> Any:
-    """The transformers model whose forward pass `generate()` calls, inside torch.compile and PEFT."""
+    """Return the transformers model whose forward pass `generate()` calls, inside torch.compile and PEFT."""
     inner = getattr(model, "_orig_mod", model)
     inner = inner.get_base_model() if hasattr(inner, "get_base_model") else inner
     if not isinstance(inner, GenerationMixin) or not isinstance(inner, torch.nn.Module):

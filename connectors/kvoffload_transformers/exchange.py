@@ -20,7 +20,7 @@ class Exchange:
         self._last_saves: tuple[Sequence[Chain], float] = ((), 0.0)  # and until when they are worth waiting for
 
     def present(self, chain: Chain) -> int:
-        """Leading blocks in the store. A call that follows right on a save of its prefix waits briefly for it."""
+        """Return how many leading blocks are stored, waiting briefly for a save of them that is under way."""
         saved, deadline = self._last_saves
         expected = max((_shared_blocks(chain, other) for other in saved), default=0)
         while (blocks := self._store.probe(chain)) is None or (blocks < expected and time.monotonic() < deadline):
@@ -69,7 +69,7 @@ class Exchange:
 
 
 def _rows_of(chains: Sequence[Chain]) -> dict[Chain, list[int]]:
-    """Beams and samples repeat a prompt, which is moved once."""
+    """Return the batch rows of each distinct chain, so that a prompt that beams repeat is moved once."""
     rows: dict[Chain, list[int]] = {}
     for row, chain in enumerate(chains):
         rows.setdefault(chain, []).append(row)

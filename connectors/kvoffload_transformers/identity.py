@@ -31,7 +31,7 @@ class Identity:
 
 
 class Identifier:
-    """Looks at the model afresh each time, since its owner may change anything between two calls."""
+    """Works out a model's identity afresh for each call, since its owner may change anything in between."""
 
     def __init__(self, model: Any, weights_id: str | None) -> None:
         self._model = model
@@ -121,7 +121,7 @@ def _autocast(device: str) -> str | None:
 
 
 def _matmul_precision() -> str:
-    """torch 2.9 added the first, and refuses to tell the second once the first has been set."""
+    """Return the float32 matmul precision. torch refuses the older getter once `fp32_precision` has been set."""
     return str(getattr(torch.backends.cuda.matmul, "fp32_precision", None) or torch.get_float32_matmul_precision())
 
 

@@ -33,7 +33,7 @@ _OTHER_DECODING = (
 
 @dataclass(frozen=True)
 class Request:
-    """What only the caller's own arguments tell."""
+    """The media of a call, which only the caller's own arguments to `generate()` show."""
 
     media: dict[str, Any]
     withheld: tuple[str, ...]  # pixels kept from generate(), which would encode them even for a hit
@@ -100,7 +100,7 @@ def after_hit(prompt: "Prompt", inputs: Mapping[str, Any], cached_tokens: int) -
 
 @dataclass(frozen=True)
 class Prompt:
-    """What the model is really given, which PEFT, token healing or a beam search may have made of the arguments."""
+    """A forward pass's prompt, which PEFT, token healing or a beam search may have made of the arguments."""
 
     values: torch.Tensor  # token ids [batch, tokens] or embeddings [batch, tokens, width], on the host
     media: Media | None  # all images and clips as one item, since only the model knows which pixels go where
@@ -124,7 +124,7 @@ class Prompt:
         ]
 
     def usable_blocks(self, present: int, block_tokens: int) -> int:
-        """The last token is always computed, for its logits, and a hit never ends inside an image."""
+        """Return how many of the `present` blocks may be loaded: never the last token's, nor part of an image."""
         blocks = min(present, (self.length - 1) // block_tokens)
         if self.media and blocks * block_tokens < self.media.offset + self.media.length:
             # Behind a cache, models disagree on which tokens the types stand for, and a wrong guess is a wrong mask.

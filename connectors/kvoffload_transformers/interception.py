@@ -12,7 +12,7 @@ _REGISTRATION = threading.Lock()  # torch numbers its hooks with a counter that 
 def first_forward(
     model: Any, before: Callable[[dict[str, Any]], dict[str, Any]], after: Callable[[], None]
 ) -> Iterator[None]:
-    """`before` may replace the pass's arguments. The hooks leave with that pass, so decoding runs as it would."""
+    """Hook only this thread's next forward pass, so decoding runs as it would. `before` may replace its inputs."""
     thread = threading.get_ident()
     handles: list[Any] = []
 

@@ -48,7 +48,7 @@ class Layout:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Under autocast, keys and values may differ, and a block is then plain bytes."""
+        """The type of a block's values, or bytes if keys and values differ in type, as under autocast."""
         dtypes = {slot.dtype for slot in self.slots}
         return dtypes.pop() if len(dtypes) == 1 else torch.uint8
 
@@ -85,7 +85,7 @@ class Layout:
 
 
 def _windows_of(cache: Any) -> tuple[int | None, ...]:
-    """Exact classes only: a subclass may keep more than keys and values."""
+    """Return each layer's sliding window. Subclasses raise `Bypass`, since they may keep more than keys and values."""
     if type(cache) is not DynamicCache or cache.offloading:
         kind = "an offloaded cache" if type(cache) is DynamicCache else type(cache).__name__
         raise Bypass("cache_kind", "use_cache is off" if cache is None else f"{kind} is not supported")
@@ -100,7 +100,7 @@ def states_of(cache: Any) -> list[torch.Tensor]:
 
 
 def _layers(cache: Any) -> list[Any]:
-    """Without the stand-ins for layers that read another layer's KV or have none."""
+    """Return a cache's layers, less the stand-ins for those that read another layer's KV or have none."""
     return [layer for layer in cache.layers if type(layer) is not DummyLayer]
 
 

@@ -33,7 +33,7 @@ class Survey:
 
 
 def survey(model: nn.Module) -> Survey:
-    """A layer whose adapters are idle is described as the layer it wraps, so it shares the base model's entries."""
+    """Describe a model's modules and tensors. A layer with idle adapters counts as the layer that it wraps."""
     hooks = nn.modules.module
     if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
         raise Bypass("hooks", "a global forward hook may change what the model computes")
@@ -144,7 +144,7 @@ def _describe(
 
 @functools.cache
 def _code_identity(cls: type, forward: Callable[..., object]) -> tuple[str, ...]:
-    """Code from outside the libraries whose versions are in the namespace, such as a model's own, counts by source."""
+    """Identify a module's code: by name in a library whose version is in the namespace, and else by its source."""
     sources = [cls.__qualname__]
     for code in (cls, forward):
         if (getattr(code, "__module__", None) or "").startswith(_VERSIONED_PACKAGES):

@@ -12,7 +12,7 @@ from kvoffload_transformers.layout import BLOCK_TOKENS, CACHE_ARGUMENTS, states_
 
 
 class Prefill:
-    """Raises `Bypass` on construction if the pass cannot be cached, and leaves the model's cache alone until `load`."""
+    """Loads and saves the KV of one call's first forward pass. Constructing it raises `Bypass` if that cannot be."""
 
     def __init__(
         self, identifier: Identifier, exchange: Exchange, prompt: Prompt, inputs: Mapping[str, Any], salt: str | None

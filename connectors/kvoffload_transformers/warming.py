@@ -17,7 +17,7 @@ from kvoffload_transformers.loading import load_model
 
 
 class _Flags(argparse.ArgumentParser):
-    """Spelled as `vllm serve` spells them."""
+    """The engine arguments that `warm --engine transformers` takes, spelled as `vllm serve` spells them."""
 
     def __init__(self) -> None:
         super().__init__(add_help=False, allow_abbrev=False)

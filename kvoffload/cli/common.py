@@ -46,7 +46,7 @@ def store_path(store: str | None) -> Path:
 
 @contextlib.contextmanager
 def opened(store: str | None, *, writable: bool = False) -> Iterator[Catalog]:
-    """An existing store. Unless `writable`, nothing in it changes."""
+    """Open an existing store. Unless `writable`, nothing in it changes."""
     with contextlib.closing(open_existing(store_path(store), writable=writable)) as catalog:
         for name, ranks in read_ranks(catalog.layout).items():
             if namespace := catalog.records.namespace(name):
@@ -64,7 +64,7 @@ def _some_ranks_only(namespace: Namespace, ranks: Sequence[int]) -> str:
 
 
 def check_output(name: str) -> Path:
-    """Before long work, so that it is not lost to a mistyped path."""
+    """Return an output file's path, or refuse it, so that long work is not lost to a mistyped one."""
     path = Path(os.path.abspath(os.path.expanduser(name)))
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}")
@@ -72,7 +72,7 @@ def check_output(name: str) -> Path:
 
 
 def write_output(name: str, text: str) -> Path:
-    """A new file is private, as the store is."""
+    """Write a command's output file. A new one is private, as the store is."""
     path = check_output(name)
     with open(path, "w", encoding="utf-8", opener=lambda file, flags: os.open(file, flags, 0o600)) as file:
         file.write(text)
@@ -80,13 +80,13 @@ def write_output(name: str, text: str) -> Path:
 
 
 def plain(text: object) -> str:
-    """Names and prompts come from outside, so their control characters are shown and not sent to the terminal."""
+    """Escape control characters, since names and prompts come from outside and must not drive the terminal."""
     shown = str(text)
     return shown if shown.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
 
 
 def short(digest: str | None) -> str:
-    """As in git. Commands take any beginning of an id that is unique."""
+    """Shorten an id for display. Commands take any beginning of an id that is unique."""
     return digest[:_SHORT_ID_LENGTH] if digest else "-"
 
 
@@ -99,7 +99,7 @@ def format_time(when: datetime) -> str:
 
 
 def format_age(when: datetime | None) -> str:
-    """How long ago, in the largest unit that fits."""
+    """Return how long ago a time was, in the largest unit that fits."""
     if when is None:
         return "-"
     seconds = max(0, int((datetime.now(UTC) - when).total_seconds()))
@@ -114,7 +114,7 @@ def print_fields(fields: Mapping[str, object]) -> None:
 
 
 def to_json(value: Any) -> str:
-    """One line of ASCII, so that no name in it means anything to a terminal."""
+    """Return a value as one line of ASCII JSON, in which no name means anything to a terminal."""
     builtins = msgspec.to_builtins(value, enc_hook=str)
     try:
         return json.dumps(builtins, allow_nan=False)
@@ -127,7 +127,7 @@ def print_json(value: Any) -> None:
 
 
 def print_json_array(items: Iterable[Any]) -> None:
-    """One item a line, each printed as it comes."""
+    """Print a JSON array with one item a line, each as it comes."""
     separator = "["
     for item in items:
         print(f"{separator}\n{to_json(item)}", end="")
@@ -140,7 +140,7 @@ def print_error(message: str) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Aligned columns, never cut or wrapped. Those that hold only numbers and sizes are aligned right."""
+    """Print aligned columns, never cut or wrapped. Those that hold only numbers and sizes are aligned right."""
     lines = ([f"{cell:,}" if isinstance(cell, int) else plain(cell) for cell in row] for row in rows)
     first = list(itertools.islice(lines, _ROWS_THAT_SET_WIDTHS))  # the rest stream
     columns = list(zip(headings, *first, strict=True))

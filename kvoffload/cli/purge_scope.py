@@ -49,7 +49,7 @@ class Scope:
     failure: str | None = None  # why the store's shared tier is left out
 
     def undescribed(self) -> set[str]:
-        """The shared tier's namespaces whose model nobody here knows."""
+        """Return the ids of the shared tier's namespaces whose model is unknown here."""
         if self.link is None:
             return set()
         from kvoffload.maintenance.shared import inventory
@@ -76,7 +76,7 @@ class Scope:
 
 @contextlib.contextmanager
 def opened(store: str | None, shared: str | None, *, writable: bool, needs_packs: bool) -> Iterator[Scope]:
-    """With `needs_packs`, the tenants and adapters of the shared tier are known too, which takes a scan of it."""
+    """Open the tiers that a purge reaches. `needs_packs` scans the shared tier for its tenants and adapters."""
     path, url = places(store, shared)
     with contextlib.ExitStack() as stack:
         if url is None:

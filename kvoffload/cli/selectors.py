@@ -34,7 +34,7 @@ SaltFileOption = Annotated[
 
 
 def places(store: str | None, shared: str | None) -> tuple[Path | None, str | None]:
-    """The store and its shared tier. A store remembers the tier that its engines were given, so none is overlooked."""
+    """Return the store's folder and its shared tier's URL: the given one, or that which its engines were given."""
     given = settings.resolve({"store": store, "shared": shared})
     state = read_state(Layout(given.store)) if given.store else None
     return given.store, given.shared or settings.parse_values({"shared": state and state.url}).get("shared")
@@ -51,7 +51,7 @@ def tenant_ids(catalog: Catalog, salts: Sequence[str], short_ids: Sequence[str] 
 
 
 def header_labels(option: str, names: Sequence[str] | None) -> list[str]:
-    """As the header of a pack holds them."""
+    """Return an option's names as a pack's header holds them."""
     if not all(names or ()):
         raise InputError(f"{option} is empty")
     return [label(name) for name in names or ()]

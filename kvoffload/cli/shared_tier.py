@@ -28,7 +28,7 @@ def keyring() -> Keyring:
 
 @contextlib.contextmanager
 def indexed(url: str, store: str | None, each: Callable[[Entry], Entry] = lambda entry: entry) -> Iterator[Catalog]:
-    """The tier as if it were a store, with a pack's creation for its last use."""
+    """Yield a temporary catalog of the shared tier's packs, so that it can be read as a store is."""
     with connected(url, store) as link, contextlib.ExitStack() as stack:
         with common.progress("Reading the shared tier"):
             entries = map(Heat(link).stamped, map(each, inventory.packs(inventory.scan(link))))
@@ -45,7 +45,7 @@ def as_end(url: str, store: str | None) -> Iterator[SharedEnd]:
 
 
 def stats(url: str, store: str | None) -> Stats:
-    """A block that lies there under several keys counts once, but each of its packs takes space."""
+    """Return the shared tier's totals. A block under several keys counts once, but each pack takes space."""
     totals = Counter[str]()
 
     def count(entry: Entry) -> Entry:

@@ -16,7 +16,7 @@ _MOST_MEASURED, _MOST_FIELDS, _LONGEST_VALUE = 4, 8, 40
 
 
 def explain_cold_start(namespace: Namespace, stocks: Iterable[Stock]) -> str | None:
-    """A near namespace has the same weights or the same label, and holds something."""
+    """Say how an empty namespace differs from the nearest filled one with its weights or its label, if any."""
     near = [
         (differences(other, namespace), other, stock)
         for stock in stocks

@@ -12,7 +12,7 @@ from kvoffload.store.admin import Catalog
 
 
 def details_of(catalog: Catalog, short_id: str, decode: Decode | None) -> list[dict[str, Any]]:
-    """Namespaces come first, since they are few and their shortest ids should do. A prefix may be in several."""
+    """Return what `show` prints for an id: a namespace if one matches, or else a pack or a prefix."""
     if any(name.startswith(short_id.lower()) for name in namespace_ids(catalog)):
         name = by_short_id(short_id, namespace_ids(catalog))
         namespace, rows = catalog.records.namespace(name), listing.namespace_rows(catalog, listing.Filter([name]))

@@ -8,12 +8,12 @@ from kvoffload.keys import Namespace
 
 
 def fields_of(namespace: Namespace) -> dict[str, Any]:
-    """All that decides its id, under dotted names."""
+    """Return all that decides a namespace's id, under dotted names."""
     return dict(_flattened({name: value for name, value in namespace.to_dict().items() if name != "model"}, ""))
 
 
 def differences(first: Namespace, second: Namespace) -> dict[str, list[Any]]:
-    """Each field that differs, with both values. One that a namespace lacks is None."""
+    """Return each field in which two namespaces differ, with both values. A missing one is None."""
     left, right = fields_of(first), fields_of(second)
 
     def differs(name: str) -> bool:

@@ -20,7 +20,7 @@ _SECONDS_OF_WRITING = 2.0
 
 
 class DiskSpeed(NamedTuple):
-    """Bytes a second."""
+    """A disk's measured rates, in bytes a second."""
 
     write: float
     read: float
@@ -28,7 +28,7 @@ class DiskSpeed(NamedTuple):
 
 
 def measure(folder: Path) -> DiskSpeed:
-    """The file that it writes has no name, so nothing is left behind, even by kill -9."""
+    """Time writes and reads in a folder, with a nameless file that even kill -9 does not leave behind."""
     room = min(_MOST_BYTES, shutil.disk_usage(folder).free // 4)
     step = max(PAGE_BYTES, min(PACK_BYTES, room // _THREADS) // PAGE_BYTES * PAGE_BYTES)
     data = mmap.mmap(-1, step)

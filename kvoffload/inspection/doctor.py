@@ -177,7 +177,7 @@ def _speed(root: Path, values: settings.Settings, size: TokenSize | None) -> Ite
 
 
 def _measured(layout: Layout) -> Iterator[Check]:
-    """What the last engine's cost model found, under its own traffic."""
+    """Report the speeds of loading and prefill that the last engine measured under its own traffic."""
     last = next(reversed(read_speeds(layout).values()), None)
     if last and last.break_even and (rate := last.tiers.get("disk")):
         finding = f"the last engine loaded {rate:,.0f} tokens a second from disk, and prefilled {last.break_even:,.0f}"

@@ -17,7 +17,7 @@ from kvoffload.units import NS_PER_SECOND
 
 @dataclass(frozen=True)
 class Filter:
-    """An empty collection lets everything through."""
+    """Selects packs by namespace, tenant and adapter. An empty collection lets everything through."""
 
     namespaces: Collection[str] = ()
     tenants: Collection[str] = ()
@@ -83,7 +83,7 @@ def moment(time_ns: int) -> datetime:
 
 
 def namespace_rows(catalog: Catalog, wanted: Filter) -> Iterator[NamespaceRow]:
-    """The largest first. A namespace's hits are those of the chains that it still holds."""
+    """Yield the namespaces, the largest first. A namespace's hits are those of the chains that it still holds."""
     usage = LiveTables(catalog.read).usage()
     leads, amounts = tree.lead_parts(usage), namespace_amounts(catalog, filter(wanted, usage))
     hits: Counter[str] = Counter()
@@ -140,7 +140,7 @@ def pack_row(entry: Entry) -> PackRow:
 
 
 def pin_rows(catalog: Catalog, wanted: Filter) -> Iterator[PinRow]:
-    """The latest first."""
+    """Return the pins, the latest first."""
     pins = sorted(catalog.records.pins.all().values(), key=lambda pin: -pin.pinned_at)
     return (pin_row(pin) for pin in pins if not wanted.namespaces or pin.namespace in wanted.namespaces)
 
@@ -152,7 +152,7 @@ def pin_row(pin: Pin) -> PinRow:
 
 
 def tombstone_rows(catalog: Catalog, wanted: Filter) -> Iterator[TombstoneRow]:
-    """The latest first, of those that could bar what the filter selects."""
+    """Yield the tombstones that could bar what the filter selects, the latest first."""
     tests = {"namespace": wanted.namespaces, "tenant": wanted.tenants, "adapter": wanted.adapters}
     for name, tombstone in sorted(catalog.records.tombstones.all().items(), key=lambda item: -item[1].purged_at):
         match = {str(field): value for field, value in tombstone.match.items()}

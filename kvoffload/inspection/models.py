@@ -19,14 +19,14 @@ _MAX_CONFIG_BYTES = 16 * MIB
 
 
 class TokenSize(NamedTuple):
-    """Of full-attention layers, over all ranks. Windows and recurrent state do not grow with a prompt."""
+    """A token's KV bytes in full-attention layers, over all ranks. Other state does not grow with a prompt."""
 
     bytes: int
     source: str
 
 
 def token_size(model: str, catalog: Catalog | None = None) -> TokenSize:
-    """From the model's namespace with the largest tokens, or else from its config.json."""
+    """Return a token's KV size, from the model's namespace where it is largest, or else from its config.json."""
     with contextlib.suppress(InputError):
         sizes = [
             TokenSize(size // namespace.block_tokens, f"namespace {namespace.id[:12]}")

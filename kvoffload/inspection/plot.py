@@ -11,7 +11,7 @@ _CURVES = (("kvoffload", "#4878b8"), ("LRU", "#8a93a3"), ("optimum", "#4c9a62"))
 
 
 def hit_rate_svg(points: Sequence[tuple[int, str, float, float, float]], unit: str) -> str:
-    """Each point is a capacity, its label, and its hit rates as in `_CURVES`. The capacity axis is logarithmic."""
+    """Draw hit rate against capacity, on a logarithmic axis. A point is a capacity, its label and the `_CURVES`."""
     low, high = (math.log(max(1, points[end][0])) for end in (0, -1))
     tenths = max(1, math.ceil(10 * max(max(point[2:]) for point in points)))
 

@@ -37,7 +37,7 @@ class _Box:
 
 
 def build_report(catalog: Catalog, decode: Decode | None = None) -> str:
-    """With `decode`, prefixes that were saved with keep_tokens show how their text begins."""
+    """Return the HTML report of a store. With `decode`, prefixes with kept tokens show how their text begins."""
     stats, now = gather_stats(catalog), time.time_ns()
     ages, reuse = [0] * (len(_AGES) + 1), [0] * (len(_HITS) + 1)
     for entry in catalog.entries():
@@ -103,7 +103,7 @@ def _boxes(catalog: Catalog, stats: Stats, now: int) -> list[_Box]:
 
 
 def _largest(boxes: list[_Box], catalog: Catalog, decode: Decode | None) -> list[dict[str, Any]]:
-    """A parent is at least as large as its child and comes earlier, so it is kept whenever the child is."""
+    """Return the rows of the largest boxes. A parent is never smaller than its child, so it is kept with it."""
     kept = sorted(heapq.nsmallest(MOST_BOXES, range(len(boxes)), key=lambda place: (-boxes[place].bytes, place)))
     rows = {place: {**boxes[place].details, "bytes": boxes[place].bytes} for place in kept}
     renumbered = {place: number for number, place in enumerate(kept)}

@@ -12,7 +12,7 @@ _Row = TypeVar("_Row")
 
 @contextlib.contextmanager
 def scratch_database() -> Iterator[sqlite3.Connection]:
-    """It keeps 2 MiB in memory and the rest in a temporary file that has no name."""
+    """Open an SQLite database that keeps 2 MiB in memory, and the rest in a nameless temporary file."""
     try:
         with contextlib.closing(sqlite3.connect("")) as database:
             yield database
@@ -23,7 +23,7 @@ def scratch_database() -> Iterator[sqlite3.Connection]:
 def sorted_on_disk(
     rows: Iterable[_Row], kind: type[_Row], key: Callable[[_Row], float | bytes], *, reverse: bool = False
 ) -> Iterator[_Row]:
-    """Rows with equal keys keep their order."""
+    """Sort rows in a temporary file. Those with equal keys keep their order."""
     decoder = msgspec.msgpack.Decoder(kind)
     with scratch_database() as database:
         database.execute("create table rows (key, row)")

@@ -13,7 +13,7 @@ _READ_ONLY = ", or set shared_mode=read_only"
 
 
 def examine_shared(url: str, *, may_write: bool) -> list[Check]:
-    """With `may_write`, it creates one small object in `incoming` and deletes it again."""
+    """Check that a shared tier can be used. With `may_write`, one small object is created and deleted again."""
     try:
         storage = open_storage(url)
     except InputError as error:

@@ -21,7 +21,7 @@ class SharedView:
         self._disk.bars = purges.bars
 
     def hit(self, chain: Chain, local: int) -> int:
-        """The blocks that both tiers hold between them, given the `local` ones that hit."""
+        """Return how many blocks hit in both tiers together, given the `local` ones that do."""
         finding = Finding(self._disk, self._reader, chain, local, time.monotonic() + _SECONDS_PER_LOOKUP)
         try:
             finding.run()

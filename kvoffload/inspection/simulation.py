@@ -45,7 +45,7 @@ class Recording:
         self.distinct_blocks, self.seconds = len(last_uses), max(0.0, last_time - first_time)
 
     def replay(self, disk: int, ram: int = 0, eviction: str = "auto", writes: float | None = None) -> Outcome:
-        """From empty tiers. `writes` is the budget for the whole traffic."""
+        """Replay the traffic through tiers that begin empty. `writes` is the budget for all of it."""
         if disk >= self.distinct_blocks and writes is None:
             return Outcome(len(self._next_uses) - self.distinct_blocks, self.distinct_blocks)
         a_day = None if writes is None else writes / (_DAYS + 1)
@@ -54,7 +54,7 @@ class Recording:
         return Outcome(hits, tiers.written_blocks)
 
     def best_hits(self, capacity: int) -> int:
-        """With knowledge of the future: evict the block that is needed last, which is never a parent."""
+        """Return the hits of the optimal policy, which evicts the block that is needed last."""
         held: dict[bytes, int] = {}
         queue: list[tuple[int, int, bytes]] = []
         hits, next_uses = 0, iter(self._next_uses)

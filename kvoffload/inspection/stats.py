@@ -47,7 +47,7 @@ class TenantAmount(Amount, kw_only=True):
 
 
 class EngineSpeeds(msgspec.Struct):
-    """As the last engine of a namespace measured them, in tokens a second."""
+    """The speeds of loading and prefill that a namespace's last engine measured, in tokens a second."""
 
     namespace: str
     model: str | None
@@ -56,7 +56,7 @@ class EngineSpeeds(msgspec.Struct):
 
 
 class Stats(Amount, kw_only=True):
-    """Here `disk_bytes` includes the index, as the limit does."""
+    """A whole store's totals. Its `disk_bytes` includes the index, as the limit does."""
 
     store: str
     mode: str
@@ -78,7 +78,7 @@ class Stats(Amount, kw_only=True):
 
 
 def lasting_settings(catalog: Catalog) -> Settings:
-    """Those of the store's own file. This process's environment says nothing about the engines that use it."""
+    """Return the settings in a store's own file. This process's environment says nothing about its engines."""
     return Settings(**file_values(catalog.layout.root))
 
 
@@ -129,7 +129,7 @@ def model_of(catalog: Catalog, namespace_id: str) -> str | None:
 
 
 def stored_adapters(catalog: Catalog) -> defaultdict[str, list[Lora]]:
-    """By namespace."""
+    """Return the adapters that have blocks in the store, by namespace."""
     rows = all_usage(catalog)
     adapters = defaultdict(list)
     for name, *lora in sorted({(r.namespace, r.adapter or "", r.adapter_digest) for r in rows if r.adapter_digest}):
@@ -138,7 +138,7 @@ def stored_adapters(catalog: Catalog) -> defaultdict[str, list[Lora]]:
 
 
 def pinned_bytes(catalog: Catalog) -> int:
-    """What the pins would take if all their blocks were stored."""
+    """Return the bytes that the pins would take if all their blocks were stored."""
     pins = catalog.records.pins.all().values()
     blocks = {(p.namespace, p.hashes[at : at + HASH_BYTES]) for p in pins for at in range(0, len(p.hashes), HASH_BYTES)}
     sizes = {
@@ -149,7 +149,7 @@ def pinned_bytes(catalog: Catalog) -> int:
 
 
 def _grouped(rows: Iterable[Usage], key: Callable[[Usage], _Key]) -> list[tuple[_Key, dict[str, Any]]]:
-    """The amount under each key, the largest first."""
+    """Return the amount under each key, the largest first."""
     groups: defaultdict[_Key, list[Usage]] = defaultdict(list)
     for row in rows:
         groups[key(row)].append(row)
@@ -160,7 +160,7 @@ def _grouped(rows: Iterable[Usage], key: Callable[[Usage], _Key]) -> list[tuple[
 
 
 def _amount(rows: Iterable[Usage]) -> dict[str, Any]:
-    """Bytes add up over ranks and KV groups. A block counts once, so the fullest part gives their number."""
+    """Add up usage: bytes over ranks and KV groups, and blocks once, by the fullest part."""
     amount = msgspec.structs.asdict(Amount())
     fullest: dict[tuple[object, ...], int] = {}
     in_ram: defaultdict[tuple[object, ...], Counter[int]] = defaultdict(Counter)  # by owner, then by part

@@ -50,7 +50,7 @@ class Node:
         return self.header.hash_at(self.spans[-1].stop - 1).hex()
 
     def hashes(self) -> bytes:
-        """Of all its blocks from the first on, joined."""
+        """Return the joined hashes of its blocks, from the prompt's first on."""
         return b"".join(header.hashes[first * HASH_BYTES : stop * HASH_BYTES] for header, first, stop in self.path())
 
     def path(self) -> list[Span]:
@@ -92,14 +92,14 @@ def walk(catalog: Catalog, wanted: Callable[[Header], bool] = lambda header: Tru
 
 
 def find(catalog: Catalog, short_id: str, wanted: Callable[[Header], bool]) -> list[Node]:
-    """One prefix, in each namespace that holds it."""
+    """Return the prefix with this id, in each namespace that holds it."""
     nodes = [node for node in walk(catalog, wanted) if node.id.startswith(short_id.lower())]
     by_short_id(short_id, (node.id for node in nodes), "prefix")
     return nodes
 
 
 def kept_tokens(catalog: Catalog, spans: list[Span]) -> list[int] | None:
-    """None unless all of them were saved with keep_tokens."""
+    """Return the token ids of these spans, or None unless all of them were saved with keep_tokens."""
     packed = b""
     for header, first, stop in spans:
         try:

@@ -148,7 +148,7 @@ def _check_engine(server: str | None, model: object, engine: str | None, argumen
 
 
 def _readable(read: Iterator[Prompt | Problem]) -> Iterator[Prompt | Problem]:
-    """A lone file that cannot be read at all is refused before any engine is started or waited for."""
+    """Pass prompts on, but refuse a lone file that cannot be read at all, before any engine is waited for."""
     first = list(itertools.islice(read, 1))
     if first and isinstance(first[0], FileProblem):
         first += itertools.islice(read, 1)
@@ -175,7 +175,7 @@ def _expect_saves(keying: Keying | None, path: Path | None, report: Report) -> N
 
 
 def _supervised(work: Callable[[], None], report: Report, clock: Clock, cancel: threading.Event) -> Summary:
-    """The work has a thread of its own, so that the deadline holds while a pipe, a mount or a model hangs."""
+    """Run the work on a thread of its own, so that the deadline holds while a pipe, a mount or a model hangs."""
     failures: list[BaseException] = []
     finished = threading.Event()
 

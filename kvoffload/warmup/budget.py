@@ -15,7 +15,7 @@ class Budget(NamedTuple):
 
 
 def parse_budget(value: int | str) -> Budget:
-    """A size or a time. `10m` is minutes and `10M` megabytes, as in Kubernetes."""
+    """Parse a budget, which is a size or a time. `10m` is minutes and `10M` megabytes, as in Kubernetes."""
     if not re.fullmatch(r"[\s0-9.]+m\s*", str(value)):
         with contextlib.suppress(InputError):
             return Budget(bytes=parse_size(value))

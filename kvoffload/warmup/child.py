@@ -19,7 +19,7 @@ _STANDARD_ERROR = 2
 
 @contextlib.contextmanager
 def running(module: str, arguments: Sequence[str], store: Path, clock: Clock) -> Iterator["subprocess.Popen[bytes]"]:
-    """As `python -m module arguments`."""
+    """Run an engine as `python -m module arguments`, and stop it when the context ends."""
     with subprocess.Popen(
         [sys.executable, "-P", "-c", f"from {__name__} import _run; _run({module!r})", *arguments],
         stdin=subprocess.PIPE,

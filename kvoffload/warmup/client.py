@@ -34,7 +34,7 @@ class Refused(InputError):
 
 
 class Client:
-    """`timeout` is how many seconds the server may stay down, or ask us to wait. `watch` may raise meanwhile."""
+    """Calls a server, and retries while it is down or busy for up to `timeout` seconds. `watch` may raise meanwhile."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Client:
         self._http.close()
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        """The reply's JSON. Raises `InputError` if this request fails, and `EngineError` if any would."""
+        """Return the reply's JSON. Raises `InputError` if this request fails, and `EngineError` if any would."""
         began, failures = time.monotonic(), 0
         while True:
             while (held := self._resume_at - time.monotonic()) > 0:
@@ -121,7 +121,7 @@ class Client:
         return Refused(response.status_code, self._redacted(cause, body))
 
     def _redacted(self, text: str, body: dict[str, Any] | None) -> str:
-        """A server may quote the request back."""
+        """Return a message without the key and the salt, since a server may quote the request back."""
         for secret in filter(None, [*self._secrets, *map((body or {}).get, ("cache_salt", "extra_key"))]):
             for spelling in (secret, json.dumps(secret)[1:-1], repr(secret)[1:-1]):
                 text = text.replace(spelling, "***")
@@ -138,7 +138,7 @@ def key_from_environment() -> str | None:
 
 
 def _root_url(url: str) -> httpx.URL:
-    """Takes the forms that people give OpenAI clients, with or without /v1."""
+    """Return a server's root, from a URL in the forms that people give OpenAI clients, with or without /v1."""
     with contextlib.suppress(httpx.InvalidURL, UnicodeError):
         parsed = httpx.URL(url.strip() if "://" in url else f"http://{url.strip()}")
         if parsed.scheme in ("http", "https") and parsed.host and (parsed.port or 0) < 2**16:
@@ -154,7 +154,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def _retry_after(header: str | None) -> float | None:
-    """Seconds, from a number or a date."""
+    """Return the seconds that a Retry-After header asks for, as a number or a date."""
     with contextlib.suppress(TypeError, ValueError):
         return max(0.0, float(header or ""))
     with contextlib.suppress(TypeError, ValueError, OverflowError):

@@ -26,7 +26,7 @@ class Clock:
         self._stopped.set()
 
     def left(self, at_most: float) -> float:
-        """Seconds that a wait may take. Raises `OutOfTime` if there are none."""
+        """Return the seconds that a wait may take. Raises `OutOfTime` if there are none."""
         if self.is_up:
             raise OutOfTime
         return max(0.001, min(at_most, self.remaining))

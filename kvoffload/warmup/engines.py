@@ -88,10 +88,10 @@ class Engine(Protocol):
     store: Path | None  # where it saves, if we started it
 
     def tokenize(self, prompt: Prompt) -> list[int] | None:
-        """None if this engine cannot say."""
+        """Return a prompt's tokens, or None if this engine cannot say."""
 
     def keying(self, model: str) -> Keying | None:
-        """None if this engine does not store its KV with kvoffload."""
+        """Return how a model's requests are keyed, or None if this engine does not store its KV with kvoffload."""
 
     def compute(self, prompt: Prompt) -> Computed: ...
 
@@ -100,13 +100,13 @@ class Connector(Protocol):
     def start(
         self, model: str, arguments: Sequence[str], store: Path | None, clock: Clock
     ) -> contextlib.AbstractContextManager[Engine]:
-        """Leaving the context finishes the engine's saves and stops it."""
+        """Start an engine. Leaving the context finishes its saves and stops it."""
 
     def encoder(self, model: str, arguments: Sequence[str], namespace: Namespace) -> Callable[[Prompt], Encoded]:
-        """Encodes complete prompts as this namespace's engine does, without loading any weights."""
+        """Return a function that encodes complete prompts as this namespace's engine does. It loads no weights."""
 
     def adapter_digest(self, path: str) -> str:
-        """What the engine would key an adapter by, if it loaded these files."""
+        """Return the digest by which the engine would key the adapter in these files."""
 
 
 def connector(name: str) -> Connector:
@@ -121,7 +121,7 @@ def connector(name: str) -> Connector:
 
 @contextlib.contextmanager
 def as_input_error(what: str = "") -> Iterator[None]:
-    """Engines, templates, tokenizers and the hub each raise errors of their own kinds, often with long messages."""
+    """Turn any error of an engine, a template, a tokenizer or the hub into an `InputError` of one line."""
     try:
         yield
     except InputError:
@@ -132,7 +132,7 @@ def as_input_error(what: str = "") -> Iterator[None]:
 
 
 def encode_shared(encode: Callable[[Prompt], Encoded], prompt: Prompt) -> Encoded:
-    """A prompt's tokens, or for the start of later prompts, the tokens that all of them begin with."""
+    """Return a prompt's tokens, or for the start of later prompts, the tokens that all of them begin with."""
     if prompt.token_ids is not None:
         return Encoded(prompt.token_ids)
     first, *others = map(encode, prompt.examples())

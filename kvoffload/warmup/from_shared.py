@@ -38,7 +38,7 @@ _CELLS_AT_ONCE = 8
 
 
 def warm_from_shared(settings: Settings, model: str | None, budget: Budget, report: Report, clock: Clock) -> None:
-    """What is here already counts towards the budget, so a second run adds nothing. Nothing is evicted."""
+    """Download the fleet's hottest prefixes, and evict nothing. What is here already counts towards the budget."""
     path = required_path(settings.store)
     if settings.shared is None:
         raise InputError("no shared tier was given: pass --shared URL, or set KVOFFLOAD_SHARED")
@@ -97,7 +97,7 @@ class _Filling:
         self._report.summary.confirmed = not self._report.summary.dry_run
 
     def _for_this_host(self, stages: Iterator[Stage]) -> Iterator[Stage]:
-        """Less the ranks that the namespace's last engine here had on other hosts."""
+        """Yield the stages without the ranks that the namespace's last engine here had on other hosts."""
         for stage in stages:
             namespace = stage.chain.namespace
             ranks = self._ranks.get(namespace.id)
@@ -105,7 +105,7 @@ class _Filling:
                 yield stage._replace(parts=parts)
 
     def _fill(self, stage: Stage, held: int, block_bytes: int) -> int:
-        """Returns how far the stage is here afterwards."""
+        """Download a stage, and return how many of its blocks are here afterwards."""
         chain, report = stage.chain, self._report
         # A checkpoint's tokens are those of the full-attention blocks beside it, if there are any.
         parts = chain.namespace.parts
@@ -170,7 +170,7 @@ class _Filling:
 
 
 def _owned(chain: Chain, piece: Piece) -> Chain:
-    """Nothing vouches for the lists, so the blocks' keys and all that a purge goes by come from the pack."""
+    """Return a chain with the keys and labels of a piece's own pack, since nothing vouches for the hot lists."""
     header, hashes = piece.header, list(chain.hashes)
     hashes[header.depth : piece.stop] = map(header.hash_at, range(piece.stop - header.depth))
     if header.depth and header.parent:

@@ -61,7 +61,7 @@ class Hottest:
         }
 
     def ranked(self) -> Iterator[Candidate | str]:
-        """Pinned prefixes, then the most hit. In place of one that cannot be recomputed comes the reason."""
+        """Yield the pinned prefixes, then the most hit. In place of one that cannot be recomputed comes the reason."""
         for end in self._ends:
             header = end.entry.header
             found = "salted" if header.tenant else "media" if header.has_media else self._tokens(end)
@@ -72,7 +72,7 @@ class Hottest:
                 yield Candidate(Prompt(where=where, token_ids=found, adapter=header.adapter), end.hits)
 
     def tokens_of(self, lora: Lora | None) -> Iterator[list[int]]:
-        """In the same order, the prefixes of this adapter or of none that their tokens alone give."""
+        """Yield the tokens of this adapter's or the base model's prefixes without salt or media, the hottest first."""
         wanted = (label(lora.name), label(lora.digest)) if lora else (None, None)
         for end in self._ends:
             header = end.entry.header
@@ -100,7 +100,7 @@ class Hottest:
 
 
 def _ends(entry: Entry, pinned: int) -> Iterator[_End]:
-    """One wherever the heat changes within the pack, and one at its end."""
+    """Yield the end of a prefix wherever the heat changes within a pack, and at the pack's end."""
     ends = [_End(entry, it.end, it.end <= pinned, it.hits, it.used_at) for it in entry.split_at(pinned)]
     for end, following in zip(ends, [*ends[1:], None], strict=True):
         if following is None or (end.is_pinned, end.hits) != (following.is_pinned, following.hits):

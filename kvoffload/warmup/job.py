@@ -138,7 +138,7 @@ class Job:
         )
 
     def _warm_by_receipts(self, task: Task, keying: Keying) -> None:
-        """A reply leaves before its last blocks are known to be in RAM, so the next reply confirms them."""
+        """Warm a task and ask again to confirm it, since a reply leaves before its last blocks are in RAM."""
         known = None
         for _ in range(_RAM_TRIES):
             if (computed := self._engine.compute(task.request)).hashes is None:
@@ -191,7 +191,7 @@ def _only_engine_knows(keying: Keying) -> bool:
 
 
 def _wanted(task: Task, keying: Keying, hashes: Hashes, sent_tokens: int) -> Hashes:
-    """Of the blocks that the engine keyed, those that the task is about."""
+    """Return those of the engine's block hashes that the task is about."""
     if len(hashes) < max(0, sent_tokens - keying.lookahead) // keying.block_tokens:
         raise InputError(f"the engine caches only its first {len(hashes)} blocks, and its log says why")
     if task.hashes is None and task.tokens is not None:

@@ -37,7 +37,7 @@ class _Node:
 
 
 class SharedPrefixes:
-    """When it is full, it forgets the rarest branches, so counts may fall short and never overstate."""
+    """Counts the prefixes of prompts. When full it forgets the rarest, so counts may fall short but never overstate."""
 
     def __init__(self, memory_bytes: int = _MEMORY_BYTES) -> None:
         self._root = _Node(b"", 0, "")
@@ -64,7 +64,7 @@ class SharedPrefixes:
             self._forget_rarest()
 
     def ranked(self) -> Iterator[Candidate]:
-        """The most shared first, and each after its own prefixes.
+        """Yield the shared prefixes: the most shared first, and each after its own prefixes.
 
         Every block costs the same bytes and saves its tokens once for each request that has it, so this is also the
         order of tokens saved per byte.
@@ -141,7 +141,7 @@ def _spell(prompt: Prompt) -> bytes:
 
 
 def _read_back(spelled: bytes, where: str) -> Prompt | None:
-    """The prompt that some leading bytes of a spelling stand for, if they get as far as its content."""
+    """Return the prompt that some leading bytes of a spelling stand for, if they get as far as its content."""
     scope, has_scope, rest = spelled.partition(_UNIT)
     if not has_scope:
         return None

@@ -24,7 +24,7 @@ class Planned(msgspec.Struct, frozen=True):
 
 
 class Summary(msgspec.Struct):
-    """Each of `prompts` is warmed, cached, failed or skipped, unless the job was stopped while it was under way."""
+    """A job's counts. Each of `prompts` is warmed, cached, failed or skipped, unless the job stopped in its midst."""
 
     prompts: int = 0
     tokens: int = 0  # of those warmed or cached

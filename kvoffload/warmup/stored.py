@@ -30,13 +30,13 @@ class Stored:
         self._catalog.close()
 
     def namespace(self, namespace_id: str) -> Namespace | None:
-        """None until the engine's first save."""
+        """Return a namespace's description, which is None until the engine's first save."""
         if namespace_id not in self._namespaces and (found := self._catalog.records.namespace(namespace_id)):
             self._namespaces[namespace_id] = found
         return self._namespaces.get(namespace_id)
 
     def blocks(self, namespace_id: str, hashes: Hashes, written_before: int = 2**63) -> int:
-        """How many leading blocks a request would hit, as far as this host's ranks go. It does not count as use."""
+        """Return how many leading blocks a request would hit, as far as this host's ranks go. It is no use of them."""
         if (namespace := self.namespace(namespace_id)) is None:
             return 0
         chain = Chain(namespace, hashes)
@@ -49,7 +49,7 @@ class Stored:
         return self._catalog.read(lambda tables: Search(tables, chain, older).hit(ranks))
 
     def wait_for(self, namespace_id: str, hashes: Hashes, timeout: float, clock: Clock) -> int:
-        """The stored blocks once all are there, or once no more have come for `timeout` seconds."""
+        """Return the number of stored blocks once all are there, or once no more have come for `timeout` seconds."""
         most, grew_at = 0, time.monotonic()
         while (blocks := self.blocks(namespace_id, hashes)) < len(hashes) and time.monotonic() < grew_at + timeout:
             if blocks > most:

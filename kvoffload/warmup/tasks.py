@@ -59,7 +59,7 @@ class _NoTokenizer(Exception):
 
 
 class Tasks:
-    """`model` is for prompts that name none, and unless it is None, for those whose `model` is not served."""
+    """Makes an engine's tasks. `model`, if given, stands in for a prompt's own where that is missing or not served."""
 
     def __init__(self, engine: Engine, model: str | None, report: Report, clock: Clock) -> None:
         if model is not None and model not in engine.served:
@@ -89,7 +89,7 @@ class Tasks:
         return prefixes.ranked()
 
     def within(self, budget: Budget, candidates: Iterable[Candidate | str]) -> Iterator[Task]:
-        """Blocks that are stored already count against a size too, so that a second run chooses the same."""
+        """Yield tasks until the budget is spent. Stored blocks count too, so that a second run chooses the same."""
         chosen, room, ends_at = Seen(), budget.bytes, time.monotonic() + budget.seconds
         for candidate in candidates:
             self._clock.left(0)

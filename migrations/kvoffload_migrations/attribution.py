@@ -33,7 +33,7 @@ class _File(NamedTuple):
 
 
 class Attribution(contextlib.AbstractContextManager["Attribution"]):
-    """Enters the files in the table as the source of route 0. Later requests count as more recent."""
+    """Finds the files that requests lead to, and enters them as the source of route 0. Later ones are more recent."""
 
     def __init__(
         self, table: BlockTable, rows: Rows, chains: Chains, seeds: Iterable[str], *, keep_tokens: bool

@@ -28,7 +28,7 @@ _ABSENT = object()
 
 
 def route_between(old: Namespace, new: Namespace) -> Route:
-    """Raises `InputError` with the reason if there is none."""
+    """Return how one namespace's blocks convert to another's. Raises `InputError` with the reason if they do not."""
     if old == new:
         raise InputError("they are the same namespace")
     if {old.key_schema, new.key_schema} != {KEY_SCHEMA}:

@@ -44,5 +44,5 @@ class OldHash(NamedTuple):
 
 
 def candidates(seeds: Iterable[str]) -> list[OldHash]:
-    """A folder names neither algorithm nor seed, so each is tried. A wrong one finds no file."""
+    """Return each algorithm with each seed, since a folder names neither. A wrong pair finds no file."""
     return [OldHash(algorithm, seed) for seed in dict.fromkeys((*seeds, DEFAULT_SEED, "0")) for algorithm in ALGORITHMS]

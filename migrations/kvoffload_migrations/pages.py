@@ -39,7 +39,7 @@ class Share:
         return math.prod(self.sizes.values()) * self.item_bytes
 
     def view(self, blocks: Bytes, other: "Share") -> NDArray[Any]:
-        """As [blocks, E, L, H, ...], with the tokens split so that the other share's view has the same shape."""
+        """Return this share of some blocks as [blocks, E, L, H, ...], in the same shape as the other share's view."""
         small, large = sorted((self.sizes["N"], other.sizes["N"]))
         values = blocks[:, self.offset : self.offset + self.nbytes].view(f"u{self.item_bytes}")
         stored = values.reshape(len(blocks), *(self.sizes[axis] for axis in self.order))

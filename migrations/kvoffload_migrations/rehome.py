@@ -27,7 +27,7 @@ _ROUNDS_OF_DELETING = 32
 
 
 def assess(catalog: Catalog) -> Iterator[Finding]:
-    """Of two namespaces with the same weights or name, the one that was described later is taken for the new one."""
+    """Yield a finding for each pair of namespaces with the same weights or name. The later is taken for the new one."""
     filled = {row.namespace for row in catalog.read(Tables.usage) if row.key_schema == KEY_SCHEMA}
     namespaces = [namespace for namespace in catalog.records.namespaces().values() if namespace.id in filled]
     namespaces.sort(key=lambda namespace: (catalog.layout.namespaces / f"{namespace.id}.json").stat().st_mtime_ns)
@@ -44,7 +44,7 @@ def assess(catalog: Catalog) -> Iterator[Finding]:
 
 
 def command(old: Namespace, new: Namespace) -> str:
-    """Raises `InputError` with the reason if there is none."""
+    """Return the command that rehomes `old` to `new`. Raises `InputError` with the reason if none can."""
     route_between(old, new)
     return f"kvoffload migrate rehome {old.id[:12]} {new.id[:12]}"
 

@@ -84,7 +84,7 @@ def _scan(kind: str, models: list[Model], advice: str, *, importable: bool = Fal
 
 
 def _lmcache_models(path: Path) -> list[Model]:
-    """A chunk counts as a block, and once however many ranks and layers it has."""
+    """Return the models in LMCache's folder. A chunk counts as one block, however many ranks and layers it has."""
     files, sizes = Counter[tuple[str, str, str | None]](), Counter[str]()
     for name, size in _files(path, _LMCACHE_DEPTH, "@"):
         if match := next(filter(None, (pattern.fullmatch(name) for pattern in _LMCACHE_FILES)), None):
@@ -98,7 +98,7 @@ def _lmcache_models(path: Path) -> list[Model]:
 
 
 def _sglang_models(path: Path) -> list[Model]:
-    """Of HiCache's `file` backend. A page counts as a block, and once however many ranks and pools it has."""
+    """Return the models in a folder of HiCache's `file` backend. A page counts as one block over ranks and pools."""
     pages, sizes = defaultdict[str, set[bytes]](set), Counter[str]()
     for name, size in _files(path, 1, ".bin"):
         if match := _SGLANG_FILE.fullmatch(name):
@@ -110,7 +110,7 @@ def _sglang_models(path: Path) -> list[Model]:
 
 
 def _files(folder: Path | str, depth: int, mark: str) -> Iterator[tuple[str, int]]:
-    """Those with `mark` in their names."""
+    """Yield the name and size of each file with `mark` in its name, down to a depth."""
     for entry in entries_of(folder):
         if entry.is_dir(follow_symlinks=False):
             if depth > 1 and entry.name != "lost+found":

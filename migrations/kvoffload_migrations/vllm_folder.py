@@ -57,7 +57,7 @@ class Folder:
 
     @property
     def obstacle(self) -> str | None:
-        """Why it cannot be imported into any namespace."""
+        """Return why the folder cannot be imported into any namespace, if there is a reason."""
         if self.config is None:
             return f"{self.base / 'config.json'} is missing, damaged or from an unknown release"
         if max(self.config.pp_size, self.config.pcp_size, self.config.dcp_size) > 1:
@@ -71,7 +71,7 @@ class Folder:
         return f"{self.base}_r0/{name[:3]}/{name[3:5]}_g{group}/{name}.bin"
 
     def count(self) -> tuple[int, int]:
-        """Blocks, each once however many ranks and groups it has, and bytes."""
+        """Return the folder's blocks, each once however many ranks and groups it has, and its bytes."""
         files, size = Counter[tuple[int, str]](), 0
         for rank in self.ranks:
             for outer in entries_of(f"{self.base}_r{rank}"):
@@ -85,7 +85,7 @@ class Folder:
 
 
 def find_folders(path: Path) -> list[Folder]:
-    """All under a tier's root, or the one whose own folder is given."""
+    """Return the model folders under a tier's root, or the one that is given itself."""
     path = Path(os.path.abspath(path))
     if not path.is_dir():
         raise InputError(f"there is no folder {path}")
@@ -102,7 +102,7 @@ def entries_of(folder: str | Path) -> Iterator[os.DirEntry[str]]:
 
 
 def size_of(entry: os.DirEntry[str]) -> int | None:
-    """None for anything but a file, or for one that its engine has just deleted."""
+    """Return a file's size, or None for anything else, or for one that its engine has just deleted."""
     try:
         return entry.stat().st_size if entry.is_file() else None
     except FileNotFoundError:

@@ -138,7 +138,7 @@ class Import:
         return best, proof
 
     def _delete(self, *, dry_run: bool) -> int:
-        """The files whose blocks are in the store, the deepest first, so that what a kill leaves can still be found."""
+        """Delete the files whose blocks are in the store, the deepest first, so what a kill leaves can be found."""
         per_file, total = self._rows.config.blocks_per_file, 0
         for segment in map(self._table.segment, self._table.source_segments()):
             for number, path in reversed(list(enumerate(self._rows.paths(segment), 1))):
@@ -157,7 +157,7 @@ def _targets(catalog: Catalog) -> dict[str, Namespace]:
 
 
 def _choose(catalog: Catalog, path: Path, namespace_id: str | None) -> Rows:
-    """The one pair of a folder and a namespace that fit each other."""
+    """Return the one pair of a folder and a namespace that fit each other."""
     if not (folders := find_folders(path)):
         raise InputError(f"{path} is not a folder of vLLM's filesystem tier. {scan(path).advice}")
     if not (targets := _targets(catalog)):

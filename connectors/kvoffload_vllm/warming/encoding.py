@@ -126,7 +126,7 @@ def _parse_flags(model: str, arguments: Sequence[str], namespace: Namespace) -> 
 
 
 def _media(engine_input: Any) -> Iterator[Media]:
-    """By the very code that the scheduler uses."""
+    """Yield the digest and place of each image or other item, by the code that the scheduler uses."""
     for modality, positions in engine_input.get("mm_placeholders", {}).items():
         for position, data in zip(positions, engine_input["mm_kwargs"][modality], strict=True):
             ledger = MediaDigests(_at_once, encodes_here=True)
@@ -155,7 +155,7 @@ def _in_hub_cache(model: str) -> str | None:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """vLLM logs to standard output, which holds our results."""
+    """Keep vLLM's log off standard output, which holds the command's results."""
     silenced = logging.root.manager.disable
     logging.disable()
     try:
