@@ -7,29 +7,17 @@ import functools
 import itertools
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from kvoffload.audit.auditor import Auditor, Finding, Suspect
-from kvoffload.audit.comparison import worst
+from kvoffload.connector.auditing import CHECKPOINT_SECONDS, AuditEnd, Comparisons, worst_finding
 from kvoffload.connector.choosing import Hit
 from kvoffload.connector.geometry import block_layout
 from kvoffload.keys import Chain
 from kvoffload.settings import tier_options
-from kvoffload.store.store import Computed, RankStore, start_audit
+from kvoffload.store.store import Computed, RankStore
 from kvoffload_sglang.attempt import Attempt
 from kvoffload_sglang.pools import Pools
-
-_CHECKPOINT_SECONDS = 0.25  # that a request waits to hear whether there is one a block earlier
-_COMPARING_SECONDS = 30.0
-
-
-class AuditEnd(NamedTuple):
-    """One rank's account of an audit. With no finding, the rank has no part of its own to compare."""
-
-    number: int
-    finding: Finding | None
 
 
 @dataclass
@@ -37,18 +25,17 @@ class _Audit:
     chain: Chain  # up to the block that is compared
     suspect: Suspect
     attempt: Attempt
-    findings: list[Finding | None] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
 
 
 class Auditing:
     def __init__(self, store: RankStore, pools: Pools, part: int | None, ranks: int, count: Callable[[str], None]):
-        """`part` is that of the first KV group, if this rank stores it."""
+        """`part` is the first KV group's, or None if this rank stores nothing. `ranks` counts those that store."""
         self._store, self._pools, self._part, self._ranks, self._count = store, pools, part, ranks, count
         self.auditor = Auditor(lambda: store.settings.audit, count, tier_options(store.settings))
         self._numbers = itertools.count()
         self._open: dict[int, _Audit] = {}
-        self._comparing: dict[int, tuple[Future[Finding], float]] = {}
-        self._ended: list[AuditEnd] = []
+        self.comparisons = Comparisons(store)
 
     @property
     def is_open(self) -> bool:
@@ -66,7 +53,7 @@ class Auditing:
         if attempt.is_audit_due and attempt.can_audit and hit.has_checkpoints and stop - 1 > hit.local:
             found = self._store.probe(hit.chain.head(stop - 1))
             attempt.can_audit = found == stop - 1
-            return found is not None or time.monotonic() > attempt.arrived_at + _CHECKPOINT_SECONDS
+            return found is not None or time.monotonic() > attempt.arrived_at + CHECKPOINT_SECONDS
         return True
 
     def open(self, attempt: Attempt, stop: int) -> None:
@@ -100,23 +87,12 @@ class Auditing:
         return number
 
     def compare(self, number: int, page_ids: list[int] | None) -> None:
-        """Each rank calls it once for an audit that is not withdrawn: with the block's pages, or None to skip it."""
-        self._ended.append(AuditEnd(number, None if self._part is None else Finding()))
-        if page_ids and self._part is not None:
+        """Start comparing the block in these pages, or skip it. Each rank calls it once for each audit not withdrawn."""
+        if self._part is not None:
             chain, group = self._open[number].chain, self._pools.groups[0]
-            gather = functools.partial(self._pools.copier.gather, group.pages, page_ids)
+            gather = functools.partial(self._pools.copier.gather, group.pages, page_ids or [])
             computed = Computed(self._part, block_layout(chain.namespace, group.describe()), lambda it: gather([it]))
-            deadline = time.monotonic() + _COMPARING_SECONDS + self._store.settings.load_timeout
-            self._comparing[number] = (start_audit(self._store, chain, [computed]), deadline)
-            self._ended.pop()
-
-    def take_ended(self) -> list[AuditEnd]:
-        for number, (future, deadline) in list(self._comparing.items()):
-            if future.done() or time.monotonic() > deadline:
-                self._ended.append(AuditEnd(number, future.result() if future.done() else Finding()))
-                del self._comparing[number]
-        ended, self._ended = self._ended, []
-        return ended
+            self.comparisons.start(number, chain, [computed] if page_ids else [])
 
     def apply(self, end: AuditEnd) -> Chain | None:
         """Return the audit's chain once all ranks have spoken, if it failed."""
@@ -125,8 +101,6 @@ class Auditing:
         if len(audit.findings) < self._ranks:
             return None
         del self._open[end.number]
-        findings = [finding for finding in audit.findings if finding is not None]
-        gap = worst([finding.gap for finding in findings])
-        finding = next((it for it in findings if it.gap is gap), Finding())
+        finding = worst_finding(audit.findings)
         self.auditor.note(audit.chain, audit.suspect, finding)
         return audit.chain if finding.outcome == "failed" else None

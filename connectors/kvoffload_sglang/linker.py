@@ -1,6 +1,5 @@
 """`KVOffloadLinker`: SGLang's interface for an external cache, mapped onto a `Rank`."""
 
-import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -8,12 +7,11 @@ from typing import Any
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinker
 
 from kvoffload.connector.refusals import UnsupportedError
+from kvoffload.connector.startup import log_uncached
 from kvoffload.connector.stats import GAUGES
 from kvoffload_sglang import plugin, versions
 from kvoffload_sglang.startup import start_rank
 from kvoffload_sglang.telemetry import Telemetry
-
-logger = logging.getLogger("kvoffload.sglang")
 
 _NEVER = 2**31 - 1
 
@@ -104,4 +102,4 @@ class KVOffloadLinker(UnifiedCacheLinker):  # type: ignore[misc]
     def _serve_uncached(self, cause: str) -> None:
         self._telemetry.publish({GAUGES: {"stopped.unsupported": 1}})
         if self._telemetry.is_first_rank:
-            logger.warning("kvoffload is off and this engine serves uncached: %s.", cause.rstrip("."))
+            log_uncached(cause)

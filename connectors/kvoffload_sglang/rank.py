@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
+from kvoffload.connector.auditing import AuditEnd
 from kvoffload.connector.guard import Guard
 from kvoffload.connector.outcomes import Outcome
 from kvoffload.connector.parameters import is_warmup, receipt_of, requested_mode, saves_generated, wants_receipt
@@ -24,7 +25,7 @@ from kvoffload.store.admin import Tombstone
 from kvoffload.store.store import RankStore
 from kvoffload.warmup.engines import RECEIPT_FIELD
 from kvoffload_sglang.attempt import Attempt
-from kvoffload_sglang.auditing import AuditEnd, Auditing
+from kvoffload_sglang.auditing import Auditing
 from kvoffload_sglang.identity.model import Model
 from kvoffload_sglang.identity.requests import Keys, RequestKeys
 from kvoffload_sglang.loading import Loading
@@ -80,7 +81,8 @@ class Rank:
         self._costs = store.cost_model(namespace, max(params.chunked_prefill_size or 0, 0) or 2**31)
         self._steps = StepTimer(self._costs, most_under_way=3)
         self._worth = Worth(store, self._costs, namespace, self._tap) if is_first else None
-        self._auditing = Auditing(store, pools, own_parts[0] if own_parts else None, peers.size, self._count)
+        readers = sum(peers.gather(role.reads))
+        self._auditing = Auditing(store, pools, own_parts[0] if own_parts else None, readers, self._count)
         pool_tokens = pools.groups[0].pages.num_blocks * pools.groups[0].page_slots
         self._lookups = Lookups(store, self._costs, self._auditing, self._tap, own_parts, pool_tokens)
         self._loading = Loading(store, pools, role.parts, self._costs, self._tap, self._worth)
@@ -253,7 +255,7 @@ class Rank:
         """Requests are keyed and partitioned right after it, so that each sees every purge that any rank has seen."""
         own: list[_News] = []
         with self._guard:
-            own += self._auditing.take_ended()
+            own += self._auditing.comparisons.take_ended()
             if self._purges and (purged := self._purges.take_new()):
                 own.append(purged)
             if not self._refusal and (refusal := self._model.check()):
@@ -269,7 +271,7 @@ class Rank:
                 self._refusal = self._refusal or news
             elif isinstance(news, Purged):
                 self._partitions.leave_behind(news)
-                self._lift_bars(news)
+                self._auditing.auditor.lift_bars(news.surely_covers)
             else:
                 self._partitions.leave_behind(EVERYTHING)
 
@@ -352,9 +354,6 @@ class Rank:
                 stored = attempt.stored or self._store.hit_in_ram(attempt.chain)
                 receipt = receipt_of(attempt.chain, 0, stored, self._store) | {"has_extra_key": True}
                 request.customized_info = (request.customized_info or {}) | {RECEIPT_FIELD: [receipt]}
-
-    def _lift_bars(self, purged: Purged) -> None:
-        self._auditing.auditor.lift_bars(lambda chain: not purged.is_by_origin and purged.may_cover(labels_of(chain)))
 
     def _distrust(self, chain: Chain) -> None:
         """An audit of this chain has failed. Requests that already stand on it run on, and save nothing."""

@@ -6,15 +6,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kvoffload.connector.saving import save_pages
+from kvoffload.connector.saving import run_to_save, save_pages
 from kvoffload.keys import Chain
-from kvoffload.store.store import RankStore, Wanted
+from kvoffload.store.store import RankStore
 from kvoffload_sglang.attempt import Attempt
 from kvoffload_sglang.auditing import Auditing
 from kvoffload_sglang.pools import Group, PageIds, Pools
 
 HOLD_SECONDS = 2.0  # that a save keeps pages from the engine while it gets nowhere
-_ALWAYS_SPARED = object()
 
 
 class Span(NamedTuple):
@@ -123,10 +122,6 @@ class Saving:
         runs, owners = [], []
         for save in saves:
             attempt, chain, part = save.attempt, self._auditing.auditor.trusted(save.chain), self._parts[index]
-            step, owner = (
-                self._store.run_blocks(chain.namespace, part),
-                _ALWAYS_SPARED if attempt.is_warmup else attempt,
-            )
             # A warm-up also sends on what only RAM has.
             stored = 0 if attempt.is_warmup else (attempt.on_node or 0) if group.window else attempt.saved_to
             for number, span in enumerate(save.spans):
@@ -135,11 +130,11 @@ class Saving:
                     start = max(start, stored)
                 if span.group == index and start < stop and not (group.window and stop == stored):
                     ids = save.ids[number][(start - span.start) * group.kept : (stop - span.start) * group.kept]
-                    runs.append((Wanted(chain, part, start, stop, step, owner), ids))
+                    runs.append((run_to_save(self._store, chain, part, start, stop, attempt), ids))
                     owners.append((save, number))
         if not runs:
             return []
-        spared = {_ALWAYS_SPARED, *(save.attempt for save in saves)}
+        spared = {save.attempt for save in saves}
         reached = save_pages(self._store, self._pools.copier, group.pages, runs, None, spared)
         for (run, _), (save, number), block in zip(runs, owners, reached, strict=True):
             save.reached[number] = block

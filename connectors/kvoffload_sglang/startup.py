@@ -10,13 +10,12 @@ from sglang.srt.mem_cache.cpp_utils.native_hash import ensure_native_hash
 from sglang.srt.runtime_context import get_disagg, get_exec, get_memory, get_parallel, get_serving, get_spec
 
 from kvoffload.connector.refusals import Refusal, UnsupportedError
-from kvoffload.connector.startup import check_memory, memory_limit
+from kvoffload.connector.startup import check_memory, engine_settings, log_namespace, memory_limit
 from kvoffload.connector.traits import merged_traits
 from kvoffload.errors import InputError, StoreError
 from kvoffload.inspection.cold_start import explain_cold_start
 from kvoffload.keys import Namespace
 from kvoffload.keys.fingerprint import model_label
-from kvoffload.settings import resolve
 from kvoffload.store.admin import read_boot_id
 from kvoffload.store.store import RankStore, warn_of_small_ram
 from kvoffload_sglang.identity.model import Model
@@ -43,12 +42,7 @@ def start_rank(
     tree: Any, params: Any, forward_stream: Any, arguments: Mapping[str, Any], model: Model, telemetry: Telemetry
 ) -> Rank:
     """All ranks raise `UnsupportedError`, or none does. Wrong settings stop the engine; an unusable volume does not."""
-    settings, peers = resolve(arguments), Peers(params.tp_cache_group)
-    if settings.store is None and settings.disk_size:
-        raise InputError(
-            'kvoffload needs a folder: set "store" in linker_extra_config, or KVOFFLOAD_STORE, '
-            'or set "disk_size" to 0 for RAM only'
-        )
+    settings, peers = engine_settings(arguments, "linker_extra_config"), Peers(params.tp_cache_group)
     _check_engine(params)
     _on_all_ranks(peers, ensure_native_hash)  # SGLang would compile it within the first request, and might fail there
     pools = _on_all_ranks(peers, lambda: Pools(tree, params, forward_stream))
@@ -129,8 +123,7 @@ def _namespace(by_rank: list[dict[str, Any]], pools: Pools, ranks: int) -> Names
 
 
 def _announce(store: RankStore, namespace: Namespace, ram_size: int) -> None:
-    place = store.path if store.settings.disk_size else "RAM only"
-    logger.info("kvoffload keeps KV in %s, in namespace %s.", place, namespace.id)
+    log_namespace(store, namespace)
     if ram_size and store.settings.ram_size < max(part.block_bytes for part in namespace.parts):
         warn_of_small_ram(ram_size, sum(part.block_bytes for part in namespace.parts))
     try:

@@ -3,20 +3,18 @@
 Offline, its own server runs as a child, since any other way in might fill another namespace.
 """
 
-import argparse
 import contextlib
 import functools
 import json
 import math
-import os
 import secrets
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from kvoffload.connector.warming import check_model_path, configured_store, flag_value
 from kvoffload.errors import InputError
 from kvoffload.keys import Namespace, fingerprint
-from kvoffload.settings import resolve
 from kvoffload.store.admin import Layout, required_path
 from kvoffload.warmup.child import check_running, running
 from kvoffload.warmup.clock import Clock
@@ -35,7 +33,7 @@ def adapter_digest(path: str) -> str:
 
 
 def encoder(model: str, arguments: Sequence[str], namespace: Namespace) -> Callable[[Prompt], Encoded]:
-    template = _flag(arguments, "--chat-template")
+    template = flag_value(arguments, "--chat-template")
     if template and not template.endswith(".jinja"):
         raise InputError("only SGLang itself renders its own chat templates: give a .jinja file, or token ids")
     return local_encoder(model, Path(template) if template else None)
@@ -48,8 +46,7 @@ def start(model: str, arguments: Sequence[str], store: Path | None, clock: Clock
     from kvoffload.warmup.client import Client
     from kvoffload.warmup.server import Server
 
-    if model.startswith(("/", ".")) and not os.path.exists(model):
-        raise InputError(f"there is no model at {model}")
+    check_model_path(model)
     store, config_flags = _store_and_flags(arguments, store)
     Layout(store).holds_store()  # refuses a wrong folder now, and not after the weights have loaded
     with socket.create_server(("127.0.0.1", 0)) as listener:  # SGLang has no private socket, so a key guards the port
@@ -64,23 +61,7 @@ def start(model: str, arguments: Sequence[str], store: Path | None, clock: Clock
 
 def _store_and_flags(arguments: Sequence[str], store: Path | None) -> tuple[Path, list[str]]:
     """The linker is configured for the caller, unless the arguments do that."""
-    if (given := _flag(arguments, _CONFIG_FLAG)) is None:
+    if (given := flag_value(arguments, _CONFIG_FLAG)) is None:
         config = {"linker": LINKER_NAME, "linker_module_path": __package__, "linker_extra_config": {"ram_size": 0}}
         return required_path(store), [_CONFIG_FLAG, json.dumps(config)]
-    try:
-        settings = our_settings(json.loads(given))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{_CONFIG_FLAG} is not a JSON object: {error}") from None
-    if settings is None:
-        raise InputError(f"{_CONFIG_FLAG} does not name {LINKER_NAME}")
-    own = resolve({"store": store, **settings}).store
-    if own and store and own.resolve() != store.resolve():
-        raise InputError(f"the store is {store}, but {_CONFIG_FLAG} says {own}")
-    return required_path(own), []
-
-
-def _flag(arguments: Sequence[str], name: str) -> str | None:
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument(name, dest="value", nargs="?")
-    value: str | None = parser.parse_known_args(arguments)[0].value
-    return value
+    return configured_store(_CONFIG_FLAG, given, LINKER_NAME, our_settings, store), []

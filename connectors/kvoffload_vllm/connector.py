@@ -22,7 +22,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvoffload.connector.refusals import UnsupportedError
-from kvoffload.connector.startup import SHUTDOWN_SECONDS
+from kvoffload.connector.startup import SHUTDOWN_SECONDS, log_namespace, log_uncached
 from kvoffload.connector.stats import StatsTap
 from kvoffload.settings import resolve
 from kvoffload.store.store import Counters, SchedulerStore, WorkerStore
@@ -138,10 +138,9 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
                 self._problem = str(error)
             else:
                 if namespace := self.scheduler.namespace:
-                    place = self.store.path if self.store.settings.disk_size else "RAM only"
-                    logger.info("kvoffload keeps KV in %s, in namespace %s.", place, namespace.id)
+                    log_namespace(self.store, namespace)
         if self._problem:
-            logger.warning("kvoffload is off and this engine serves uncached: %s.", self._problem.rstrip("."))
+            log_uncached(self._problem)
 
     def on_new_request(self, request: Any) -> None:
         if self.scheduler:

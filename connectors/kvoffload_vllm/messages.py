@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from kvoffload.audit.auditor import Finding
+from kvoffload.connector.auditing import AuditEnd
 from kvoffload.keys import Chain, Namespace
 from kvoffload.store.admin import Pin, Tombstone
 from kvoffload.store.store import Budget, RamChange, Sample
@@ -140,13 +140,6 @@ class LoadEnd(NamedTuple):
     first_bad: int | None  # the block at which it failed
     timed_out: bool
     late_at: float | None = None  # its progress, if it was given up as slower than computing
-
-
-class AuditEnd(NamedTuple):
-    """One rank's account of an audit."""
-
-    number: int
-    finding: Finding
 
 
 class BacklogChange(NamedTuple):

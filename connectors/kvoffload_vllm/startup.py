@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from kvoffload.connector.refusals import UnsupportedError
-from kvoffload.connector.startup import check_memory, memory_limit
-from kvoffload.errors import InputError, StoreError
-from kvoffload.settings import resolve
+from kvoffload.connector.startup import check_memory, engine_settings, memory_limit
+from kvoffload.errors import StoreError
 from kvoffload.store.admin import read_boot_id
 from kvoffload.store.store import SchedulerStore, WorkerStore
 from kvoffload_vllm.messages import Rank
@@ -19,12 +18,7 @@ from kvoffload_vllm.messages import Rank
 def open_store(arguments: Mapping[str, Any], parallel: Any, rank: Rank | None) -> SchedulerStore | WorkerStore:
     """Open the store for this rank's worker, or for the scheduler. The ranks that save share `ram_size`."""
     try:
-        settings = resolve(arguments)
-        if settings.store is None and settings.disk_size:
-            raise InputError(
-                'kvoffload needs a folder: set "store" in kv_connector_extra_config, or KVOFFLOAD_STORE, '
-                'or set "disk_size" to 0 for RAM only'
-            )
+        settings = engine_settings(arguments, "kv_connector_extra_config")
         ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
         engines = max(1, parallel.data_parallel_size_local)
         here = max(1, ranks // parallel.nnodes_within_dp)

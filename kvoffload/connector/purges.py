@@ -45,6 +45,10 @@ class Purged:
         """KV with no labels may be anyone's."""
         return labels is None or any(tuple(map(labels.get, names)) in found for names, found in self._values.items())
 
+    def surely_covers(self, chain: Chain) -> bool:
+        """Return whether the chain's stored blocks are gone, which a purge by origin leaves in doubt."""
+        return not self.is_by_origin and self.may_cover(labels_of(chain))
+
 
 EVERYTHING = Purged([Tombstone({}, 0)])
 

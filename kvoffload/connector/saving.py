@@ -2,10 +2,19 @@
 
 from collections.abc import Callable, Collection, Sequence
 
+from kvoffload.keys import Chain
 from kvoffload.store.store import Wanted, WorkerStore
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.host import Copy, HostBlocks
 from kvoffload.transfer.paged import PagedKV
+
+_WARMUP = object()  # owns every warm-up's runs, so that no later save sheds their writes
+
+
+def run_to_save(store: WorkerStore, chain: Chain, part: int, start: int, stop: int, request: object) -> Wanted:
+    """Describe blocks [start, stop) of one part for `save_pages`. `request` is any value that names their request."""
+    step = store.run_blocks(chain.namespace, part)
+    return Wanted(chain, part, start, stop, step, _WARMUP if chain.must_be_written else request)
 
 
 def save_pages(
@@ -16,7 +25,10 @@ def save_pages(
     is_valid: Callable[[], bool] | None,
     spared: Collection[object],
 ) -> list[int]:
-    """Each run comes with the engine blocks that hold it. Return how far there was room for each."""
+    """Copy each run out of the engine blocks that come with it. Return the block up to which each found room.
+
+    The queued writes of the requests in `spared` are not shed to make that room.
+    """
 
     def fill(pieces: list[list[HostBlocks]]) -> Copy:
         ids: list[int] = []
@@ -26,4 +38,4 @@ def save_pages(
                 ids += block_ids[(own[0].start - run.start) * each : (own[-1].stop - run.start) * each]
         return copier.gather(pages, ids, [piece for own in pieces for piece in own])
 
-    return store.gather([run for run, _ in runs], fill, is_valid, spared)
+    return store.gather([run for run, _ in runs], fill, is_valid, {_WARMUP, *spared})

@@ -1,16 +1,42 @@
 """What a connector checks and sets up as its engine starts."""
 
 import contextlib
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from kvoffload.errors import InputError, KVOffloadError
-from kvoffload.settings import Settings
+from kvoffload.keys import Namespace
+from kvoffload.settings import Settings, resolve
 from kvoffload.store.admin import Layout
+from kvoffload.store.store import LookupStore
 from kvoffload.units import format_size
 
 SHUTDOWN_SECONDS = 20.0  # for queued saves, within the 30 that Kubernetes allows by default
+
+logger = logging.getLogger("kvoffload")
+
+
+def engine_settings(arguments: Mapping[str, Any], field: str) -> Settings:
+    """Resolve the settings given in the engine's config `field`, and require a folder unless they are RAM only."""
+    settings = resolve(arguments)
+    if settings.store is None and settings.disk_size:
+        raise InputError(
+            f'kvoffload needs a folder: set "store" in {field}, or KVOFFLOAD_STORE, '
+            'or set "disk_size" to 0 for RAM only'
+        )
+    return settings
+
+
+def log_namespace(store: LookupStore, namespace: Namespace) -> None:
+    place = store.path if store.settings.disk_size else "RAM only"
+    logger.info("kvoffload keeps KV in %s, in namespace %s.", place, namespace.id)
+
+
+def log_uncached(cause: str) -> None:
+    logger.warning("kvoffload is off and this engine serves uncached: %s.", cause.rstrip("."))
 
 
 def check_memory(ram_size: int, staging: int, limit: int) -> None:

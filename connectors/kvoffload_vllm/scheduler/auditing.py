@@ -10,19 +10,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvoffload.audit.auditor import Auditor, Finding, Suspect
-from kvoffload.audit.comparison import worst
+from kvoffload.connector.auditing import CHECKPOINT_SECONDS, AuditEnd, worst_finding
 from kvoffload.connector.geometry import block_layout
 from kvoffload.keys import Chain, Namespace
 from kvoffload.settings import tier_options
 from kvoffload.store.store import SchedulerStore, Way
 from kvoffload_vllm.groups import Group, with_tables
-from kvoffload_vllm.messages import AuditEnd, Run, Step, Transfer
+from kvoffload_vllm.messages import Run, Step, Transfer
 from kvoffload_vllm.scheduler.hosts import OtherHosts
 from kvoffload_vllm.scheduler.provenance import Provenance
 from kvoffload_vllm.scheduler.request_state import RequestState
 
 _SILENT_RANK_SECONDS = 300.0  # which include the step; each worker gives up on a comparison by itself
-_CHECKPOINT_SECONDS = 0.25  # that a request waits to hear whether there is one a block earlier
 
 
 @dataclass
@@ -75,7 +74,7 @@ class Auditing:
             return True
         stop = attempt.way.stop // self._block_tokens - 1
         can_resume = self._is_comparable and self._has_checkpoint(attempt.hit.head(stop), attempt.local)
-        if can_resume is None and time.monotonic() < state.asked_at + _CHECKPOINT_SECONDS:
+        if can_resume is None and time.monotonic() < state.asked_at + CHECKPOINT_SECONDS:
             attempt.way = None
             return False
         if can_resume:
@@ -167,8 +166,7 @@ class Auditing:
         return Transfer(state.request.request_id, audit.chain, state.identity.claim, runs, number=audit.number)
 
     def _close(self, audit: _Audit) -> None:
-        gap = worst([finding.gap for finding in audit.findings])
-        finding = next((it for it in audit.findings if it.gap is gap), Finding())
+        finding = worst_finding(audit.findings)
         self.auditor.note(audit.chain, audit.suspect, finding)
         if finding.outcome == "failed":
             self._failed.append(audit.number)

@@ -11,7 +11,7 @@ from typing import Any
 
 from kvoffload.connector.guard import Guard
 from kvoffload.connector.parameters import is_warmup, requested_mode, saves_generated
-from kvoffload.connector.purges import EVERYTHING, Purged, PurgeWatch, labels_of
+from kvoffload.connector.purges import EVERYTHING, Purged, PurgeWatch
 from kvoffload.connector.refusals import Refusal, UnsupportedError
 from kvoffload.connector.stats import StatsTap
 from kvoffload.keys import Chain, Namespace
@@ -361,9 +361,7 @@ class SchedulerSide:
         """The engine's own cache holds what was loaded, so a purge and the off switch must reach it too."""
         if self._purges and (purged := self._purges.take_new()):
             self._provenance.evict(purged)
-            self._auditing.auditor.lift_bars(
-                lambda chain: not purged.is_by_origin and purged.may_cover(labels_of(chain))
-            )
+            self._auditing.auditor.lift_bars(purged.surely_covers)
         is_off = self._store.mode == "off"
         if is_off and not self._was_off:
             self._provenance.evict(EVERYTHING)

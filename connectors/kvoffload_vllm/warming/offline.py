@@ -3,19 +3,16 @@
 Any other way in would have defaults, adapters and chat rendering of its own, and might fill another namespace.
 """
 
-import argparse
 import contextlib
 import functools
 import json
 import math
-import os
 import secrets
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kvoffload.errors import InputError
-from kvoffload.settings import resolve
+from kvoffload.connector.warming import check_model_path, configured_store, flag_value
 from kvoffload.store.admin import Layout, required_path
 from kvoffload.warmup.child import check_running, running
 from kvoffload.warmup.clock import Clock
@@ -32,8 +29,7 @@ def start(model: str, arguments: Sequence[str], store: Path | None, clock: Clock
     from kvoffload.warmup.client import Client
     from kvoffload.warmup.server import Server
 
-    if model.startswith(("/", ".")) and not os.path.exists(model):
-        raise InputError(f"there is no model at {model}")
+    check_model_path(model)
     store, connector_flags = _store_and_flags(arguments, store)
     Layout(store).holds_store()  # refuses a wrong folder now, and not after the weights have loaded
     with tempfile.TemporaryDirectory(prefix="kvoffload-") as folder:
@@ -50,21 +46,9 @@ def start(model: str, arguments: Sequence[str], store: Path | None, clock: Clock
 
 def _store_and_flags(arguments: Sequence[str], store: Path | None) -> tuple[Path, list[str]]:
     """Return the engine's store, and the flags that add the connector unless the arguments do that."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--kv-transfer-config", "--kv_transfer_config", nargs="?")
-    given = parser.parse_known_args(arguments)[0].kv_transfer_config
-    if given is None:
+    if (given := flag_value(arguments, "--kv-transfer-config", "--kv_transfer_config")) is None:
         if any(argument.replace("_", "-").startswith("--kv-transfer-config.") for argument in arguments):
             return required_path(store), []
         config = {"kv_connector": CONNECTOR_NAME, "kv_role": "kv_both", "kv_connector_extra_config": {"ram_size": 0}}
         return required_path(store), ["--kv-transfer-config", json.dumps(config)]
-    try:
-        settings = our_arguments(json.loads(given))
-    except (ValueError, AttributeError, TypeError) as error:
-        raise InputError(f"--kv-transfer-config is not a JSON object: {error}") from None
-    if settings is None:
-        raise InputError(f"--kv-transfer-config does not name {CONNECTOR_NAME}")
-    own = resolve({"store": store, **settings}).store
-    if own and store and own.resolve() != store.resolve():
-        raise InputError(f"the store is {store}, but --kv-transfer-config says {own}")
-    return required_path(own), []
+    return configured_store("--kv-transfer-config", given, CONNECTOR_NAME, our_arguments, store), []

@@ -1,30 +1,20 @@
 """A worker's share of each audit: its own parts of the block, copied out after the step that computes them."""
 
 import functools
-import time
 from collections.abc import Collection, Mapping, Sequence
-from concurrent import futures
-from typing import NamedTuple
 
-from kvoffload.audit.auditor import Finding, report
+from kvoffload.audit.auditor import report
 from kvoffload.audit.comparison import BlockLayout
+from kvoffload.connector.auditing import AuditEnd, Comparisons
 from kvoffload.connector.geometry import block_layout
-from kvoffload.keys import Chain, Namespace
+from kvoffload.keys import Namespace
 from kvoffload.settings import tier_options
-from kvoffload.store.store import Computed, WorkerStore, start_audit
+from kvoffload.store.store import Computed, WorkerStore
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.host import Copy, HostBlocks
 from kvoffload.transfer.paged import PagedKV
 from kvoffload_vllm.identity.worker import WorkerIdentity
-from kvoffload_vllm.messages import AuditEnd, Rank, Run, Transfer
-
-_COMPARING_SECONDS = 30.0
-
-
-class _Started(NamedTuple):
-    chain: Chain
-    future: futures.Future[Finding]
-    deadline: float
+from kvoffload_vllm.messages import Rank, Run, Transfer
 
 
 class Auditing:
@@ -33,7 +23,7 @@ class Auditing:
     ) -> None:
         self._store, self._copier, self._pages, self._rank, self._identity = store, copier, pages, rank, identity
         self._layouts: dict[int, BlockLayout] = {}
-        self._started: dict[int, _Started] = {}
+        self._comparisons = Comparisons(store)
         self._cleared: set[int] = set()
 
     def start(self, audits: Sequence[Transfer], *, has_pages: bool) -> None:
@@ -42,22 +32,14 @@ class Auditing:
             try:
                 if has_pages and not self._identity.is_unconfirmed and self._identity.allows(audit.claim, saving=False):
                     parts = [self._computed(namespace, run) for run in audit.runs if run.group in self._pages]
-                future = start_audit(self._store, audit.chain, parts)
+                self._comparisons.start(audit.number, audit.chain, parts)
             except Exception as error:
                 self._store.counters.warn("errors.audit", f"KV could not be copied out for an audit: {error!r}")
-                future = start_audit(self._store, audit.chain, [])
-            self._started[audit.number] = _Started(
-                audit.chain, future, time.monotonic() + _COMPARING_SECONDS + self._store.settings.load_timeout
-            )
+                self._comparisons.start(audit.number, audit.chain, [])
 
     def take_ended(self) -> list[AuditEnd]:
-        ends, now = [], time.monotonic()
-        for number, (_, future, deadline) in list(self._started.items()):
-            if future.done() or now > deadline:
-                ends.append(AuditEnd(number, future.result() if future.done() else Finding()))
-                del self._started[number]
-                if ends[-1].finding.outcome != "failed":
-                    self._cleared.add(number)
+        ends = self._comparisons.take_ended()
+        self._cleared.update(number for number, finding in ends if finding.outcome != "failed")
         return ends
 
     def forget_closed(self, still_open: Collection[int]) -> None:
@@ -66,8 +48,7 @@ class Auditing:
 
     def finish(self, deadline: float) -> set[int]:
         """Report the last ones, which no scheduler will hear of. Return the open ones that did not fail."""
-        futures.wait([it.future for it in self._started.values()], max(0.0, deadline - time.monotonic()))
-        chains = {number: it.chain for number, it in self._started.items()}
+        chains = self._comparisons.wait(deadline)
         for number, finding in self.take_ended():
             if self._rank.stored == 0 or finding.outcome == "failed":
                 report(chains[number], finding, self._store.counters.add, tier_options(self._store.settings))

@@ -8,8 +8,8 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from kvoffload.connector.saving import save_pages
-from kvoffload.store.store import Wanted, WorkerStore
+from kvoffload.connector.saving import run_to_save, save_pages
+from kvoffload.store.store import WorkerStore
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.paged import PagedKV
 from kvoffload_vllm.identity.adapters import Claim
@@ -18,7 +18,6 @@ from kvoffload_vllm.messages import BacklogChange, Rank, Run, Transfer
 
 STALL_SECONDS = 10.0  # with no room for this long, the backlog is given up
 _RETRY_SECONDS = 0.002
-_ALWAYS_SPARED = object()
 
 _Runs = list[tuple[Transfer, Run]]
 
@@ -109,7 +108,7 @@ class Saving:
                 claim = transfer.claim if self._identity.has_peers else None
                 gathers[run.is_spare, run.group, claim].append((transfer, run))
         left: _Runs = []
-        spared = {_ALWAYS_SPARED, *(transfer.request_id for transfer, _ in runs)}
+        spared = {transfer.request_id for transfer, _ in runs}
         for (is_spare, group, claim), its_runs in sorted(gathers.items(), key=lambda item: item[0][0]):
             try:
                 is_behind = is_spare and any(not run.is_spare for _, run in left)
@@ -119,15 +118,8 @@ class Saving:
         return left + held if self._store.mode == "on" else []
 
     def _gather(self, group: int, runs: _Runs, claim: Claim | None, spared: Collection[object]) -> _Runs:
-        namespace = runs[0][0].chain.namespace
-        part = self._rank.part(namespace, group)
-        step = self._store.run_blocks(namespace, part)
-        wanted = [
-            Wanted(
-                it.chain, part, run.start, run.stop, step, _ALWAYS_SPARED if it.chain.must_be_written else it.request_id
-            )
-            for it, run in runs
-        ]
+        part = self._rank.part(runs[0][0].chain.namespace, group)
+        wanted = [run_to_save(self._store, it.chain, part, run.start, run.stop, it.request_id) for it, run in runs]
         sources = [(it, run.block_ids) for it, (_, run) in zip(wanted, runs, strict=True)]
         ends = save_pages(self._store, self._copier, self._pages[group], sources, self._identity.recheck(claim), spared)
         reached = list(zip(runs, ends, strict=True))

@@ -1,0 +1,61 @@
+"""The comparisons that a rank has under way for audits, and how the ranks' findings become one."""
+
+import time
+from collections.abc import Sequence
+from concurrent import futures
+from typing import NamedTuple
+
+from kvoffload.audit.auditor import Finding
+from kvoffload.audit.comparison import worst
+from kvoffload.keys import Chain
+from kvoffload.store.store import Computed, WorkerStore, start_audit
+
+# How long a request waits for the store to say whether there is a checkpoint one block before the end of its hit.
+CHECKPOINT_SECONDS = 0.25
+_COMPARING_SECONDS = 30.0
+
+
+class AuditEnd(NamedTuple):
+    """One rank's finding in the audit with this number."""
+
+    number: int
+    finding: Finding
+
+
+class _Comparison(NamedTuple):
+    chain: Chain
+    future: futures.Future[Finding]
+    deadline: float
+
+
+class Comparisons:
+    """Compares computed blocks with stored ones in the background. One that misses its deadline counts as skipped."""
+
+    def __init__(self, store: WorkerStore) -> None:
+        self._store = store
+        self._started: dict[int, _Comparison] = {}
+
+    def start(self, number: int, chain: Chain, parts: Sequence[Computed]) -> None:
+        """Start comparing these parts of the chain's last block. With no parts, the audit is skipped."""
+        deadline = time.monotonic() + _COMPARING_SECONDS + self._store.settings.load_timeout
+        self._started[number] = _Comparison(chain, start_audit(self._store, chain, parts), deadline)
+
+    def take_ended(self) -> list[AuditEnd]:
+        """Return each comparison's finding once, when it has finished or timed out."""
+        ends, now = [], time.monotonic()
+        for number, (_, future, deadline) in list(self._started.items()):
+            if future.done() or now > deadline:
+                ends.append(AuditEnd(number, future.result() if future.done() else Finding()))
+                del self._started[number]
+        return ends
+
+    def wait(self, deadline: float) -> dict[int, Chain]:
+        """Wait for the comparisons under way, at most until `deadline`. Return their chains by audit number."""
+        futures.wait([it.future for it in self._started.values()], max(0.0, deadline - time.monotonic()))
+        return {number: it.chain for number, it in self._started.items()}
+
+
+def worst_finding(findings: Sequence[Finding]) -> Finding:
+    """Return the finding whose error is largest for its tolerance, or a skip if no rank compared anything."""
+    gap = worst([finding.gap for finding in findings])
+    return next((finding for finding in findings if finding.gap is gap), Finding())
