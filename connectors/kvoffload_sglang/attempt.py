@@ -16,7 +16,7 @@ _ATTRIBUTE = "kvoffload_attempt"
 
 @dataclass(eq=False)
 class Attempt:
-    """Up to `audit`, its fields are the same on all ranks."""
+    """One lookup of a request and what follows from it. The fields up to `audit` are the same on all ranks."""
 
     handle: Any
     request: weakref.ref[Any]

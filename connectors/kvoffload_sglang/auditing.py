@@ -39,14 +39,15 @@ class Auditing:
 
     @property
     def is_open(self) -> bool:
-        """The same on all ranks."""
+        """Whether any audit is unfinished, which is the same on all ranks."""
         return bool(self._open)
 
     def holds(self, chain: Chain) -> bool:
+        """Return whether saves of this chain must wait for an open audit."""
         return any(audit.suspect.is_in(chain) for audit in self._open.values())
 
     def consider(self, attempt: Attempt, hit: Hit, stop: int) -> bool:
-        """Find out whether this rank would audit the hit up to `stop`. Return False to be asked again."""
+        """Decide whether this rank would audit the hit up to `stop`. Return False while that is not known yet."""
         if attempt.is_audit_due is None:
             attempt.is_audit_due = self.auditor.take_turn()
         attempt.can_audit = self._pools.groups[0].kind == "full"
@@ -57,7 +58,7 @@ class Auditing:
         return True
 
     def open(self, attempt: Attempt, stop: int) -> None:
-        """All ranks audit the block before `stop`."""
+        """Open an audit of the block before `stop`. All ranks must call it."""
         assert attempt.chain is not None
         # The engine's own share of the hit may have been loaded too, for an earlier request.
         suspect = Suspect(0, attempt.chain.hashes[0])
@@ -68,26 +69,26 @@ class Auditing:
         return len(self._open[number].chain) - 1
 
     def withdraw(self, attempt: Attempt) -> None:
-        """The request will not compute the block on this hit, so another takes its turn. For all ranks."""
+        """Close the audit of a request that will not compute its block, and pass its turn on. All ranks call it."""
         if attempt.audit is not None:
             del self._open[attempt.audit]
             attempt.audit = None
             self.auditor.give_back_turn()
 
     def withdraw_of(self, handle: object) -> None:
-        """The request has ended."""
+        """Withdraw the audits of a request that has ended."""
         for audit in [audit for audit in self._open.values() if audit.attempt.handle == handle]:
             self.withdraw(audit.attempt)
 
     def take_computed(self, attempt: Attempt, blocks: int) -> int | None:
-        """The number of the attempt's audit, if its block is among these leading ones. It must then be compared."""
+        """Return the number of the attempt's audit if its block is among the first `blocks`. `compare` must follow."""
         if (number := attempt.audit) is None or self.block_of(number) >= blocks:
             return None
         attempt.audit = None
         return number
 
     def compare(self, number: int, page_ids: list[int] | None) -> None:
-        """Start comparing the block in these pages, or skip it. Each rank calls it once for each audit not withdrawn."""
+        """Start comparing the block in these pages, or skip it. All ranks call it once, unless it is withdrawn."""
         if self._part is not None:
             chain, group = self._open[number].chain, self._pools.groups[0]
             gather = functools.partial(self._pools.copier.gather, group.pages, page_ids or [])
@@ -95,7 +96,7 @@ class Auditing:
             self.comparisons.start(number, chain, [computed] if page_ids else [])
 
     def apply(self, end: AuditEnd) -> Chain | None:
-        """Return the audit's chain once all ranks have spoken, if it failed."""
+        """Record one rank's finding. Return the audited chain if that was the last finding and the audit failed."""
         audit = self._open[end.number]
         audit.findings.append(end.finding)
         if len(audit.findings) < self._ranks:

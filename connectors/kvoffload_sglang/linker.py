@@ -17,7 +17,7 @@ _NEVER = 2**31 - 1
 
 
 class KVOffloadLinker(UnifiedCacheLinker):  # type: ignore[misc]
-    """If the engine cannot be served, every call is a miss or a no-op."""
+    """The class that SGLang's flags name. If the engine cannot be served, every call is a miss or a no-op."""
 
     # In the other mode, a failed read aborts its request.
     load_mode, supported_load_modes = "prefetch", ("prefetch",)
@@ -36,7 +36,7 @@ class KVOffloadLinker(UnifiedCacheLinker):  # type: ignore[misc]
             self._serve_uncached("its plugin is not in place (if SGLANG_PLUGINS is set, add kvoffload to it)")
 
     def attach(self, tree: Any, link: Callable[[Any, Any], None]) -> None:
-        """`link` is SGLang's own way to give the tree this linker."""
+        """Start this rank's cache, then give the tree this linker by calling SGLang's own `link`."""
         if self._is_hooked and plugin.model:
             try:
                 plugin.rank = start_rank(
@@ -58,16 +58,19 @@ class KVOffloadLinker(UnifiedCacheLinker):  # type: ignore[misc]
         return plugin.rank.look_up() if plugin.rank else None
 
     def select_prefetch_path(self, result: Any, *_: Any) -> tuple[int, Any]:
-        """All ranks call it, with an empty list for a result if the request has gone."""
+        """Agree with the other ranks on the pages to load. `result` is an empty list if the request has gone."""
         return plugin.rank.settle_load(result or None) if plugin.rank else (0, None)
 
     def offload(self, transfers: list[Any], session_id: str | None = None) -> bool:
-        """Saves follow a request's inserts instead. SGLang offers a node once, and without the request that keys it,
-        so a window or a state that the node gains later would never be saved, nor what the store has since evicted."""
+        """Decline, because saves follow each request's inserts instead.
+
+        SGLang offers a node only once and without its request, so a window or a state that the node gains later would
+        never be saved, nor a block that the store has since evicted.
+        """
         return False
 
     def reset(self) -> None:
-        """A flush empties SGLang's own cache, and leaves the store as it is."""
+        """Stop using the engine's pages before a flush, which leaves the store as it is."""
         if plugin.rank:
             plugin.rank.quiesce()
 

@@ -14,7 +14,7 @@ from kvoffload_sglang.pools import PageIds, Pools
 
 
 class _Job(Future[bool]):
-    """SGLang frees the pages once this is done, so cancelling it only hastens its end."""
+    """The future that SGLang waits on for a load. It frees the pages then, so `cancel` only hastens the end."""
 
     def __init__(self, attempt: Attempt, number: int, ids: PageIds, loads: GroupLoads) -> None:
         super().__init__()
@@ -40,11 +40,11 @@ class Loading:
         self._numbers = itertools.count()
 
     def take_number(self) -> int:
-        """Ranks that hold the same KV know a load by it, so all take one for each load that they agree on."""
+        """Return the next load's number, by which ranks that share KV match loads. All ranks take one for each."""
         return next(self._numbers)
 
     def start(self, attempt: Attempt, number: int, slack: float, transfers: list[Any]) -> Future[bool]:
-        """`transfers` have the pages for the attempt's blocks up to its `stop`."""
+        """Start loading the attempt's blocks up to its `stop` into the pages of `transfers`."""
         assert attempt.hit
         way, budget = attempt.hit.way(self._store, attempt.stop), None
         if self._store.settings.load != "always":
@@ -64,7 +64,7 @@ class Loading:
                 self._end(job, result)
 
     def cancel_all(self) -> None:
-        """It waits for the copies that are under way."""
+        """Fail every load, and wait for the copies that are under way."""
         jobs, self._jobs = self._jobs, []
         for job in jobs:
             job.cancel()

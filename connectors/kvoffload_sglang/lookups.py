@@ -46,21 +46,23 @@ class Lookups:
                 self._newest_answer = functools.partial(answered.wait, FIRST_ANSWER_SECONDS)
 
     def await_answer(self, attempt: Attempt) -> None:
-        """SGLang holds the request back until the attempt's `answer` is done."""
+        """Create the attempt's `answer`. SGLang holds the request back until that is done."""
         attempt.answer, self._has_unanswered = Future(), True
 
-    def remove(self, handle: object) -> Attempt | None:
-        """The request has started, or has gone."""
-        if (attempt := self._queue.pop(handle, None)) and attempt.prefetch:
+    def remove(self, handle: object) -> None:
+        """Forget a request that has started or gone, and run the cost model's trial if its choice asked for one."""
+        if (attempt := self._queue.pop(handle, None)) is None:
+            return
+        self._answer(attempt, 0)
+        if attempt.prefetch:
             attempt.prefetch.cancel()
-        if attempt and attempt.choice and attempt.hit:
+        if attempt.choice and attempt.hit:
             if attempt.choice.measures_prefill:
                 self._model.note_prefill_trial()
             if attempt.choice.declined and self._parts:
                 start = trial_start(self._store, self._model, attempt.hit, attempt.choice.declined)
                 if start is not None:
                     self._store.start_trial(attempt.hit.chain, self._parts[0], start)
-        return attempt
 
     def poll(self) -> None:
         if self._newest_answer and self._has_unanswered:
@@ -73,12 +75,12 @@ class Lookups:
             self._answer_in_order()
 
     def answer_all(self) -> None:
-        """With a miss."""
+        """Answer every open lookup with a miss."""
         for attempt in self._queue.values():
             self._answer(attempt, 0)
 
     def slack(self, attempt: Attempt) -> float:
-        """Seconds that a request queues anyway, behind earlier ones that wait for nothing but their turn."""
+        """Estimate the seconds that a request queues anyway, behind earlier ones that only wait for their turn."""
         work = 0.0
         for other in self._queue.values():
             if other is attempt:
@@ -89,7 +91,7 @@ class Lookups:
         return work
 
     def _probe(self, attempt: Attempt) -> bool:
-        """Return whether the store has answered."""
+        """Ask the store how much of the attempt's chain it has. Return whether it has answered."""
         assert attempt.chain is not None
         chain = attempt.chain.head(attempt.loadable)
         if attempt.on_node is None and (on_node := self._store.probe(chain, local=True)) is not None:
@@ -101,13 +103,13 @@ class Lookups:
         return attempt.stored is not None
 
     def _answer_in_order(self) -> None:
+        """Answer lookups by arrival, while their loads fit the pool's share. Requests with one hit share a load."""
         self._has_unanswered, tokens, pinned, prefetched = False, 0, 0, 0
         # SGLang locks the engine's own hit of a request that waits, which may be what an earlier one lacks to start.
         may_wait = self._parts and time.monotonic() < self._moved_at + _STANDSTILL_SECONDS
         loads: dict[bytes, Attempt] = {}  # by the last block of their hits
         for attempt in list(self._queue.values()):
             if attempt.is_gone:  # however it went, it must not hold up the others
-                self._answer(attempt, 0)
                 self.remove(attempt.handle)
                 continue
             if (hit := attempt.hit or self._hit_of(attempt)) and attempt.is_awaited:
@@ -129,12 +131,12 @@ class Lookups:
             self._has_unanswered |= attempt.is_awaited
 
     def _lacks_room(self, attempt: Attempt, loaded: int, pinned: int) -> bool:
-        """Earlier requests hold `loaded` tokens, and those of them that wait hold `pinned` of the engine's own."""
+        """Return whether a load must wait, as earlier ones hold `loaded` tokens and waiting hits lock `pinned`."""
         is_over = loaded and loaded + attempt.tokens - attempt.start > self._most_tokens
         return bool(is_over) and pinned + attempt.start <= self._most_tokens
 
     def _hit_of(self, attempt: Attempt) -> Hit | None:
-        """None until it is known. A miss is answered at once."""
+        """Return the attempt's hit beyond the engine's own, or None while there is none. A miss is answered here."""
         if attempt.chain is None or not attempt.is_awaited:
             return None
         size, stored = attempt.chain.namespace.block_tokens, attempt.stored
@@ -158,7 +160,7 @@ class Lookups:
         return self._model.may_await_lookup(attempt.start, stop, waited, functools.partial(self.slack, attempt))
 
     def _prefetch(self, attempt: Attempt, hit: Hit, nbytes: int) -> int:
-        """Return the bytes that RAM holds for the queue with this one's."""
+        """Start bringing a waiting hit into RAM if it fits beside `nbytes` of earlier ones. Return the new total."""
         if nbytes <= (most := RAM_SHARE * self._store.settings.ram_size):
             attempt.hit_bytes = attempt.hit_bytes or sum(hit.way(self._store, len(hit.chain)).nbytes.values())
             nbytes += attempt.hit_bytes

@@ -27,12 +27,13 @@ class Partitions:
             self.leave_behind(EVERYTHING)
 
     def leave_behind(self, purged: Purged) -> None:
-        """All ranks must call it at the same point."""
+        """Move later requests that `purged` covers to a new partition. All ranks call it at the same point."""
         if purged is EVERYTHING or len(self._purges) >= _MOST_PURGES:
             self._purges, purged = [], EVERYTHING
         self._count += 1
         self._purges.append((purged, Partition(f":{self._secret}:{self._count}", time.time_ns())))
 
     def of(self, labels: Labels | None, *, is_set_apart: bool) -> Partition:
+        """Return the partition for a request with these labels, or its side branch if the request `is_set_apart`."""
         found = next((new for purged, new in reversed(self._purges) if purged.may_cover(labels)), self._first)
         return found._replace(suffix=f"{found.suffix}:{self._secret}:apart") if is_set_apart else found

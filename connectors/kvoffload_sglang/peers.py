@@ -25,6 +25,7 @@ class Peers:
         return values
 
     def least(self, *numbers: int) -> list[int]:
+        """Return the minimum of each number over the ranks."""
         if self.size == 1:
             return list(numbers)
         tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")
@@ -32,6 +33,6 @@ class Peers:
         return tensor.tolist()
 
     def exchange(self, news: Sequence[_Value]) -> list[_Value]:
-        """Every rank's news, in the same order on all. With none it costs one small reduction."""
+        """Return every rank's news, in the same order on all. With no news it costs one small reduction."""
         (is_quiet,) = self.least(not news)
         return [] if is_quiet else [item for items in self.gather(list(news)) for item in items]

@@ -41,14 +41,14 @@ def register() -> None:
 
 
 def missing_hooks() -> list[str]:
-    """SGLang only logs a hook that it could not apply, and a weight update would then go unseen."""
+    """Return the hooks that SGLang could not apply. It only logs them, and a weight update would go unseen."""
     from sglang.srt.plugins.hook_registry import HookRegistry
 
     return [target for target in _HOOKS if f"sglang.srt.{target}" not in HookRegistry._patched]
 
 
 def our_settings(config: object) -> dict[str, Any] | None:
-    """Those in the value of --unified-cache-external-linker-config, if it names our linker."""
+    """Return the settings in the value of --unified-cache-external-linker-config, if it names our linker."""
     is_ours = isinstance(config, dict) and config.get("linker") == LINKER_NAME
     return dict(config.get("linker_extra_config") or {}) if is_ours and isinstance(config, dict) else None
 
@@ -102,7 +102,7 @@ def _update_weights(update: Call, *args: Any) -> Any:
 
 
 def _check_weights(check: Call, *args: Any) -> Any:
-    """One of its actions overwrites them."""
+    """Compare the weights before and after SGLang's checker, one of whose actions overwrites them."""
     if model:
         model.suspect("check_weights")
     result = check(*args)
@@ -128,6 +128,14 @@ def _resume_memory(resume: Call, updater: Any, request: Any) -> Any:
     return result
 
 
+def _pause(pause: Call, scheduler: Any, request: Any) -> Any:
+    """End the lookups at a pause. A paused engine polls none, and refuses every flush while one is open."""
+    result = pause(scheduler, request)
+    if rank:
+        rank.end_lookups()
+    return result
+
+
 def _attach(attach: Call, tree: Any, linker: Any) -> None:
     if type(linker).__name__ == LINKER_NAME:
         linker.attach(tree, attach)
@@ -147,7 +155,7 @@ def _enqueue(prefetch: Call, wrapper: Any, request: Any) -> None:
 
 
 def _check_turn(is_ready: Call, wrapper: Any, handle: Any) -> Any:
-    """SGLang looks a request up only as it joins the queue."""
+    """Hold back a request that needs a second lookup. SGLang looks it up only as it joins the queue."""
     return is_ready(wrapper, handle) and not (rank and rank.wants_retry(handle))
 
 
@@ -184,13 +192,13 @@ def _end_step(process: Call, *args: Any, **kwargs: Any) -> Any:
 
 
 def _sleep(sleep: Call, scheduler: Any) -> None:
-    """With --sleep-on-idle the next poll would come a second later."""
+    """Skip --sleep-on-idle's sleep while the cache has work, or the next poll would come a second later."""
     if not (rank and rank.has_work):
         sleep(scheduler)
 
 
 def _reply_metadata(build: Call, meta_info: dict[str, Any]) -> Any:
-    """This one runs in the HTTP server, whose OpenAI routes would drop a receipt."""
+    """Pass a warm-up's receipt on to the OpenAI routes, which would drop it. This runs in the HTTP server."""
     receipts = meta_info.get(RECEIPT_FIELD)
     return build(meta_info) | ({RECEIPT_FIELD: receipts[0]} if receipts else {})
 
@@ -211,6 +219,7 @@ _HOOKS: dict[str, Call] = {
     f"{_WRAPPER}.prefetch": _enqueue,
     f"{_WRAPPER}.check_prefetch_progress": _check_turn,
     f"{_WRAPPER}.release_request": _release,
+    f"{_SCHEDULER}.pause_generation": _pause,
     f"{_SCHEDULER}.run_batch": _run_step,
     f"{_SCHEDULER}.process_batch_result": _end_step,
     f"{_SCHEDULER}.maybe_sleep_on_idle": _sleep,

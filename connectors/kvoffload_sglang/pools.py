@@ -38,7 +38,7 @@ class Group(NamedTuple):
 
 
 class PageIds:
-    """The pages of some of SGLang's indices, on their way to the host. Reading them at once would wait for a step."""
+    """Copies the page numbers of SGLang's indices to the host, without waiting for the step under way."""
 
     def __init__(self, indices: Sequence[tuple[Group, torch.Tensor]], forward_stream: Any = None) -> None:
         """With `forward_stream`, they are ready only once the steps under way have also filled the pages."""
@@ -93,14 +93,14 @@ class Pools:
         self.copier = Copier([group.pages for group in self.groups])
 
     def after_steps(self) -> contextlib.AbstractContextManager[Any]:
-        """A load made within it comes after the steps under way, which may still use pages that have been freed."""
+        """Return a context whose loads run after the steps under way, which may still use freed pages."""
         device = self.groups[0].pages.device
         is_ordered = device.type == "cpu" or self.forward_stream is None
         return contextlib.nullcontext() if is_ordered else torch.get_device_module(device).stream(self.forward_stream)
 
 
 def _token_pools(cache: Any) -> tuple[Any, Any]:
-    """Those of full attention and of sliding windows. By exact class, since a subclass has buffers of its own."""
+    """Return the pools of full attention and of sliding windows. A subclass, with its own buffers, is refused."""
     kind = type(cache).__name__
     full = cache.full_kv_pool if kind in ("SWAKVPool", "HybridLinearKVPool") else cache
     sliding = cache.swa_kv_pool if kind == "SWAKVPool" else None

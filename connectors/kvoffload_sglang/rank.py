@@ -54,6 +54,7 @@ class Role(NamedTuple):
 
 class Rank:
     REMEDIES: ClassVar = REMEDIES | {
+        "adapter_unknown": "Load it from a folder that stays as it is, with all of its modules among the targets.",
         "adapter_changed": "Load each version under a new name, or restart the engine.",
         "media_unknown": "Leave --trust-mm-content-hashes and SGLANG_MM_SKIP_COMPUTE_HASH off.",
         "not_causal": "Such requests are served uncached.",
@@ -77,7 +78,7 @@ class Rank:
         is_first, own_parts = peers.rank == 0, role.parts if role.reads else []
         self._count: Callable[..., None] = store.counters.add if is_first else lambda *_: None  # once for a request
         self._guard, self._tap = Guard(store.counters.add), StatsTap(store.counters)
-        self._refusals, self._keys = Refusals(self._count, self.REMEDIES), RequestKeys(namespace, model.adapters, peers)
+        self._refusals, self._keys = Refusals(self._count, self.REMEDIES), RequestKeys(namespace, model, peers)
         self._costs = store.cost_model(namespace, max(params.chunked_prefill_size or 0, 0) or 2**31)
         self._steps = StepTimer(self._costs, most_under_way=3)
         self._worth = Worth(store, self._costs, namespace, self._tap) if is_first else None
@@ -108,7 +109,7 @@ class Rank:
         return not (self._refusal or self._model.refusal or self._guard.is_broken) and self._store.mode != "off"
 
     def admit(self, request: Any) -> None:
-        """The request joins the queue, perhaps again. SGLang has not matched it against its own cache yet."""
+        """Key a request that joins the queue, perhaps again, and start its lookup before SGLang matches its tree."""
         self.exchange_news()
         self._keys.agree_on_adapters()
         attempt = self._new_attempt(request)
@@ -118,7 +119,7 @@ class Rank:
             found = self._keys.of(request, attempt.salt)
             chain = found.chain(request) if isinstance(found, Keys) else None
         labels = labels_of(chain) if chain else None
-        partition = self._partitions.of(labels, is_set_apart=self._keys.passes_for_an_adapter(request))
+        partition = self._partitions.of(labels, is_set_apart=self._keys.needs_own_branch(request, found))
         request.cache_salt = (attempt.salt or "") + partition.suffix or None
         if refusal := self._refusal or (found if isinstance(found, Refusal) else None):
             attempt.reason = f"bypass.{refusal.reason}"
@@ -137,13 +138,13 @@ class Rank:
         self._arriving = request
 
     def note_match(self, request: Any) -> None:
-        """SGLang has matched the request that was admitted against its own cache."""
+        """Record how much of the admitted request SGLang's own cache has."""
         self._arriving = None
         if attempt := Attempt.of(request):
             attempt.start = request.prefix_len
 
     def wants_retry(self, handle: object) -> bool:
-        """The request's turn has come. Hold it back if the tree has lost its hit meanwhile, or its load has failed."""
+        """Return whether to look a request up again at its turn, as its load failed or the tree lost its hit."""
         request: Any = self._requests.get(handle)
         if (attempt := Attempt.of(request)) is None or attempt.chain is None or attempt.retries >= MOST_RETRIES:
             return False
@@ -155,7 +156,7 @@ class Rank:
         return handle in self._retries
 
     def look_up(self) -> Future[Any] | None:
-        """For the request that has just been admitted, if SGLang's own cache lacks some of it."""
+        """Return the future of the admitted request's lookup, or None if the store can add nothing to the tree."""
         request = self._arriving
         if (attempt := Attempt.of(request)) is None:
             return None
@@ -189,7 +190,7 @@ class Rank:
         return pages, lambda transfers: self._loading.start(attempt, number, self._lookups.slack(attempt), transfers)
 
     def release(self, handle: object) -> None:
-        """The request has ended or was aborted."""
+        """Forget a request that has ended or was aborted."""
         self._retries.pop(handle, None)
         with self._guard:
             self._lookups.remove(handle)
@@ -212,7 +213,7 @@ class Rank:
             self._steps.end()
 
     def note_insert(self, request: Any, before: int) -> None:
-        """SGLang has put the request's KV from token `before` on into its tree."""
+        """Queue the save of what SGLang has just put into its tree for the request, from token `before` on."""
         attempt, size, end = Attempt.of(request), self.pools.block_tokens, request.kv.cache_protected_len
         if attempt is None or attempt.keys is None or attempt.chain is None or self._refusal:
             return
@@ -232,7 +233,7 @@ class Rank:
             self._auditing.compare(audit, None)
 
     def poll(self) -> None:
-        """Once in each turn of SGLang's loop."""
+        """Advance lookups, loads, saves and audits. SGLang's loop calls it once in each turn."""
         while self._retries:
             self._tree.linker.prefetch(self._retries.pop(next(iter(self._retries))))
         while self._released:
@@ -252,7 +253,7 @@ class Rank:
                 self._publish()
 
     def exchange_news(self) -> None:
-        """Requests are keyed and partitioned right after it, so that each sees every purge that any rank has seen."""
+        """Share findings, purges, refusals and the off switch between the ranks, and apply them alike on all."""
         own: list[_News] = []
         with self._guard:
             own += self._auditing.comparisons.take_ended()
@@ -287,6 +288,12 @@ class Rank:
                 time.sleep(0.001)
         self._saving.drop(lambda chain: True, "reused")
         self.pools.copier.drain()
+
+    def end_lookups(self) -> None:
+        """Give up all lookups and loads, and have SGLang release their pages. All ranks must call it."""
+        while self._tree.linker.prefetches:  # an answer that was already given starts its load in the first round
+            self.quiesce()
+            self._tree.linker.check_prefetch_events()
 
     def close(self) -> None:
         deadline = time.monotonic() + SHUTDOWN_SECONDS
@@ -334,7 +341,7 @@ class Rank:
         self._telemetry.publish(self._tap.take())
 
     def _start(self, request: Any, attempt: Attempt) -> None:
-        """The request's first step."""
+        """Count the request's outcome as it takes its first step, and attach a warm-up's receipt."""
         attempt.has_started, size = True, self.pools.block_tokens
         if attempt.audit is not None:
             block = self._auditing.block_of(attempt.audit)
@@ -356,7 +363,7 @@ class Rank:
                 request.customized_info = (request.customized_info or {}) | {RECEIPT_FIELD: [receipt]}
 
     def _distrust(self, chain: Chain) -> None:
-        """An audit of this chain has failed. Requests that already stand on it run on, and save nothing."""
+        """Stop serving a chain whose audit failed. Requests that already stand on it run on, and save nothing."""
         root = chain.hashes[0]
         self._saving.drop(lambda other: other.hashes[:1] == (root,), "audit_failed")
         if self._auditing.auditor.has_stopped:

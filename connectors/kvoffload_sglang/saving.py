@@ -38,9 +38,10 @@ class _Save:
 
 
 def lock_new_blocks(tree: Any, pools: Pools, request: Any, before: int, unlocked: Future[None]) -> list[Span]:
-    """The request's insert began at token `before`. All ranks lock alike, and unlock once all their futures are done.
+    """Lock the nodes of an insert that began at token `before`, and return their spans.
 
-    Full attention's span is the whole path, since the store may lack more than is new to the engine.
+    All ranks lock alike, and SGLang unlocks once `unlocked` is done on all. Full attention's span is the whole path,
+    since the store may lack more than is new to the engine.
     """
     size, end = pools.block_tokens, request.kv.cache_protected_len
     spans, nodes = [], {request.last_node: None}
@@ -118,7 +119,7 @@ class Saving:
             self._store.counters.add(f"dropped_saves.{dropped}")
 
     def _copy(self, saves: list[_Save], index: int, group: Group) -> list[_Save]:
-        """One gather for this group. Return the saves that found no room for all of it."""
+        """Copy the saves' spans of one KV group with one gather. Return the saves that did not fit in full."""
         runs, owners = [], []
         for save in saves:
             attempt, chain, part = save.attempt, self._auditing.auditor.trusted(save.chain), self._parts[index]

@@ -18,6 +18,7 @@ from kvoffload.keys import Namespace
 from kvoffload.keys.fingerprint import model_label
 from kvoffload.store.admin import read_boot_id
 from kvoffload.store.store import RankStore, warn_of_small_ram
+from kvoffload_sglang.identity.causality import check_causal
 from kvoffload_sglang.identity.model import Model
 from kvoffload_sglang.partitions import Partitions
 from kvoffload_sglang.peers import Peers
@@ -41,9 +42,10 @@ class _Report(NamedTuple):
 def start_rank(
     tree: Any, params: Any, forward_stream: Any, arguments: Mapping[str, Any], model: Model, telemetry: Telemetry
 ) -> Rank:
-    """All ranks raise `UnsupportedError`, or none does. Wrong settings stop the engine; an unusable volume does not."""
+    """Open this rank's cache. Wrong settings stop the engine; otherwise all ranks raise `UnsupportedError` or none."""
     settings, peers = engine_settings(arguments, "linker_extra_config"), Peers(params.tp_cache_group)
-    _check_engine(params)
+    _check_engine(tree, params)
+    _on_all_ranks(peers, lambda: check_causal(model.runner))
     _on_all_ranks(peers, ensure_native_hash)  # SGLang would compile it within the first request, and might fail there
     pools = _on_all_ranks(peers, lambda: Pools(tree, params, forward_stream))
     geometry = {f"group{index}": group.describe() for index, group in enumerate(pools.groups)}
@@ -83,9 +85,11 @@ def start_rank(
     return Rank(tree, params, store, namespace, pools, peers, role, model, partitions, telemetry)
 
 
-def _check_engine(params: Any) -> None:
+def _check_engine(tree: Any, params: Any) -> None:
     parallel, features = get_parallel(), get_exec().features
     for is_used, what in (
+        (tree.disable, "KV for a model whose radix cache SGLang turns off"),
+        (get_exec().moe.elastic_ep_backend, "KV under elastic expert parallelism, which may run with experts missing"),
         (get_spec().speculative_algorithm not in (None, "NGRAM"), "the KV of a draft model"),
         (get_disagg().disaggregation_mode == "decode" or get_disagg().enable_pd_role_switch, "another engine's KV"),
         (parallel.attn_cp_size > 1 or parallel.dcp_size > 1, "KV under context parallelism"),
@@ -100,6 +104,7 @@ def _check_engine(params: Any) -> None:
 def _on_all_ranks(
     peers: Peers, make: Callable[[], _Result], undo: Callable[[_Result], object] = lambda made: None
 ) -> _Result:
+    """Return the result of `make`. If it fails on any rank, undo it and raise `UnsupportedError` on all."""
     made, problem = [], None
     try:
         made.append(make())
@@ -115,7 +120,7 @@ def _on_all_ranks(
 
 
 def _namespace(by_rank: list[dict[str, Any]], pools: Pools, ranks: int) -> Namespace:
-    """Full attention comes first, since the first part says which tiers a hit came from."""
+    """Build the namespace, with full attention first, since the first part says which tiers a hit came from."""
     parts = [group.part(rank, index) for index, group in enumerate(pools.groups) for rank in range(ranks)]
     traits = merged_traits(by_rank)
     label = model_label(str(get_serving().served_model_name))

@@ -60,7 +60,7 @@ def start(model: str, arguments: Sequence[str], store: Path | None, clock: Clock
 
 
 def _store_and_flags(arguments: Sequence[str], store: Path | None) -> tuple[Path, list[str]]:
-    """The linker is configured for the caller, unless the arguments do that."""
+    """Return the store, and the flags that configure the linker for it unless the arguments do that."""
     if (given := flag_value(arguments, _CONFIG_FLAG)) is None:
         config = {"linker": LINKER_NAME, "linker_module_path": __package__, "linker_extra_config": {"ram_size": 0}}
         return required_path(store), [_CONFIG_FLAG, json.dumps(config)]

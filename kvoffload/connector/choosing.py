@@ -25,7 +25,7 @@ class Hit(NamedTuple):
         return any(part.window for part in self.chain.namespace.parts)
 
     def way(self, store: LookupStore, stop: int) -> Way:
-        """The load of its blocks up to `stop`."""
+        """Describe the load of this hit's blocks up to `stop`."""
         nbytes = store.bytes_by_tier(self.chain, self.local, stop, self.on_node)
         return Way(stop * self.chain.namespace.block_tokens, nbytes)
 
@@ -46,7 +46,7 @@ def choose_load(
     job: object,
     only_ram: bool = False,
 ) -> Choice:
-    """For a hit that goes beyond the engine's own. `slack`, `is_stepping` and `job` are as in `CostModel.choose`."""
+    """Choose how much of a hit to load. `slack`, `is_stepping` and `job` are as in `CostModel.choose`."""
     in_ram = store.hit_in_ram(hit.chain, hit.local)
     ways = [hit.way(store, stop) for stop in sorted({in_ram, hit.on_node, len(hit.chain)}) if stop > hit.local]
     whole = ways[-1]
@@ -63,13 +63,13 @@ def choose_load(
 
 
 def load_budget(model: CostModel, hit: Hit, way: Way, slack: float, ram_bytes: int, job: object) -> Budget | None:
-    """`ram_bytes` is the RAM tier of one rank, which keeps what a load has read when it is given up."""
+    """Return how long a load may take. `ram_bytes` is one rank's RAM tier, which keeps an aborted load's reads."""
     keeps_progress = not hit.has_checkpoints and sum(way.nbytes.values()) <= ram_bytes
     return model.budget(hit.start, way, slack, keeps_progress=keeps_progress, job=job)
 
 
 def trial_start(store: LookupStore, model: CostModel, hit: Hit, declined: str) -> int | None:
-    """The block from which to measure a declined tier again, if that is due."""
+    """Return the block from which to measure a declined tier again, if that is due."""
     if not model.take_trial(declined):
         return None
     start = max(hit.local, store.hit_in_ram(hit.chain, hit.local), hit.on_node if declined == "shared" else 0)

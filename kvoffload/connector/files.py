@@ -37,10 +37,11 @@ class Checkpoint(NamedTuple):
 
 
 class Reading:
-    """Create it before the engine opens `files`. If they are the same at the end, the digest is of what it read.
+    """Fingerprints a folder in the background. Create it before the engine opens `files`.
 
-    `timeout` is how many seconds to wait for another process that is fingerprinting the same folder. With
-    `only_checkpoint`, the folder's other files count only if they are a model's configs or code.
+    If those are unchanged at the end, the digest is of what the engine read. `timeout` is how many seconds to wait for
+    another process that is fingerprinting the same folder. With `only_checkpoint`, the folder's other files count only
+    if they are a model's configs or code.
     """
 
     def __init__(
@@ -72,7 +73,7 @@ class Reading:
         return stamp_files(self._files) != self._stamps
 
     def finish(self) -> list[str]:
-        """The folder's fingerprint, then those of files that it leaves out. Call it when the engine has read them."""
+        """Return the folder's fingerprint, then those of files that it leaves out. Call it after the engine's read."""
         digests = self._digests.result()
         if self.changed():
             raise InputError(f"the files in {self.folder} changed while the engine was loading them")
@@ -88,7 +89,7 @@ class Reading:
 
 
 def _is_stray(name: str) -> bool:
-    """An index may name shards outside the folder, or in a hidden one."""
+    """Return whether a shard lies outside the folder or in a hidden one, where its fingerprint does not look."""
     return "/." in f"/{name}"
 
 

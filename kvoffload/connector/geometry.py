@@ -11,7 +11,7 @@ from kvoffload.keys.part import DTYPE_BYTES
 
 
 def block_shape(pages: Mapping[str, Any], engine_blocks: int) -> tuple[tuple[int, ...], str]:
-    """Engine blocks, layers, then a page's axes as they lie in memory. Unlike pages make a block of plain bytes."""
+    """Return a block's shape and dtype: engine blocks, layers, then a page's axes. Mixed pages give plain bytes."""
     page, *unlike = pages["layout"]
     if unlike or page["dtype"] not in DTYPE_BYTES:
         return (engine_blocks, pages["page_bytes"]), "uint8"

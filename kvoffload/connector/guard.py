@@ -1,4 +1,4 @@
-"""A fault on the scheduler's side must not stop the engine. After one, nothing known of its blocks is trusted."""
+"""Keeps an exception in the connector from stopping the engine, which then serves uncached."""
 
 import logging
 from collections.abc import Callable

@@ -29,12 +29,12 @@ class GroupLoads:
             load.abort()
 
     def cancel(self) -> None:
-        """It waits for the copies that are under way."""
+        """End the loads, and wait for the copies that are under way."""
         for _, load in self._loads:
             load.cancel()
 
     def poll(self) -> LoadResult | None:
-        """None until they have stopped writing to the engine's blocks. It gives them up once their budget is spent."""
+        """Return the result once no load writes to the engine's blocks. Abort them when their budget is spent."""
         if self._late_at is None and None in [load.poll() for _, load in self._loads]:
             self._give_up_if_late()
         if None in (delivered := [load.poll() for _, load in self._loads]):

@@ -95,7 +95,7 @@ class Metrics:
     def __init__(
         self, prefix: str, types: MetricTypes, labelnames: Sequence[str], engines: Iterable[Sequence[object]]
     ) -> None:
-        """`engines` has the values of the labels for each."""
+        """Create the metrics. `engines` has each engine's values for `labelnames`."""
         self._counters = {
             family: types.counter(
                 name=prefix + family.metric, documentation=f"{family.meaning}.", labelnames=[*labelnames, family.label]
@@ -128,7 +128,7 @@ class Metrics:
                 histogram.labels(*labels)
 
     def observe(self, stats: Mapping[str, Any], labels: Sequence[object]) -> None:
-        """Take in what `StatsTap.take` gave."""
+        """Add the result of `StatsTap.take` to the metrics with these labels."""
         for name, value in stats.items():
             if name in self._histograms:
                 histogram = self._histograms[name].labels(*labels)

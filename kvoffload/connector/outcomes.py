@@ -12,7 +12,7 @@ class Outcome(NamedTuple):
     is_warmup: bool
 
     def record(self, count: Callable[[str, int], None]) -> None:
-        """One that the engine's own cache served in full is neither a hit nor a miss, unless it waited for a load."""
+        """Count the request. One that the engine's cache served in full, with no load, is no hit and no miss."""
         if self.reason and self.reason.startswith("bypass."):
             count(self.reason, 1)
         elif self.is_warmup:

@@ -9,7 +9,7 @@ from kvoffload.warmup.engines import RECEIPT_FIELD, WARMUP_FIELD
 
 
 def requested_mode(parameters: object) -> str:
-    """`{"kvoffload": "off"}` rules the cache out. So does a value that is not understood."""
+    """Return the mode in a request's `kvoffload` field. A value that is not understood counts as "off"."""
     mode = parameters.get("kvoffload", "on") if isinstance(parameters, dict) else "on"
     return "on" if mode is True else mode if mode in MODES else "off"
 
@@ -19,7 +19,7 @@ def is_warmup(parameters: object) -> bool:
 
 
 def saves_generated(parameters: object, settings: Settings) -> bool:
-    """`{"kvoffload_save_generated": false}` saves a request's prompt only. It cannot overrule the setting."""
+    """Return whether to save a request's output too. Its `kvoffload_save_generated` can only turn that off."""
     wish = parameters.get("kvoffload_save_generated", True) if isinstance(parameters, dict) else True
     return settings.save_generated and str(wish).lower() in ("true", "1", "none")
 

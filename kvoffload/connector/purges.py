@@ -19,7 +19,7 @@ Labels = Mapping[PurgeField, str | None]
 
 
 def labels_of(chain: Chain) -> Labels:
-    """What a purge may choose this chain by. Every request that shares one of its blocks has the same."""
+    """Return the fields that a purge may match this chain by. Chains that share a block have the same."""
     return {
         "namespace": chain.namespace.id,
         "root": chain.hashes[0].hex(),
@@ -30,7 +30,7 @@ def labels_of(chain: Chain) -> Labels:
 
 
 class Purged:
-    """Some tombstones, filed by the fields that they name, since one command may leave thousands."""
+    """A set of tombstones, indexed by the fields that they name, since one command may leave thousands."""
 
     def __init__(self, tombstones: Iterable[Tombstone]) -> None:
         self._values: defaultdict[tuple[PurgeField, ...], set[tuple[str | None, ...]]] = defaultdict(set)
@@ -42,7 +42,7 @@ class Purged:
             self._values[names].add(tuple(tombstone.match[name] for name in names))
 
     def may_cover(self, labels: Labels | None) -> bool:
-        """KV with no labels may be anyone's."""
+        """Return whether a tombstone may match KV with these labels. KV with no labels may be anyone's."""
         return labels is None or any(tuple(map(labels.get, names)) in found for names, found in self._values.items())
 
     def surely_covers(self, chain: Chain) -> bool:

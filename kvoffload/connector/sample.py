@@ -13,7 +13,7 @@ _STEP = 2_654_435_761  # a prime, so that the samples fall in no fixed column
 
 
 def sample_digest(models: Iterable[torch.nn.Module], packed: Iterable[bytes] = ()) -> str:
-    """`packed` are the samples of parameters that can be read no more."""
+    """Return the digest of the models' samples, and of `packed`, those of parameters that are no longer readable."""
     samples = [sample for model in models for sample in sample_parameters(model).values()]
     return blake3(b"".join([*samples, *packed]), derive_key_context="kvoffload weight sample 1").hexdigest()
 

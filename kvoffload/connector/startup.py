@@ -69,7 +69,7 @@ def _limit_files(root: Path) -> Iterator[Path]:
 
 
 def fingerprint_memos(settings: Settings) -> Path | None:
-    """Fingerprints are remembered in the store, where a new container finds them. It opens only after the load."""
+    """Return the store's folder for remembered fingerprints, and create the store if the engine will save."""
     if settings.store is None:
         return None
     with contextlib.suppress(KVOffloadError, OSError):

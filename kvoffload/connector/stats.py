@@ -28,7 +28,7 @@ class StatsTap:
             self._gauges[gauge] = self._changed_gauges[gauge] = value
 
     def take(self) -> dict[str, Any] | None:
-        """Counters' increases and timings' lists of seconds by their names, and values under `GAUGES`."""
+        """Return counters' increases and timings' seconds by name, and changed gauges under `GAUGES`; or None."""
         if not (self._seconds or self._changed_gauges) and self._version == self._counters.version:
             return None
         self._version, counts = self._counters.version, self._counters.snapshot()

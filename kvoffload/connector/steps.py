@@ -18,13 +18,13 @@ class StepTimer:
         self.last_seconds = 0.0
 
     def begin(self, prefills: Collection[tuple[int, int]] | None) -> None:
-        """`prefills` has each prompt's first token in the step and their number. None is a step with no work."""
+        """Note a planned step. `prefills` has each prompt's first token and token count, or is None for no work."""
         tokens = sum(count for _, count in prefills or ())
         pairs = sum(count * (start + count / 2) for start, count in prefills or ())
         self._steps.append(None if prefills is None else (time.monotonic(), tokens, pairs))
 
     def end(self) -> None:
-        """Steps may be planned ahead, so each is timed from the end of the one before it."""
+        """Time the oldest step under way. Steps may be planned ahead, so each counts from the end of the last."""
         if self._steps and (step := self._steps.popleft()):
             (planned_at, tokens, pairs), now = step, time.monotonic()
             self.last_seconds, self._ended_at = now - max(planned_at, self._ended_at), now

@@ -15,7 +15,7 @@ Harmless = Mapping[str, re.Pattern[str]]
 
 
 def any_of(pattern: str) -> re.Pattern[str]:
-    """Matches any of these expressions, which white space separates."""
+    """Compile a pattern that matches any of these expressions, which white space separates."""
     return re.compile("|".join(pattern.split()))
 
 
@@ -66,7 +66,7 @@ def digest_of(value: Any) -> str:
 
 
 def merged_traits(by_rank: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """The first rank's, and how the others' differ from them if any does."""
+    """Return the first rank's traits, with the other ranks' differences from them if there are any."""
     first, *others = map(dict, by_rank)
     differences = [
         {name: other.get(name) for name in first | other if other.get(name) != first.get(name)} for other in others

@@ -19,8 +19,11 @@ _FINGERPRINT_SECONDS = 600
 
 
 class LoadedWeights(ABC):
-    """`refusal` is set once the weights are unknown or changed, and is never cleared: the engine's own prefix cache
-    may hold KV from either side of the change."""
+    """Fingerprints a model's weights as they load, and notices later changes.
+
+    `refusal` is set once they are unknown or changed, and is never cleared: the engine's own prefix cache may hold KV
+    from either side of the change.
+    """
 
     def __init__(self, weights_id: str | None, memo_dir: Path | None) -> None:
         self.refusal: Refusal | None = None
@@ -65,7 +68,7 @@ class LoadedWeights(ABC):
         self._refuse("weights_changed", f"{call} changed the weights of the running engine")
 
     def suspect(self, call: str) -> None:
-        """`call` is about to run and may leave other weights behind. The next `check` finds out."""
+        """Sample the weights before `call` runs, so that the next `check` can tell whether it changed them."""
         if not (self.refusal or self._doubt or self._asleep):
             with self._or_refuse("weights_changed"):
                 self._doubt = (call, sample_digest(self.models()))
@@ -78,7 +81,7 @@ class LoadedWeights(ABC):
         self._asleep = False
 
     def check(self) -> Refusal | None:
-        """Call it whenever the engine has taken a step."""
+        """Finish any pending comparison of the weights, and return the refusal if there is one."""
         if self._doubt and not self._asleep:
             (call, before), self._doubt = self._doubt, None
             with self._or_refuse("weights_changed"):

@@ -18,7 +18,7 @@ class Worth:
         self._publish_at = 0.0
 
     def note_load(self, start: int, stop: int, origins: Mapping[str, int], seconds: float) -> None:
-        """A load replaced tokens [start, stop), which are none if it failed. `origins` has its bytes by tier."""
+        """Count the time saved by a load of tokens [start, stop), none if it failed. `origins` is bytes by tier."""
         if (worth := self._model.computing_seconds(start, stop)) is None or not (total := sum(origins.values())):
             return
         tiers = [tier for tier in TIERS if origins.get(tier)]
@@ -28,7 +28,7 @@ class Worth:
         self._hit_tokens, self._publish_at = stop if stop > start else self._hit_tokens, 0.0
 
     def publish(self, *, at_once: bool = False) -> None:
-        """To the engine's metrics, and to the store."""
+        """Pass the speeds and the time saved on to the metrics and the store, at most once a second."""
         if time.monotonic() < self._publish_at and not at_once:
             return
         self._publish_at, speeds = time.monotonic() + _PUBLISH_SECONDS, self._speeds()
@@ -42,7 +42,7 @@ class Worth:
             self._tap.set("prefill_tokens_per_second", speeds.break_even)
 
     def _speeds(self) -> Speeds:
-        """For a hit as long as the last."""
+        """Estimate prefill's and each tier's tokens per second, for a hit as long as the last one."""
         tokens, prefill = self._hit_tokens, self._model.prefill.estimate()
         blocks = max(1, tokens // self._namespace.block_tokens)
         parts = [part for part in self._namespace.parts if part.rank == 0]

@@ -36,6 +36,10 @@ def model(kind="llama", seed=0):
     return folder
 
 
+def generating(tokens, count):
+    return {"input_ids": tokens, "sampling_params": {"max_new_tokens": count, "temperature": 0, "ignore_eos": True}}
+
+
 def computed(server, tokens, *args, **kwargs):
     """What a server answers with neither its own cache nor ours."""
     cached, output = server.from_store(tokens, *args, params={"kvoffload": "off"}, **kwargs)

@@ -104,6 +104,19 @@ def test_a_server_is_warmed_and_its_prompts_are_explained_pinned_and_purged(path
     assert cli.json("purge", body, "--tokenizer", model(), "--yes")["blocks"] == 150 // BLOCK
 
 
+def test_warm_is_written_whatever_the_budget(path, tmp_path):
+    in_ram = random_tokens(len(PROMPT), seed=1)
+    file = write_lines(tmp_path / "log.jsonl", [{"prompt": it} for it in (PROMPT, in_ram)])
+    with Server(model(), path, settings={"disk_writes_per_day": "1MiB"}) as server:
+        for seed in range(2, 8):
+            server.ask(random_tokens(len(PROMPT), seed), 1)
+        expected = server.ask(in_ram).output
+        wait_until(lambda: server.metric("dropped_saves_total"), 10)
+        assert warm(file, server=server.url, store=path).warmed == 2
+    with Server(model(), path) as server:
+        assert [server.ask(PROMPT), server.ask(in_ram)] == [(FULL_HIT, right()), (FULL_HIT, expected)]
+
+
 @long_set
 def test_warm_starts_sglang_itself_and_fills_the_namespace_of_a_server(path, tmp_path):
     file = write_lines(tmp_path / "log.jsonl", [{"prompt_token_ids": PROMPT}])

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from sglang.srt.runtime_context import get_context
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_context, get_observability
 
 from kvoffload.connector.startup import fingerprint_memos
 from kvoffload.connector.traits import any_of, as_json, digest_of
@@ -39,17 +40,20 @@ _HARMLESS_FLAGS = any_of("""
     allow(ed)?_.*media.* media_url_.* mm_.*(worker_num|cache.*|transport) limit_mm_.*
     enable_lora.* max_lora_.* max_.*_loras lora_(paths|target_modules|backend|strict_loading|drain_.*) device_lora_.*
 """)
-# A variable's value may be a secret, so a digest stands for it. Kubernetes sets some for a service named sglang.
+# These may hold credentials, so the namespace has only their digests, as it has of every variable.
+_SECRET_FLAGS = ("model_loader_extra_config",)
+# Kubernetes sets some of these for a service named sglang. A PER_TOKEN variable chooses a quantization.
 _HARMLESS_VARIABLES = any_of("""
-    .*_(IP|HOST|PORT|ADDR|DIR|PATH|KEY|TOKEN|TIMEOUT|INTERVAL|SECS)(_.*)? .*_(LOG|LOGGING|TRACE|PROFILE|PROFILER)(_.*)?
+    .*_(IP|HOST|ADDR|DIR|PATH|KEY|(?<!PER_)TOKEN|SECS) .*_(PORT|TIMEOUT|INTERVAL)(_.*)? .*_TOKEN_RATIO(_.*)?
+    .*_(LOG|LOGGING|TRACE|PROFILE|PROFILER)(?!_TAU)(_.*)? .*MOONCAKE_.* SGLANG_HICACHE_.* HF_HUB_.* DISABLE_OPENAPI_DOC
     .*HEALTH.* SGLANG_(RUN_ID|PLUGINS|DP_RANK|DISTRIBUTED_INIT_METHOD_OVERRIDE|SET_CPU_AFFINITY|CPU_OMP_THREADS_BIND)
-    SGLANG_(BUILD|IMAGE)_.* SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND
+    SGLANG_(BUILD_.*|IMAGE_TAG) SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND
 """)
 
 
 class Model(LoadedWeights):
     def __init__(self, scheduler: Any, arguments: Mapping[str, Any]) -> None:
-        """Wrong settings stop the engine here, before it loads anything."""
+        """Resolve the settings first, so that wrong ones stop the engine before it loads anything."""
         settings = resolve(arguments)
         memo_dir = fingerprint_memos(settings)
         super().__init__(settings.weights_id, memo_dir)
@@ -59,12 +63,16 @@ class Model(LoadedWeights):
         self._scheduler = scheduler
         self._is_loading = False
 
+    @property
+    def runner(self) -> Any:
+        return self._scheduler.tp_worker.model_runner
+
     def models(self) -> list[Any]:
-        return [self._scheduler.tp_worker.model_runner.model]
+        return [self.runner.model]
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        """Surrounds the first load. The fingerprint starts when the loader knows its files, and runs beside it."""
+        """Wrap the model's first load. The fingerprint starts when the loader knows its files, and runs beside it."""
         flags = _flags(get_context().config_bag("model")) | _flags(get_context().config_bag("exec"))
         self._is_loading = not self._weights_id
         if self._is_loading and (flags["load_format"] not in _FILE_FORMATS or flags["weight_cache_mode"] != "off"):
@@ -74,10 +82,10 @@ class Model(LoadedWeights):
         yield
         self._is_loading = False
         with self._or_refuse("weights_unknown"):
-            self.traits = self.describe() | _engine_traits(self._scheduler.tp_worker.model_runner)
+            self.traits = self.describe() | _engine_traits(self.runner)
 
     def note_files(self, folder: str, files: list[str]) -> None:
-        """The loader is about to read these. It reads adapters too."""
+        """Start fingerprinting the files that the loader is about to read, for the model or for an adapter."""
         if self.adapters.is_loading:
             self.adapters.note_folder(folder)
         elif self._is_loading:
@@ -86,6 +94,7 @@ class Model(LoadedWeights):
 
 def _engine_traits(runner: Any) -> dict[str, Any]:
     flags = {name: value for group in _GROUPS for name, value in _flags(get_context().config_bag(group)).items()}
+    flags["forward_hooks"] = get_observability().forward_hooks  # which may change any activation
     config = runner.model_config
     return {
         "engine": f"sglang {versions.installed()}",
@@ -99,14 +108,15 @@ def _engine_traits(runner: Any) -> dict[str, Any]:
         },
         "backend": type(runner.attn_backend).__name__,
         "flags": {
-            name: as_json(value)
+            name: digest_of(value) if name in _SECRET_FLAGS else as_json(value)
             for name, value in flags.items()
             if value is not None and not _HARMLESS_FLAGS.fullmatch(name)
         },
         "variables": {
             name: digest_of(value)
             for name, value in os.environ.items()
-            if name.startswith(("SGLANG_", "SGL_")) and not _HARMLESS_VARIABLES.fullmatch(name)
+            if (name.startswith(("SGLANG_", "SGL_")) or name in vars(type(envs)))
+            and not _HARMLESS_VARIABLES.fullmatch(name)
         },
     }
 
@@ -117,7 +127,7 @@ def _flags(bag: Any) -> dict[str, Any]:
 
 
 def _device(kind: str) -> str:
-    """Kernels arrange a page to suit the hardware."""
+    """Name the device's kind and generation, since kernels lay out a page to suit the hardware."""
     if kind == "cpu":
         return f"cpu {platform.machine()}"
     capability = getattr(torch.get_device_module(kind), "get_device_capability", lambda: ("",))()

@@ -11,7 +11,8 @@ from sglang.srt.runtime_context import get_mm
 from kvoffload.connector.refusals import Refusal
 from kvoffload.errors import InputError
 from kvoffload.keys import Chain, Lora, Media, Namespace
-from kvoffload_sglang.identity.adapters import Adapters
+from kvoffload_sglang.identity.causality import attends_within_images
+from kvoffload_sglang.identity.model import Model
 from kvoffload_sglang.peers import Peers
 
 _SCOPED_BY_MEDIA = "sglang-mm-v1:"  # begins the salt of a request whose every token may depend on its media
@@ -33,7 +34,7 @@ class Keys:
         self._chain = namespace.chain(tokens, **tags)
 
     def chain(self, request: Any) -> Chain:
-        """Of its prompt and its output so far."""
+        """Return the chain of the request's prompt and output so far, which is empty if SGLang replaced the prompt."""
         if request.origin_input_ids != self._prompt:
             return self._chain.head(0)
         if (len(self._tokens) + len(request.output_ids)) // self._namespace.block_tokens > len(self._chain):
@@ -42,29 +43,36 @@ class Keys:
 
 
 class RequestKeys:
-    """Its answers are the same on all ranks."""
+    """Makes each request's keys, or says why it has none. Its answers are the same on all ranks."""
 
-    def __init__(self, namespace: Namespace, adapters: Adapters, peers: Peers) -> None:
-        self._namespace, self._adapters, self._peers = namespace, adapters, peers
+    def __init__(self, namespace: Namespace, model: Model, peers: Peers) -> None:
+        self._namespace, self._adapters, self._peers = namespace, model.adapters, peers
+        self._attends_within_images = attends_within_images(model.runner.model)
         self._agreed: dict[str, Lora | Refusal] = {}
         self._agreed_loads = 0
 
     def agree_on_adapters(self) -> None:
-        """One rank's KV depends on the others' weights. All ranks must call it, and most calls do nothing."""
+        """Compare the ranks' adapter digests if an adapter has been loaded since. All ranks must call it."""
         if self._agreed_loads != self._adapters.loads:
-            self._agreed_loads, ranks = self._adapters.loads, self._peers.gather(self._adapters.found)
+            self._agreed_loads, ranks = self._adapters.loads, self._peers.gather(self._adapters.identities())
             differs = Refusal("adapter_changed", "an adapter differs between ranks")
             self._agreed = {
                 name: found if all(rank.get(name) == found for rank in ranks) else differs
                 for name, found in ranks[0].items()
             }
 
-    def passes_for_an_adapter(self, request: Any) -> bool:
-        """SGLang appends an adapter's id to `extra_key`, so its own cache takes such a request for the adapter's."""
+    def needs_own_branch(self, request: Any, found: Keys | Refusal | None) -> bool:
+        """Return whether SGLang's tree could hand this request's KV to one with other keys, which would then save it.
+
+        That holds if its tokens do not decide its KV, or if its `extra_key` ends like the one that SGLang gives an
+        adapter's requests.
+        """
+        if isinstance(found, Refusal) and found.reason == "not_causal":
+            return True
         return not request.lora_id and bool(request.extra_key) and request.extra_key.endswith(tuple(self._agreed))
 
     def of(self, request: Any, salt: str | None) -> Keys | Refusal:
-        """`salt` is SGLang's own, without the suffix of a partition."""
+        """Return the request's keys, or the reason to bypass it. `salt` is SGLang's, without a partition's suffix."""
         if request.session is not None or request.inherits_session_context:
             return Refusal("streaming_input", "a session's prompt may be cut and extended")
         if request.bidir_prefix_len >= 0 or any(getattr(request, name) is not None for name in _NOT_TOKENS_ALONE):
@@ -77,6 +85,8 @@ class RequestKeys:
         if request.multimodal_inputs and request.multimodal_inputs.mm_items:
             if get_mm().trust_mm_content_hashes or envs.SGLANG_MM_SKIP_COMPUTE_HASH.get():
                 return Refusal("media_unknown", "SGLang does not hash the media itself")
+            if self._attends_within_images and request.multimodal_inputs.contains_image_inputs():
+                return Refusal("not_causal", "this model's KV for an image depends on where a hit or a step cuts it")
             is_scoped = (salt or "").startswith(_SCOPED_BY_MEDIA)
             media = _take_media(np.frombuffer(tokens, np.int64), request.multimodal_inputs.mm_items, is_scoped)
         try:
@@ -88,9 +98,9 @@ class RequestKeys:
 
 
 def _take_media(tokens: Any, items: list[Any], is_scoped: bool) -> list[Media]:
-    """SGLang fills an item's place with values that it derives from the content. They become zeros here.
+    """Return the places and digests of the media, and zero their placeholders in `tokens`.
 
-    Its digest covers the processed input and the processor's settings, and a client cannot choose it.
+    SGLang's digest covers the processed input and the processor's settings, and a client cannot choose it.
     """
     places = [np.isin(tokens, item.padding_values()) for item in items]
     media = []
