@@ -22,6 +22,7 @@ WITH_PEERS = ("disk", "ttft", "serving", "worth_real")
 WITH_TRACE = ("trace", "checkpoints")
 NAMES = (
     *WITH_PEERS,
+    "sglang_ttft",
     "paced",
     "worth",
     "audit_gap",

@@ -30,7 +30,7 @@ ROUNDING = 0.002
 DEADLINE_SECONDS = 300
 DEFAULTS = {
     "dtype": "float32",
-    "attention_backend": "torch_native",
+    "attention_backend": "triton" if ON_GPU else "torch_native",
     "max_total_tokens": 8192,
     "context_length": 4096,
     "max_running_requests": 16,
@@ -70,7 +70,7 @@ def environment():
     on_cpu |= {"SGLANG_CPU_OMP_THREADS_BIND": "0|1", "PYTORCH_JIT": "0"}
     return {
         **inherited,
-        **({"NCCL_SOCKET_IFNAME": "lo"} if ON_GPU else on_cpu),
+        **({"NCCL_SOCKET_IFNAME": "lo", "TRITON_F32_DEFAULT": "ieee"} if ON_GPU else on_cpu),
         "PATH": f"{PYTHON.parent}{os.pathsep}{os.environ['PATH']}",  # for ninja
         "TORCH_EXTENSIONS_DIR": str(PYTHON.parents[1] / "extensions"),
         "SGLANG_MAMBA_CONV_DTYPE": "float32",  # or a resumed state rounds differently, with any cache
@@ -119,7 +119,7 @@ def flags_of(arguments):
 class Server:
     """A server with the linker on `store`, or with none. Other arguments become flags.
 
-    `prelude` is Python that runs first, in the process that all of the engine's are forked from.
+    `prelude` is Python that runs first, in the process that all of the engine's are forked from. It needs the CPU.
     """
 
     def __init__(self, model, store=None, *, settings=None, env=None, prelude="", **arguments):

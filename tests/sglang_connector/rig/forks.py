@@ -1,4 +1,7 @@
-"""Runs in .venv-sglang. It imports SGLang once, and forks a server for each line that it reads."""
+"""Runs in .venv-sglang, and forks a server for each line that it reads.
+
+On the CPU it imports SGLang once for all of them. On a GPU it does not, since CUDA does not survive a fork.
+"""
 
 import contextlib
 import gc
@@ -11,6 +14,7 @@ import signal
 import sys
 import traceback
 
+ON_CPU = bool(os.environ.get("SGLANG_USE_CPU_ENGINE"))
 PRELOADED = (
     "sglang.srt.entrypoints.http_server",
     "sglang.srt.managers.scheduler",
@@ -27,9 +31,9 @@ def serve(arguments, variables, log, prelude):
     for descriptor in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
     os.environ.update(variables)
-    # Its own processes are forks too.
-    multiprocessing.set_start_method("fork", force=True)
-    multiprocessing.set_start_method = lambda *args, **kwargs: None
+    if ON_CPU:  # its own processes are forks too
+        multiprocessing.set_start_method("fork", force=True)
+        multiprocessing.set_start_method = lambda *args, **kwargs: None
     exec(prelude, {})
     sys.argv = ["sglang", *arguments]
     runpy.run_module("sglang.launch_server", run_name="__main__")
@@ -38,11 +42,11 @@ def serve(arguments, variables, log, prelude):
 def main():
     answers, children = os.fdopen(os.dup(1), "w", buffering=1), []
     os.dup2(2, 1)
-    for module in PRELOADED:
-        importlib.import_module(module)
-    if os.environ.get("SGLANG_USE_CPU_ENGINE"):
+    if ON_CPU:
+        for module in PRELOADED:
+            importlib.import_module(module)
         importlib.import_module("stand_in_kernels").install()
-    importlib.import_module("sglang.srt.models.registry")  # which imports every model
+        importlib.import_module("sglang.srt.models.registry")  # which imports every model
     gc.freeze()
     print("ready", file=answers)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
