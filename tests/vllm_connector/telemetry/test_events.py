@@ -1,8 +1,10 @@
 """KV events as a router gets them: from a ZMQ subscriber on loopback, decoded with vLLM's own classes."""
 
 import contextlib
+import functools
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import msgspec
@@ -48,6 +50,21 @@ class Router:
 
     def removed(self):
         return [block_hash for event in self.events("BlockRemoved", "STORAGE") for block_hash in event.block_hashes]
+
+    def listening_to(self, start):
+        """The socket subscribes to a new publisher only while it is polled, and a start may send events."""
+        has_started = threading.Event()
+
+        def poll():
+            while not has_started.wait(0.01):
+                self._socket.poll(0)
+
+        (thread := threading.Thread(target=poll)).start()
+        try:
+            return start()
+        finally:
+            has_started.set()
+            thread.join()
 
     def join(self, engine):
         """A subscription takes a moment to reach the publisher, which drops what it sends before."""
@@ -228,7 +245,8 @@ def test_an_idle_server_announces_what_was_stored_before_it_started(router, tmp_
             from_store(engine, prompt, 1)
         engine.generate([Prompt(tokens, lora=("foo", adapter)) for tokens in (tuned, tuned_too)], 1)
     options = {"kv_events_config": router.config, "enable_lora": True, "lora_modules": [f"foo={adapter}"]}
-    with Server(tiny_model(), store, settings={"keep_tokens": True}, before=list_at_once, **options) as server:
+    start = functools.partial(Server, tiny_model(), store, settings={"keep_tokens": True}, before=list_at_once)
+    with router.listening_to(lambda: start(**options)) as server:
         wait_until(lambda: len(router.blocks("STORAGE")) == 7)
         assert rebuilt_prefixes(router) == [(None, prompt[:-1]) for prompt in (hot, cold, branch)]
 
