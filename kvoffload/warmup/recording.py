@@ -21,9 +21,9 @@ from kvoffload.settings import parse_flag, parse_path, parse_share
 from kvoffload.units import GIB, MIB, parse_size
 from kvoffload.warmup.engines import is_warmup
 from kvoffload.warmup.reading import MAX_RECORD_LENGTH
+from kvoffload.warmup.reading.sources import RECORDED_FILES
 
 _VARIABLE = "KVOFFLOAD_RECORD_{}"
-_FILE_NAMES = "requests-[0-9]*T[0-9]*-[0-9]*.jsonl"
 _FILES_KEPT = 16
 _MAX_QUEUED_BYTES = 64 * MIB
 _BATCH_BYTES = MIB  # parsing holds the GIL, which the server's own loop needs
@@ -123,13 +123,9 @@ class RequestLog:
             data = bytearray()
             while lines and self._file_bytes + len(data) + len(lines[0]) <= self._file_limit:
                 data += lines.popleft()
-            path, self._file = self._file, None  # after a failure, the next write makes room and a folder anew
-            try:
-                async with aiofiles.open(path, "ab", opener=_open_private) as file:
-                    await file.write(data)
-            except OSError:
-                await asyncio.to_thread(_cut_back, path, self._file_bytes)
-                raise
+            path, self._file = self._file, None  # a failure may leave half a line, after which nothing may follow
+            async with aiofiles.open(path, "ab", opener=_open_private) as file:
+                await file.write(data)
             self._file, self._file_bytes = path, self._file_bytes + len(data)
 
     def _next_file(self) -> Path:
@@ -137,9 +133,10 @@ class RequestLog:
         folder = self.options.folder
         folder.mkdir(0o700, parents=True, exist_ok=True)
         room = self.options.size - self._file_limit
-        for path in sorted(folder.glob(_FILE_NAMES), reverse=True):
+        for path in sorted(folder.glob(RECORDED_FILES), reverse=True):
             with contextlib.suppress(FileNotFoundError):
-                if (room := room - path.stat().st_size) < 0:
+                # Each failed write leaves a file, which must not pile up for being small.
+                if (room := room - max(path.stat().st_size, self._file_limit // _FILES_KEPT)) < 0:
                     path.unlink()
         return folder / f"requests-{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{os.getpid()}.jsonl"
 
@@ -147,15 +144,6 @@ class RequestLog:
         if time.monotonic() >= self._warned_at + _SECONDS_BETWEEN_WARNINGS:
             self._warned_at = time.monotonic()
             self._log.warning("kvoffload left requests out of %s: %s", self.options.folder, cause)
-
-
-def _cut_back(path: Path, size: int) -> None:
-    """Undo a failed write, since half a line or an empty file would be an error to each later reader."""
-    with contextlib.suppress(OSError):
-        if size and path.stat().st_size >= size:
-            os.truncate(path, size)
-        else:
-            path.unlink()
 
 
 def _open_private(path: str, flags: int) -> int:

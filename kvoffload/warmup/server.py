@@ -40,6 +40,7 @@ class Server:
         body, tokens = {"model": prompt.model, **prompt.body()}, None
         if self.served.is_vllm:
             cheaply = one_token(prompt.api) | ({"mm_payload": "none"} if prompt.has_media else {})
+            cheaply["kv_transfer_params"] = {WARMUP_FIELD: True}  # or the server's log would show it as traffic
             try:
                 tokens = self._ask(f"{ROUTES[prompt.api]}/render", body | cheaply, "token_ids")
             except Refused:  # also for tools without a tool parser, or too long a prompt, which /tokenize takes

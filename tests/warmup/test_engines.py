@@ -63,15 +63,18 @@ def test_through_a_server(store, lora, monkeypatch):
 
 @pytest.mark.engine
 def test_offline_with_the_servers_own_flags(store, lora, tmp_path):
-    path = write_lines(tmp_path / "prompts.jsonl", [*RECORDS, LONE])
+    asked = {"instructions": prose(200, 4), "input": "What now?", "max_output_tokens": 1}
+    path = write_lines(tmp_path / "prompts.jsonl", [*RECORDS, LONE, {"instructions": asked["instructions"]}])
     flags = _flags(ENGINE_DEFAULTS | lora | {"kv_transfer_config": connector_config(store), "api_key": "theirs"})
     command = [sys.executable, "-m", "kvoffload", "warm", path, "--model", tiny_model(), "--json", "--", *flags]
     done = subprocess.run(command, env=engine_environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
-    assert [json.loads(line) for line in done.stdout.splitlines()][-1]["warmed"] == 4
+    assert [json.loads(line) for line in done.stdout.splitlines()][-1]["warmed"] == 5
     assert not [p for p in psutil.process_iter(["cmdline"]) if str(store) in " ".join(p.info["cmdline"] or ())]
     with Server(tiny_model(), store, **lora) as server:
         assert_first_requests_hit(server)
+        usage = server.client.post("/v1/responses", json=asked).json()["usage"]
+        assert usage["input_tokens_details"]["cached_tokens"] == 6 * BLOCK
 
 
 @pytest.mark.engine

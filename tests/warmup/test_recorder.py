@@ -117,7 +117,7 @@ def test_requests_are_answered_while_the_disk_hangs_and_the_queue_is_bounded(fol
     assert numbers(folder) == list(range(10)) and caplog.text.count("does not keep up") == 1
 
 
-def test_a_full_disk_leaves_no_half_line_and_recording_goes_on(folder, monkeypatch, caplog):
+def test_recording_goes_on_after_a_full_disk_and_its_half_lines_are_not_read(folder, monkeypatch, caplog):
     monkeypatch.setattr(recording, "_BATCH_BYTES", 1)
     real_write = aiofiles.threadpool.AsyncBufferedIOBase.write
 
@@ -130,6 +130,17 @@ def test_a_full_disk_leaves_no_half_line_and_recording_goes_on(folder, monkeypat
     monkeypatch.setattr(aiofiles.threadpool.AsyncBufferedIOBase, "write", write)
     serve(Options(folder), numbered(4))
     assert numbers(folder) == [1, 3] and "No space left" in caplog.text
+
+
+def test_the_folder_is_read_while_files_come_and_go(folder):
+    for start in range(3):
+        serve(Options(folder), numbered(1, start=start))
+    _, second, last = sorted(folder.iterdir())
+    last.with_stem(f"{last.stem}0").touch()
+    reading = read_prompts(folder)
+    first = next(reading)
+    second.unlink()
+    assert [first.text, *(prompt.text for prompt in reading)] == ["0 ", "2 "]
 
 
 @pytest.mark.parametrize(

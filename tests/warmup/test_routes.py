@@ -123,7 +123,8 @@ def test_the_recorded_folder_and_the_servers_log_warm_what_their_requests_share(
         for start in "XY":
             send(site, route, body(30, start + prose(60)))
     send(site, CHAT, chat_body(31) | {"cache_salt": "acme"})
-    send(site, "/v1/completions", {"prompt": "The last", "max_tokens": 1})
+    streamed = {"model": site.server.model, "prompt": "The last", "max_tokens": 1, "stream": True}
+    assert "[DONE]" in site.server.client.post("/v1/completions", json=streamed).text
     folder = site.folder / "requests"
     recorded = wait_until(lambda: "The last" in (it := "".join(map(Path.read_text, folder.iterdir()))) and it)
     assert "acme" not in recorded and "kvoffload_warmup" not in recorded

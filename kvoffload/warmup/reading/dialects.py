@@ -26,6 +26,11 @@ _FOREIGN = {
     **dict.fromkeys(("system_instruction", "contents"), "a Gemini body"),
     "chat_history": "a Cohere chat",
 }
+# Without one of these, or a message in parts, a record is in neither dialect.
+_TELLING = {
+    *(*_MESSAGES_FIELDS, *_FOREIGN, "system", "tools", "tool_choice", "thinking"),
+    *("input", "instructions", "previous_response_id", "prompt"),
+}
 
 
 class Skip(InputError):
@@ -40,6 +45,8 @@ def dialect_of(fields: Fields, routed: Api | None) -> Dialect | None:
     """Return None for a record that is neither a Messages nor a Responses body. Refuse one that is in doubt."""
     if "prompt_token_ids" in fields:
         return None
+    if routed not in _STATE and fields.keys().isdisjoint(_TELLING) and not _parts(fields.get("messages")):
+        return None  # as most of a long log does
     if not (routed or fields.keys().isdisjoint(_FOREIGN) or any(name in fields for name in _PROMPT_FIELDS)):
         title = next(title for name, title in _FOREIGN.items() if name in fields)
         raise InputError(f"it is {title}, which each gateway translates in its own way: record what the server gets")

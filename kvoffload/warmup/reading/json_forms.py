@@ -45,14 +45,17 @@ def read_json(head: str, text: IO[str], name: str) -> Iterator[Record | Problem]
     first, second, *_ = [*_first_lines(head, 2), "", ""]
     has_lines = first.strip() not in ("[", "{") and second[:1] == "{" and _value_or_none(second) is not None
     if _value_or_none(first) is not None or (has_lines and not first.rstrip().endswith(",")):
-        return _read_lines(text, name)
+        return read_lines(text, name)
     if _OPENS_ARRAY.match(head) or first.strip() == "{" or (_OPENS_OBJECT.match(head) and second[:1].isspace()):
         return _read_document(text, name, is_array=head.startswith("["))
-    return _read_lines(text, name)
+    return read_lines(text, name)
 
 
-def _read_lines(text: IO[str], name: str) -> Iterator[Record | Problem]:
+def read_lines(text: IO[str], name: str, *, is_growing: bool = False) -> Iterator[Record | Problem]:
+    """Yield the record on each line. In a file that `is_growing`, a line without its end is still being written."""
     for number, line in enumerate(bounded_lines(text), 1):
+        if is_growing and line and not line.endswith("\n"):
+            return
         if line is None or ((line := line.strip(_PADDING)) and not line.startswith(_REMARKS)):
             try:
                 yield Record(f"{name}:{number}", json_value(line and line.removesuffix(",")))

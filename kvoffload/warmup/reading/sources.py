@@ -13,7 +13,7 @@ from typing import IO, Any
 from kvoffload.errors import InputError
 from kvoffload.warmup.prompt import FileProblem, Problem, Prompt
 from kvoffload.warmup.reading import tables
-from kvoffload.warmup.reading.json_forms import Record, looks_like_json, read_json
+from kvoffload.warmup.reading.json_forms import Record, looks_like_json, read_json, read_lines
 from kvoffload.warmup.reading.parquet import read_parquet
 from kvoffload.warmup.reading.records import prompts_of
 from kvoffload.warmup.reading.streams import (
@@ -29,6 +29,9 @@ from kvoffload.warmup.reading.vllm_log import is_vllm_log, read_vllm_log
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Prompt
 """A file, a folder, "-" for standard input, a request body, or a prompt that was already read."""
+
+# The recorder's files, which it may be writing or deleting while they are read. Each is named by its time and process.
+RECORDED_FILES = f"requests-{'[0-9]' * 8}T{'[0-9]' * 6}.{'[0-9]' * 6}-[0-9]*.jsonl"
 
 _PACKING = re.compile(r"(\.(gz|gzip|zst|zstd|xz|bz2|[0-9]+))+$")  # as in requests.jsonl.1.gz
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
@@ -98,7 +101,7 @@ def _files_in(folder: Path, above: tuple[Path, ...]) -> Iterator[str | FileProbl
     for path in paths:
         if path.is_dir():
             yield from _files_in(path, (*above, folder.resolve()))
-        elif path.is_file():
+        elif path.is_file() or (path.match(RECORDED_FILES) and not path.exists()):
             yield str(path)
         else:
             yield FileProblem(_shown(path), "it is not a regular file")
@@ -106,23 +109,29 @@ def _files_in(folder: Path, above: tuple[Path, ...]) -> Iterator[str | FileProbl
 
 def _read_file(path: str) -> Iterator[Prompt | Problem]:
     name, is_empty = "stdin" if path == "-" else _shown(path), True
+    is_recorded = Path(path).match(RECORDED_FILES)
     try:
         with contextlib.ExitStack() as stack:
             if Path(path).suffix.lower() in _PARQUET_SUFFIXES:
                 items = _prompts(read_parquet(path, name))
             else:
                 binary = sys.stdin.buffer if path == "-" else stack.enter_context(open_binary(path))
-                items = _read_stream(*open_text(binary, name), name)
+                head, text = open_text(binary, name)
+                items = (
+                    _prompts(read_lines(text, name, is_growing=True)) if is_recorded else _read_stream(head, text, name)
+                )
             for item in items:
                 is_empty = False
                 yield item
     except InputError as error:
         yield FileProblem(name, str(error))
     except READ_ERRORS as error:
+        if is_recorded and isinstance(error, FileNotFoundError):
+            return
         cause = getattr(error, "strerror", None) or error
         yield FileProblem(name, f"it cannot be read{'' if is_empty else ' to its end'}: {cause}")
     else:
-        if is_empty:
+        if is_empty and not is_recorded:
             yield FileProblem(name, "it holds no prompts")
 
 
