@@ -67,7 +67,8 @@ def test_filesystems(path, examine, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("version", "status"), [("0.30.1", "failed"), ("0.32.0+cpu", "ok"), ("0.99.0", "warning"), (None, "warning")]
+    ("version", "status"),
+    [("0.29.1", "failed"), ("0.30.1", "ok"), ("0.32.0+cpu", "ok"), ("0.99.0", "warning"), (None, "warning")],
 )
 def test_engine_versions(version, status, monkeypatch):
     found = [types.SimpleNamespace(version=version)] if version else []
