@@ -49,10 +49,6 @@ class Bench:
             sys.exit(f"expected {self.right} with {cached} tokens cached, got {answers[0]}:\n{server.log[-4000:]}")
         return took
 
-    def computed(self, server: Server) -> float:
-        server.flush()
-        return self.first_token(server, cached=0)
-
     def restarts(self, start: Start, folder: Path, count_blocks: Callable[[], int]) -> Callable[[], float]:
         """Fill the folder, and return a contender that starts a new server on it."""
         with start() as server:
@@ -71,7 +67,7 @@ class Bench:
         start, store, files = functools.partial(start, page_size=page), scratch / "store", scratch / "hicache"
         settings = SETTINGS | ({"weights_id": "random"} if self.has_random_weights else {})
         with start() as plain:
-            self.first_token(plain, cached=0)
+            computed = self.first_token(plain, cached=0)
             ours = functools.partial(start, store, settings=settings)
             contenders = {
                 MEMORY: lambda: self.first_token(plain, self.hit),
@@ -80,10 +76,9 @@ class Bench:
             if page == BLOCK:
                 theirs = functools.partial(start, **hicache_arguments(files))
                 contenders[HICACHE] = self.restarts(theirs, files, lambda: len(list(files.glob("*.bin"))))
-                contenders[COMPUTED] = lambda: self.computed(plain)
             times = interleaved(contenders, rounds)
         shutil.rmtree(store)
-        return times
+        return times | {COMPUTED: [computed]}
 
 
 def random_llama(folder: Path) -> Start:
@@ -116,8 +111,8 @@ def main() -> None:
             times, what = bench.times(start, Path(scratch), page, arguments.rounds), f"`--page-size {page}`"
             title = f"{what}: first token from disk after a restart"
             report.ratio(f"{title}, beside SGLang's own hit", ratios(times[OURS], times[MEMORY]), at_most=TARGET)
+            report.ratio(f"{title}, speed-up over computing", [times[COMPUTED][0] / took for took in times[OURS]])
             if HICACHE in times:
-                report.ratio(f"{title}, speed-up over computing", ratios(times[COMPUTED], times[OURS]))
                 report.ratio(f"{title}, speed-up over HiCache", ratios(times[HICACHE], times[OURS]), at_least=1)
             for name, taken in times.items():
                 report.figure(f"{what}: first token {name}", [took * 1e3 for took in taken], "ms")
