@@ -1,5 +1,7 @@
 """Damage, a disk that hangs, fills up or crawls, and wrong KV that an audit finds, on a real SGLang."""
 
+import time
+
 import pytest
 
 from tests.rig import random_tokens, wait_until
@@ -56,12 +58,15 @@ def test_a_hung_disk_and_a_full_one_cost_no_request(warm_store, tmp_path):
         assert wait_until(lambda: server.from_store(PROMPT) == (FULL_HIT, right()), 20)
 
 
+@long_set
 def test_a_disk_that_is_slower_than_computing_is_declined(path, tmp_path):
     prelude, prompts = faults(switch := tmp_path / "switch"), [random_tokens(2000, seed) for seed in range(8)]
-    with Server(model(), path, settings=NO_RAM | {"load": "auto"}, prelude=prelude) as server:
+    with Server(model(), path, settings=NO_RAM | {"load": "auto", "load_timeout": 120}, prelude=prelude) as server:
+        began = time.monotonic()
         outputs = [server.ask(prompt, 4).output for prompt in prompts]
+        delay = 4 * (time.monotonic() - began) / len(prompts)  # however fast this machine computes
         await_blocks(path, 8 * 125)
-        switch.write_text("slow 1")
+        switch.write_text(f"slow {delay}")
         answers = [server.from_store(prompt, 4) for prompt in prompts]
         assert [answer.output for answer in answers] == outputs
         assert answers[0].cached > 1900 and answers[-1].cached == 0

@@ -81,20 +81,17 @@ def test_with_a_key_kv_is_encrypted_and_hits_only_with_that_key(path, cli, tmp_p
         assert server.ask(PROMPT) == (0, right())
 
 
-def test_a_paused_engine_can_be_flushed_and_its_retracted_request_resumes_from_the_store(path):
-    with Server(model(), path) as server, ThreadPoolExecutor() as pool:
-        expected = computed(server, PROMPT, 400)
-        running = pool.submit(server.ask, PROMPT, 400)
-        wait_until(lambda: server.metric("requests_total", result="miss"))
-        time.sleep(0.3)  # for some tokens that the tree lacks
+def test_a_paused_engine_can_be_flushed_while_a_request_loads(warm_store, tmp_path):
+    prelude, settings = faults(switch := tmp_path / "switch"), NO_RAM | {"load_timeout": 60}
+    with Server(model(), warm_store, settings=settings, prelude=prelude) as server, ThreadPoolExecutor() as pool:
+        switch.write_text("hung preadv")
+        waiting = pool.submit(server.ask, PROMPT)
+        server.await_metric("lookup_seconds_count", 1)
         server.post("/pause_generation", mode="retract")
-        try:
-            assert not running.done()
-            server.post("/flush_cache")
-        finally:
-            server.post("/continue_generation")
-        assert running.result().output == expected
-        wait_until(lambda: server.metric("hit_tokens_total") >= FULL_HIT, 10)
+        flushed = server.client.post("/flush_cache")
+        switch.write_text("")
+        server.post("/continue_generation")
+        assert flushed.is_success and waiting.result() == (FULL_HIT, right())
 
 
 def test_a_hit_that_sglang_evicts_while_the_request_queues_is_loaded(path):
