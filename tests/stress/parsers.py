@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 
 import kvoffload as kv
+from kvoffload.settings import Settings
 from kvoffload.store import records
 from kvoffload.store.disk import tables
 from kvoffload.store.disk.journal import Item
@@ -22,6 +23,8 @@ from kvoffload.store.disk.layout import Layout
 from kvoffload.store.entry import Entry, Stretch
 from kvoffload.store.format import header
 from kvoffload.store.format.pack import build_pack, valid_blocks
+from kvoffload.store.learned import LearnedFile
+from kvoffload.store.policy.policy import Policy
 
 CHAIN = kv.Namespace("m", "ab", 2, (64,), "bfloat16", {"a": [1]}).chain(range(6), lora=kv.Lora("a", "aa"))
 PACK = build_pack(CHAIN, 0, 0, np.ones((3, 128), np.uint8), compress=True, keep_tokens=False)
@@ -33,7 +36,7 @@ LAYOUT.create()
 def use(entry):
     entry.matching(CHAIN.hashes)
     assert entry.used(1, 5).cut(1).disk_bytes() <= entry.disk_bytes()
-    tables._age_rows(entry)
+    tables._order_rows(entry, 0)
     tables._usage_key(entry.header)
     valid_blocks(entry.header, 0, PACK.payload)
 
@@ -65,17 +68,35 @@ def small_file(data):
     found.tombstones.summary().cover(PACK.header)
 
 
+def new_policy():
+    return Policy("disk", Settings, lambda: 4096)
+
+
+def learned(data):
+    (LAYOUT.root / "reuse-disk.json").write_bytes(data)
+    LearnedFile(LAYOUT, policy := new_policy())
+    assert all(0 <= rank < 2**64 for _, rank in policy.save(CHAIN, 0, 0, 3).ranks(0))
+
+
+def taught():
+    policy = new_policy()
+    for token in range(40):
+        policy.save(CHAIN.namespace.chain([token % 9] * 6), 0, 0, 3)
+    return policy.reuse.learned()
+
+
 SAMPLES = {
     header.decode_head: [PACK.head[:600]],
     pack_header: [msgspec.msgpack.encode(PACK.header)],
     pack_payload: [PACK.payload.tobytes()],
-    index_entry: [msgspec.msgpack.encode(Entry(PACK.header, 4096, (Stretch(1, 9, 2), Stretch(3, 8, 0))))],
+    index_entry: [msgspec.msgpack.encode(Entry(PACK.header, 4096, (Stretch(1, 9, 2), Stretch(3, 8, 0)), (7, 6)))],
     journal: [msgspec.msgpack.encode([Item(b"key", PACK.header.id)])],
     small_file: [
         json.dumps(CHAIN.namespace.to_dict()).encode(),
         msgspec.json.encode(records.Pin.of(CHAIN)),
         msgspec.json.encode(records.Tombstone({"tenant": "ab"}, 5)),
     ],
+    learned: [taught()],
 }
 PARSERS = list(SAMPLES)
 

@@ -34,7 +34,7 @@ class Tally(msgspec.Struct, array_like=True):
     unused: _ByAge = msgspec.field(default_factory=lambda: [0.0] * len(AGES))  # and so entered the next band
 
     def chance(self, band: int, presumed: float, prior_uses: float) -> float:
-        weight = prior_uses * self.size / self.uses if self.size and self.uses else 1e-12
+        weight = max(prior_uses * self.size / max(self.uses, 1e-9), 1e-12)  # counts may have faded to next to nothing
         return (self.reused[band] + weight * presumed) / (self.reused[band] + self.unused[band] + weight)
 
     def fade(self, kept: float) -> None:
