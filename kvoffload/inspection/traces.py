@@ -44,7 +44,7 @@ def open_traffic(
     """Yield the requests in a file or a folder. A log that holds text needs the tokenizer of a `model`."""
     name = "stdin" if source == "-" else source
     with _rereadable(source) as path:
-        head = _head(path, name)
+        head = _head(path)
         if '"input_length"' in head and '"hash_ids"' in head:
             size = block_tokens or TRACE_BLOCK_TOKENS
             yield Traffic(size, _read_trace(_records(path, name), size))
@@ -70,10 +70,10 @@ def _rereadable(source: str) -> Iterator[str]:
         yield copy.name
 
 
-def _head(path: str, name: str) -> str:
+def _head(path: str) -> str:
     """Return the beginning of a file, or of a folder's first. Whoever then reads it reports what is wrong with it."""
     with contextlib.suppress(*READ_ERRORS), open_binary(str(next(files_of(path), ""))) as file:
-        return open_text(file, name)[0]
+        return open_text(file)[0]
     return ""
 
 
@@ -85,7 +85,7 @@ def _records(path: str, name: str) -> Iterator[Record | Problem]:
         shown = file.replace(path, name, 1)
         try:
             with open_binary(file) as binary:
-                for record in read_json(*open_text(binary, shown), shown):
+                for record in read_json(*open_text(binary), shown):
                     if isinstance(record, Record) and isinstance(record.value, list):
                         yield from (Record(record.where, value) for value in record.value)
                     else:

@@ -263,7 +263,12 @@ def test_an_overlong_line_is_refused_without_being_held(read, name, before, afte
 
 def test_what_pzstd_writes_is_read(read):
     skippable = b"\x50\x2a\x4d\x18\x04\0\0\0\0\0\0\0"
-    assert outline(read("a.jsonl.zst", skippable + zstandard.compress(lines(*RECORDS).encode()))) == TEXTS
+    assert outline(read("a.jsonl", skippable + zstandard.compress(lines(*RECORDS).encode()))) == TEXTS
+
+
+@pytest.mark.parametrize("suffix", [".zst", ".gz"])
+def test_a_file_that_was_unpacked_and_kept_its_name_is_read(read, suffix):
+    assert outline(read(f"a.jsonl{suffix}", lines(*RECORDS).encode())) == TEXTS
 
 
 @pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress, lzma.compress])

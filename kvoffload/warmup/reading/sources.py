@@ -116,7 +116,7 @@ def _read_file(path: str) -> Iterator[Prompt | Problem]:
                 items = _prompts(read_parquet(path, name))
             else:
                 binary = sys.stdin.buffer if path == "-" else stack.enter_context(open_binary(path))
-                head, text = open_text(binary, name)
+                head, text = open_text(binary)
                 items = (
                     _prompts(read_lines(text, name, is_growing=True)) if is_recorded else _read_stream(head, text, name)
                 )

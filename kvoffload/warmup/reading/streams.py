@@ -21,6 +21,7 @@ READ_ERRORS = (OSError, InputError)
 _MOST_BLANK_LINES = 100_000
 _HEAD_BYTES = 256 * KIB
 _READ_BYTES = 32 * KIB  # a codec gives none of a read that it cannot finish
+_PZSTD = b"P*M\x18"  # a skippable frame, by which xopen does not know zstd
 _SURROGATE = re.compile("[\ud800-\udfff]")
 NOT_A_TEXT_FILE = (
     "it is not text in UTF-8 or UTF-16: save text as UTF-8 and an Excel workbook as CSV, unpack an archive, "
@@ -52,10 +53,10 @@ def open_binary(path: str | os.PathLike[str]) -> IO[bytes]:
     return open(os.open(path, os.O_RDONLY), "rb")
 
 
-def open_text(binary: IO[bytes], name: str = "") -> tuple[str, IO[str]]:
+def open_text(binary: IO[bytes]) -> tuple[str, IO[str]]:
     """Return the beginning of a file's text, and a stream of all of it with its line ends as they are."""
-    # What pzstd writes begins with a skippable frame, and so is known only by its name.
-    head, stream = _peek(xopen(binary, "rb", threads=0, format="zst" if name.endswith(".zst") else None))
+    packed, stream = _peek(binary)
+    head, stream = _peek(xopen(stream, "rb", threads=0, format="zst" if packed.startswith(_PZSTD) else None))
     encoding = json.detect_encoding(head)  # UTF-8, -16 or -32: a guess at a legacy code page would alter prompts
     beginning = head.decode(encoding, errors="replace")
     sample = beginning[: 4 * KIB]
