@@ -190,6 +190,8 @@ class Soak:
             faults = {0: self.lose_index, 3: self.purge, 5: self.stop_a_process, 8: self.spoil_settings}
             if fault := faults.get(self.counts["kills"] % 25):
                 fault()
+            if self.counts["kills"] % 100 == 0:
+                print(time.strftime("%X"), dict(self.counts), file=sys.stderr, flush=True)
             if limit:
                 self.counts["over_the_limit"] += kit.allocated(self.path) > 1.1 * limit + ENGINES * limit / 16
 
