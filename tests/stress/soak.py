@@ -6,10 +6,12 @@ time; in the second it never has to, so that every flushed block must be there a
 
 Between kills, a process is stopped for a while, the index is lost or unsealed, the settings file is spoilt and mended,
 and a tenant is purged from a clock that is off. One engine in eight has a clock that is ahead, and engines fork.
+Prompts that share a head can displace each other if the index is lost between their saves, so those are counted apart.
 """
 
 import argparse
 import contextlib
+import faulthandler
 import json
 import logging
 import os
@@ -33,9 +35,11 @@ from tests.store import kit
 ENGINES = 4
 BATCH = 8  # saves for each flush
 HANG_SECONDS = 60
+HANG_SECONDS_PER_PACK = 0.001  # more, for commands that may rebuild the index and then read all of it
 DAY_NS = 86400 * 10**9
 SMALL_LIMIT = 16 << 20
 NS = kit.namespace(block_bytes=4096)
+LOST = {"flushed": "lost_blocks", "flushed_amid_loss": "displaced_blocks"}
 
 
 def prompt_of(number):
@@ -51,11 +55,15 @@ def engine(path, log, seed):
     with open_when_mended(path, ram_size=rng.choice([0, "1MiB"]), compression=rng.choice(["off", "zstd"])) as store:
         for number in range(seed * 1000, (seed + 1) * 1000):
             signal.alarm(HANG_SECONDS)
+            if number % BATCH == 0:
+                losses = tally(path, "losses")
             store.save(prompt_of(number), kit.kv_for(prompt_of(number)))
             if number % BATCH < BATCH - 1:
                 continue
-            flushed = b"".join(b"flushed %d\n" % it for it in range(number - BATCH + 1, number + 1))
-            os.write(log, flushed if store.flush() else b"dropped 1\n")
+            is_flushed = store.flush()
+            event = b"flushed_amid_loss" if losses % 2 or losses != tally(path, "losses") else b"flushed"
+            flushed = b"".join(b"%s %d\n" % (event, it) for it in range(number - BATCH + 1, number + 1))
+            os.write(log, flushed if is_flushed else b"dropped 1\n")
             earlier = max(0, seed - rng.randrange(8)) * 1000 + rng.randrange(20)
             os.write(log, b"loaded %d\n" % kit.load(store, prompt_of(rng.choice([number, earlier]))))
             if number % 16 == BATCH - 1:
@@ -64,6 +72,15 @@ def engine(path, log, seed):
                 store.save(prompt_of(number), kit.kv_for(prompt_of(number)))  # so that a thread is in the index
                 assert kit.join(kit.fork(signal.alarm, HANG_SECONDS)) == 0
                 os.write(log, b"forks 1\n")
+
+
+def tally(path, name):
+    """A count that the parent keeps as a file's size. That of losses is odd while the index is being lost."""
+    return (path.parent / name).stat().st_size
+
+
+def set_command_alarm(path):
+    signal.alarm(int(HANG_SECONDS + HANG_SECONDS_PER_PACK * len(PackFiles(Layout(path)).ids())))
 
 
 def set_clock_off(error_ns):
@@ -82,13 +99,13 @@ def secret_of(tenant):
 
 
 def check_purges(store, log):
-    """Each tenant's prompt is stored once, before its purge. A file says how many have been purged."""
-    if purged := (store.path.parent / "purged").stat().st_size:
+    """Each tenant's prompt is stored once, before its purge."""
+    if purged := tally(store.path, "purged"):
         os.write(log, b"purged_but_served %d\n" % kit.load(store, secret_of(purged - 1)))
 
 
 def purger(path, tenant, error_ns):
-    signal.alarm(HANG_SECONDS)
+    set_command_alarm(path)
     with kit.open_store(path) as store:
         kit.wait_for(lambda: kit.save(store, secret_of(tenant)))
     set_clock_off(error_ns)
@@ -97,7 +114,7 @@ def purger(path, tenant, error_ns):
 
 def collector(path, log, seed):
     while True:
-        signal.alarm(HANG_SECONDS)
+        set_command_alarm(path)
         started = time.monotonic()
         with kit.catalog_of(path, writable=True) as catalog, contextlib.suppress(kv.StoreError):
             apply_gc(catalog, plan_gc(catalog, Settings()))
@@ -112,6 +129,7 @@ class Soak:
         self.log_path, self.files = folder / "log", PackFiles(Layout(self.path))
         folder.mkdir()
         (folder / "purged").touch()
+        (folder / "losses").touch()
         self.log = os.open(self.log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         self.damaged_hashes, self.damaged_packs, self.started = set(), set(), 0
         kit.open_store(self.path, disk_size=disk_size).close()
@@ -155,9 +173,14 @@ class Soak:
 
     def lose_index(self):
         # Never cut: a process that is reading the file that instant would die.
+        self.raise_tally("losses")
         with contextlib.suppress(FileNotFoundError):
             self.rng.choice([os.unlink, os.utime])(self.path / "index" / "data.mdb")
             self.counts["lost_indexes"] += 1
+        self.raise_tally("losses")
+
+    def raise_tally(self, name):
+        os.truncate(self.path.parent / name, tally(self.path, name) + 1)
 
     def stop_a_process(self):
         """One stop in eight outlasts a writer's patience with a reader."""
@@ -178,7 +201,7 @@ class Soak:
         error_ns = self.rng.choice([0, DAY_NS, -DAY_NS])
         self.counts["failed_purges"] += kit.join(kit.fork(purger, self.path, self.counts["purges"], error_ns)) != 0
         self.counts["purges"] += 1
-        os.truncate(self.path.parent / "purged", self.counts["purges"])
+        self.raise_tally("purged")
 
     def run(self, kills, files, limit):
         while self.counts["kills"] < kills:
@@ -201,13 +224,13 @@ class Soak:
             self.counts["damage_after_repair"] += len(verify(catalog).damage)
         with kit.open_store(self.path) as store:
             for event, number in map(str.split, self.log_path.read_text().splitlines()):
-                self.counts[event] += 1 if event == "flushed" else int(number)
-                if event == "flushed" and check_losses:
+                self.counts[event] += 1 if event in LOST else int(number)
+                if event in LOST and check_losses:
                     prompt = prompt_of(int(number))
                     # Damage to a head also cuts off what hangs on it, which gc may collect before the head heals.
                     if self.damaged_hashes.isdisjoint(prompt.hashes):
-                        self.counts["checked_for_loss"] += 1
-                        self.counts["lost_blocks"] += len(prompt) - kit.load(store, prompt)
+                        self.counts["checked_for_loss"] += event == "flushed"
+                        self.counts[LOST[event]] += len(prompt) - kit.load(store, prompt)
 
 
 FAILURES = (
@@ -242,6 +265,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     logging.getLogger("kvoffload").setLevel(logging.ERROR)
+    faulthandler.register(signal.SIGALRM, chain=True)  # so that a hang shows where it is
     with tempfile.TemporaryDirectory() as scratch:
         result = soak(Path(scratch), arguments.kills, arguments.files, arguments.seed)
     print(json.dumps(result, indent=1))
