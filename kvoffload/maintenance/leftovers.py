@@ -50,12 +50,14 @@ def find_leftovers(catalog: Catalog) -> list[Leftover]:
 
 
 def remove_leftovers(catalog: Catalog, leftovers: Sequence[Leftover]) -> None:
-    def settle(change: Change) -> None:
-        for leftover in leftovers:
+    def settle(change: Change) -> bool:
+        for leftover in leftovers if change.tables.is_whole else ():  # a part of the index lacks good packs too
             if leftover.key is not None:
                 change.settle(leftover.key, leftover.path.stem)
+        return change.tables.is_whole
 
-    catalog.change(settle)
+    while not catalog.change(settle):
+        catalog.recovery.finish()
     catalog.files.abandoned(delete=True)
     for leftover in leftovers:
         if leftover.path.name.endswith(ASIDE_SUFFIX):

@@ -92,7 +92,9 @@ class Catalog:
         if self.writable:  # the query has met damage
             self.change(lambda change: None, timeout)
         with (self.index if self.writable else self.private_index()).read(timeout) as tables:
-            return query(tables)
+            if tables.is_whole or not (self.writable and self.awaits_rebuild):
+                return query(tables)
+        return self.read(query, timeout)  # it was lost again
 
     def read_part(self, query: Callable[[Tables], _Result]) -> _Result:
         """As `read`, on whatever has been rebuilt so far. It is for writers."""

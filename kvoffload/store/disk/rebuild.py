@@ -46,12 +46,14 @@ class Rebuild:
         self._should_stop: Callable[[], bool] = lambda: False
         self._waiting: deque[str] = deque()  # the ids of the packs that are not indexed yet, the oldest first
         self._pack_bytes = 0.0  # of those, on average
+        self._history: dict[str, tuple[Stretch, ...]] = {}  # by pack id, from the lost index
 
     def run(self, should_stop: Callable[[], bool] = lambda: False) -> None:
         self._id, self._should_stop = self._target.state().rebuild, should_stop
         with contextlib.suppress(_Superseded):
             if self._id:
                 self._index_packs()
+                self._history = {}
                 self._age_parents()
                 self._change(lambda change: change.tables.set_state(State()))
                 self._target.index.lost_path.unlink(missing_ok=True)
@@ -61,7 +63,8 @@ class Rebuild:
         unindexed = set(files.ids())
         for entry in self._tables().entries():
             unindexed.discard(entry.header.id)
-        history = read_history([index.lost_path] if self._target is self._store else [index.lost_path, index.path])
+        lost = [index.lost_path] if self._target is self._store else [index.lost_path, index.path]
+        history = self._history = read_history(lost)
 
         def last_use(pack_id: str) -> int:
             with contextlib.suppress(FileNotFoundError):
@@ -91,15 +94,24 @@ class Rebuild:
             rival = entry and tables.entry(entry.key)
             if rival and rival.header.id == pack_id:
                 continue
-            if not entry or purges.cover(entry.header) or (rival and rival.header.created_at > entry.header.created_at):
+            if not entry or purges.cover(entry.header) or (rival and self._prevails(rival, entry)):
                 change.settle(b"", pack_id)
                 continue
             if rival:
-                change.settle(rival.key, rival.header.id)
-            tables.replace(rival, entry)
+                change.cut(rival, 0)
+            tables.replace(None, entry)
         state = tables.state()
         state.packs_read += len(found)
         tables.set_state(state)
+
+    def _prevails(self, indexed: Entry, found: Entry) -> bool:
+        """Whether an indexed pack stays, in place of one just found that begins with the same block.
+
+        A pack that was saved during the rebuild gives way, since any number of prompts may hang on the older one.
+        """
+        if (indexed.header.hashes, indexed.blocks) == (found.header.hashes, found.blocks):
+            return indexed.header.created_at > found.header.created_at
+        return indexed.header.id in self._history
 
     def _age_parents(self) -> None:
         """Deepest packs first, each hands its time up, so that no parent is older than its child."""

@@ -2,12 +2,15 @@
 
 import errno
 import os
+import shutil
 import subprocess
 import sys
 import threading
 
 import pytest
 
+from kvoffload.maintenance.gc import apply_gc, plan_gc
+from kvoffload.settings import Settings
 from kvoffload.store.disk import crashes, rebuild, recovery
 from kvoffload.store.disk.tables import INDEX_VERSION, State
 from tests.store import kit
@@ -71,6 +74,57 @@ def test_the_most_recently_used_serve_first_and_saves_go_on(halted):
     wait_for(lambda: not state(store.path).rebuild)
     assert found(store) == list(range(PACKS)) and len(list((store.path / "packs").iterdir())) == PACKS + 1
     check_store(store.path)
+
+
+@pytest.mark.parametrize("stretches", [[(2, 1)], [(2, 1), (60, 2)]], ids=["shorter", "branch"])
+def test_a_save_amid_a_rebuild_does_not_displace_a_stored_prompt_that_begins_alike(halted, stretches):
+    store, may_go_on = halted
+    assert save(store, alike := chain(*stretches))
+    may_go_on.set()
+    wait_for(lambda: not state(store.path).rebuild)
+    assert (load(store, prompt(2)), load(store, alike)) == (2, 1)
+    assert save(store, alike) and load(store, alike) == len(alike)
+    check_store(store.path)
+
+
+def test_an_evicted_pack_that_power_loss_brings_back_does_not_displace_its_successor(path, tmp_path):
+    evicted, successor = chain((1, 1), (2, 1)), chain((1, 1), (3, 1))
+    for folder, saved in ((tmp_path / "earlier", evicted), (path, successor)):
+        with open_store(folder) as store:
+            assert save(store, saved)
+    shutil.copytree(tmp_path / "earlier/packs", path / "packs", dirs_exist_ok=True)
+    os.utime(path / "index/data.mdb")
+    with open_store(path) as store:
+        assert (load(store, evicted), load(store, successor)) == (1, 2)
+    check_store(path)
+
+
+def test_a_command_never_reads_a_part_of_an_index_that_is_lost_again(lost, monkeypatch):
+    finish, losses = recovery.Recovery.finish, [1]
+
+    def finish_and_lose(self):
+        finish(self)
+        if losses and losses.pop():
+            (lost / "index/data.mdb").unlink()
+            self._catalog.change_part(lambda change: None)
+
+    monkeypatch.setattr(recovery.Recovery, "finish", finish_and_lose)
+    with kit.catalog_of(lost, writable=True) as catalog:
+        assert len(list(catalog.entries())) == PACKS and not losses
+
+
+def test_gc_deletes_no_pack_for_lack_of_an_entry_in_an_index_that_was_lost_since_its_plan(lost):
+    with kit.catalog_of(lost, writable=True) as catalog:
+        with open(kit.pack_path(lost, next(catalog.entries())), "ab") as file:
+            file.write(b"left by a cut that was interrupted")
+        plan = plan_gc(catalog, Settings())
+        assert plan.leftovers
+        (lost / "index/data.mdb").unlink()
+        catalog.change_part(lambda change: None)
+        apply_gc(catalog, plan)
+    assert len(kit.entries(lost)) == PACKS
+    with open_store(lost) as store:
+        assert found(store) == list(range(PACKS))
 
 
 @pytest.mark.slow
