@@ -170,10 +170,10 @@ class Catalog:
         return allocated_bytes(self.index.path) + allocated_bytes(self.layout.packs) + self.stuck_bytes
 
     def close(self) -> None:
+        self.recovery.close()
         self.index.close()
         self.write_lock.close()
         self._private.close()
-        self.recovery.close()
         for callback in self.on_close:
             callback()
 

@@ -19,7 +19,7 @@ from kvoffload.store.disk import locks
 from kvoffload.store.disk.catalog import Catalog
 from kvoffload.store.disk.index import Index
 from kvoffload.store.disk.layout import Layout, allocated_bytes, open_regular
-from kvoffload.store.disk.recovery import run_apart
+from kvoffload.store.disk.recovery import STOP_SECONDS, run_apart
 from kvoffload.threads import ThreadPool, forks
 from kvoffload.units import MIB
 
@@ -39,10 +39,10 @@ def register(catalog: Catalog) -> None:
 
 
 def check_after_crashes(catalog: Catalog) -> None:
-    layout, closed = catalog.layout, threading.Event()
-    catalog.on_close.append(closed.set)
+    layout, closed, ended = catalog.layout, threading.Event(), threading.Event()
     if not (dead := _lock_the_dead(layout)):
         return
+    catalog.on_close += [closed.set, lambda: ended.wait(STOP_SECONDS)]
     is_small = allocated_bytes(catalog.index.path) <= SMALL_INDEX_BYTES
 
     def check() -> None:
@@ -56,6 +56,7 @@ def check_after_crashes(catalog: Catalog) -> None:
         finally:
             for descriptor in dead.values():
                 locks.release(descriptor)
+            ended.set()
 
     pool = ThreadPool("check", 1)
     if is_small or not pool.submit(check):

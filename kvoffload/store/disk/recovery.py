@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 FEW_PACKS = 2048  # these take about as long as starting a process
 GRACE_SECONDS = 3.0  # that an engine waits for the whole index, before it goes on with a part
+STOP_SECONDS = 1.0  # that closing waits for a job to stop
 _STALLED_SECONDS = 60.0
 _POLL_SECONDS = 0.2
 _log = logging.getLogger(__name__)
@@ -36,12 +37,14 @@ class Recovery:
         self.fault: str | None = None  # of the last attempt in the background
         self._chore, self._closing = Chore("rebuild", self._run), threading.Event()
         self._grace_ends: float | None = None
+        self._ended: threading.Event | None = None  # of the last run that was asked for
 
     def start(self, timeout: float) -> bool:
         """Rebuild on another thread, and wait a little. Return whether that has ended."""
         now = time.monotonic()
         self._grace_ends = ends = self._grace_ends or now + GRACE_SECONDS
-        return self._chore.request().wait(max(0.0, min(timeout, ends - now)))
+        self._ended = self._chore.request()
+        return self._ended.wait(max(0.0, min(timeout, ends - now)))
 
     def finish(self, should_stop: Callable[[], bool] = lambda: False) -> None:
         """Return once the index is whole, whoever makes it so."""
@@ -58,7 +61,10 @@ class Recovery:
             _log.warning("rebuilt the index of %s in %.1f s: %s", catalog.layout.root, time.monotonic() - started, why)
 
     def close(self) -> None:
+        """Stop a rebuild of this process, so that nothing writes to the store afterwards."""
         self._closing.set()
+        if self._ended:
+            self._ended.wait(STOP_SECONDS)
         self._chore.pool.close()
 
     def _run(self) -> None:

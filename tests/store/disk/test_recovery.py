@@ -177,6 +177,17 @@ def test_a_rebuild_that_was_killed_is_taken_up_with_the_times_of_use(lost):
     check_store(lost)
 
 
+def test_closing_a_store_ends_the_process_that_rebuilds_its_index(lost, monkeypatch):
+    children, start = [], subprocess.Popen
+    monkeypatch.setattr(recovery, "FEW_PACKS", 2)
+    monkeypatch.setattr(recovery, "STOP_SECONDS", 60)
+    monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: children.append(start(["sleep", "60"])) or children[-1])
+    with open_store(lost) as store:
+        store.lookup(prompt(0))
+        wait_for(lambda: children)
+    assert [child.returncode for child in children] == [-9]
+
+
 @pytest.mark.slow
 def test_a_large_store_is_rebuilt_by_a_process_of_its_own(lost, monkeypatch):
     monkeypatch.setattr(recovery, "FEW_PACKS", 2)
