@@ -92,9 +92,10 @@ def apply_purge(
     purge = plan_purge(catalog, matches)
     # If this clock is behind, a restored backup would be newer than the tombstones once it is put right.
     newest = max([last_use, *(entry.header.computed_at for entry in purge.entries + earlier.entries)])
-    for ahead in [Tombstone(dict(match), newest) for match in matches] if newest > time.time_ns() else ():
-        catalog.records.tombstones.note_ahead(ahead.id, now)
-        catalog.records.tombstones.add(ahead)
+    ahead = [Tombstone(dict(match), newest) for match in matches] if newest > time.time_ns() else []
+    catalog.records.tombstones.note_ahead({it.id: now for it in ahead})
+    for tombstone in ahead:
+        catalog.records.tombstones.add(tombstone)
     _delete(catalog, purge, progress)
     purge.entries += earlier.entries
     purge.leftovers |= earlier.leftovers

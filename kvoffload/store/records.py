@@ -311,14 +311,15 @@ class _Tombstones(_Folder[Tombstone, Purges]):
         found = listing.records.items() if listing.summary.latest > now else ()
         return {name: it for name, it in found if it.purged_at > now}
 
-    def note_ahead(self, tombstone_id: str, seen_at: int) -> bool:
-        """Let a tombstone dated in the future bar only what was computed by `seen_at`, until its own time comes.
+    def note_ahead(self, seen_at: Mapping[str, int]) -> list[str]:
+        """Let tombstones dated in the future bar only what was computed when they were seen, until their time comes.
 
-        Return False if that was noted before.
+        Return the ids of those that were not noted before.
         """
-        if is_new := tombstone_id not in _seen_ahead(self._refreshed().file_names):
-            self._layout.replace_file(self._path / f"{tombstone_id}.{seen_at}.ahead", b"")
-        return is_new
+        new = sorted(seen_at.keys() - _seen_ahead(self._refreshed().file_names).keys()) if seen_at else []
+        for name in new:
+            self._layout.replace_file(self._path / f"{name}.{seen_at[name]}.ahead", b"")
+        return new
 
     def _summarise(self, records: Mapping[str, Tombstone], file_names: Iterable[str]) -> Purges:
         return Purges.of(records, _seen_ahead(file_names))

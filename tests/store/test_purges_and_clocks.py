@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from kvoffload.store import records as local_records
 from kvoffload.store.shared import records
 from kvoffload.store.shared.link import Link
 from tests.store import kit
@@ -38,6 +39,18 @@ def test_a_purge_bars_a_restored_backup_and_lets_caching_go_on(path, at_save, at
         assert (load(store, secret()), load(store, public())) == (0, 6)
         wait_for(lambda: save(store, secret()))
         assert load(store, secret()) == 6
+
+
+def test_many_purges_from_the_future_are_noted_in_one_pass_with_one_warning(path, caplog, monkeypatch):
+    open_store(path).close()
+    with clock_off_by(DAY_NS), kit.catalog_of(path, writable=True) as catalog:
+        for tenant in range(100):
+            catalog.records.tombstones.add(kit.tombstone(f"tenant {tenant}"))
+    passes, seen_ahead = [], local_records._seen_ahead
+    monkeypatch.setattr(local_records, "_seen_ahead", lambda names: passes.append(1) or seen_ahead(names))
+    open_store(path).close()
+    assert len(list((path / "tombstones").glob("*.ahead"))) == 100 and len(passes) < 20
+    assert sum("dated in the future, like 99 more" in message for message in caplog.messages) == 1
 
 
 @pytest.mark.parametrize("error_ns", [DAY_NS, -DAY_NS])

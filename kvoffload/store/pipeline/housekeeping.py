@@ -70,9 +70,9 @@ class Housekeeping:
 
     def _note_purges_ahead(self) -> None:
         tombstones = self._catalog.records.tombstones
-        for name in tombstones.ahead():
-            if tombstones.note_ahead(name, time.time_ns()):
-                _log.warning("purge %s is dated in the future, so until then it counts from now", name[:12])
+        if new := tombstones.note_ahead(dict.fromkeys(tombstones.ahead(), time.time_ns())):
+            others = f", like {len(new) - 1} more" if len(new) > 1 else ""
+            _log.warning("purge %s is dated in the future%s, so until then it counts from now", new[0][:12], others)
 
     @contextlib.contextmanager
     def _counting_faults(self, counter: str, what: str) -> Iterator[None]:

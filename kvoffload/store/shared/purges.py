@@ -33,13 +33,12 @@ class FleetPurges(SharedTombstones):
         """
         local, now = self._catalog.records.tombstones, time.time_ns()
         held = local.all()
-        for tombstone in tombstones:
-            if tombstone.id not in held and tombstone.match:
-                if were_served:
-                    local.add(Tombstone(tombstone.match, now))
-                if tombstone.id in self.seen_ahead:
-                    local.note_ahead(tombstone.id, self.seen_ahead[tombstone.id])
-                local.add(tombstone)
+        new = [it for it in tombstones if it.id not in held and it.match]
+        local.note_ahead({it.id: self.seen_ahead[it.id] for it in new if it.id in self.seen_ahead})
+        for tombstone in new:
+            if were_served:
+                local.add(Tombstone(tombstone.match, now))
+            local.add(tombstone)
 
     def sweep(self, take_back: Callable[[list[Entry]], None]) -> list[Entry]:
         return delete_purged(self._catalog, self.tombstones.values(), self.cover, take_back)
