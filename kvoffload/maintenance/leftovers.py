@@ -51,10 +51,12 @@ def find_leftovers(catalog: Catalog) -> list[Leftover]:
 
 def remove_leftovers(catalog: Catalog, leftovers: Sequence[Leftover]) -> None:
     def settle(change: Change) -> bool:
-        for leftover in leftovers if change.tables.is_whole else ():  # a part of the index lacks good packs too
+        if not change.tables.is_whole:
+            return False  # a part of the index lacks good packs too
+        for leftover in leftovers:
             if leftover.key is not None:
                 change.settle(leftover.key, leftover.path.stem)
-        return change.tables.is_whole
+        return True
 
     while not catalog.change(settle):
         catalog.recovery.finish()

@@ -92,7 +92,7 @@ class Catalog:
         if self.writable:  # the query has met damage
             self.change(lambda change: None, timeout)
         with (self.index if self.writable else self.private_index()).read(timeout) as tables:
-            if tables.is_whole or not (self.writable and self.awaits_rebuild):
+            if tables.is_whole or not self.awaits_rebuild:
                 return query(tables)
         return self.read(query, timeout)  # it was lost again
 

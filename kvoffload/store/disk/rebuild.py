@@ -10,7 +10,7 @@ import functools
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from kvoffload.errors import DamageError
@@ -46,14 +46,12 @@ class Rebuild:
         self._should_stop: Callable[[], bool] = lambda: False
         self._waiting: deque[str] = deque()  # the ids of the packs that are not indexed yet, the oldest first
         self._pack_bytes = 0.0  # of those, on average
-        self._history: dict[str, tuple[Stretch, ...]] = {}  # by pack id, from the lost index
 
     def run(self, should_stop: Callable[[], bool] = lambda: False) -> None:
         self._id, self._should_stop = self._target.state().rebuild, should_stop
         with contextlib.suppress(_Superseded):
             if self._id:
                 self._index_packs()
-                self._history = {}
                 self._age_parents()
                 self._change(lambda change: change.tables.set_state(State()))
                 self._target.index.lost_path.unlink(missing_ok=True)
@@ -63,8 +61,7 @@ class Rebuild:
         unindexed = set(files.ids())
         for entry in self._tables().entries():
             unindexed.discard(entry.header.id)
-        lost = [index.lost_path] if self._target is self._store else [index.lost_path, index.path]
-        history = self._history = read_history(lost)
+        history = read_history([index.lost_path] if self._target is self._store else [index.lost_path, index.path])
 
         def last_use(pack_id: str) -> int:
             with contextlib.suppress(FileNotFoundError):
@@ -80,13 +77,13 @@ class Rebuild:
             ids = [self._waiting.pop() for _ in range(min(len(self._waiting), PACKS_PER_CHANGE))]
             found = {pack_id: _with_history(_read_entry(files, pack_id), history.get(pack_id)) for pack_id in ids}
             try:
-                self._change(functools.partial(self._add, found))
+                self._change(functools.partial(self._add, found, history))
             except OSError as error:
                 self._waiting.extend(reversed(ids))
                 if not (is_full(error, self._target.layout.root) and self._free(min(MIB, 2048 * len(ids)))):
                     raise
 
-    def _add(self, found: dict[str, Entry | None], change: Change) -> None:
+    def _add(self, found: dict[str, Entry | None], history: Container[str], change: Change) -> None:
         tables, purges = change.tables, self._store.records.tombstones.summary()
         tables.totals.advance(max((it.stretches[0].used_at for it in found.values() if it), default=0))
         tables.unrank()
@@ -94,7 +91,7 @@ class Rebuild:
             rival = entry and tables.entry(entry.key)
             if rival and rival.header.id == pack_id:
                 continue
-            if not entry or purges.cover(entry.header) or (rival and self._prevails(rival, entry)):
+            if not entry or purges.cover(entry.header) or (rival and _prevails(rival, entry, history)):
                 change.settle(b"", pack_id)
                 continue
             if rival:
@@ -103,15 +100,6 @@ class Rebuild:
         state = tables.state()
         state.packs_read += len(found)
         tables.set_state(state)
-
-    def _prevails(self, indexed: Entry, found: Entry) -> bool:
-        """Whether an indexed pack stays, in place of one just found that begins with the same block.
-
-        A pack that was saved during the rebuild gives way, since any number of prompts may hang on the older one.
-        """
-        if (indexed.header.hashes, indexed.blocks) == (found.header.hashes, found.blocks):
-            return indexed.header.created_at > found.header.created_at
-        return indexed.header.id in self._history
 
     def _age_parents(self) -> None:
         """Deepest packs first, each hands its time up, so that no parent is older than its child."""
@@ -182,6 +170,16 @@ class Rebuild:
         self._target.change_part(checked)
         if self._limits:
             time.sleep(_PAUSE_SECONDS)
+
+
+def _prevails(indexed: Entry, found: Entry, history: Container[str]) -> bool:
+    """Whether an indexed pack stays, in place of one just found that begins with the same block.
+
+    A pack that the lost index did not know gives way, since any number of prompts may hang on the older one.
+    """
+    if (indexed.header.hashes, indexed.blocks) == (found.header.hashes, found.blocks):
+        return indexed.header.created_at > found.header.created_at
+    return indexed.header.id in history
 
 
 def _read_entry(files: PackFiles, pack_id: str) -> Entry | None:
