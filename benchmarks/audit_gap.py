@@ -16,7 +16,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from benchmarks.measure import Report
-from kvoffload.audit.comparison import TOLERANCES, BlockLayout, Layers, compare
+from kvoffload.format.comparison import TOLERANCES, BlockLayout, Layers, compare
 from kvoffload.keys.part import dtype_name
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")

@@ -19,7 +19,7 @@ import torch
 
 import kvoffload as kv
 from benchmarks.measure import Report, ratios, seconds, seconds_beside_a_busy_thread
-from kvoffload.store.ram.arena import Arena
+from kvoffload.tiers.ram.arena import Arena
 
 OURS, VLLM, VLLM_SPREAD, LMCACHE = "kvoffload", "vLLM", "vLLM on 16 threads", "LMCache"
 LARGE_KIB, LARGE_TARGETS = 2048, {"load": 1.2, "save": 1.0}

@@ -20,7 +20,7 @@ import torch
 import kvoffload as kv
 from benchmarks.disk import read_raw
 from benchmarks.measure import Report, interleaved, ratios, seconds, seconds_beside_a_busy_thread
-from kvoffload.store.ram.arena import Arena
+from kvoffload.tiers.ram.arena import Arena
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.host import HostBlocks
 from kvoffload.transfer.paged import PagedKV

@@ -40,8 +40,8 @@ def _touch(arena: Any) -> None:
 
 
 def _scale_packs() -> None:
-    from kvoffload.store.format import header
-    from kvoffload.store.pipeline import write_queue
+    from kvoffload.format import header
+    from kvoffload.service import write_queue
 
     header.PACK_BLOCKS = PACK_TOKENS // BLOCK
     write_queue.GROUP_BYTES = write_queue.GROUP_BYTES // header.PACK_BYTES * PACK_TOKENS * TOKEN_BYTES

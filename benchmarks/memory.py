@@ -13,7 +13,7 @@ import numpy as np
 
 import kvoffload as kv
 from benchmarks.measure import Report
-from kvoffload.store.store import Store
+from kvoffload.client.store import Store
 
 RAM_MIB, STAGING_MIB = 256, 128
 SCRATCH_MIB = {"off": 16, "zstd": 384}

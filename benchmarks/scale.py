@@ -19,7 +19,7 @@ from pathlib import Path
 import kvoffload as kv
 from benchmarks import stores
 from benchmarks.measure import Report, interleaved, ratios, seconds
-from kvoffload.store.store import Store
+from kvoffload.client.store import Store
 
 LONG_PROMPT_TOKENS = 32_000
 CALLS = 200

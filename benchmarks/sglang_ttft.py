@@ -22,7 +22,7 @@ from benchmarks.measure import Report, drop_from_page_cache, interleaved, ratios
 from tests.rig import ON_GPU, SMOLLM, wait_until
 from tests.rig.models import SHAPE
 from tests.sglang_connector.rig import BLOCK, Server, hicache_arguments
-from tests.store.kit import entries
+from tests.tiers.kit import entries
 
 COMPUTED, MEMORY, OURS, HICACHE = "computed", "from SGLang's memory", "from kvoffload's disk", "from HiCache's files"
 TARGET = 1.2

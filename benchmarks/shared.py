@@ -14,10 +14,10 @@ import numpy as np
 
 import kvoffload as kv
 from benchmarks.measure import Report, interleaved, ratios, seconds
-from kvoffload.store.shared.downloads import MAX_DOWNLOADERS
+from kvoffload.service.downloads import MAX_DOWNLOADERS
 from kvoffload.units import MIB
-from tests.store.shared.proxy import Proxy
-from tests.store.shared.seaweed import BUCKET, WEED, Seaweed, s3_environment
+from tests.tiers.shared.proxy import Proxy
+from tests.tiers.shared.seaweed import BUCKET, WEED, Seaweed, s3_environment
 
 # Llama-3-8B in bfloat16: 2 MiB a block.
 NAMESPACE = kv.Namespace("llama-8b", "ab", 16, (32, 2, 8, 16, 128), "bfloat16")

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 
-from tests.store.faults import route_through_os
+from tests.tiers.faults import route_through_os
 
 _real = {name: getattr(os, name) for name in ("preadv", "pwritev")}
 

@@ -11,9 +11,9 @@ import glide_sync as glide
 
 from benchmarks.measure import Report
 from benchmarks.shared import compare_fetches, kv_blocks
-from kvoffload.store.shared.valkey import VALUES_PER_COMMAND
-from tests.store.shared.server import VARIABLES
-from tests.store.shared.valkey import ENVIRONMENT, PASSWORD, VALKEY, Valkey
+from kvoffload.tiers.shared.valkey import VALUES_PER_COMMAND
+from tests.tiers.shared.server import VARIABLES
+from tests.tiers.shared.valkey import ENVIRONMENT, PASSWORD, VALKEY, Valkey
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.measure import Report, seconds
-from tests.store.kit import BLOCK_BYTES, BLOCK_TOKENS
+from tests.tiers.kit import BLOCK_BYTES, BLOCK_TOKENS
 from tests.warmup.stand_in import StandIn
 
 SYSTEM_PROMPTS = 2000

@@ -21,7 +21,7 @@ from benchmarks.gpu_pace import PREFILL_BYTES_PER_SECOND, TOKEN_BYTES, paced_eng
 from benchmarks.measure import Report
 from benchmarks.slow_disk import set_disk_rate
 from benchmarks.traffic import Conversation, conversations, serve
-from kvoffload.store.store import time_saved
+from kvoffload.tiers.measured import time_saved
 from tests.rig import SMOLLM, Engine
 from tests.vllm_connector.support import counters, settle
 

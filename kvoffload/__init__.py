@@ -6,7 +6,7 @@ from kvoffload.errors import DamageError, InputError, KVOffloadError, StoreError
 from kvoffload.keys import KEY_SCHEMA, Chain, Lora, Media, Namespace, Part, fingerprint, hash_media
 
 if TYPE_CHECKING:
-    from kvoffload.store.store import Store
+    from kvoffload.client.store import Store
 
 __all__ = [
     "KEY_SCHEMA",
@@ -28,7 +28,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # On first use, so that commands which move no tensors start without numpy.
     if name == "Store":
-        from kvoffload.store.store import Store
+        from kvoffload.client.store import Store
 
         return Store
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

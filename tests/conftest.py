@@ -3,6 +3,8 @@ import os
 import hypothesis
 import pytest
 
+from tests.tiers.kit import open_store
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -11,6 +13,17 @@ hypothesis.settings.load_profile("seeded")
 def _no_settings_from_the_shell():
     for name in [name for name in os.environ if name.startswith("KVOFFLOAD_")]:
         del os.environ[name]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def store(path):
+    with open_store(path) as opened:
+        yield opened
 
 
 def pytest_runtest_setup(item):

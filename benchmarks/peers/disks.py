@@ -59,7 +59,7 @@ class LmcacheDisk:
         from lmcache.utils import CacheEngineKey
         from lmcache.v1.memory_allocators.tensor_memory_allocator import TensorMemoryAllocator
 
-        from kvoffload.store.ram.arena import Arena
+        from kvoffload.tiers.ram.arena import Arena
 
         config = LMCacheEngineConfig.from_defaults(
             local_cpu=False, local_disk=str(folder), max_local_disk_size=100.0, extra_config={"use_odirect": True}

@@ -8,7 +8,7 @@ from typing import Any
 
 from kvoffload.connector.choosing import Choice, Hit
 from kvoffload.keys import Chain
-from kvoffload.store.store import Prefetch
+from kvoffload.service.prefetch import Prefetch
 from kvoffload_sglang.identity.requests import Keys
 
 _ATTRIBUTE = "kvoffload_attempt"

@@ -9,13 +9,15 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from kvoffload.audit.auditor import Auditor, Finding, Suspect
+from kvoffload.client.rank import RankStore
 from kvoffload.connector.auditing import CHECKPOINT_SECONDS, AuditEnd, Comparisons, worst_finding
+from kvoffload.connector.auditor import Auditor, Suspect
 from kvoffload.connector.choosing import Hit
 from kvoffload.connector.geometry import block_layout
+from kvoffload.format.comparison import Finding
 from kvoffload.keys import Chain
+from kvoffload.service.audits import Computed
 from kvoffload.settings import tier_options
-from kvoffload.store.store import Computed, RankStore
 from kvoffload_sglang.attempt import Attempt
 from kvoffload_sglang.pools import Pools
 

@@ -4,11 +4,13 @@ import itertools
 from concurrent.futures import Future
 from typing import Any
 
+from kvoffload.client.rank import RankStore
 from kvoffload.connector.choosing import load_budget
+from kvoffload.connector.cost_model import CostModel
 from kvoffload.connector.loading import GroupLoads, LoadResult
 from kvoffload.connector.stats import StatsTap
-from kvoffload.connector.worth import Worth
-from kvoffload.store.store import CostModel, RankStore, Request
+from kvoffload.connector.time_saved import TimeSavedMeter
+from kvoffload.service.loads import LoadRange
 from kvoffload_sglang.attempt import Attempt
 from kvoffload_sglang.pools import PageIds, Pools
 
@@ -31,7 +33,13 @@ class _Job(Future[bool]):
 
 class Loading:
     def __init__(
-        self, store: RankStore, pools: Pools, parts: list[int], model: CostModel, tap: StatsTap, worth: Worth | None
+        self,
+        store: RankStore,
+        pools: Pools,
+        parts: list[int],
+        model: CostModel,
+        tap: StatsTap,
+        worth: TimeSavedMeter | None,
     ) -> None:
         """`parts` has one for each KV group. Only the first rank has a `worth`, and counts a hit."""
         self._store, self._pools, self._parts = store, pools, parts
@@ -86,7 +94,7 @@ class Loading:
                     first_page = attempt.stop * group.kept - len(pages)  # which may lie within a block
                     start = first_page // group.kept
                     counts = self._worth and index == 0 and not attempt.is_warmup
-                    request = Request(chain, part, start, attempt.stop, attempt.stop - job.hit.local if counts else 0)
+                    request = LoadRange(chain, part, start, attempt.stop, attempt.stop - job.hit.local if counts else 0)
                     with self._pools.after_steps():
                         sink = self._pools.copier.sink(group.pages, pages, first_page)
                     job.loads.add(request, self._store.start_load((job.number, index), request, sink))

@@ -8,9 +8,11 @@ import functools
 import time
 from concurrent.futures import Future
 
+from kvoffload.client.rank import RankStore
 from kvoffload.connector.choosing import Choice, Hit, choose_load, trial_start
+from kvoffload.connector.cost_model import CostModel
 from kvoffload.connector.stats import StatsTap
-from kvoffload.store.store import RAM_SHARE, CostModel, RankStore
+from kvoffload.service.prefetch import RAM_SHARE
 from kvoffload_sglang.attempt import Attempt
 from kvoffload_sglang.auditing import Auditing
 

@@ -11,18 +11,19 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
+from kvoffload.client.rank import RankStore
 from kvoffload.connector.auditing import AuditEnd
+from kvoffload.connector.choosing import new_cost_model
 from kvoffload.connector.guard import Guard
-from kvoffload.connector.outcomes import Outcome
+from kvoffload.connector.outcomes import RequestOutcome
 from kvoffload.connector.parameters import is_warmup, receipt_of, requested_mode, saves_generated, wants_receipt
 from kvoffload.connector.purges import EVERYTHING, Purged, PurgeWatch, labels_of
 from kvoffload.connector.refusals import REMEDIES, Refusal, Refusals
 from kvoffload.connector.stats import StatsTap
 from kvoffload.connector.steps import DECODE_TOKENS, StepTimer
-from kvoffload.connector.worth import Worth
+from kvoffload.connector.time_saved import TimeSavedMeter
 from kvoffload.keys import Chain, Namespace
-from kvoffload.store.admin import Tombstone
-from kvoffload.store.store import RankStore
+from kvoffload.tiers.admin import Tombstone
 from kvoffload.warmup.engines import RECEIPT_FIELD
 from kvoffload_sglang.attempt import Attempt
 from kvoffload_sglang.auditing import Auditing
@@ -79,9 +80,9 @@ class Rank:
         self._count: Callable[..., None] = store.counters.add if is_first else lambda *_: None  # once for a request
         self._guard, self._tap = Guard(store.counters.add), StatsTap(store.counters)
         self._refusals, self._keys = Refusals(self._count, self.REMEDIES), RequestKeys(namespace, model, peers)
-        self._costs = store.cost_model(namespace, max(params.chunked_prefill_size or 0, 0) or 2**31)
+        self._costs = new_cost_model(store, namespace, max(params.chunked_prefill_size or 0, 0) or 2**31)
         self._steps = StepTimer(self._costs, most_under_way=3)
-        self._worth = Worth(store, self._costs, namespace, self._tap) if is_first else None
+        self._worth = TimeSavedMeter(store, self._costs, namespace, self._tap) if is_first else None
         readers = sum(peers.gather(role.reads))
         self._auditing = Auditing(store, pools, own_parts[0] if own_parts else None, readers, self._count)
         pool_tokens = pools.groups[0].pages.num_blocks * pools.groups[0].page_slots
@@ -354,7 +355,7 @@ class Rank:
             is_hit = attempt.is_hit and request.prefix_len + size > attempt.stop * size
             declined = attempt.choice.declined if attempt.choice else None
             if not request.retraction_count:
-                Outcome(wanted, is_hit, attempt.reason, declined, attempt.is_warmup).record(self._count)
+                RequestOutcome(wanted, is_hit, attempt.reason, declined, attempt.is_warmup).record(self._count)
             if attempt.chain and attempt.stored and self._role.reads and not attempt.has_loaded:
                 self._store.use(attempt.chain.head(attempt.stored), hits=int(self._peers.rank == 0))
             if wants_receipt(request.sampling_params.custom_params) and self._is_on and attempt.chain is not None:

@@ -6,9 +6,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from kvoffload.client.rank import RankStore
 from kvoffload.connector.saving import run_to_save, save_pages
 from kvoffload.keys import Chain
-from kvoffload.store.store import RankStore
 from kvoffload_sglang.attempt import Attempt
 from kvoffload_sglang.auditing import Auditing
 from kvoffload_sglang.pools import Group, PageIds, Pools

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from sglang.srt.mem_cache.cpp_utils.native_hash import ensure_native_hash
 from sglang.srt.runtime_context import get_disagg, get_exec, get_memory, get_parallel, get_serving, get_spec
 
+from kvoffload.client.rank import RankStore
 from kvoffload.connector.refusals import Refusal, UnsupportedError
 from kvoffload.connector.startup import check_memory, engine_settings, log_namespace, memory_limit
 from kvoffload.connector.traits import merged_traits
@@ -16,8 +17,8 @@ from kvoffload.errors import InputError, StoreError
 from kvoffload.inspection.cold_start import explain_cold_start
 from kvoffload.keys import Namespace
 from kvoffload.keys.fingerprint import model_label
-from kvoffload.store.admin import read_boot_id
-from kvoffload.store.store import RankStore, warn_of_small_ram
+from kvoffload.tiers.admin import read_boot_id
+from kvoffload.tiers.ram.tier import warn_of_small_ram
 from kvoffload_sglang.identity.causality import check_causal
 from kvoffload_sglang.identity.model import Model
 from kvoffload_sglang.partitions import Partitions
@@ -132,9 +133,9 @@ def _announce(store: RankStore, namespace: Namespace, ram_size: int) -> None:
     if ram_size and store.settings.ram_size < max(part.block_bytes for part in namespace.parts):
         warn_of_small_ram(ram_size, sum(part.block_bytes for part in namespace.parts))
     try:
-        stocks = list(store.stocks())
-        is_new = not any(namespace in stock.namespaces for stock in stocks)
-        if is_new and (message := explain_cold_start(namespace, stocks)):
+        inventories = list(store.inventories())
+        is_new = not any(namespace in inventory.namespaces for inventory in inventories)
+        if is_new and (message := explain_cold_start(namespace, inventories)):
             logger.warning("%s", message)
     except Exception as error:
         store.counters.warn("errors.namespaces", f"the stored namespaces could not be compared: {error!r}")

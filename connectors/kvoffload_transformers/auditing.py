@@ -5,11 +5,12 @@ import threading
 import torch
 
 from kvoffload import Chain, Store
-from kvoffload.audit.auditor import Auditor, Finding, Suspect
-from kvoffload.audit.comparison import BlockLayout, Layers
+from kvoffload.client.engine import start_audit
+from kvoffload.connector.auditor import Auditor, Suspect
+from kvoffload.format.comparison import BlockLayout, Finding, Layers
 from kvoffload.keys.part import dtype_name
+from kvoffload.service.audits import Computed
 from kvoffload.settings import tier_options
-from kvoffload.store.store import Computed, start_audit
 from kvoffload.transfer.host import Copy, FinishedCopy, HostBlocks
 from kvoffload_transformers.bypass import Bypass
 from kvoffload_transformers.layout import BLOCK_TOKENS, Layout

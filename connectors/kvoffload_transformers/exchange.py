@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from kvoffload import Chain, Store
-from kvoffload.store.format.buffers import Bytes
+from kvoffload.format.buffers import Bytes
 from kvoffload_transformers.auditing import Auditing
 from kvoffload_transformers.layout import BLOCK_TOKENS, Layout
 

@@ -32,7 +32,7 @@ _OTHER_DECODING = (
 
 
 @dataclass(frozen=True)
-class Request:
+class CallMedia:
     """The media of a call, which only the caller's own arguments to `generate()` show."""
 
     media: dict[str, Any]
@@ -44,7 +44,7 @@ def prompt_length(kwargs: Mapping[str, Any]) -> int:
     return next((value.shape[1] for value in given if isinstance(value, torch.Tensor) and value.ndim > 1), 0)
 
 
-def read_request(model: Any, kwargs: Mapping[str, Any]) -> Request:
+def read_request(model: Any, kwargs: Mapping[str, Any]) -> CallMedia:
     given = {name: value for name, value in kwargs.items() if value is not None}
     configs = (given.get("generation_config"), model.generation_config)
 
@@ -74,10 +74,10 @@ def read_request(model: Any, kwargs: Mapping[str, Any]) -> Request:
     stock = type(model).generate is GenerationMixin.generate
     accepted = inspect.signature(model.forward).parameters
     deferrable = one_sequence and stock and {_ENCODED_MEDIA, *media} <= accepted.keys()
-    return Request(media, tuple(_PIXELS.keys() & media.keys()) if deferrable else ())
+    return CallMedia(media, tuple(_PIXELS.keys() & media.keys()) if deferrable else ())
 
 
-def with_withheld_media(request: Request, inputs: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+def with_withheld_media(request: CallMedia, inputs: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
     """The inputs of a forward pass that encodes the images itself."""
     if not request.withheld:
         return dict(inputs)
@@ -132,7 +132,7 @@ class Prompt:
         return blocks
 
 
-def read_prompt(model: Any, request: Request, inputs: Mapping[str, Any]) -> Prompt:
+def read_prompt(model: Any, request: CallMedia, inputs: Mapping[str, Any]) -> Prompt:
     given = {name: value for name, value in inputs.items() if value is not None and value is not False}
     for name in given.keys() - _MODEL_INPUTS - {_ENCODED_MEDIA, "return_dict", "logits_to_keep"}:
         raise Bypass("arguments", f"{name} may change the KV in a way that keys do not cover")
@@ -157,7 +157,7 @@ def read_prompt(model: Any, request: Request, inputs: Mapping[str, Any]) -> Prom
     return prompt
 
 
-def _read_media(model: Any, request: Request, given: Mapping[str, Any], values: torch.Tensor) -> Media | None:
+def _read_media(model: Any, request: CallMedia, given: Mapping[str, Any], values: torch.Tensor) -> Media | None:
     placeholders = torch.zeros(values.shape[:2], dtype=torch.bool)
     multimodal = False
     for pixels, token_name in _PIXELS.items():

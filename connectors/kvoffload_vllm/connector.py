@@ -21,14 +21,15 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
+from kvoffload.client.engine import SchedulerStore, WorkerStore
 from kvoffload.connector.refusals import UnsupportedError
 from kvoffload.connector.startup import SHUTDOWN_SECONDS, log_namespace, log_uncached
 from kvoffload.connector.stats import StatsTap
 from kvoffload.settings import resolve
-from kvoffload.store.store import Counters, SchedulerStore, WorkerStore
+from kvoffload.tiers.counters import Counters
 from kvoffload_vllm import multi_connector
 from kvoffload_vllm.identity.worker import WorkerIdentity
-from kvoffload_vllm.messages import Handshake, Report, Step
+from kvoffload_vllm.messages import Handshake, Step, WorkerReport
 from kvoffload_vllm.scheduler.side import SchedulerSide
 from kvoffload_vllm.startup import log_through_vllm, open_store, place_of
 from kvoffload_vllm.telemetry.prometheus import PromMetrics
@@ -264,7 +265,7 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             failed_recving={end.request_id for end in ends if end.first_bad is not None},
         )
 
-    def build_connector_worker_meta(self) -> Report | None:
+    def build_connector_worker_meta(self) -> WorkerReport | None:
         return self.worker.take_report() if self.worker else None
 
 

@@ -11,12 +11,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvoffload.connector.auditing import AuditEnd
+from kvoffload.connector.cost_model import Budget
 from kvoffload.keys import Chain, Namespace
-from kvoffload.store.admin import Pin, Tombstone
-from kvoffload.store.store import Budget, RamChange, Sample
+from kvoffload.tiers.admin import Pin, Tombstone
+from kvoffload.tiers.ram.directory import RamChange
+from kvoffload.tiers.rates import Sample
 from kvoffload_vllm.identity.adapters import Claim
-from kvoffload_vllm.identity.worker import News
-from kvoffload_vllm.identity.worker import Report as IdentityReport
+from kvoffload_vllm.identity.worker import IdentityReport, IdentityUpdate
 
 
 class Rank(NamedTuple):
@@ -104,7 +105,7 @@ class HostOrders(NamedTuple):
     pins: list[Pin] | None  # all of them, if they have changed
 
 
-class HostNews(NamedTuple):
+class HostUpdate(NamedTuple):
     rank: int
     answers: dict[int, int]  # for each question, the hit in this rank's parts
     mode: str | None  # of its host's store, if that has changed
@@ -150,15 +151,15 @@ class BacklogChange(NamedTuple):
 
 
 @dataclass
-class Report(KVConnectorWorkerMetadata):  # type: ignore[misc]
+class WorkerReport(KVConnectorWorkerMetadata):  # type: ignore[misc]
     load_ends: list[LoadEnd] = field(default_factory=list)
     audit_ends: list[AuditEnd] = field(default_factory=list)
     prefetch_ends: list[str] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     backlog_changes: list[BacklogChange] = field(default_factory=list)
-    news: list[News] = field(default_factory=list)
+    news: list[IdentityUpdate] = field(default_factory=list)
     ram_changes: list[RamChange] = field(default_factory=list)
-    host_news: list[HostNews] = field(default_factory=list)
+    host_updates: list[HostUpdate] = field(default_factory=list)
 
-    def aggregate(self, other: "Report") -> "Report":
-        return Report(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+    def aggregate(self, other: "WorkerReport") -> "WorkerReport":
+        return WorkerReport(**{name: value + getattr(other, name) for name, value in vars(self).items()})

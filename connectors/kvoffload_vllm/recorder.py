@@ -12,7 +12,7 @@ from typing import Any
 from kvoffload.errors import InputError
 from kvoffload.warmup.apis import ROUTES, api_of_route
 from kvoffload.warmup.reading import MAX_RECORD_LENGTH
-from kvoffload.warmup.recording import Options, Request, RequestLog
+from kvoffload.warmup.recording import Options, RecordedRequest, RequestLog
 
 Event = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Event]]
@@ -59,7 +59,7 @@ def _watching(requests: RequestLog, route: str, receive: Receive, send: Send) ->
         if event["type"] == "http.response.start":
             # vLLM checks the API key further in, so only the status tells a client from a stranger.
             if event["status"] == 200 and size < MAX_RECORD_LENGTH:
-                requests.add(Request(route, b"".join(chunks), at))
+                requests.add(RecordedRequest(route, b"".join(chunks), at))
             chunks.clear()
 
     return receiving, sending

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from kvoffload.client.engine import SchedulerStore, WorkerStore
 from kvoffload.connector.refusals import UnsupportedError
 from kvoffload.connector.startup import check_memory, engine_settings, memory_limit
 from kvoffload.errors import StoreError
-from kvoffload.store.admin import read_boot_id
-from kvoffload.store.store import SchedulerStore, WorkerStore
+from kvoffload.tiers.admin import read_boot_id
 from kvoffload_vllm.messages import Rank
 
 

@@ -17,7 +17,7 @@ import typer
 from kvoffload import settings
 from kvoffload.errors import InputError
 from kvoffload.keys import Namespace
-from kvoffload.store.admin import Catalog, open_existing, read_ranks
+from kvoffload.tiers.admin import Catalog, open_existing, read_ranks
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2

@@ -8,7 +8,7 @@ import msgspec
 import typer
 
 from kvoffload.cli import common
-from kvoffload.maintenance.copy.report import REASONS, Report
+from kvoffload.maintenance.copy.report import REASONS, CopyReport
 from kvoffload.units import format_size, parse_size
 
 _PAST = {"export": "Exported", "import": "Imported", "rehome": "Rehomed"}
@@ -23,7 +23,7 @@ def hottest_bytes(hottest: str | None) -> int | None:
     return None if hottest is None else parse_size(hottest)
 
 
-def conclude(report: Report, verb: str, *, dry_run: bool, as_json: bool, to_stderr: bool = False) -> None:
+def conclude(report: CopyReport, verb: str, *, dry_run: bool, as_json: bool, to_stderr: bool = False) -> None:
     """Prints the report, and exits with 1 if some of the work failed."""
     with contextlib.redirect_stdout(sys.stderr if to_stderr else sys.stdout):
         if as_json:
@@ -36,7 +36,7 @@ def conclude(report: Report, verb: str, *, dry_run: bool, as_json: bool, to_stde
         raise typer.Exit(common.EXIT_FAILED)
 
 
-def _render(report: Report, verb: str, dry_run: bool) -> None:
+def _render(report: CopyReport, verb: str, dry_run: bool) -> None:
     def did(past: str, present: str) -> str:
         return f"Would {present}" if dry_run else past
 

@@ -11,7 +11,7 @@ from kvoffload.cli.common import plain, short
 from kvoffload.cli.selectors import places
 from kvoffload.errors import InputError, KVOffloadError
 from kvoffload.inspection.explain import Explainer, Explanation
-from kvoffload.store.admin import Catalog
+from kvoffload.tiers.admin import Catalog
 from kvoffload.warmup.prompt import Problem
 from kvoffload.warmup.reading import read_prompts
 

@@ -25,7 +25,7 @@ from kvoffload.errors import InputError
 from kvoffload.inspection import listing
 from kvoffload.inspection.scratch import sorted_on_disk
 from kvoffload.maintenance.selection import select_namespaces
-from kvoffload.store.admin import Catalog, heat
+from kvoffload.tiers.admin import Catalog, heat
 from kvoffload.units import format_size
 
 

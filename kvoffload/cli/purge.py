@@ -15,7 +15,7 @@ from kvoffload.inspection.locating import roots_of
 from kvoffload.inspection.stats import model_of
 from kvoffload.maintenance.purge import Match
 from kvoffload.maintenance.selection import select_namespaces
-from kvoffload.store.admin import Catalog, PurgeField, all_usage, ram_records
+from kvoffload.tiers.admin import Catalog, PurgeField, all_usage, ram_records
 from kvoffload.units import format_size
 from kvoffload.warmup.chains import Chains
 from kvoffload.warmup.prompt import Prompt
@@ -107,7 +107,7 @@ def purge(
         raise typer.Exit(common.EXIT_FAILED)
 
 
-def _unmatched(given: Sequence[Prompt], roots: Sequence[Sequence[str]], plan: purge_scope.Outcome) -> list[Prompt]:
+def _unmatched(given: Sequence[Prompt], roots: Sequence[Sequence[str]], plan: purge_scope.PurgeResults) -> list[Prompt]:
     found = {entry.header.root.hex() for place in plan if place for entry in place.entries}
     return [prompt for prompt, own in zip(given, roots, strict=True) if found.isdisjoint(own)]
 
@@ -153,7 +153,7 @@ def _confirm(plan: Sequence[str]) -> None:
         raise typer.Exit(common.EXIT_FAILED)
 
 
-def _summary(catalog: Catalog, outcome: purge_scope.Outcome, verb: str) -> list[str]:
+def _summary(catalog: Catalog, outcome: purge_scope.PurgeResults, verb: str) -> list[str]:
     purge = outcome.main
     blocks = purge.blocks_by_namespace()
     amount = f"{counted(blocks.total(), 'block')} in {counted(len(purge.entries), 'pack')}"
@@ -176,7 +176,7 @@ def _summary(catalog: Catalog, outcome: purge_scope.Outcome, verb: str) -> list[
 
 def _render(
     catalog: Catalog,
-    outcome: purge_scope.Outcome,
+    outcome: purge_scope.PurgeResults,
     notes: Sequence[str],
     unmatched: Sequence[Prompt],
     dry_run: bool,

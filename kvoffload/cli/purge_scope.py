@@ -14,14 +14,14 @@ from kvoffload.cli import common
 from kvoffload.cli.selectors import places
 from kvoffload.errors import InputError, KVOffloadError
 from kvoffload.maintenance.purge import Match, Purge, apply_purge, plan_purge
-from kvoffload.store.admin import Catalog, Tombstone
+from kvoffload.tiers.admin import Catalog, Tombstone
 from kvoffload.units import format_size
 
 if TYPE_CHECKING:
-    from kvoffload.store.admin import Link
+    from kvoffload.tiers.admin import Link
 
 
-class Outcome(NamedTuple):
+class PurgeResults(NamedTuple):
     local: Purge | None
     shared: Purge | None
 
@@ -56,22 +56,22 @@ class Scope:
 
         return inventory.undescribed(self.link) - self.known.records.namespaces().keys()
 
-    def plan(self, matches: Sequence[Match]) -> Outcome:
+    def plan(self, matches: Sequence[Match]) -> PurgeResults:
         local = plan_purge(self.local, matches) if self.local else None
         if self.link is None:
-            return Outcome(local, None)
+            return PurgeResults(local, None)
         from kvoffload.maintenance.shared import purge as fleet
 
-        return Outcome(local, fleet.plan_purge(self.link, matches))
+        return PurgeResults(local, fleet.plan_purge(self.link, matches))
 
-    def apply(self, matches: Sequence[Match], progress: Callable[[int, int], None]) -> Outcome:
+    def apply(self, matches: Sequence[Match], progress: Callable[[int, int], None]) -> PurgeResults:
         local = apply_purge(self.local, matches, progress) if self.local else None
         if self.link is None:
-            return Outcome(local, None)
+            return PurgeResults(local, None)
         from kvoffload.maintenance.shared import purge as fleet
 
         tombstones = local.tombstones if local else [Tombstone(dict(match), time.time_ns()) for match in matches]
-        return Outcome(local, fleet.apply_purge(self.link, tombstones, progress))
+        return PurgeResults(local, fleet.apply_purge(self.link, tombstones, progress))
 
 
 @contextlib.contextmanager

@@ -12,10 +12,10 @@ import typer
 
 from kvoffload import settings
 from kvoffload.errors import InputError
+from kvoffload.format.header import label
 from kvoffload.keys import tenant_digest
 from kvoffload.maintenance.selection import by_short_id
-from kvoffload.store.admin import Catalog, Layout, all_usage, read_state
-from kvoffload.store.format.header import label
+from kvoffload.tiers.admin import Catalog, Layout, all_usage, read_state
 from kvoffload.units import MIB
 
 _MAX_FILE_BYTES = 16 * MIB

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 
 from kvoffload.cli import common
 from kvoffload.errors import InputError
+from kvoffload.format.keyring import Keyring
 from kvoffload.inspection.stats import Stats, gather_stats
 from kvoffload.maintenance.shared import inventory
 from kvoffload.maintenance.shared.end import SharedEnd
 from kvoffload.maintenance.shared.heat import Heat
 from kvoffload.settings import environment_values, parse_values
-from kvoffload.store.admin import Catalog, Entry, Link, SharedTombstones, configured_keyring
-from kvoffload.store.format.keyring import Keyring
+from kvoffload.tiers.admin import Catalog, Entry, Link, SharedTombstones, configured_keyring
 
 
 def connected(url: str, store: str | None) -> contextlib.AbstractContextManager[Link]:

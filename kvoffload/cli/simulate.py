@@ -15,7 +15,7 @@ from kvoffload.inspection.models import token_size
 from kvoffload.inspection.plot import hit_rate_svg
 from kvoffload.inspection.simulation import Recording, recorded
 from kvoffload.inspection.traces import open_traffic
-from kvoffload.inspection.traffic import Request
+from kvoffload.inspection.traffic import TracedRequest
 from kvoffload.settings import parse_share
 from kvoffload.units import format_size, parse_size
 from kvoffload.warmup.prompt import Problem, Skipped
@@ -120,7 +120,9 @@ def _capacity(word: str, token_bytes: int | None) -> float | int:
     return size // token_bytes
 
 
-def _valid(items: Iterable[Request | Problem], problems: list[Problem], skipped: Counter[str]) -> Iterator[Request]:
+def _valid(
+    items: Iterable[TracedRequest | Problem], problems: list[Problem], skipped: Counter[str]
+) -> Iterator[TracedRequest]:
     with common.progress("Reading"):
         for item in items:
             if isinstance(item, Skipped):

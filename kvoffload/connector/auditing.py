@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from concurrent import futures
 from typing import NamedTuple
 
-from kvoffload.audit.auditor import Finding
-from kvoffload.audit.comparison import worst
+from kvoffload.client.engine import WorkerStore, start_audit
+from kvoffload.format.comparison import Finding, worst
 from kvoffload.keys import Chain
-from kvoffload.store.store import Computed, WorkerStore, start_audit
+from kvoffload.service.audits import Computed
 
 # How long a request waits for the store to say whether there is a checkpoint one block before the end of its hit.
 CHECKPOINT_SECONDS = 0.25

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kvoffload.keys import Chain
-from kvoffload.store.store import Budget, CostModel, LookupStore, Way
+from kvoffload.client.engine import LookupStore
+from kvoffload.connector.cost_model import Budget, CostModel, LoadPlan
+from kvoffload.keys import Chain, Namespace
+from kvoffload.policy.speeds import PrefillSpeed
 
 _TRIAL_TOKENS = 1024  # of a hit, that are computed to learn how fast the engine is
 _LONGEST_WHOLE_TRIAL = 8192  # a hit cannot be cut between checkpoints
@@ -24,16 +26,22 @@ class Hit(NamedTuple):
     def has_checkpoints(self) -> bool:
         return any(part.window for part in self.chain.namespace.parts)
 
-    def way(self, store: LookupStore, stop: int) -> Way:
+    def way(self, store: LookupStore, stop: int) -> LoadPlan:
         """Describe the load of this hit's blocks up to `stop`."""
         nbytes = store.bytes_by_tier(self.chain, self.local, stop, self.on_node)
-        return Way(stop * self.chain.namespace.block_tokens, nbytes)
+        return LoadPlan(stop * self.chain.namespace.block_tokens, nbytes)
 
 
 class Choice(NamedTuple):
-    way: Way | None  # None to compute everything
+    way: LoadPlan | None  # None to compute everything
     declined: str | None = None  # the tier of blocks that are computed because that is sooner
     measures_prefill: bool = False  # by computing blocks that could be loaded
+
+
+def new_cost_model(store: LookupStore, namespace: Namespace, batch_tokens: int) -> CostModel:
+    """Make a cost model that starts from what the last engine of this namespace measured."""
+    speeds = store.measured_speeds(namespace)
+    return CostModel(store.trial_bytes(namespace), batch_tokens, PrefillSpeed(speeds.steps if speeds else ()))
 
 
 def choose_load(
@@ -62,7 +70,7 @@ def choose_load(
     return Choice(hit.way(store, stop) if stop > hit.local else None, declined, measures_prefill=True)
 
 
-def load_budget(model: CostModel, hit: Hit, way: Way, slack: float, ram_bytes: int, job: object) -> Budget | None:
+def load_budget(model: CostModel, hit: Hit, way: LoadPlan, slack: float, ram_bytes: int, job: object) -> Budget | None:
     """Return how long a load may take. `ram_bytes` is one rank's RAM tier, which keeps an aborted load's reads."""
     keeps_progress = not hit.has_checkpoints and sum(way.nbytes.values()) <= ram_bytes
     return model.budget(hit.start, way, slack, keeps_progress=keeps_progress, job=job)

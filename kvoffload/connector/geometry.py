@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from kvoffload.audit.comparison import BlockLayout, Layers
-from kvoffload.audit.values import true_dtype
+from kvoffload.format.comparison import BlockLayout, Layers
+from kvoffload.format.values import true_dtype
 from kvoffload.keys import Namespace
 from kvoffload.keys.part import DTYPE_BYTES
 

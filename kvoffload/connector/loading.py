@@ -3,7 +3,10 @@
 import time
 from typing import NamedTuple
 
-from kvoffload.store.store import Budget, Load, Request, WorkerStore
+from kvoffload.client.engine import WorkerStore
+from kvoffload.connector.cost_model import Budget
+from kvoffload.service.loads import LoadRange
+from kvoffload.tiers.load_handle import Load
 
 
 class LoadResult(NamedTuple):
@@ -16,11 +19,11 @@ class LoadResult(NamedTuple):
 class GroupLoads:
     def __init__(self, store: WorkerStore, budget: Budget | None) -> None:
         self._store, self._budget = store, budget
-        self._loads: list[tuple[Request, Load]] = []
+        self._loads: list[tuple[LoadRange, Load]] = []
         self._started_at = 0.0
         self._late_at: float | None = None
 
-    def add(self, request: Request, load: Load) -> None:
+    def add(self, request: LoadRange, load: Load) -> None:
         self._started_at = self._started_at or time.monotonic()
         self._loads.append((request, load))
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kvoffload.audit.auditor import OUTCOMES
+from kvoffload.connector.auditor import OUTCOMES
 from kvoffload.connector.refusals import REMEDIES
 from kvoffload.connector.stats import GAUGES
-from kvoffload.store.store import LOAD_WAIT, PREFILL_SAVED, TIERS
+from kvoffload.tiers.measured import LOAD_WAIT, PREFILL_SAVED
+from kvoffload.tiers.tier import TIERS
 
 
 class Family(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 
-class Outcome(NamedTuple):
+class RequestOutcome(NamedTuple):
     wanted_tokens: int  # in whole blocks, beyond the engine's own hit
     is_hit: bool
     reason: str | None  # the counter of a bypass, or of a miss that has a cause

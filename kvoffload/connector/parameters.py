@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from kvoffload.client.engine import LookupStore
 from kvoffload.keys import Chain
 from kvoffload.settings import MODES, Settings
-from kvoffload.store.store import LookupStore
 from kvoffload.warmup.engines import RECEIPT_FIELD, WARMUP_FIELD
 
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from kvoffload.errors import KVOffloadError
+from kvoffload.format.header import label
 from kvoffload.keys import Chain
-from kvoffload.store.admin import Layout, PurgeField, Records, Tombstone
-from kvoffload.store.format.header import label
+from kvoffload.tiers.admin import Layout, PurgeField, Records, Tombstone
 
 POLL_SECONDS = 0.25
 _log = logging.getLogger("kvoffload")

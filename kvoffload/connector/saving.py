@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Collection, Sequence
 
+from kvoffload.client.engine import WorkerStore
 from kvoffload.keys import Chain
-from kvoffload.store.store import Wanted, WorkerStore
+from kvoffload.service.saves import SaveRange
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.host import Copy, HostBlocks
 from kvoffload.transfer.paged import PagedKV
@@ -11,17 +12,17 @@ from kvoffload.transfer.paged import PagedKV
 _WARMUP = object()  # owns every warm-up's runs, so that no later save sheds their writes
 
 
-def run_to_save(store: WorkerStore, chain: Chain, part: int, start: int, stop: int, request: object) -> Wanted:
+def run_to_save(store: WorkerStore, chain: Chain, part: int, start: int, stop: int, request: object) -> SaveRange:
     """Describe blocks [start, stop) of one part for `save_pages`. `request` is any value that names their request."""
     step = store.run_blocks(chain.namespace, part)
-    return Wanted(chain, part, start, stop, step, _WARMUP if chain.must_be_written else request)
+    return SaveRange(chain, part, start, stop, step, _WARMUP if chain.must_be_written else request)
 
 
 def save_pages(
     store: WorkerStore,
     copier: Copier,
     pages: PagedKV,
-    runs: Sequence[tuple[Wanted, Sequence[int]]],
+    runs: Sequence[tuple[SaveRange, Sequence[int]]],
     is_valid: Callable[[], bool] | None,
     spared: Collection[object],
 ) -> list[int]:

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from kvoffload.client.engine import LookupStore
 from kvoffload.errors import InputError, KVOffloadError
 from kvoffload.keys import Namespace
 from kvoffload.settings import Settings, resolve
-from kvoffload.store.admin import Layout
-from kvoffload.store.store import LookupStore
+from kvoffload.tiers.admin import Layout
 from kvoffload.units import format_size
 
 SHUTDOWN_SECONDS = 20.0  # for queued saves, within the 30 that Kubernetes allows by default

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any, Literal
 
-from kvoffload.store.store import Counters
+from kvoffload.tiers.counters import Counters
 
 Timing = Literal["lookup", "load", "save"]
 GAUGES = "gauges"

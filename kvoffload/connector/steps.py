@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Collection
 
-from kvoffload.store.store import CostModel
+from kvoffload.connector.cost_model import CostModel
 
 DECODE_TOKENS = 8  # a request with drafts has a few in each step
 

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from kvoffload.errors import InputError
-from kvoffload.inspection.traffic import TRACE_BLOCK_TOKENS, Request, Traffic, chained_ids
+from kvoffload.inspection.traffic import TRACE_BLOCK_TOKENS, TracedRequest, Traffic, chained_ids
 from kvoffload.warmup.prompt import Problem
 from kvoffload.warmup.reading.json_forms import Record
 
@@ -48,13 +48,15 @@ def read_agent_trace(records: Iterator[Record | Problem], block_tokens: int | No
     return Traffic(block_tokens or TRACE_BLOCK_TOKENS, itertools.chain(problems, merged))
 
 
-def _timeline(conversation: _Conversation, scope: int | None, where: str) -> Iterator[tuple[float, Request | Problem]]:
+def _timeline(
+    conversation: _Conversation, scope: int | None, where: str
+) -> Iterator[tuple[float, TracedRequest | Problem]]:
     """Yield a conversation's requests with their times. Equal ids mean equal blocks only in one scope and model."""
     for at, turn in sorted(_timed(conversation.requests, 0.0), key=lambda timed: timed[0]):
         tokens = len(turn.hash_ids) * conversation.block_size if turn.tokens is None else turn.tokens
         try:
             hashes = chained_ids(turn.hash_ids, tokens, conversation.block_size, repr((scope, turn.model)).encode())
-            yield at, Request(tokens, hashes, at)
+            yield at, TracedRequest(tokens, hashes, at)
         except InputError as error:
             yield at, Problem(f"{where} at {at:g} s", str(error))
 

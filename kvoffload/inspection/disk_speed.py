@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from kvoffload.store.format.header import PACK_BYTES, PAGE_BYTES
+from kvoffload.format.header import PACK_BYTES, PAGE_BYTES
 from kvoffload.units import MIB
 
 _THREADS = 4

@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
+from kvoffload.format.header import Header
 from kvoffload.inspection.listing import moment
 from kvoffload.inspection.tree import Span, kept_tokens
 from kvoffload.keys import Chain
-from kvoffload.store.admin import Catalog, Entry, LiveTables, Search, Visibility, entry_key, read_ranks
-from kvoffload.store.format.header import Header
+from kvoffload.tiers.admin import Catalog, Entry, LiveTables, Search, Visibility, entry_key, read_ranks
 from kvoffload.warmup.prompt import common_length
 
 QUOTED_TOKENS = 12

@@ -13,7 +13,7 @@ from kvoffload.inspection.evidence import QUOTED_TOKENS, Evidence, Reason, absen
 from kvoffload.inspection.models import decoder
 from kvoffload.inspection.stats import lasting_settings, stored_adapters
 from kvoffload.keys import KEY_SCHEMA, Chain, Lora, Namespace
-from kvoffload.store.admin import Catalog, LiveTables
+from kvoffload.tiers.admin import Catalog, LiveTables
 from kvoffload.warmup.chains import Chains, chain_of
 from kvoffload.warmup.prompt import Encoded, Prompt
 
@@ -25,7 +25,7 @@ _MOST_NEIGHBOURS = 3
 _MOST_FIELDS = 4
 
 
-class Outcome(msgspec.Struct):
+class NamespaceHit(msgspec.Struct):
     """What would hit in the engine of one namespace, and one version of the adapter."""
 
     namespace: str
@@ -40,7 +40,7 @@ class Outcome(msgspec.Struct):
 class Explanation(msgspec.Struct):
     where: str  # the prompt came from
     hit_tokens: int  # the most in any namespace
-    outcomes: list[Outcome]
+    outcomes: list[NamespaceHit]
     unchecked: dict[str, str]  # why, by namespace
 
 
@@ -81,7 +81,7 @@ class Explainer:
         outcomes.sort(key=lambda outcome: -outcome.hit_tokens)
         return Explanation(prompt.where, outcomes[0].hit_tokens if outcomes else 0, outcomes, unchecked)
 
-    def _outcome(self, prompt: Prompt, encoded: Encoded, namespace: Namespace, lora: Lora | None) -> Outcome:
+    def _outcome(self, prompt: Prompt, encoded: Encoded, namespace: Namespace, lora: Lora | None) -> NamespaceHit:
         whole = chain_of(namespace, encoded, lora, prompt.cache_salt)
         chain, size = _asked_for(whole, prompt, encoded), namespace.block_tokens
         hit = local = self._evidence.hit(chain)
@@ -101,7 +101,7 @@ class Explainer:
             message = f"This takes {prompt.model} for a name of the base model. If it is an adapter, pass --adapter."
             reasons.append(Reason("assumes_base", message))
         tiers = {tier: blocks * size for tier, blocks in (("disk", local), ("shared", hit - local)) if blocks}
-        return Outcome(namespace.id, namespace.model, lora, len(encoded.tokens), hit * size, tiers, reasons)
+        return NamespaceHit(namespace.id, namespace.model, lora, len(encoded.tokens), hit * size, tiers, reasons)
 
     def _with_text(self, reasons: list[Reason], tokens: list[int], namespace: Namespace, position: int) -> list[Reason]:
         """Quote the prompt around the point where it stops matching, in the first reason that is about that point."""
@@ -135,12 +135,12 @@ class Explainer:
         except InputError:
             return None
 
-    def _without_adapter(self, prompt: Prompt, encoded: Encoded, namespace: Namespace) -> Outcome:
+    def _without_adapter(self, prompt: Prompt, encoded: Encoded, namespace: Namespace) -> NamespaceHit:
         name = self._chains.adapter(prompt)
         unseen = ". To look in the shared tier, pass --adapter NAME=DIR." if self._shared else "."
         reasons = [Reason("adapter_absent", f"This disk holds nothing for adapter {name}{unseen}")]
         reasons += self._under_other_adapters(prompt, encoded, namespace, [None, *self._adapters[namespace.id]], 0)
-        return Outcome(namespace.id, namespace.model, None, len(encoded.tokens), 0, {}, reasons)
+        return NamespaceHit(namespace.id, namespace.model, None, len(encoded.tokens), 0, {}, reasons)
 
     def _refusal(self, namespace: Namespace) -> Reason | None:
         if self._settings.mode == "off":

@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 
 import msgspec
 
+from kvoffload.format.header import Header
 from kvoffload.inspection import tree
 from kvoffload.inspection.stats import NamespaceAmount, namespace_amounts
 from kvoffload.keys.hashing import HASH_BYTES
-from kvoffload.store.admin import Catalog, Entry, LiveTables, Pin, Usage
-from kvoffload.store.format.header import Header
+from kvoffload.tiers.admin import Catalog, Entry, LiveTables, Pin, Usage
 from kvoffload.units import NS_PER_SECOND
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from kvoffload.errors import InputError
 from kvoffload.inspection.doctor import Check
-from kvoffload.store.admin import DeniedError, Operation, SharedError, Storage, names, open_storage
+from kvoffload.tiers.admin import DeniedError, Operation, SharedError, Storage, names, open_storage
 
 _CONTENT = b"kvoffload doctor"
 _READ_ONLY = ", or set shared_mode=read_only"

@@ -4,8 +4,8 @@ import time
 
 from kvoffload.inspection.stats import lasting_settings
 from kvoffload.keys import Chain
-from kvoffload.store.admin import Catalog, Counters, DiskTier, Finding, FleetPurges, Link, Reader, SharedError
-from kvoffload.store.admin import shared_records as records
+from kvoffload.tiers.admin import Catalog, Counters, DiskTier, Finding, FleetPurges, Link, Reader, SharedError
+from kvoffload.tiers.admin import shared_records as records
 
 _SECONDS_PER_LOOKUP = 60.0
 

@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, NamedTuple
 
-from kvoffload.inspection.traffic import Request
-from kvoffload.store.admin import SimulatedTiers
+from kvoffload.inspection.traffic import TracedRequest
+from kvoffload.tiers.admin import SimulatedTiers
 from kvoffload.units import NS_PER_SECOND
 
 # A budget may be spent in a burst once. Spreading the traffic over many days shows what holds after that.
@@ -17,7 +17,7 @@ _DAYS, _DAY_NS = 30, 86400 * NS_PER_SECOND
 _NEVER = 2**32 - 1
 
 
-class Outcome(NamedTuple):
+class SimulatedCounts(NamedTuple):
     hit_blocks: int
     written_blocks: int
 
@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
 class Recording:
     """Requests kept in a temporary file, to be replayed many times. Sizes are in blocks."""
 
-    def __init__(self, file: IO[bytes], requests: Iterable[Request], block_tokens: int) -> None:
+    def __init__(self, file: IO[bytes], requests: Iterable[TracedRequest], block_tokens: int) -> None:
         self._file, self._block_tokens = file, block_tokens
         self.on_request: Callable[[], None] = lambda: None
         self.requests = self.tokens = 0
@@ -44,14 +44,14 @@ class Recording:
             self.requests, self.tokens = self.requests + 1, self.tokens + request.tokens
         self.distinct_blocks, self.seconds = len(last_uses), max(0.0, last_time - first_time)
 
-    def replay(self, disk: int, ram: int = 0, eviction: str = "auto", writes: float | None = None) -> Outcome:
+    def replay(self, disk: int, ram: int = 0, eviction: str = "auto", writes: float | None = None) -> SimulatedCounts:
         """Replay the traffic through tiers that begin empty. `writes` is the budget for all of it."""
         if disk >= self.distinct_blocks and writes is None:
-            return Outcome(len(self._next_uses) - self.distinct_blocks, self.distinct_blocks)
+            return SimulatedCounts(len(self._next_uses) - self.distinct_blocks, self.distinct_blocks)
         a_day = None if writes is None else writes / (_DAYS + 1)
         with contextlib.closing(SimulatedTiers(ram, disk, eviction, a_day, self._block_tokens)) as tiers:
             hits = sum(tiers.serve(it, _DAYS * _DAY_NS * number // self.requests) for number, it in self._chains())
-        return Outcome(hits, tiers.written_blocks)
+        return SimulatedCounts(hits, tiers.written_blocks)
 
     def best_hits(self, capacity: int) -> int:
         """Return the hits of the optimal policy, which evicts the block that is needed last."""
@@ -77,6 +77,6 @@ class Recording:
 
 
 @contextlib.contextmanager
-def recorded(requests: Iterable[Request], block_tokens: int) -> Iterator[Recording]:
+def recorded(requests: Iterable[TracedRequest], block_tokens: int) -> Iterator[Recording]:
     with tempfile.TemporaryFile() as file:
         yield Recording(file, requests, block_tokens)

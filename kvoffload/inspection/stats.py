@@ -10,7 +10,7 @@ import msgspec
 from kvoffload.keys import KEY_SCHEMA, Lora
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.settings import Settings, file_values
-from kvoffload.store.admin import Catalog, Usage, all_usage, lifetime_counts, ram_records, read_speeds, time_saved
+from kvoffload.tiers.admin import Catalog, Usage, all_usage, lifetime_counts, ram_records, read_speeds, time_saved
 
 _Key = TypeVar("_Key")
 

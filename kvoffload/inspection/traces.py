@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from kvoffload.errors import InputError
 from kvoffload.inspection.agent_traces import read_agent_trace
-from kvoffload.inspection.traffic import TRACE_BLOCK_TOKENS, Request, Traffic, chained_ids
+from kvoffload.inspection.traffic import TRACE_BLOCK_TOKENS, TracedRequest, Traffic, chained_ids
 from kvoffload.keys import Lora, Namespace
 from kvoffload.warmup.apis import Message
 from kvoffload.warmup.approximation import approximate_chat
@@ -94,7 +94,7 @@ def _records(path: str, name: str) -> Iterator[Record | Problem]:
             yield Problem(shown, f"it cannot be read to its end: {error}")
 
 
-def _read_trace(records: Iterator[Record | Problem], block_tokens: int) -> Iterator[Request | Problem]:
+def _read_trace(records: Iterator[Record | Problem], block_tokens: int) -> Iterator[TracedRequest | Problem]:
     for record in records:
         if isinstance(record, Problem):
             yield record
@@ -103,14 +103,14 @@ def _read_trace(records: Iterator[Record | Problem], block_tokens: int) -> Itera
             line = msgspec.convert(record.value, _TraceLine, strict=False)
             at = line.timestamp
             seconds = at / 1000 if isinstance(at, int | float) and abs(at) < 2**63 else None
-            yield Request(line.input_length, chained_ids(line.hash_ids, line.input_length, block_tokens), seconds)
+            yield TracedRequest(line.input_length, chained_ids(line.hash_ids, line.input_length, block_tokens), seconds)
         except ValueError as error:
             yield Problem(record.where, f"it is no request of a trace: {error}")
 
 
 def _read_log(
     path: str, name: str, block_tokens: int, model: str | None, chat_template: Path | None
-) -> Iterator[Request | Problem]:
+) -> Iterator[TracedRequest | Problem]:
     namespace = Namespace(model or "", "00", block_tokens, (1,), "uint8")
     encode: Callable[[Prompt], Encoded] | None = None
     for item in read_prompts(path):
@@ -130,7 +130,7 @@ def _read_log(
         # Requests for different models or adapters share nothing, whichever of the two the name stands for.
         served = item.adapter or item.model
         chain = chain_of(namespace, encoded, Lora(served, "00") if served else None, item.cache_salt)
-        yield Request(len(encoded.tokens), chain.hashes, item.sent_at)
+        yield TracedRequest(len(encoded.tokens), chain.hashes, item.sent_at)
 
 
 def _for_template(prompt: Prompt) -> Prompt:

@@ -11,7 +11,7 @@ from kvoffload.warmup.prompt import Problem
 TRACE_BLOCK_TOKENS = 512
 
 
-class Request(NamedTuple):
+class TracedRequest(NamedTuple):
     tokens: int
     hashes: tuple[bytes, ...]  # of its full blocks
     seconds: float | None = None  # when it came, if the trace says
@@ -19,7 +19,7 @@ class Request(NamedTuple):
 
 class Traffic(NamedTuple):
     block_tokens: int
-    requests: Iterator[Request | Problem]
+    requests: Iterator[TracedRequest | Problem]
 
 
 def chained_ids(ids: Sequence[int | str], tokens: int, block_tokens: int, seed: bytes = b"") -> tuple[bytes, ...]:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import msgspec
 
 from kvoffload.errors import DamageError
+from kvoffload.format.header import Header
 from kvoffload.inspection.scratch import scratch_database
 from kvoffload.keys.hashing import HASH_BYTES, TOKEN_BYTES, unpack_tokens
 from kvoffload.maintenance.selection import by_short_id
-from kvoffload.store.admin import Catalog, Entry, LiveTables, Usage
-from kvoffload.store.format.header import Header
+from kvoffload.tiers.admin import Catalog, Entry, LiveTables, Usage
 
 
 class Span(NamedTuple):

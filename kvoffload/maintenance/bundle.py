@@ -15,12 +15,8 @@ import numpy as np
 import xxhash
 
 from kvoffload.errors import DamageError, InputError
-from kvoffload.keys import Chain, Lora, Namespace
-from kvoffload.keys.hashing import TOKEN_BYTES
-from kvoffload.maintenance.bundle_pins import pins_among
-from kvoffload.maintenance.copy.ends import Reading, Segment
-from kvoffload.store.format.buffers import Bytes, aligned_bytes
-from kvoffload.store.format.header import (
+from kvoffload.format.buffers import Bytes, aligned_bytes
+from kvoffload.format.header import (
     ENCRYPTED_FORMAT,
     PAGE_BYTES,
     PLAIN_FORMAT,
@@ -29,8 +25,12 @@ from kvoffload.store.format.header import (
     decode_head,
     head_length,
 )
-from kvoffload.store.format.keyring import NO_KEYS, Keyring
-from kvoffload.store.format.pack import build_pack, valid_blocks
+from kvoffload.format.keyring import NO_KEYS, Keyring
+from kvoffload.format.pack import build_pack, valid_blocks
+from kvoffload.keys import Chain, Lora, Namespace
+from kvoffload.keys.hashing import TOKEN_BYTES
+from kvoffload.maintenance.bundle_pins import pins_among
+from kvoffload.maintenance.copy.ends import Reading, Segment
 from kvoffload.units import MIB
 
 _MAGIC = b"KVOBNDL\n"

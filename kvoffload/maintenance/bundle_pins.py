@@ -13,7 +13,7 @@ import msgspec
 from kvoffload.errors import InputError
 from kvoffload.keys import Namespace
 from kvoffload.keys.hashing import HASH_BYTES
-from kvoffload.store.admin import Catalog, Pin
+from kvoffload.tiers.admin import Catalog, Pin
 from kvoffload.units import MIB
 
 _SCHEMA_OF_PINS = 2**31 - 1

@@ -19,8 +19,8 @@ from kvoffload.maintenance.copy.block_table import BlockTable, Side
 from kvoffload.maintenance.copy.ends import Progress, Route
 from kvoffload.maintenance.copy.job import CopyJob
 from kvoffload.maintenance.copy.local import LocalTier
-from kvoffload.maintenance.copy.report import Report
-from kvoffload.store.admin import Catalog, Layout, Pin, Tables, configured_keyring, open_or_create
+from kvoffload.maintenance.copy.report import CopyReport
+from kvoffload.tiers.admin import Catalog, Layout, Pin, Tables, configured_keyring, open_or_create
 
 ORIGIN = "bundle"
 
@@ -32,7 +32,7 @@ def export_bundle(
     namespace_ids: Collection[str] | None = None,
     hottest: int | None = None,
     progress: Progress = lambda done, total: None,
-) -> Report:
+) -> CopyReport:
     """Write the blocks and pins of these namespaces, or of all. Without a stream it only plans."""
     tier = LocalTier(catalog)
     described, usage = tier.namespaces(), catalog.read(Tables.usage)
@@ -77,7 +77,7 @@ def import_bundle(
     trusts_plain: bool = False,
     dry_run: bool = False,
     progress: Progress = lambda done, total: None,
-) -> Report:
+) -> CopyReport:
     """Checks the whole bundle, and only then adds the hottest of it that fit. The store is made if it is missing."""
     layout = Layout(root)
     layout.holds_store()  # refuses a foreign folder before a long read
@@ -144,7 +144,7 @@ def written_whole(path: Path) -> Iterator[IO[bytes]]:
         Path(aside).unlink(missing_ok=True)
 
 
-def _completed(report: Report, blocks_by_part: Counter[tuple[str, str, int]], pins: Collection[Pin]) -> Report:
+def _completed(report: CopyReport, blocks_by_part: Counter[tuple[str, str, int]], pins: Collection[Pin]) -> CopyReport:
     """Add the pins to a report, and the blocks that were left out before its plan was made."""
     report.pins = len(pins)
     most = Counter[tuple[str, str]]()

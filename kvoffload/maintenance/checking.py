@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Protocol
 
 from kvoffload.errors import DamageError
+from kvoffload.format.keyring import Keyring
 from kvoffload.maintenance.leftovers import Leftover
-from kvoffload.store.admin import Entry, is_damage
-from kvoffload.store.format.keyring import Keyring
+from kvoffload.tiers.admin import Entry, is_damage
 
 
 @dataclass(frozen=True)

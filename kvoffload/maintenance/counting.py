@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from kvoffload.store.format.header import Header
+from kvoffload.format.header import Header
 
 
 def count_blocks(counts: Iterable[tuple[Header, int]]) -> Counter[str]:

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import msgspec
 
 from kvoffload.errors import DamageError, InputError
+from kvoffload.format.header import Header
+from kvoffload.format.keyring import Keyring
+from kvoffload.format.pack import repack
 from kvoffload.maintenance.copy.ends import Progress
 from kvoffload.maintenance.leftovers import find_leftovers, remove_leftovers
 from kvoffload.maintenance.migrations import Finding
 from kvoffload.settings import ENV_PREFIX, Settings
-from kvoffload.store.admin import Catalog, Change, Counters, DiskTier, Entry, Run, is_damage, sync_filesystem
-from kvoffload.store.format.header import Header
-from kvoffload.store.format.keyring import Keyring
-from kvoffload.store.format.pack import repack
+from kvoffload.tiers.admin import Catalog, Change, Counters, DiskTier, Entry, Run, is_damage, sync_filesystem
 from kvoffload.units import MIB
 
 _THREADS = 4

@@ -10,7 +10,7 @@ from kvoffload.keys import KEY_SCHEMA
 from kvoffload.maintenance.counting import count_blocks
 from kvoffload.maintenance.leftovers import Leftover, find_leftovers, remove_leftovers
 from kvoffload.settings import Settings
-from kvoffload.store.admin import Catalog, Entry, LiveTables, Order, Plan, Truncation, space
+from kvoffload.tiers.admin import Catalog, Entry, LiveTables, Order, Plan, Truncation, space
 from kvoffload.units import NS_PER_SECOND
 
 _ANY_FULL_PART = -1

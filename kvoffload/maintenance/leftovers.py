@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvoffload.errors import DamageError
-from kvoffload.store.admin import ASIDE_SUFFIX, Catalog, Change, allocated_bytes, entry_key
+from kvoffload.tiers.admin import ASIDE_SUFFIX, Catalog, Change, allocated_bytes, entry_key
 
 _ASIDE_SECONDS = 600  # a small file written aside is renamed within moments
 

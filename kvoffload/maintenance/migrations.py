@@ -9,8 +9,8 @@ from typing import Any, Protocol, cast
 from kvoffload.errors import KVOffloadError
 from kvoffload.keys import KEY_SCHEMA
 from kvoffload.maintenance.copy.ends import Progress
-from kvoffload.maintenance.copy.report import Report
-from kvoffload.store.admin import Catalog, Tables
+from kvoffload.maintenance.copy.report import CopyReport
+from kvoffload.tiers.admin import Catalog, Tables
 from kvoffload.units import format_size
 
 _GROUP = "kvoffload.migrations"
@@ -25,7 +25,7 @@ class Finding:
 
 
 class Plan(Protocol):
-    def report(self) -> Report:
+    def report(self) -> CopyReport:
         """What `apply` would do or, after it, has done."""
 
     def apply(self, progress: Progress) -> None: ...

@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvoffload.errors import DamageError, StoreError
+from kvoffload.format.header import Header
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.maintenance.counting import count_blocks
-from kvoffload.store.admin import (
+from kvoffload.tiers.admin import (
     Catalog,
     Change,
     Entry,
@@ -27,7 +28,6 @@ from kvoffload.store.admin import (
     is_damage,
     of_any_date,
 )
-from kvoffload.store.format.header import Header
 
 __all__ = ["Match", "Purge", "apply_purge", "plan_purge"]
 
@@ -83,12 +83,12 @@ def apply_purge(
     tombstones = [Tombstone(it.match, now) for it in of_any_date(matches)]
     earlier = Purge()
     try:
-        _bury(catalog, tombstones)
+        _write_tombstones(catalog, tombstones)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         earlier = _delete(catalog, plan_purge(catalog, matches), progress)  # which makes room for the tombstones
-        _bury(catalog, tombstones)
+        _write_tombstones(catalog, tombstones)
     purge = plan_purge(catalog, matches)
     # If this clock is behind, a restored backup would be newer than the tombstones once it is put right.
     newest = max([last_use, *(entry.header.computed_at for entry in purge.entries + earlier.entries)])
@@ -104,7 +104,7 @@ def apply_purge(
     return purge
 
 
-def _bury(catalog: Catalog, tombstones: Iterable[Tombstone]) -> None:
+def _write_tombstones(catalog: Catalog, tombstones: Iterable[Tombstone]) -> None:
     catalog.layout.make_folder(catalog.layout.tombstones)
     for tombstone in tombstones:
         catalog.records.tombstones.add(tombstone)

@@ -6,10 +6,11 @@ from pathlib import Path
 import lmdb
 
 from kvoffload.errors import DamageError
+from kvoffload.format.keyring import NO_KEYS
 from kvoffload.maintenance.checking import Damage, Findings, check_packs
 from kvoffload.maintenance.leftovers import find_leftovers, remove_leftovers
 from kvoffload.settings import Settings
-from kvoffload.store.admin import (
+from kvoffload.tiers.admin import (
     Catalog,
     Change,
     Counters,
@@ -20,7 +21,6 @@ from kvoffload.store.admin import (
     Tables,
     copy_of_index,
 )
-from kvoffload.store.format.keyring import NO_KEYS
 
 
 class _Files:
@@ -87,7 +87,7 @@ def _check_index(catalog: Catalog) -> list[Damage]:
             return [Damage(path, "it is missing")] if catalog.files.ids() else []
         try:
             if tables is None:
-                catalog.index.is_shunned = True
+                catalog.index.has_damaged_pages = True
                 return [Damage(path, "its pages are damaged")]
             if problem := tables.disagreement():
                 return [Damage(path, problem)]

@@ -38,7 +38,7 @@ class Task(Protocol):
         """Return the task's kind, and what `run` in workers.c takes for that kind."""
 
 
-class Outcome(NamedTuple):
+class TaskResult(NamedTuple):
     result: int
     error: Exception | None
     began_ns: int
@@ -51,7 +51,7 @@ class Batch(Protocol):
     def wait(self, timeout: float | None) -> bool:
         """Return whether all have ended, after waiting at most this long."""
 
-    def outcome(self, index: int = 0) -> Outcome:
+    def outcome(self, index: int = 0) -> TaskResult:
         """Return what became of a task that has ended."""
 
     def cancel(self) -> None:
@@ -114,9 +114,9 @@ class _NativeBatch:
             _unfinished.discard(self)
         return bool(has_ended)
 
-    def outcome(self, index: int = 0) -> Outcome:
+    def outcome(self, index: int = 0) -> TaskResult:
         began, ended, result = self._table[index * _FIELDS : index * _FIELDS + 3]
-        return Outcome(max(0, result), OSError(-result, os.strerror(-result)) if result < 0 else None, began, ended)
+        return TaskResult(max(0, result), OSError(-result, os.strerror(-result)) if result < 0 else None, began, ended)
 
     def cancel(self) -> None:
         self._holding.pool_cancel(*self._place)
@@ -126,7 +126,7 @@ class _NativeBatch:
 class _PythonCall:
     def __init__(self, pool: ThreadPool, function: Callable[[], int]) -> None:
         self._unclaimed = [function]  # whoever pops it runs it or cancels it
-        self._outcome = Outcome(0, OSError(errno.ECANCELED, "no thread ran it"), 0, 0)
+        self._outcome = TaskResult(0, OSError(errno.ECANCELED, "no thread ran it"), 0, 0)
         self._ended = threading.Event()
         if not pool.submit(self._run):
             self.cancel()
@@ -134,7 +134,7 @@ class _PythonCall:
     def wait(self, timeout: float | None) -> bool:
         return self._ended.is_set() or (timeout != 0 and self._ended.wait(timeout))
 
-    def outcome(self, index: int = 0) -> Outcome:
+    def outcome(self, index: int = 0) -> TaskResult:
         return self._outcome
 
     def cancel(self) -> None:
@@ -149,7 +149,7 @@ class _PythonCall:
             except Exception as error:
                 failure = error.with_traceback(None)  # whose frames would keep the function's memory
             del function
-            self._outcome = Outcome(result, failure, began, time.monotonic_ns())
+            self._outcome = TaskResult(result, failure, began, time.monotonic_ns())
             self._ended.set()
 
     def _claim(self) -> Callable[[], int] | None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from kvoffload.errors import InputError, KVOffloadError
 from kvoffload.settings import resolve
-from kvoffload.store.admin import open_existing, pin_seconds, required_path
+from kvoffload.tiers.admin import open_existing, pin_seconds, required_path
 from kvoffload.units import parse_duration
 from kvoffload.warmup.budget import Budget, parse_budget
 from kvoffload.warmup.clock import Clock, OutOfTime
@@ -20,7 +20,7 @@ from kvoffload.warmup.hottest import Hottest
 from kvoffload.warmup.job import Job
 from kvoffload.warmup.prompt import FileProblem, Problem, Prompt
 from kvoffload.warmup.reading import Source, read_prompts
-from kvoffload.warmup.report import Listener, Report, Summary
+from kvoffload.warmup.report import Listener, Summary, WarmupProgress
 from kvoffload.warmup.stored import Stored
 from kvoffload.warmup.tasks import NO_RECEIPT, Tasks
 
@@ -77,7 +77,7 @@ def warm(
         raise InputError(f"concurrency must be from 1 to {_MAX_CONCURRENCY}, not {concurrency!r}")
     limit, timeout = None if budget is None else parse_budget(budget), parse_duration(wait)
     clock = Clock(None if deadline is None else parse_duration(deadline))
-    name, report = None if model is None else os.fspath(model), Report(on_event, dry_run)
+    name, report = None if model is None else os.fspath(model), WarmupProgress(on_event, dry_run)
 
     def work() -> None:
         settings = resolve({"store": store, "shared": shared})
@@ -165,7 +165,7 @@ def connect(url: str, model: str | None, clock: Clock, timeout: float) -> "conte
     return connected(url, model, clock, timeout)
 
 
-def _expect_saves(keying: Keying | None, path: Path | None, report: Report) -> None:
+def _expect_saves(keying: Keying | None, path: Path | None, report: WarmupProgress) -> None:
     summary = report.summary
     if keying is None:
         raise EngineError(f"nothing can be confirmed in {path}, since {NO_RECEIPT}")
@@ -174,7 +174,7 @@ def _expect_saves(keying: Keying | None, path: Path | None, report: Report) -> N
     summary.namespace, summary.confirmed = keying.namespace, not summary.dry_run
 
 
-def _supervised(work: Callable[[], None], report: Report, clock: Clock, cancel: threading.Event) -> Summary:
+def _supervised(work: Callable[[], None], report: WarmupProgress, clock: Clock, cancel: threading.Event) -> Summary:
     """Run the work on a thread of its own, so that the deadline holds while a pipe, a mount or a model hangs."""
     failures: list[BaseException] = []
     finished = threading.Event()

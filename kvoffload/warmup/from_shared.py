@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kvoffload.errors import DamageError, InputError, StoreError
+from kvoffload.format.header import PAGE_BYTES
 from kvoffload.keys import KEY_SCHEMA, Chain, Lora, Namespace, Part
 from kvoffload.maintenance.copy.local import LocalTier
 from kvoffload.maintenance.selection import select_namespaces
 from kvoffload.maintenance.shared import inventory
 from kvoffload.maintenance.shared.heat import Heat, Stage
 from kvoffload.settings import Settings
-from kvoffload.store.admin import (
+from kvoffload.tiers.admin import (
     Catalog,
     Counters,
     DiskTier,
@@ -29,15 +30,16 @@ from kvoffload.store.admin import (
     read_ranks,
     required_path,
 )
-from kvoffload.store.format.header import PAGE_BYTES
 from kvoffload.warmup.budget import Budget
 from kvoffload.warmup.clock import Clock
-from kvoffload.warmup.report import Planned, Report
+from kvoffload.warmup.report import Planned, WarmupProgress
 
 _CELLS_AT_ONCE = 8
 
 
-def warm_from_shared(settings: Settings, model: str | None, budget: Budget, report: Report, clock: Clock) -> None:
+def warm_from_shared(
+    settings: Settings, model: str | None, budget: Budget, report: WarmupProgress, clock: Clock
+) -> None:
     """Download the fleet's hottest prefixes, and evict nothing. What is here already counts towards the budget."""
     path = required_path(settings.store)
     if settings.shared is None:
@@ -57,12 +59,12 @@ def warm_from_shared(settings: Settings, model: str | None, budget: Budget, repo
 
 
 class _Filling:
-    def __init__(self, catalog: Catalog, link: Link, report: Report, clock: Clock) -> None:
+    def __init__(self, catalog: Catalog, link: Link, report: WarmupProgress, clock: Clock) -> None:
         self._link, self._report, self._clock = link, report, clock
         self._tier, purges = LocalTier(catalog), FleetPurges(catalog, link)
         tombstones = purges.refresh()
         if catalog.writable:
-            purges.bury(tombstones, were_served=False)
+            purges.write_tombstones(tombstones, were_served=False)
             edit_state(catalog, link)  # so that a purge of this store reaches the tier, before any engine has run
         self._disk = DiskTier(catalog, self._tier.settings, Counters())
         self._disk.bars = purges.bars

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kvoffload.errors import DamageError, InputError
+from kvoffload.format.header import label
 from kvoffload.keys import Lora
 from kvoffload.keys.hashing import TOKEN_BYTES, unpack_tokens
 from kvoffload.maintenance.selection import select_namespaces
-from kvoffload.store.admin import Catalog, Entry, Visibility, heat
-from kvoffload.store.format.header import label
+from kvoffload.tiers.admin import Catalog, Entry, Visibility, heat
 from kvoffload.warmup.prefixes import Candidate
 from kvoffload.warmup.prompt import Prompt
 

@@ -11,7 +11,7 @@ from kvoffload.threads import ThreadPool
 from kvoffload.warmup.clock import Clock
 from kvoffload.warmup.engines import Engine, EngineError, Keying
 from kvoffload.warmup.prompt import Problem
-from kvoffload.warmup.report import Planned, Report
+from kvoffload.warmup.report import Planned, WarmupProgress
 from kvoffload.warmup.stored import Hashes, Stored, split_hashes
 from kvoffload.warmup.tasks import Seen, Task
 
@@ -23,7 +23,14 @@ _MAX_RECHECKED_BLOCKS = 2**21
 
 class Job:
     def __init__(
-        self, engine: Engine, stored: Stored | None, report: Report, clock: Clock, *, concurrency: int, pin: bool
+        self,
+        engine: Engine,
+        stored: Stored | None,
+        report: WarmupProgress,
+        clock: Clock,
+        *,
+        concurrency: int,
+        pin: bool,
     ) -> None:
         self._engine, self._stored, self._report, self._clock = engine, stored, report, clock
         self._concurrency, self._pins = concurrency, pin

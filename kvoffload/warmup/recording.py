@@ -53,7 +53,7 @@ class Options:
         return cls(folder, size, value("SAMPLE", parse_share, cls.sample), value("SALTED", parse_flag, cls.salted))
 
 
-class Request(NamedTuple):
+class RecordedRequest(NamedTuple):
     route: str
     body: bytes
     at: datetime
@@ -64,14 +64,14 @@ class RequestLog:
 
     def __init__(self, options: Options, log: logging.Logger) -> None:
         self.options, self._log = options, log
-        self._queue: deque[Request] = deque()
+        self._queue: deque[RecordedRequest] = deque()
         self._queued_bytes = self._file_bytes = 0
         self._file: Path | None = None
         self._file_limit = options.size // _FILES_KEPT
         self._writer: asyncio.Task[None] | None = None
         self._warned_at = -math.inf
 
-    def add(self, request: Request) -> None:
+    def add(self, request: RecordedRequest) -> None:
         """Queue a request, or leave it out if the queue is full. It never waits, and needs a running event loop."""
         if self._queued_bytes + len(request.body) > _MAX_QUEUED_BYTES:
             self._warn("its disk does not keep up")
@@ -99,7 +99,7 @@ class RequestLog:
             finally:
                 self._queued_bytes -= size
 
-    def _line(self, request: Request) -> bytes | None:
+    def _line(self, request: RecordedRequest) -> bytes | None:
         """Return a request's line, or None if it is not to be recorded."""
         try:
             fields = msgspec.json.decode(request.body, type=dict[str, msgspec.Raw])

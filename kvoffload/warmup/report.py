@@ -53,7 +53,7 @@ Event = Problem | Planned | Summary
 Listener = Callable[[Event], object]
 
 
-class Report:
+class WarmupProgress:
     """The summary, changed from several threads. The listener hears one event at a time, and none after `close`."""
 
     def __init__(self, listener: Listener | None, dry_run: bool) -> None:

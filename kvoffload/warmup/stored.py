@@ -7,7 +7,7 @@ from kvoffload.errors import InputError
 from kvoffload.keys import Chain, Namespace
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.settings import resolve
-from kvoffload.store.admin import Entry, Pin, Search, Visibility, open_existing, read_ranks
+from kvoffload.tiers.admin import Entry, Pin, Search, Visibility, open_existing, read_ranks
 from kvoffload.warmup.clock import Clock
 
 Hashes = tuple[bytes, ...]

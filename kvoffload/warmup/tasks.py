@@ -17,7 +17,7 @@ from kvoffload.warmup.clock import Clock
 from kvoffload.warmup.engines import Engine, EngineError, Keying, encode_shared
 from kvoffload.warmup.prefixes import Candidate, SharedPrefixes
 from kvoffload.warmup.prompt import Encoded, Problem, Prompt, Skipped
-from kvoffload.warmup.report import Report
+from kvoffload.warmup.report import WarmupProgress
 from kvoffload.warmup.stored import Hashes
 
 NO_RECEIPT = (
@@ -61,7 +61,7 @@ class _NoTokenizer(Exception):
 class Tasks:
     """Makes an engine's tasks. `model`, if given, stands in for a prompt's own where that is missing or not served."""
 
-    def __init__(self, engine: Engine, model: str | None, report: Report, clock: Clock) -> None:
+    def __init__(self, engine: Engine, model: str | None, report: WarmupProgress, clock: Clock) -> None:
         if model is not None and model not in engine.served:
             raise InputError(f"the server has no model {model!r}, only {engine.served}")
         self._engine, self._model, self._report, self._clock = engine, model, report, clock

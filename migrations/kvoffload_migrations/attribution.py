@@ -11,10 +11,10 @@ from typing import NamedTuple
 import msgspec
 
 from kvoffload.errors import InputError
+from kvoffload.format.header import PACK_BLOCKS, Header
 from kvoffload.keys import KEY_SCHEMA, Chain
 from kvoffload.maintenance.copy.block_table import BlockTable, Side, Tip
 from kvoffload.maintenance.copy.ends import Segment
-from kvoffload.store.format.header import PACK_BLOCKS, Header
 from kvoffload.warmup.apis import ROUTES
 from kvoffload.warmup.chains import Chains
 from kvoffload.warmup.prompt import Problem, Prompt

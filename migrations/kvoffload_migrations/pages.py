@@ -13,10 +13,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from kvoffload.errors import InputError
+from kvoffload.format.buffers import Bytes, aligned_bytes
 from kvoffload.keys import Namespace
 from kvoffload.keys.part import DTYPE_BYTES
 from kvoffload.maintenance.copy.ends import Conversion
-from kvoffload.store.format.buffers import Bytes, aligned_bytes
 
 _AXES = "ELHTNSD"
 _PAGE_AXES = ("T", "H", "N", "SD")  # of vLLM's view of a layer

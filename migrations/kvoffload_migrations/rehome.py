@@ -13,10 +13,10 @@ from kvoffload.maintenance.copy.ends import Progress, Tier
 from kvoffload.maintenance.copy.job import CopyJob
 from kvoffload.maintenance.copy.local import LocalTier
 from kvoffload.maintenance.copy.proof import Prover
-from kvoffload.maintenance.copy.report import Report
+from kvoffload.maintenance.copy.report import CopyReport
 from kvoffload.maintenance.migrations import Finding
 from kvoffload.maintenance.selection import by_short_id
-from kvoffload.store.admin import Catalog, Tables
+from kvoffload.tiers.admin import Catalog, Tables
 from kvoffload.units import GIB, MIB
 from kvoffload_migrations.compatibility import route_between
 
@@ -93,7 +93,7 @@ class Rehoming:
                 "send it one cached prompt, as with `kvoffload warm`, and run this again"
             )
 
-    def report(self) -> Report:
+    def report(self) -> CopyReport:
         report = self._carriage.report()
         report.proof = self._proof if self._proof.blocks else None
         report.pins = self._pins

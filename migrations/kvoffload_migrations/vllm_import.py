@@ -6,8 +6,8 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kvoffload.audit.comparison import TOLERANCES
 from kvoffload.errors import InputError
+from kvoffload.format.comparison import TOLERANCES
 from kvoffload.keys import KEY_SCHEMA, Namespace
 from kvoffload.maintenance.bundling import written_whole
 from kvoffload.maintenance.copy.block_table import CARRIED, PRESENT, BlockTable, Side
@@ -15,10 +15,10 @@ from kvoffload.maintenance.copy.ends import Progress
 from kvoffload.maintenance.copy.job import CopyJob
 from kvoffload.maintenance.copy.local import LocalTier
 from kvoffload.maintenance.copy.proof import Prover
-from kvoffload.maintenance.copy.report import Proof, Report
+from kvoffload.maintenance.copy.report import CopyReport, Proof
 from kvoffload.maintenance.migrations import Finding
 from kvoffload.maintenance.selection import by_short_id
-from kvoffload.store.admin import Catalog
+from kvoffload.tiers.admin import Catalog
 from kvoffload.warmup.chains import Chains
 from kvoffload.warmup.reading import read_prompts
 from kvoffload_migrations.attribution import ORIGIN, Attribution
@@ -97,7 +97,7 @@ class Import:
         attributed = max(found.files_by_group.values(), default=0) * rows.config.blocks_per_file
         self._unattributed = rows.folder.count()[0] - attributed
 
-    def report(self) -> Report:
+    def report(self) -> CopyReport:
         report = self._carriage.report()
         if self._unattributed > 0:
             report.dropped["unattributed"] = self._unattributed

@@ -12,11 +12,11 @@ from dataclasses import replace
 import numpy as np
 
 from kvoffload.errors import InputError
+from kvoffload.format.buffers import Bytes, aligned_bytes
+from kvoffload.format.header import PACK_BLOCKS, PAGE_BYTES, round_up
 from kvoffload.keys import Namespace
 from kvoffload.maintenance.copy.ends import Reading, Route, Segment
-from kvoffload.store.admin import is_damage
-from kvoffload.store.format.buffers import Bytes, aligned_bytes
-from kvoffload.store.format.header import PACK_BLOCKS, PAGE_BYTES, round_up
+from kvoffload.tiers.admin import is_damage
 from kvoffload_migrations.pages import Share, conversions_between, shares_of
 from kvoffload_migrations.vllm_folder import Folder, Group
 

@@ -8,7 +8,7 @@ import shutil
 import signal
 import subprocess
 
-from tests.store.kit import wait_for
+from tests.tiers.kit import wait_for
 
 _FLAGS = (
     *("--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", "--no-first-run", "--no-proxy-server"),

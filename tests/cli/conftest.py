@@ -6,9 +6,6 @@ import sys
 import pytest
 
 from kvoffload.cli.app import main
-from tests.store.conftest import path, store
-
-__all__ = ["Cli", "path", "store"]
 
 
 @dataclasses.dataclass

@@ -5,7 +5,7 @@ import typer
 
 import kvoffload as kv
 from kvoffload.cli.app import build_app
-from tests.store.kit import BLOCK_TOKENS, load
+from tests.tiers.kit import BLOCK_TOKENS, load
 
 SQL = kv.Lora("sql", "aa" * 32)
 HOSTILE = '\x1b]0;title\x07\x1b[31m[bold]\u202e\x9b</script><img src=x onerror="document.title=1">{{data}}\n'

@@ -13,7 +13,7 @@ import pytest
 import kvoffload as kv
 from kvoffload.cli import app
 from tests.cli.support import COMMANDS, HOSTILE, all_bytes, hit, ids
-from tests.store.kit import NS, chain, namespace, open_store, run_cli, save, snapshot
+from tests.tiers.kit import NS, chain, namespace, open_store, run_cli, save, snapshot
 
 KVOFFLOAD = [sys.executable, "-m", "kvoffload"]
 CREATE_A_STORE = {"demo", "import", "warm"}

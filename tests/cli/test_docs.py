@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from kvoffload.store.records import Pin
+from kvoffload.tiers.records import Pin
 from tests.cli.support import COMMANDS, SQL, hit
 from tests.docs.pages import ROOT, examples
-from tests.store.kit import BLOCK_TOKENS, chain, namespace, open_store, save
+from tests.tiers.kit import BLOCK_TOKENS, chain, namespace, open_store, save
 from tests.warmup.stand_in import StandIn
 
 PAGE = "docs/cli.md"

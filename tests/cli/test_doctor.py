@@ -7,7 +7,7 @@ import pytest
 from kvoffload.inspection import disk_speed, doctor
 from kvoffload.inspection.models import token_size
 from kvoffload_vllm import inspection
-from tests.store.kit import BLOCK_BYTES, TWO_RANKS, chain, open_store, save, snapshot
+from tests.tiers.kit import BLOCK_BYTES, TWO_RANKS, chain, open_store, save, snapshot
 
 LLAMA_8B = {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096}
 
@@ -62,7 +62,7 @@ def test_filesystems(path, examine, monkeypatch):
     monkeypatch.delattr(os, "O_DIRECT")
     checks = examine()
     assert (checks["filesystem"]["status"], checks["direct_io"]["status"]) == ("warning", "warning")
-    monkeypatch.setattr("kvoffload.store.disk.layout.filesystem_type", lambda root: "nfs4")
+    monkeypatch.setattr("kvoffload.tiers.disk.layout.filesystem_type", lambda root: "nfs4")
     assert "network filesystem" in examine(code=1)["store"]["finding"]
 
 

@@ -6,9 +6,9 @@ import time
 import pytest
 
 import kvoffload as kv
-from kvoffload.store.records import Tombstone
+from kvoffload.tiers.records import Tombstone
 from tests.cli.support import SQL, ids
-from tests.store.kit import (
+from tests.tiers.kit import (
     HYBRID,
     NS,
     TWO_RANKS,

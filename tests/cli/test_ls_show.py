@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, models
 
 from kvoffload.keys import tenant_digest
 from tests.cli.support import HOSTILE, SQL, hit
-from tests.store.kit import HYBRID, NS, TWO_RANKS, chain, entries, namespace, open_store, part, save
+from tests.tiers.kit import HYBRID, NS, TWO_RANKS, chain, entries, namespace, open_store, part, save
 
 
 def last(of):

@@ -5,7 +5,7 @@ from datetime import datetime
 import pytest
 
 from tests.cli.support import SQL, ids
-from tests.store.kit import NS, chain, namespace, open_store, save, wait_for
+from tests.tiers.kit import NS, chain, namespace, open_store, save, wait_for
 
 OTHER = namespace(model="other", weights="cd")
 

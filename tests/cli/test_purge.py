@@ -9,10 +9,10 @@ import pytest
 
 import kvoffload as kv
 from kvoffload.keys import tenant_digest
-from kvoffload.store.disk.files import PackFiles
-from kvoffload.store.disk.layout import Layout
+from kvoffload.tiers.disk.files import PackFiles
+from kvoffload.tiers.disk.layout import Layout
 from tests.cli.support import SQL, all_bytes, hit, ids
-from tests.store.kit import (
+from tests.tiers.kit import (
     NS,
     TWO_RANKS,
     chain,
@@ -215,7 +215,7 @@ def test_a_file_that_cannot_be_deleted_is_reported(filled, cli, monkeypatch):
         raise PermissionError(errno.EPERM, "immutable")
 
     with monkeypatch.context() as patch:
-        patch.setattr("kvoffload.store.disk.files._trim", refuse)
+        patch.setattr("kvoffload.tiers.disk.files._trim", refuse)
         done = cli("purge", "--salt", "zeta", "--yes", code=1)
         assert "cannot delete" in done.err and gone(filled) == {"zeta"}
     assert cli.json("purge", "--salt", "zeta", "--yes")["undeleted"] == []

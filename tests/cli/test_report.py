@@ -8,7 +8,7 @@ import kvoffload as kv
 from kvoffload.keys import tenant_digest
 from tests.cli.browser import Browser
 from tests.cli.support import HOSTILE, hit
-from tests.store.kit import chain, namespace, open_store, save
+from tests.tiers.kit import chain, namespace, open_store, save
 
 pytestmark = pytest.mark.slow
 BOXES = """[...document.querySelectorAll("#icicle button")].map((box) => (

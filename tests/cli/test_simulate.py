@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.trace import lru_hits
 from tests.rig import tiny_model
-from tests.store.kit import catalog_of, chain, open_store, save
+from tests.tiers.kit import catalog_of, chain, open_store, save
 from tests.warmup.bodies import BODIES, TEMPLATE
 from tests.warmup.support import pictured
 

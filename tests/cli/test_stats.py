@@ -3,7 +3,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvoffload.keys import tenant_digest
 from tests.cli.support import SQL, hit
-from tests.store.kit import BLOCK_BYTES, HYBRID, NS, TWO_RANKS, allocated, chain, namespace, open_store, save
+from tests.tiers.kit import BLOCK_BYTES, HYBRID, NS, TWO_RANKS, allocated, chain, namespace, open_store, save
 
 
 def test_an_empty_store(store, cli):

@@ -9,10 +9,10 @@ import pytest
 import yaml
 
 from kvoffload import settings
-from kvoffload.store.format.header import Header
+from kvoffload.format.header import Header
 from tests.docs.pages import ROOT, examples, run_shell
 from tests.rig import BLOCK, Server, random_tokens, tiny_model, wait_until
-from tests.store import kit
+from tests.tiers import kit
 
 
 @pytest.mark.slow

@@ -9,8 +9,8 @@ from blake3 import blake3
 import kvoffload as kv
 from kvoffload.keys import tenant_digest
 from kvoffload.maintenance.purge import apply_purge
-from kvoffload.store.opening import open_existing, set_lasting
-from kvoffload.store.records import Pin
+from kvoffload.tiers.opening import open_existing, set_lasting
+from kvoffload.tiers.records import Pin
 
 SHAPE = (2, 4, 32)
 PLAIN = kv.Namespace("plain", "f1", 4, SHAPE, "bfloat16", {"rope_theta": 1e4, "name": "gelé"})

@@ -18,9 +18,9 @@ from tests.cli.conftest import Cli
 from tests.cli.support import COMMANDS, SQL, hit, ids
 from tests.migration import kit as migration
 from tests.migration import test_import as old_tier
-from tests.store import kit
-from tests.store.encryption import support as encryption
-from tests.store.kit import chain, open_store, save
+from tests.tiers import kit
+from tests.tiers.encryption import support as encryption
+from tests.tiers.kit import chain, open_store, save
 from tests.warmup.stand_in import StandIn
 from tests.warmup.support import prose, write_lines
 

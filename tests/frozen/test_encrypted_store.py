@@ -14,8 +14,8 @@ import pytest
 import kvoffload as kv
 from kvoffload.inspection.tree import Span, kept_tokens
 from tests.frozen import contents
-from tests.store import kit
-from tests.store.encryption.support import NEW, OLD, VARIABLE, key_file
+from tests.tiers import kit
+from tests.tiers.encryption.support import NEW, OLD, VARIABLE, key_file
 
 HERE = Path(__file__).parent
 KEY_IDS = {"aa8be22c6a62f233", "1bb4d67b4ed08512"}

@@ -9,11 +9,11 @@ import pytest
 import kvoffload
 import kvoffload.warmup
 import kvoffload_transformers
+from kvoffload.service.prefetch import Prefetch
+from kvoffload.service.save_buffer import Buffer
 from kvoffload.settings import Settings
-from kvoffload.store.counters import Counters
-from kvoffload.store.loads import Load
-from kvoffload.store.pipeline.prefetch import Prefetch
-from kvoffload.store.saves import Buffer
+from kvoffload.tiers.counters import Counters
+from kvoffload.tiers.load_handle import Load
 
 PINNED = Path(__file__).with_name("interface.txt")
 # Handed out by the store, and never constructed by a caller.

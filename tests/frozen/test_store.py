@@ -8,9 +8,9 @@ import pytest
 
 import kvoffload as kv
 from kvoffload.keys.hashing import unpack_tokens
-from kvoffload.store.entry import entry_key
+from kvoffload.tiers.entry import entry_key
 from tests.frozen import contents
-from tests.store import kit
+from tests.tiers import kit
 
 
 @pytest.fixture(params=["with its index", "without"])

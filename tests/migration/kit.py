@@ -10,7 +10,7 @@ import kvoffload as kv
 from kvoffload.maintenance.copy.local import LocalTier
 from kvoffload_migrations import rehome as rehome_migration
 from kvoffload_migrations.old_hash import ALGORITHMS, DEFAULT_SEED
-from tests.store.kit import BLOCK_TOKENS, catalog_of, open_store
+from tests.tiers.kit import BLOCK_TOKENS, catalog_of, open_store
 
 LAYERS = [f"layers.{number}" for number in range(4)]
 HEADS, VALUES = 4, 32

@@ -6,10 +6,10 @@ from msgspec.structs import replace
 import kvoffload as kv
 from kvoffload.maintenance import bundle_pins
 from kvoffload.maintenance.purge import apply_purge
-from kvoffload.store.records import Pin
+from kvoffload.tiers.records import Pin
 from tests.migration.test_bundles import export, fill, import_, loaded
-from tests.store.encryption.support import the_release
-from tests.store.kit import NS, catalog_of, chain, namespace, run_cli, snapshot
+from tests.tiers.encryption.support import the_release
+from tests.tiers.kit import NS, catalog_of, chain, namespace, run_cli, snapshot
 
 STORED, SALTED, OTHER = chain((1, 4)), chain((2, 3), cache_salt="acme"), chain((3, 2), ns=namespace(weights="cd"))
 HOUR = 3600 * 10**9

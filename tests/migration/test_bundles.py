@@ -8,12 +8,12 @@ import time
 import pytest
 
 import kvoffload as kv
+from kvoffload.format.keyring import NO_KEYS
 from kvoffload.maintenance import bundle, bundling
 from kvoffload.maintenance.purge import apply_purge
-from kvoffload.store.format.keyring import NO_KEYS
-from kvoffload.store.records import Pin
+from kvoffload.tiers.records import Pin
 from tests.migration.kit import packs
-from tests.store.kit import (
+from tests.tiers.kit import (
     BLOCK_BYTES,
     HYBRID,
     NS,

@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 import xxhash
 
-from kvoffload.maintenance.copy.report import REASONS, Report
-from kvoffload.store.format.header import decode_head
+from kvoffload.format.header import decode_head
+from kvoffload.maintenance.copy.report import REASONS, CopyReport
 from tests.migration.kit import compute, engine_namespace, served
 from tests.migration.test_import import NS, PROMPTS, SAMPLE, prepare
-from tests.store.kit import BLOCK_TOKENS
+from tests.tiers.kit import BLOCK_TOKENS
 
 PAGE = (Path(__file__).parents[2] / "docs/migration.md").read_text()
 
@@ -56,5 +56,5 @@ def test_a_bundle_can_be_read_by_the_table_alone():
 
 
 def test_every_field_and_reason_is_described():
-    named = [*(field.name for field in dataclasses.fields(Report)), *REASONS]
+    named = [*(field.name for field in dataclasses.fields(CopyReport)), *REASONS]
     assert [name for name in named if f"`{name}`" not in PAGE] == []

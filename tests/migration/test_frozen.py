@@ -6,7 +6,7 @@ import kvoffload as kv
 from kvoffload.keys.hashing import unpack_tokens
 from kvoffload.maintenance.bundling import import_bundle
 from tests.frozen.contents import HYBRID, PLAIN, TOKENS, bytes_of
-from tests.store import kit
+from tests.tiers import kit
 
 BUNDLE = Path(__file__).with_name("frozen-1.kvb")
 

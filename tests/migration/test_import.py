@@ -25,7 +25,7 @@ from tests.migration.kit import (
     whole_kv,
     write_log,
 )
-from tests.store.kit import BLOCK_TOKENS, catalog_of, check_store, cli_json, die, entries, fork, join, run_cli, snapshot
+from tests.tiers.kit import BLOCK_TOKENS, catalog_of, check_store, cli_json, die, entries, fork, join, run_cli, snapshot
 
 NS = engine_namespace()
 SAMPLE, LONG, BRANCH = [0] * 16, list(range(1, 50)), [*range(1, 20), *range(100, 114)]

@@ -7,13 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvoffload as kv
-from kvoffload.audit.comparison import TOLERANCES
+from kvoffload.format.comparison import TOLERANCES
 from kvoffload.maintenance.copy.local import LocalTier
 from kvoffload.maintenance.purge import apply_purge
-from kvoffload.store.records import Pin
+from kvoffload.tiers.records import Pin
 from kvoffload_migrations.compatibility import route_between
 from tests.migration.kit import BLOCK_BYTES, compute, engine_namespace, packs, rehome, right_kv, served
-from tests.store.kit import (
+from tests.tiers.kit import (
     allocated,
     catalog_of,
     chain,

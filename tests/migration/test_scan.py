@@ -7,7 +7,7 @@ from kvoffload_migrations.scan import scan
 from tests.migration.kit import BLOCK_BYTES, compute, engine_namespace, write_log
 from tests.migration.test_bundles import export, fill, loaded
 from tests.migration.test_import import PROMPTS, write_folder
-from tests.store.kit import chain, cli_json, entries, namespace, open_store, run_cli, snapshot
+from tests.tiers.kit import chain, cli_json, entries, namespace, open_store, run_cli, snapshot
 
 LMCACHE_NAMES = {
     "local disk": "org-model@2@{rank}@-{chunk}f3a@bfloat16.pt",

@@ -4,7 +4,7 @@ import pytest
 
 from tests.migration.test_with_vllm import BRANCH, LONG, SAMPLE, namespace_ids, one_by_one, tokens_of
 from tests.rig import BLOCK, Engine, Prompt, tiny_adapter, tiny_model
-from tests.store.kit import check_store, cli_json
+from tests.tiers.kit import check_store, cli_json
 from tests.vllm_connector.support import needs_rig_kernels
 
 pytestmark = [pytest.mark.engine, needs_rig_kernels]

@@ -10,7 +10,7 @@ from kvoffload.warmup.reading import require_prompts
 from tests.migration.kit import old_hashes, write_log
 from tests.migration.old_tier import write_old_tier
 from tests.rig import BLOCK, Engine, Prompt, random_tokens, run_forked, tiny_adapter, tiny_model
-from tests.store.kit import check_store, cli_json, run_cli, snapshot
+from tests.tiers.kit import check_store, cli_json, run_cli, snapshot
 
 pytestmark = pytest.mark.engine
 

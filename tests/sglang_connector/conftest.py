@@ -3,11 +3,11 @@ import shutil
 
 import pytest
 
-from tests.cli.conftest import cli, path
+from tests.cli.conftest import cli
 from tests.sglang_connector.rig import PYTHON, Server
 from tests.sglang_connector.support import NO_RAM, PROMPT, await_blocks, model, right
 
-__all__ = ["cli", "path"]
+__all__ = ["cli"]
 
 
 def pytest_runtest_setup(item):

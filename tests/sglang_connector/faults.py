@@ -5,7 +5,7 @@ import os
 import time
 from pathlib import Path
 
-from tests.store.faults import route_through_os
+from tests.tiers.faults import route_through_os
 
 
 def follow(switch):

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from tests.rig import random_tokens, tiny_model, wait_until
 from tests.rig.forks import scratch
 from tests.sglang_connector.rig import BLOCK, Server
-from tests.store.kit import entries
+from tests.tiers.kit import entries
 
 PROMPT = random_tokens(20 * BLOCK + 5)
 FULL_HIT = 20 * BLOCK

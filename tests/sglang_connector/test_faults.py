@@ -17,7 +17,7 @@ from tests.sglang_connector.support import (
     model,
     right,
 )
-from tests.store.kit import entries, pack_path
+from tests.tiers.kit import entries, pack_path
 from tests.vllm_connector.support import flip_block
 
 pytestmark = pytest.mark.engine

@@ -7,7 +7,7 @@ import pytest
 from tests.rig import random_tokens, wait_until
 from tests.sglang_connector.rig import Server
 from tests.sglang_connector.support import FULL_HIT, NO_RAM, PROMPT, computed, long_set, model
-from tests.store.kit import entries
+from tests.tiers.kit import entries
 
 pytestmark = pytest.mark.engine
 

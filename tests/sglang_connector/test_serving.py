@@ -20,7 +20,7 @@ from tests.sglang_connector.support import (
     model,
     right,
 )
-from tests.store.kit import entries
+from tests.tiers.kit import entries
 
 pytestmark = pytest.mark.engine
 

@@ -15,16 +15,16 @@ import numpy as np
 import xxhash
 
 import kvoffload as kv
+from kvoffload.format import header
+from kvoffload.format.pack import build_pack, valid_blocks
+from kvoffload.policy.policy import Policy
 from kvoffload.settings import Settings
-from kvoffload.store import records
-from kvoffload.store.disk import tables
-from kvoffload.store.disk.journal import Item
-from kvoffload.store.disk.layout import Layout
-from kvoffload.store.entry import Entry, Stretch
-from kvoffload.store.format import header
-from kvoffload.store.format.pack import build_pack, valid_blocks
-from kvoffload.store.learned import LearnedFile
-from kvoffload.store.policy.policy import Policy
+from kvoffload.tiers import records
+from kvoffload.tiers.disk import tables
+from kvoffload.tiers.disk.journal import Item
+from kvoffload.tiers.disk.layout import Layout
+from kvoffload.tiers.entry import Entry, Stretch
+from kvoffload.tiers.learned import LearnedFile
 
 CHAIN = kv.Namespace("m", "ab", 2, (64,), "bfloat16", {"a": [1]}).chain(range(6), lora=kv.Lora("a", "aa"))
 PACK = build_pack(CHAIN, 0, 0, np.ones((3, 128), np.uint8), compress=True, keep_tokens=False)

@@ -24,13 +24,13 @@ from collections import Counter
 from pathlib import Path
 
 import kvoffload as kv
+from kvoffload.client.store import Store  # noqa: F401  (imported once, before the forks)
 from kvoffload.maintenance.gc import apply_gc, plan_gc
 from kvoffload.maintenance.verify import repair, verify
 from kvoffload.settings import Settings
-from kvoffload.store.disk.files import PackFiles
-from kvoffload.store.disk.layout import Layout
-from kvoffload.store.store import Store  # noqa: F401  (imported once, before the forks)
-from tests.store import kit
+from kvoffload.tiers.disk.files import PackFiles
+from kvoffload.tiers.disk.layout import Layout
+from tests.tiers import kit
 
 ENGINES = 4
 BATCH = 8  # saves for each flush

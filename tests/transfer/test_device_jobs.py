@@ -11,12 +11,14 @@ import numpy as np
 import pytest
 import torch
 
+from kvoffload.client.engine import WorkerStore
 from kvoffload.errors import KVOffloadError
-from kvoffload.store.store import Request, Wanted, WorkerStore
+from kvoffload.service.loads import LoadRange
+from kvoffload.service.saves import SaveRange
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.driver import cuda_batch_copy
 from kvoffload.transfer.paged import PagedKV
-from tests.store import kit
+from tests.tiers import kit
 from tests.transfer import late
 from tests.transfer.support import check_move, noise
 
@@ -49,14 +51,14 @@ def test_calls_do_not_grow_with_the_packs_and_none_waits(monkeypatch, page_bytes
 
     def save_and_load(store, blocks):
         chains = [kit.chain((blocks + token, blocks // 2), ns=namespace) for token in range(2)]
-        wanted = [Wanted(chain, 0, 0, len(chain), PACK) for chain in chains]
+        wanted = [SaveRange(chain, 0, 0, len(chain), PACK) for chain in chains]
 
         def fill(pieces):
             return copier.gather(pages, range(blocks), [*pieces[0], *pieces[1]])
 
         reached, saving = counted(device, lambda: store.gather(wanted, fill), monkeypatch)
         assert reached == [blocks // 2] * 2 and store.flush()
-        request, ids = Request(chains[1], 0, 0, blocks // 2, 1), range(128, 128 + blocks // 2)
+        request, ids = LoadRange(chains[1], 0, 0, blocks // 2, 1), range(128, 128 + blocks // 2)
         load, loading = counted(device, lambda: store.start_load(0, request, copier.sink(pages, ids)), monkeypatch)
         assert (load.wait(), load.tiers) == (blocks // 2, {"ram": blocks // 2})
         assert torch.equal(cache[:, ids], cache[:, blocks // 2 : blocks])

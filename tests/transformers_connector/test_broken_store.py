@@ -4,10 +4,10 @@ import threading
 import pytest
 
 from kvoffload import InputError, Store
-from kvoffload.store.disk.files import PackFiles
+from kvoffload.tiers.disk.files import PackFiles
 from kvoffload_transformers import CachedModel
 from kvoffload_transformers.layout import Layout
-from tests.store.faults import Hang
+from tests.tiers.faults import Hang
 from tests.transformers_connector.tiny import hit, prompt
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.rig import BLOCK, Engine, Prompt, has_real_kernels, random_tokens, variations, wait_until
 from tests.rig.engine import scheduler_of
-from tests.store.faults import route_through_os
+from tests.tiers.faults import route_through_os
 
 PROMPT = random_tokens(10 * BLOCK + 9)
 FULL_HIT = 10 * BLOCK
@@ -75,8 +75,8 @@ def from_store(engine, prompt, max_tokens=8):
 
 def packs(store):
     """Each pack's header and path, in order of part and depth."""
-    from kvoffload.store.disk.files import PackFiles
-    from kvoffload.store.disk.layout import Layout
+    from kvoffload.tiers.disk.files import PackFiles
+    from kvoffload.tiers.disk.layout import Layout
 
     files = PackFiles(Layout(store))
     found = [(files.read_head(pack_id)[0], files.path(pack_id)) for pack_id in files.ids()]

@@ -165,7 +165,7 @@ def test_valid_kv_passes_with_equal_tokens_and_what_follows_it_is_saved(kind, ar
 def test_what_is_computed_on_a_hit_waits_for_the_audit_and_is_saved_at_shutdown(warm_store):
     longer, before = PROMPT + random_tokens(3 * BLOCK), packs(warm_store)
     with Engine(tiny_model(), warm_store, settings=EVERY_HIT) as engine:
-        engine.call(hold_up, "kvoffload.store.pipeline.audits.compare")
+        engine.call(hold_up, "kvoffload.service.audits.compare")
         assert engine.ask(longer).cached == FULL_HIT - BLOCK
         assert engine.call(counters)["bytes.written"] == 0
         assert packs(warm_store) == before

@@ -4,8 +4,8 @@ import inspect
 
 import pytest
 
-from kvoffload.store.disk.layout import Layout
-from kvoffload.store.records import Records
+from kvoffload.tiers.disk.layout import Layout
+from kvoffload.tiers.records import Records
 from tests.rig import Engine, families, random_tokens, run_forked, tiny_model
 from tests.rig.engine import scheduler_of
 from tests.vllm_connector.support import counters, from_store, needs_rig_kernels, packs, settle

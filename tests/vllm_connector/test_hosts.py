@@ -7,11 +7,11 @@ import time
 
 import pytest
 
-from kvoffload.store.disk.layout import Layout
-from kvoffload.store.records import Records
+from kvoffload.tiers.disk.layout import Layout
+from kvoffload.tiers.records import Records
 from tests.rig import BLOCK, Server, connector_config, random_tokens, tiny_model, variations, wait_until
 from tests.rig.server import Headless, free_port
-from tests.store.kit import check_store, cli_json, run_cli
+from tests.tiers.kit import check_store, cli_json, run_cli
 from tests.vllm_connector.support import FULL_HIT, PROMPT, needs_rig_kernels, outcome, packs, uncached
 
 pytestmark = [pytest.mark.engine, needs_rig_kernels]

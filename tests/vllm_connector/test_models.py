@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvoffload.store.disk.layout import Layout
-from kvoffload.store.records import Records
+from kvoffload.tiers.disk.layout import Layout
+from kvoffload.tiers.records import Records
 from tests.rig import BLOCK, Engine, Prompt, Server, random_tokens, tiny_model, variations
 from tests.vllm_connector.support import (
     FULL_HIT,

@@ -11,7 +11,7 @@ import pytest
 from kvoffload.warmup import warm
 from tests.rig import BLOCK, Engine, Prompt, Server, random_tokens, tiny_adapter, tiny_model, variations, wait_until
 from tests.rig.engine import generate
-from tests.store.kit import cli_json
+from tests.tiers.kit import cli_json
 from tests.vllm_connector.support import (
     FULL_HIT,
     PROMPT,

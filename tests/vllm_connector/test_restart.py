@@ -3,8 +3,8 @@
 import pytest
 
 from kvoffload import Namespace, Store
-from kvoffload.store.disk.layout import Layout
-from kvoffload.store.records import Records
+from kvoffload.tiers.disk.layout import Layout
+from kvoffload.tiers.records import Records
 from tests.rig import BLOCK, SMOLLM, Engine, Prompt, Server, random_tokens, tiny_adapter, tiny_model, wait_until
 from tests.vllm_connector.support import FULL_HIT, PROMPT, counters, outcome, packs, settle, uncached
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.rig import BLOCK, Engine, Prompt, Server, random_tokens, tiny_model
 from tests.rig.engine import to_vllm
-from tests.store.kit import run_cli
+from tests.tiers.kit import run_cli
 from tests.vllm_connector.scheduler.test_scheduling import stop_after
 from tests.vllm_connector.support import (
     FULL_HIT,

@@ -2,8 +2,8 @@
 
 import pytest
 
-from kvoffload.store.disk.layout import Layout
-from kvoffload.store.records import Records
+from kvoffload.tiers.disk.layout import Layout
+from kvoffload.tiers.records import Records
 from kvoffload_vllm import versions
 from tests.rig import Engine, tiny_model
 from tests.vllm_connector.support import FULL_HIT, PROMPT, outcome, packs, warnings_in

@@ -5,7 +5,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import kvoffload as kv
-from tests.store import kit
+from tests.tiers import kit
 
 BLOCK = kit.BLOCK_TOKENS
 

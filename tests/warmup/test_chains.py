@@ -8,8 +8,8 @@ import kvoffload as kv
 from kvoffload.warmup.chains import Chains
 from kvoffload.warmup.reading import require_prompts
 from tests.rig import BLOCK, Server, random_tokens, run_forked, tiny_adapter, tiny_model
-from tests.store import kit
-from tests.store.kit import catalog_of
+from tests.tiers import kit
+from tests.tiers.kit import catalog_of
 from tests.warmup.support import chat, pictured, prose, request
 
 TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}]

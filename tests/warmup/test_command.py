@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from tests.rig.server import free_port
-from tests.store.kit import run_cli, wait_for
+from tests.tiers.kit import run_cli, wait_for
 from tests.warmup.support import prose, write_lines
 
 RECORDS = [{"prompt": prose(40, seed)} for seed in range(4)]

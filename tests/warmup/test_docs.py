@@ -13,7 +13,7 @@ import yaml
 
 from kvoffload.warmup import Summary
 from tests.docs import pages
-from tests.store import kit
+from tests.tiers import kit
 from tests.warmup.support import chat
 
 PAGE = (pages.ROOT / "docs/warmup.md").read_text()

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 import kvoffload as kv
-from kvoffload.store.counters import lifetime_counts
-from kvoffload.store.disk.layout import Layout
+from kvoffload.tiers.counters import lifetime_counts
+from kvoffload.tiers.disk.layout import Layout
 from kvoffload.warmup import warm
 from kvoffload.warmup.child import running
 from kvoffload.warmup.clock import Clock

@@ -14,8 +14,8 @@ from kvoffload.warmup.budget import Budget, parse_budget
 from kvoffload.warmup.prefixes import SharedPrefixes
 from kvoffload.warmup.prompt import Prompt, common_length
 from kvoffload.warmup.reading import require_prompts
-from tests.store import kit
-from tests.store.kit import BLOCK_BYTES
+from tests.tiers import kit
+from tests.tiers.kit import BLOCK_BYTES
 from tests.warmup.stand_in import BLOCK, StandIn, tokens_of
 from tests.warmup.support import chat, packs, pictured, prose
 

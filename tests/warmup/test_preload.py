@@ -2,9 +2,9 @@ import threading
 
 import pytest
 
-from kvoffload.store.records import Pin
-from tests.store import kit
-from tests.store.kit import BLOCK_BYTES, BLOCK_TOKENS, NS, TWO_RANKS, chain, open_store, wait_for
+from kvoffload.tiers.records import Pin
+from tests.tiers import kit
+from tests.tiers.kit import BLOCK_BYTES, BLOCK_TOKENS, NS, TWO_RANKS, chain, open_store, wait_for
 
 HOT, WARM, COLD, PINNED = (chain((token, 8)) for token in range(4))
 

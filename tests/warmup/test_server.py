@@ -10,7 +10,7 @@ from kvoffload import InputError
 from kvoffload.warmup import client, job, warm
 from kvoffload.warmup.clock import Clock
 from tests.rig.server import free_port
-from tests.store import kit
+from tests.tiers import kit
 from tests.warmup.stand_in import StandIn
 from tests.warmup.support import chat, packs, prose
 

@@ -34,7 +34,7 @@ class AdapterDigests:
             self._predictions[adapter] = in_background(lambda: digest_on_disk(adapter.path, fused, self.memo_dir))
         return adapter
 
-    def apply_news(self, rank: int, adapter: AdapterName, found: str | Refusal) -> None:
+    def apply_updates(self, rank: int, adapter: AdapterName, found: str | Refusal) -> None:
         if isinstance(found, Refusal):
             self._refused.setdefault(adapter, found)
             return

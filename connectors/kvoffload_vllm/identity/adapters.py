@@ -116,7 +116,7 @@ class Adapters:
 
         return check
 
-    def take_news(self) -> dict[AdapterName, str | Refusal]:
+    def take_updates(self) -> dict[AdapterName, str | Refusal]:
         news, self._news = self._news, {}
         return news
 

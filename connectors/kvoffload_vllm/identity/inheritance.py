@@ -14,17 +14,17 @@ from typing import Any
 from kvoffload.errors import KVOffloadError
 from kvoffload.keys import Namespace
 from kvoffload.keys.fingerprint import fingerprint, fingerprint_checkpoint, model_label
-from kvoffload.store.admin import Layout, read_small_file
+from kvoffload.tiers.admin import Layout, read_small_file
 from kvoffload_vllm.identity import loaded_configs
 from kvoffload_vllm.identity.variables import deciding_variables
-from kvoffload_vllm.identity.worker import Report
+from kvoffload_vllm.identity.worker import IdentityReport
 
 _Traits = dict[str, Any]
 _RELEASES_VARIABLES = re.compile("VLLM_.*(LAYOUT|PARTITION|INVARIANT|AITER|FP4|FP8|QUANT|ROPE|ATTN|ATTENTION|MLA).*")
 
 
 class Inheritance:
-    def __init__(self, reports: Sequence[Report], *, may_remember: bool) -> None:
+    def __init__(self, reports: Sequence[IdentityReport], *, may_remember: bool) -> None:
         self._reports, self._memo_dir, self._may_remember = reports, reports[0].memo_dir, may_remember
         self._checkpoints = {digest: it for report in reports for digest, it in report.checkpoints.items()}
         self._whole: dict[str, str | None] = {}
@@ -57,7 +57,7 @@ class Inheritance:
             return Namespace.from_dict(namespace.to_dict() | {"weights": whole})
         return namespace
 
-    def is_same_rank(self, ours: _Traits, theirs: _Traits, report: Report) -> bool:
+    def is_same_rank(self, ours: _Traits, theirs: _Traits, report: IdentityReport) -> bool:
         """Whether one rank's stored traits are its own, by today's rules or by the release's."""
         ours, theirs = dict(ours), dict(theirs)
         if theirs.get("variables") != ours.get("variables"):

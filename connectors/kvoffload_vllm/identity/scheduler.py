@@ -14,7 +14,7 @@ from kvoffload_vllm.identity.adapter_digests import AdapterDigests
 from kvoffload_vllm.identity.embeds import EmbedsDigests
 from kvoffload_vllm.identity.media import MediaDigests
 from kvoffload_vllm.identity.requests import RequestIdentity
-from kvoffload_vllm.identity.worker import News, Report
+from kvoffload_vllm.identity.worker import IdentityReport, IdentityUpdate
 from kvoffload_vllm.versions import lookahead_tokens
 
 _INLINE_BYTES = 1 << 20  # hashing this much takes less time than handing it to a thread
@@ -37,7 +37,7 @@ class SchedulerIdentity:
 
     def namespace(
         self,
-        reports: Sequence[Report],
+        reports: Sequence[IdentityReport],
         block_tokens: int,
         parts: Iterable[Part],
         traits: Mapping[str, Any] | None = None,
@@ -51,10 +51,10 @@ class SchedulerIdentity:
         self.current = Namespace(self._model, merged.pop("weights"), block_tokens, traits=merged, parts=parts)
         return self.current
 
-    def apply_news(self, news: Iterable[News]) -> None:
+    def apply_updates(self, news: Iterable[IdentityUpdate]) -> None:
         for rank, adapter, found in news:
             if adapter is not None:
-                self.adapters.apply_news(rank, adapter, found)
+                self.adapters.apply_updates(rank, adapter, found)
             elif isinstance(found, Refusal):
                 self.refuse_all(found)
 

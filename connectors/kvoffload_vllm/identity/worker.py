@@ -21,7 +21,7 @@ _STEP_FAILED = Refusal("step_failed", "a step of the engine did not run to its e
 _STEPS_FOR_NEWS = 12  # more than an engine schedules ahead of the results that it has seen
 
 
-class Report(NamedTuple):
+class IdentityReport(NamedTuple):
     """One rank's share of the namespace, or why there is none."""
 
     traits: dict[str, Any]
@@ -32,7 +32,7 @@ class Report(NamedTuple):
     own_sample: str | None = None
 
 
-class News(NamedTuple):
+class IdentityUpdate(NamedTuple):
     """What a rank has learned about an adapter or, with None for it, about all of its KV."""
 
     rank: int
@@ -54,7 +54,7 @@ class WorkerIdentity:
         self._adapters = Adapters(memo_dir)
         self._refusals = Refusals(lambda name: self.count(name))
         self._max_model_len = 0
-        self._report: Report | None = None
+        self._report: IdentityReport | None = None
         self._failure: Refusal | None = None
         self._has_told_refusal = False
         self._unconfirmed_steps = 0
@@ -100,7 +100,7 @@ class WorkerIdentity:
         """Whether saves must wait a few steps for what the other ranks have to say."""
         return self._unconfirmed_steps > 0
 
-    def report(self, vllm_config: Any) -> Report:
+    def report(self, vllm_config: Any) -> IdentityReport:
         """Return this worker's report for the handshake. The first call waits for the fingerprint."""
         if self._report is None:
             self._report = self._make_report(vllm_config)
@@ -132,22 +132,24 @@ class WorkerIdentity:
             self._refusals.add(refusal)
         return refusal is None
 
-    def take_news(self) -> list[News]:
+    def take_updates(self) -> list[IdentityUpdate]:
         """Return the changes of identity for `SchedulerIdentity.apply_news`. Call it in every step."""
-        news: dict[AdapterName | None, str | Refusal] = dict(self._adapters.take_news().items())
+        news: dict[AdapterName | None, str | Refusal] = dict(self._adapters.take_updates().items())
         if (refusal := self._failure or self.weights.check()) and not self._has_told_refusal:
             self._has_told_refusal = True
             news[None] = refusal
-        return [News(getattr(self._worker, "rank", 0), adapter, found) for adapter, found in news.items()]
+        return [IdentityUpdate(getattr(self._worker, "rank", 0), adapter, found) for adapter, found in news.items()]
 
-    def _make_report(self, vllm_config: Any) -> Report:
+    def _make_report(self, vllm_config: Any) -> IdentityReport:
         if not self.loaded:
-            return Report({}, _UNWATCHED)
+            return IdentityReport({}, _UNWATCHED)
         try:
             if cause := why_not_causal(vllm_config):
-                return Report({}, Refusal("not_causal", cause))
+                return IdentityReport({}, Refusal("not_causal", cause))
             traits = self.weights.describe() | engine_traits(vllm_config, self._max_model_len)
             traits |= loaded_config_traits(vllm_config, self.weights.models())
         except Exception as error:  # a newer vLLM must still start
-            return Report({}, Refusal("weights_unknown", f"the engine's config cannot be described: {error!r}"))
-        return Report(traits, self.weights.check(), self._memo_dir, self.weights.checkpoints, self.weights.own_sample)
+            return IdentityReport({}, Refusal("weights_unknown", f"the engine's config cannot be described: {error!r}"))
+        return IdentityReport(
+            traits, self.weights.check(), self._memo_dir, self.weights.checkpoints, self.weights.own_sample
+        )

@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kvoffload.audit.auditor import Auditor, Finding, Suspect
+from kvoffload.client.engine import SchedulerStore
 from kvoffload.connector.auditing import CHECKPOINT_SECONDS, AuditEnd, worst_finding
+from kvoffload.connector.auditor import Auditor, Suspect
+from kvoffload.connector.cost_model import LoadPlan
 from kvoffload.connector.geometry import block_layout
+from kvoffload.format.comparison import Finding
 from kvoffload.keys import Chain, Namespace
 from kvoffload.settings import tier_options
-from kvoffload.store.store import SchedulerStore, Way
 from kvoffload_vllm.groups import Group, with_tables
 from kvoffload_vllm.messages import Run, Step, Transfer
 from kvoffload_vllm.scheduler.hosts import OtherHosts
@@ -80,7 +82,7 @@ class Auditing:
         if can_resume:
             attempt.audited = stop
             nbytes = self._store.bytes_by_tier(attempt.hit, attempt.local, stop, attempt.on_node)
-            attempt.way = Way(stop * self._block_tokens, nbytes) if stop > attempt.local else None
+            attempt.way = LoadPlan(stop * self._block_tokens, nbytes) if stop > attempt.local else None
         return True
 
     def open(self, state: RequestState) -> None:

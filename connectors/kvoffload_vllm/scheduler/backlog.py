@@ -37,7 +37,7 @@ class Backlog:
         if not self._ranks:
             self._held.clear()
 
-    def shelter(self) -> None:
+    def delay_block_reuse(self) -> None:
         """The engine hands out freed blocks that it has not cached before all others. Send ours to the back."""
         if elastic.is_elastic(self._pool):  # which has released them already
             self._held.clear()

@@ -2,9 +2,10 @@
 
 import functools
 
+from kvoffload.client.engine import SchedulerStore
 from kvoffload.connector.choosing import Hit, choose_load, load_budget, trial_start
+from kvoffload.connector.cost_model import CostModel, LoadPlan
 from kvoffload.keys import Chain
-from kvoffload.store.store import CostModel, SchedulerStore, Way
 from kvoffload_vllm.scheduler.prefetching import Prefetching
 from kvoffload_vllm.scheduler.queue import EngineQueue
 from kvoffload_vllm.scheduler.request_state import RequestState
@@ -43,7 +44,7 @@ class Choosing:
             if start is not None:
                 self._prefetching.start_trial(state, hit, start)
 
-    def _waits_for_prefetch(self, state: RequestState, hit: Chain, way: Way, slack: float) -> bool:
+    def _waits_for_prefetch(self, state: RequestState, hit: Chain, way: LoadPlan, slack: float) -> bool:
         """Return whether to prefetch first, which leaves the engine's blocks to other requests but costs a step."""
         attempt, step = state.attempt, self._queue.steps.last_seconds
         worth = self._model.computing_seconds(attempt.local * hit.namespace.block_tokens, way.stop) or 0.0

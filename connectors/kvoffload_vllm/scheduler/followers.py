@@ -2,7 +2,7 @@
 
 from vllm.v1.request import RequestStatus
 
-from kvoffload.store.store import CostModel
+from kvoffload.connector.cost_model import CostModel
 from kvoffload_vllm.scheduler.queue import EngineQueue
 from kvoffload_vllm.scheduler.request_state import RequestState
 

@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from kvoffload.client.engine import SchedulerStore
 from kvoffload.keys import Chain, Namespace
 from kvoffload.settings import MODES
-from kvoffload.store.admin import Tombstone
-from kvoffload.store.store import SchedulerStore
-from kvoffload_vllm.messages import Handshake, HostNews, HostOrders
+from kvoffload.tiers.admin import Tombstone
+from kvoffload_vllm.messages import Handshake, HostOrders, HostUpdate
 
 _NEWS_LASTS_SECONDS = 0.5
 _LONGEST_HOLD_SECONDS = 1.0
@@ -91,7 +91,7 @@ class OtherHosts:
         self._asked = {number: it for number, it in self._asked.items() if it.changed_at > oldest}
         return HostOrders(self._namespace, self._hosts, questions, purges, pins)
 
-    def apply(self, news: Iterable[HostNews]) -> list[Tombstone]:
+    def apply(self, news: Iterable[HostUpdate]) -> list[Tombstone]:
         """Return the purges that are new to this host."""
         purges = []
         for rank, answers, mode, its_purges in news:

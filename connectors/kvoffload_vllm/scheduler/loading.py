@@ -6,10 +6,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from kvoffload.client.engine import SchedulerStore
+from kvoffload.connector.cost_model import CostModel
 from kvoffload.connector.stats import StatsTap
-from kvoffload.connector.worth import Worth
+from kvoffload.connector.time_saved import TimeSavedMeter
 from kvoffload.keys import Chain, Namespace
-from kvoffload.store.store import CostModel, SchedulerStore
 from kvoffload_vllm import multi_connector, versions
 from kvoffload_vllm.groups import Group, with_tables
 from kvoffload_vllm.messages import Run, Transfer
@@ -52,7 +53,7 @@ class Loading:
         ranks, has_checkpoints = len({part.rank for part in namespace.parts}), any(it.window for it in groups)
         self.ram_bytes = store.engine_ram_size // ranks
         self.prefetching = Prefetching(store, model, self.lookups, queue, self.ram_bytes, ranks)
-        self.worth = Worth(store, model, namespace, tap)
+        self.worth = TimeSavedMeter(store, model, namespace, tap)
         self._choosing = Choosing(store, model, queue, self.prefetching, self.ram_bytes)
         self._followers = Followers(queue, model, size, has_checkpoints=has_checkpoints)
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from kvoffload.audit.auditor import Auditor
+from kvoffload.client.engine import SchedulerStore
+from kvoffload.connector.auditor import Auditor
 from kvoffload.connector.purges import labels_of
 from kvoffload.keys import Chain
-from kvoffload.store.store import SchedulerStore
 from kvoffload_vllm.groups import Group
 from kvoffload_vllm.scheduler.hosts import OtherHosts
 from kvoffload_vllm.scheduler.request_state import Probed, RequestState

@@ -4,8 +4,10 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 
+from kvoffload.client.engine import SchedulerStore
+from kvoffload.connector.cost_model import CostModel
 from kvoffload.keys import Chain
-from kvoffload.store.store import RAM_SHARE, CostModel, SchedulerStore
+from kvoffload.service.prefetch import RAM_SHARE
 from kvoffload_vllm import versions
 from kvoffload_vllm.messages import Fetch
 from kvoffload_vllm.scheduler.lookups import Lookups

@@ -8,8 +8,8 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
+from kvoffload.connector.cost_model import CostModel
 from kvoffload.connector.steps import DECODE_TOKENS, StepTimer
-from kvoffload.store.store import CostModel
 from kvoffload_vllm import versions
 from kvoffload_vllm.scheduler.request_state import RequestState
 

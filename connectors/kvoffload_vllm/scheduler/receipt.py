@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from kvoffload.client.engine import SchedulerStore
 from kvoffload.connector.parameters import receipt_of, wants_receipt
-from kvoffload.store.store import SchedulerStore
 from kvoffload.warmup.engines import RECEIPT_FIELD
 from kvoffload_vllm.scheduler.request_state import RequestState
 

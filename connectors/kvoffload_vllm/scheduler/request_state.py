@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from kvoffload.connector.cost_model import Budget, LoadPlan
 from kvoffload.connector.purges import Labels
 from kvoffload.keys import Chain
-from kvoffload.store.store import Budget, Way
 from kvoffload_vllm.identity.requests import RequestIdentity
 from kvoffload_vllm.messages import LoadEnd
 from kvoffload_vllm.scheduler.provenance import Producer
@@ -25,7 +25,7 @@ class Attempt:
     branch: int = 0  # where the prompt leaves the stored ones, if no checkpoint ends there
     hit: Chain | None = None  # the chain of `stored`
     miss_reason: str | None = None
-    way: Way | None = None  # of the load that was offered
+    way: LoadPlan | None = None  # of the load that was offered
     declined: str | None = None  # the tier of blocks that are computed because that is sooner
     measures_prefill: bool = False  # by computing blocks that could be loaded
     audited: int | None = None  # the hit's last block, if it is computed and compared

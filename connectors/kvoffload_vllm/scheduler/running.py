@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from kvoffload.audit.auditor import Auditor
-from kvoffload.store.store import SchedulerStore
+from kvoffload.client.engine import SchedulerStore
+from kvoffload.connector.auditor import Auditor
 from kvoffload_vllm import versions
 from kvoffload_vllm.groups import Group, with_tables
 from kvoffload_vllm.messages import Transfer

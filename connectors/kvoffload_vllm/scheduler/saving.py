@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from kvoffload.audit.auditor import Auditor
+from kvoffload.connector.auditor import Auditor
 from kvoffload_vllm.groups import Group, with_tables
 from kvoffload_vllm.messages import Run, Transfer
 from kvoffload_vllm.scheduler.checkpoints import checkpoint_runs

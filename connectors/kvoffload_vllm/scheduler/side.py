@@ -9,20 +9,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from kvoffload.client.engine import SchedulerStore
+from kvoffload.connector.choosing import new_cost_model
 from kvoffload.connector.guard import Guard
 from kvoffload.connector.parameters import is_warmup, requested_mode, saves_generated
 from kvoffload.connector.purges import EVERYTHING, Purged, PurgeWatch
 from kvoffload.connector.refusals import Refusal, UnsupportedError
 from kvoffload.connector.stats import StatsTap
 from kvoffload.keys import Chain, Namespace
-from kvoffload.store.admin import Tombstone
-from kvoffload.store.store import SchedulerStore, warn_of_small_ram
+from kvoffload.tiers.admin import Tombstone
+from kvoffload.tiers.ram.tier import warn_of_small_ram
 from kvoffload_vllm import elastic, multi_connector
 from kvoffload_vllm.geometry import parts_and_geometry
 from kvoffload_vllm.groups import read_groups, replayed_tokens
 from kvoffload_vllm.identity.requests import early_chain
 from kvoffload_vllm.identity.scheduler import SchedulerIdentity
-from kvoffload_vllm.messages import Handshake, Report, Step, Transfer
+from kvoffload_vllm.messages import Handshake, Step, Transfer, WorkerReport
 from kvoffload_vllm.scheduler import arrivals
 from kvoffload_vllm.scheduler.auditing import Auditing
 from kvoffload_vllm.scheduler.backlog import Backlog
@@ -30,6 +32,7 @@ from kvoffload_vllm.scheduler.hints import Hints
 from kvoffload_vllm.scheduler.hosts import OtherHosts
 from kvoffload_vllm.scheduler.loading import Loading
 from kvoffload_vllm.scheduler.lookups import Lookups
+from kvoffload_vllm.scheduler.namespaces import resolve_namespace
 from kvoffload_vllm.scheduler.outcomes import count_outcome
 from kvoffload_vllm.scheduler.provenance import Provenance
 from kvoffload_vllm.scheduler.queue import EngineQueue
@@ -37,7 +40,6 @@ from kvoffload_vllm.scheduler.receipt import receipt
 from kvoffload_vllm.scheduler.request_state import Attempt, RequestState
 from kvoffload_vllm.scheduler.running import Running
 from kvoffload_vllm.scheduler.saving import is_at_last_step
-from kvoffload_vllm.scheduler.settling import settled
 from kvoffload_vllm.startup import place_of
 from kvoffload_vllm.telemetry.events import Announcer
 from kvoffload_vllm.telemetry.inventory import Inventory
@@ -74,7 +76,7 @@ class SchedulerSide:
         reports = [handshake.identity for handshake in handshakes]
         self.namespace = self._identity.namespace(reports, self._block_tokens, parts, {"geometry": geometry})
         if self.namespace:
-            self.namespace = self._identity.current = settled(self.namespace, reports, store)
+            self.namespace = self._identity.current = resolve_namespace(self.namespace, reports, store)
         self.hosts = self._join_hosts(handshakes)
         self.announcer = self._start_announcer(config)
         self._is_elastic, self._has_peers = elastic.is_elastic(manager.block_pool), has_peers
@@ -86,7 +88,7 @@ class SchedulerSide:
         self._requests: dict[str, RequestState] = {}
         # An engine that is refused has no namespace, and its requests no keys. Its sizes serve all the same.
         sizes = self.namespace or Namespace("", "00", self._block_tokens, parts=parts)
-        self._model = store.cost_model(sizes, config.scheduler_config.max_num_batched_tokens)
+        self._model = new_cost_model(store, sizes, config.scheduler_config.max_num_batched_tokens)
         self._queue = EngineQueue(config, manager, self._requests, self._model)
         self._auditing = auditing = Auditing(
             store, sizes, self._groups, manager, self._provenance, self.hosts, replays=replayed > 0
@@ -258,13 +260,15 @@ class SchedulerSide:
                 self._queue.begin_step(output.num_scheduled_tokens)
                 saves = self._plan_saves(output)
                 self._look_ahead()
-                self._backlog.shelter()
+                self._backlog.delay_block_reuse()
         if self.why_stopped:
             self._provenance.distrust_all()
         loads, uses, self._loads, self._uses = self._loads, self._uses, [], []
         is_idle = not output.num_scheduled_tokens
         may_be_last = all(is_at_last_step(state.request) for state in self._requests.values())
-        step = Step(self._lightened(loads), self._lightened(saves), uses, is_idle, self._computed_steps, may_be_last)
+        step = Step(
+            self._without_tokens(loads), self._without_tokens(saves), uses, is_idle, self._computed_steps, may_be_last
+        )
         with self._guard:
             self._auditing.plan(step, output.num_scheduled_tokens)
             step.hosts = self.hosts.take_orders() if self.hosts else None
@@ -282,7 +286,7 @@ class SchedulerSide:
                 self._queue.steps.end()
                 if self.hosts:
                     self.hosts.end_step()
-                self._backlog.shelter()
+                self._backlog.delay_block_reuse()
 
     def publish(self) -> None:
         if not self._guard.is_broken:
@@ -319,16 +323,16 @@ class SchedulerSide:
         if attempt.hit and self.announcer:
             self.announcer.offer(request, attempt.hit)
 
-    def apply_report(self, report: Report | None, finished_loads: set[str]) -> None:
+    def apply_report(self, report: WorkerReport | None, finished_loads: set[str]) -> None:
         with self._guard:
             self._apply_report(report, finished_loads)
             self._follow_operator()
 
-    def _apply_report(self, report: Report | None, finished_loads: set[str]) -> None:
+    def _apply_report(self, report: WorkerReport | None, finished_loads: set[str]) -> None:
         if report:
             self._store.apply_changes(report.ram_changes)
-            self._identity.apply_news(report.news)
-            if self.hosts and (purges := self.hosts.apply(report.host_news)):
+            self._identity.apply_updates(report.news)
+            if self.hosts and (purges := self.hosts.apply(report.host_updates)):
                 self._provenance.evict(Purged(purges))
             for end in report.load_ends:
                 if state := self._requests.get(end.request_id):
@@ -386,7 +390,7 @@ class SchedulerSide:
             with self._guard:
                 self._running.finished(state)
 
-    def _lightened(self, transfers: list[Transfer]) -> list[Transfer]:
+    def _without_tokens(self, transfers: list[Transfer]) -> list[Transfer]:
         """Tokens go to the workers only if they are to be stored."""
         if not transfers or self._store.settings.keep_tokens:
             return transfers

@@ -12,9 +12,9 @@ from typing import Any
 from vllm import SamplingParams
 from vllm.v1.request import Request
 
+from kvoffload.client.engine import SchedulerStore
 from kvoffload.errors import InputError
 from kvoffload.keys import Chain, Lora, Namespace
-from kvoffload.store.store import SchedulerStore
 from kvoffload.warmup.hottest import Hottest
 from kvoffload_vllm import versions
 

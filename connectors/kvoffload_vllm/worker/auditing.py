@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Collection, Mapping, Sequence
 
-from kvoffload.audit.auditor import report
-from kvoffload.audit.comparison import BlockLayout
+from kvoffload.client.engine import WorkerStore
 from kvoffload.connector.auditing import AuditEnd, Comparisons
+from kvoffload.connector.auditor import report
 from kvoffload.connector.geometry import block_layout
+from kvoffload.format.comparison import BlockLayout
 from kvoffload.keys import Namespace
+from kvoffload.service.audits import Computed
 from kvoffload.settings import tier_options
-from kvoffload.store.store import Computed, WorkerStore
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.host import Copy, HostBlocks
 from kvoffload.transfer.paged import PagedKV

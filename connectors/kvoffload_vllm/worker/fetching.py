@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from kvoffload.store.store import Prefetch, WorkerStore
+from kvoffload.client.engine import WorkerStore
+from kvoffload.service.prefetch import Prefetch
 from kvoffload_vllm.messages import Fetch, Rank
 
 

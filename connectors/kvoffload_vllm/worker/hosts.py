@@ -3,14 +3,15 @@
 The first rank of each such host also passes on its store's purges and mode, and takes in those of the others.
 """
 
+from kvoffload.client.engine import WorkerStore
 from kvoffload.keys import Chain
-from kvoffload.store.store import Host, WorkerStore
-from kvoffload_vllm.messages import HostNews, HostOrders, Rank
+from kvoffload.tiers.hosts import Host
+from kvoffload_vllm.messages import HostOrders, HostUpdate, Rank
 
 _MOST_QUESTIONS = 4096
 
 
-class Answering:
+class RemoteLookups:
     def __init__(self, store: WorkerStore, rank: Rank) -> None:
         self._store, self._rank = store, rank
         self.is_first = False  # of a host other than the scheduler's
@@ -35,7 +36,7 @@ class Answering:
         for chain in () if self._is_adopting else orders.questions.values():
             self._store.start_probe(chain)  # so that the answer is in by the end of this step
 
-    def take_news(self) -> list[HostNews]:
+    def take_updates(self) -> list[HostUpdate]:
         asked = () if self._is_adopting else self._questions.items()
         found = {number: self._store.probe(chain, local=True) for number, chain in asked}
         answers = {number: blocks for number, blocks in found.items() if blocks is not None}
@@ -44,7 +45,7 @@ class Answering:
         mode = self._store.mode if self.is_first and self._store.mode != self._told_mode else None
         self._told_mode = mode or self._told_mode
         purges = self._host.take_purges() if self._host else []
-        return [HostNews(self._rank.stored, answers, mode, purges)] if answers or mode or purges else []
+        return [HostUpdate(self._rank.stored, answers, mode, purges)] if answers or mode or purges else []
 
     def close(self) -> None:
         if self._host:

@@ -4,8 +4,10 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from kvoffload.client.engine import WorkerStore
 from kvoffload.connector.loading import GroupLoads
-from kvoffload.store.store import Load, Request, WorkerStore
+from kvoffload.service.loads import LoadRange
+from kvoffload.tiers.load_handle import Load
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.paged import PagedKV
 from kvoffload_vllm.identity.worker import WorkerIdentity
@@ -73,13 +75,13 @@ class Loading:
             self._abandon(request)
             self._store.counters.warn("errors.load", f"a load could not start: {error!r}")
 
-    def _submit(self, transfer: Transfer, run: Run) -> tuple[Request, Load]:
+    def _submit(self, transfer: Transfer, run: Run) -> tuple[LoadRange, Load]:
         pages, chain = self._pages[run.group], transfer.chain
         part = self._rank.part(chain.namespace, run.group)
         kept = chain.namespace.parts[part].block_bytes // pages.block_bytes
         sink = self._copier.sink(pages, run.block_ids, run.stop * kept - len(run.block_ids))
         hit_blocks = transfer.hit_blocks if part == 0 and self._rank.saves else 0  # a hit counts once
-        wanted = Request(chain, part, run.start, run.stop, hit_blocks)
+        wanted = LoadRange(chain, part, run.start, run.stop, hit_blocks)
         return wanted, self._store.start_load((transfer.number, run.group), wanted, sink)
 
     def _abandon(self, request: _RequestLoad) -> None:

@@ -5,10 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from kvoffload.client.store import Store
 from kvoffload.connector.files import in_background
 from kvoffload.keys import Namespace
-from kvoffload.store.admin import Layout, Records
-from kvoffload.store.store import Store
+from kvoffload.tiers.admin import Layout, Records
 from kvoffload_vllm.identity.inheritance import Inheritance, traits_by_rank
 from kvoffload_vllm.messages import Handshake
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch.distributed
 from vllm.distributed import get_pp_group, get_tp_group
 
-from kvoffload.store.store import Invitation, WorkerStore
+from kvoffload.client.engine import WorkerStore
+from kvoffload.tiers.ram.replicas import Invitation
 from kvoffload_vllm.messages import Rank
 
 logger = logging.getLogger("kvoffload.vllm")

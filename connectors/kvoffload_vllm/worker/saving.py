@@ -8,8 +8,8 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
+from kvoffload.client.engine import WorkerStore
 from kvoffload.connector.saving import run_to_save, save_pages
-from kvoffload.store.store import WorkerStore
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.paged import PagedKV
 from kvoffload_vllm.identity.adapters import Claim

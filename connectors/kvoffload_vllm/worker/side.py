@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 
+from kvoffload.client.engine import WorkerStore
 from kvoffload.connector.refusals import UnsupportedError
 from kvoffload.errors import InputError
-from kvoffload.store.store import WorkerStore
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.paged import PagedKV
 from kvoffload_vllm import elastic, versions
 from kvoffload_vllm.geometry import describe_pages, pages_of
 from kvoffload_vllm.identity.worker import WorkerIdentity
-from kvoffload_vllm.messages import LoadEnd, Rank, Release, Report, Retain, Step
+from kvoffload_vllm.messages import LoadEnd, Rank, Release, Retain, Step, WorkerReport
 from kvoffload_vllm.worker.auditing import Auditing
 from kvoffload_vllm.worker.fetching import Fetching
-from kvoffload_vllm.worker.hosts import Answering
+from kvoffload_vllm.worker.hosts import RemoteLookups
 from kvoffload_vllm.worker.loading import Loading
 from kvoffload_vllm.worker.saving import Saving
 
@@ -50,8 +50,8 @@ class WorkerSide:
         self._saving = Saving(store, self._copier, self._pages, rank, identity)
         self._auditing = Auditing(store, self._copier, self._pages, rank, identity)
         self._fetching = Fetching(store, rank)
-        self._answering = Answering(store, rank)
-        self._report = Report()
+        self._remote_lookups = RemoteLookups(store, rank)
+        self._report = WorkerReport()
         self._computed_steps = 0
         self._is_elastic = False
         self.has_pages = True
@@ -61,7 +61,7 @@ class WorkerSide:
         self._is_elastic = step.is_elastic
         self._saving.forget_reused(step.reused_blocks)
         if step.hosts:
-            self._answering.follow(step.hosts)
+            self._remote_lookups.follow(step.hosts)
         self._saving.follow_audits(step.open_audits, step.failed_audits)
         self._auditing.forget_closed(step.open_audits)
         for transfer in step.loads:
@@ -95,22 +95,24 @@ class WorkerSide:
             elastic.await_gathers(next(iter(self._pages.values())).device)
         self._store.note_step(goes_on=not step.may_be_last)
 
-    def take_report(self) -> Report | None:
+    def take_report(self) -> WorkerReport | None:
         # In this order, so that no prefetch is said to have ended before its blocks are known to be in RAM.
         prefetch_ends, samples = self._fetching.take_ended(), self._store.take_samples()
         report, changes = self._report, self._store.take_changes()
-        report.news, report.ram_changes = self._identity.take_news(), changes if self._rank.saves else []
+        report.news, report.ram_changes = self._identity.take_updates(), changes if self._rank.saves else []
         report.prefetch_ends, report.audit_ends = prefetch_ends, self._auditing.take_ended()
-        report.host_news = self._answering.take_news()
+        report.host_updates = self._remote_lookups.take_updates()
         # The ranks of a host read alike and at the same time, so the first speaks for all.
-        report.samples = samples if self._answering.is_first or (self._rank.saves and self._rank.stored == 0) else []
+        report.samples = (
+            samples if self._remote_lookups.is_first or (self._rank.saves and self._rank.stored == 0) else []
+        )
         if not any(vars(report).values()):
             return None
-        self._report = Report()
+        self._report = WorkerReport()
         return report
 
     def finish_saves(self, deadline: float) -> None:
-        self._answering.close()
+        self._remote_lookups.close()
         if self._is_elastic:  # blocks may have been released since the last step
             self._saving.forget_reused(None)
         self._saving.finish(deadline, self._auditing.finish(deadline))

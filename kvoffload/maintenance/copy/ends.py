@@ -6,9 +6,9 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
+from kvoffload.format.buffers import Bytes
+from kvoffload.format.header import Header
 from kvoffload.keys import Chain, Namespace
-from kvoffload.store.format.buffers import Bytes
-from kvoffload.store.format.header import Header
 
 Progress = Callable[[int, int], None]
 

@@ -12,8 +12,8 @@ from kvoffload.keys.hashing import TOKEN_BYTES
 from kvoffload.maintenance.copy.block_table import CARRIED, PRESENT, BlockTable, Piece
 from kvoffload.maintenance.copy.ends import Destination, Progress, Route, Source
 from kvoffload.maintenance.copy.planning import Planner, origin_after
-from kvoffload.maintenance.copy.report import Report
-from kvoffload.store.admin import SaveDroppedError
+from kvoffload.maintenance.copy.report import CopyReport
+from kvoffload.tiers.admin import SaveDroppedError
 
 _PIECES_AT_ONCE = 4
 
@@ -36,12 +36,12 @@ class CopyJob:
         room = None if (free := destination.room()) is None else free + freed_bytes
         Planner(table, routes, destination, origin=origin, room=room, hottest=hottest).plan()
 
-    def report(self) -> Report:
+    def report(self) -> CopyReport:
         """Of the plan, or after `apply` of what happened."""
         totals = self._table.totals()
         (blocks, size), (present, _) = totals.pop(CARRIED, (0, 0)), totals.pop(PRESENT, (0, 0))
         dropped = {reason: count for reason, (count, _) in totals.items()}
-        return Report(blocks, size, present, dropped, [route.target.id for route in self._routes], self._origin)
+        return CopyReport(blocks, size, present, dropped, [route.target.id for route in self._routes], self._origin)
 
     def apply(self, progress: Progress, pause: Callable[[int], None] | None = None, bytes_between: int = 0) -> None:
         """Every `bytes_between`, `pause` gets the number of the piece up to which all are published."""

@@ -8,9 +8,11 @@ import numpy as np
 
 from kvoffload import settings
 from kvoffload.errors import DamageError, InputError
+from kvoffload.format.buffers import Bytes
+from kvoffload.format.header import Header
 from kvoffload.keys import Chain, Namespace
 from kvoffload.maintenance.copy.ends import Reading, Segment
-from kvoffload.store.admin import (
+from kvoffload.tiers.admin import (
     Catalog,
     Change,
     Counters,
@@ -23,8 +25,6 @@ from kvoffload.store.admin import (
     space,
     sync_filesystem,
 )
-from kvoffload.store.format.buffers import Bytes
-from kvoffload.store.format.header import Header
 from kvoffload.units import KIB
 
 _NOTHING = np.empty((0, 0), np.uint8)

@@ -6,10 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from kvoffload.keys.hashing import HASH_BYTES, TOKEN_BYTES
-from kvoffload.maintenance.copy.block_table import CARRIED, PRESENT, BlockTable, Piece, Place, Side, Tip
-from kvoffload.maintenance.copy.ends import Conversion, Destination, Route
-from kvoffload.store.format.header import (
+from kvoffload.format.header import (
     CHECKPOINT_PACK_BLOCKS,
     MAX_LABEL_LENGTH,
     PACK_BLOCKS,
@@ -17,6 +14,9 @@ from kvoffload.store.format.header import (
     TAG_BYTES,
     round_up,
 )
+from kvoffload.keys.hashing import HASH_BYTES, TOKEN_BYTES
+from kvoffload.maintenance.copy.block_table import CARRIED, PRESENT, BlockTable, Piece, Place, Side, Tip
+from kvoffload.maintenance.copy.ends import Conversion, Destination, Route
 
 _HEADER_BYTES = 512  # without its blocks and its adapter
 _HEADER_BYTES_PER_BLOCK = HASH_BYTES + 8

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from kvoffload.audit.comparison import TOLERANCES, BlockLayout, Gap, Layers, compare
-from kvoffload.audit.values import true_dtype
+from kvoffload.format.buffers import Bytes
+from kvoffload.format.comparison import TOLERANCES, BlockLayout, Gap, Layers, compare
+from kvoffload.format.values import true_dtype
 from kvoffload.keys import Namespace, Part
 from kvoffload.keys.part import DTYPE_BYTES
 from kvoffload.maintenance.copy.block_table import BlockTable, Place, Side
 from kvoffload.maintenance.copy.ends import Route, Source
 from kvoffload.maintenance.copy.report import Proof
-from kvoffload.store.format.buffers import Bytes
 
 SAMPLE_BLOCKS = 128
 _SLICED_BLOCKS = 8  # enough values in each slice that a few odd tokens do not move its median

@@ -37,7 +37,7 @@ class Proof:
 
 
 @dataclass
-class Report:
+class CopyReport:
     """A block counts once, however many parts it has."""
 
     blocks: int = 0

@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Iterator
 
+from kvoffload.format.header import Header
+from kvoffload.format.keyring import Keyring
+from kvoffload.format.pack import repack
 from kvoffload.maintenance.copy.ends import Progress
 from kvoffload.maintenance.encrypting import Conversion, batches
 from kvoffload.maintenance.shared import inventory
-from kvoffload.store.admin import Entry, Link, SharedTombstones, is_current, key_ids, mark_content, names, read_blocks
-from kvoffload.store.format.header import Header
-from kvoffload.store.format.keyring import Keyring
-from kvoffload.store.format.pack import repack
+from kvoffload.tiers.admin import Entry, Link, SharedTombstones, is_current, key_ids, mark_content, names, read_blocks
 
 
 def convert(link: Link, keyring: Keyring, *, trusts_plain: bool, dry_run: bool, progress: Progress) -> Conversion:

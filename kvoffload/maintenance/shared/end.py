@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from kvoffload.format.buffers import Bytes
+from kvoffload.format.header import Header
+from kvoffload.format.keyring import Keyring
 from kvoffload.keys import Chain, Namespace
 from kvoffload.maintenance.copy.ends import Reading, Segment
 from kvoffload.maintenance.shared import inventory
-from kvoffload.store.admin import (
+from kvoffload.tiers.admin import (
     Entry,
     Link,
     Reader,
@@ -17,10 +20,7 @@ from kvoffload.store.admin import (
     names,
     read_blocks,
 )
-from kvoffload.store.admin import shared_records as records
-from kvoffload.store.format.buffers import Bytes
-from kvoffload.store.format.header import Header
-from kvoffload.store.format.keyring import Keyring
+from kvoffload.tiers.admin import shared_records as records
 
 
 class SharedEnd:

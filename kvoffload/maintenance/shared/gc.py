@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from kvoffload.keys import KEY_SCHEMA
 from kvoffload.maintenance.shared import inventory
 from kvoffload.maintenance.shared.purge import late_uploads
-from kvoffload.store.admin import Link, Listed, names
-from kvoffload.store.admin import shared_records as records
+from kvoffload.tiers.admin import Link, Listed, names
+from kvoffload.tiers.admin import shared_records as records
 
 UPLOAD_SECONDS = 3600  # what has lain in `incoming` for longer belongs to a dead writer
 SILENT_NODE_SECONDS = 30 * 86400

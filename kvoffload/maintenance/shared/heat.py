@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kvoffload.keys import Chain, Namespace
 from kvoffload.keys.hashing import HASH_BYTES
-from kvoffload.store.admin import Entry, Link, Stretch, hot
+from kvoffload.tiers.admin import Entry, Link, Stretch, hot
 
 LISTS = 32  # replicas see much the same traffic, so the latest few speak for all
 

@@ -9,7 +9,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from kvoffload.errors import DamageError, InputError
-from kvoffload.store.admin import (
+from kvoffload.format.header import Header
+from kvoffload.tiers.admin import (
     Catalog,
     Change,
     Entry,
@@ -21,8 +22,7 @@ from kvoffload.store.admin import (
     read_entry,
     read_header,
 )
-from kvoffload.store.admin import shared_records as records
-from kvoffload.store.format.header import Header
+from kvoffload.tiers.admin import shared_records as records
 
 NAMES_PER_DELETE = 1000
 _ENTRIES_PER_CHANGE = 4096

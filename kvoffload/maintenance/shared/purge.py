@@ -9,9 +9,10 @@ from pathlib import Path
 import msgspec
 
 from kvoffload.errors import DamageError
+from kvoffload.format.header import Header
 from kvoffload.maintenance.purge import Match, Purge
 from kvoffload.maintenance.shared import inventory
-from kvoffload.store.admin import (
+from kvoffload.tiers.admin import (
     LATE_UPLOAD_NS,
     Entry,
     Link,
@@ -26,8 +27,7 @@ from kvoffload.store.admin import (
     names,
     of_any_date,
 )
-from kvoffload.store.admin import shared_records as records
-from kvoffload.store.format.header import Header
+from kvoffload.tiers.admin import shared_records as records
 from kvoffload.units import NS_PER_SECOND
 
 _CLOCK_AHEAD_NS = 60 * NS_PER_SECOND

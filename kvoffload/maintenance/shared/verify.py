@@ -4,12 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kvoffload.errors import DamageError
+from kvoffload.format.keyring import Keyring
 from kvoffload.maintenance.checking import Damage, Findings, check_packs
 from kvoffload.maintenance.leftovers import Leftover
 from kvoffload.maintenance.shared import inventory
-from kvoffload.store.admin import Entry, Link, SharedTombstones, is_current, names, read_blocks
-from kvoffload.store.admin import shared_records as records
-from kvoffload.store.format.keyring import Keyring
+from kvoffload.tiers.admin import Entry, Link, SharedTombstones, is_current, names, read_blocks
+from kvoffload.tiers.admin import shared_records as records
 
 
 class _Objects:

@@ -12,7 +12,7 @@ from kvoffload.keys.part import Part
 from kvoffload_vllm.identity import media, scheduler
 from kvoffload_vllm.identity.adapters import AdapterName
 from kvoffload_vllm.identity.scheduler import SchedulerIdentity
-from kvoffload_vllm.identity.worker import News, Report, WorkerIdentity
+from kvoffload_vllm.identity.worker import IdentityReport, IdentityUpdate, WorkerIdentity
 from tests.rig import Engine, run_forked, tiny_model, wait_until
 from tests.rig.environment import ENGINE_DEFAULTS
 
@@ -33,7 +33,7 @@ def identity_of(ranks=1, lookahead=0, reports=None, **config):
     counted = []
     identity = SchedulerIdentity(config, counted.append)
     identity.counted = counted
-    identity.namespace(reports or [Report({"weights": "ab"})] * ranks, BLOCK, [Part(block_shape=(8,))])
+    identity.namespace(reports or [IdentityReport({"weights": "ab"})] * ranks, BLOCK, [Part(block_shape=(8,))])
     return identity
 
 
@@ -205,9 +205,9 @@ def test_several_ranks_save_only_what_all_of_them_loaded(tmp_path):
         identity = identity_of(ranks=2)
         who = identity.admit(request(lora_request=lora))
         wait_until(lambda: who.chain(16))  # noqa: B023
-        identity.apply_news([News(0, AdapterName.of(lora), who.claim.digest)])
+        identity.apply_updates([IdentityUpdate(0, AdapterName.of(lora), who.claim.digest)])
         assert who.chain(16, saving=True) is None
-        identity.apply_news([News(1, AdapterName.of(lora), second_rank or who.claim.digest)])
+        identity.apply_updates([IdentityUpdate(1, AdapterName.of(lora), second_rank or who.claim.digest)])
         assert bool(who.chain(16, saving=True)) == bool(who.chain(16)) == agreed
 
 
@@ -222,9 +222,9 @@ def test_one_id_for_two_paths_is_refused_and_two_ids_are_not(tmp_path, monkeypat
 
 
 def test_every_ranks_report_counts():
-    ours, theirs = Report({"weights": "ab", "device": "x"}), Report({"weights": "cd", "device": "x"})
+    ours, theirs = IdentityReport({"weights": "ab", "device": "x"}), IdentityReport({"weights": "cd", "device": "x"})
     assert identity_of(reports=[ours, ours]).current != identity_of(reports=[ours, theirs]).current
-    identity = identity_of(reports=[ours, Report({}, Refusal("weights_unknown", "they were streamed"))])
+    identity = identity_of(reports=[ours, IdentityReport({}, Refusal("weights_unknown", "they were streamed"))])
     assert (identity.current, keys(identity), identity.counted) == (None, None, ["bypass.weights_unknown"])
 
 

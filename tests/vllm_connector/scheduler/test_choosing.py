@@ -6,7 +6,7 @@ import pytest
 
 from tests.rig import BLOCK, Engine, random_tokens, tiny_model, wait_until
 from tests.rig.engine import scheduler_of, to_vllm
-from tests.store.kit import cli_json, entries, run_cli
+from tests.tiers.kit import cli_json, entries, run_cli
 from tests.vllm_connector.support import (
     counters,
     from_store,

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.rig import run_forked
-from tests.store.kit import chain, namespace, open_store, part, save, wait_for
+from tests.tiers.kit import chain, namespace, open_store, part, save, wait_for
 
 pytestmark = pytest.mark.engine
 
@@ -12,20 +12,20 @@ HYBRID = namespace(parts=[*FULL, *(part(rank=rank, group=1, window=1) for rank i
 
 
 def hit_and_questions(stores, prompt):
-    from kvoffload.store.store import SchedulerStore, WorkerStore
+    from kvoffload.client.engine import SchedulerStore, WorkerStore
     from kvoffload_vllm.messages import Rank
     from kvoffload_vllm.scheduler.hosts import OtherHosts
-    from kvoffload_vllm.worker.hosts import Answering
+    from kvoffload_vllm.worker.hosts import RemoteLookups
 
     hosts = OtherHosts(SchedulerStore({"store": stores[0]}), prompt.namespace, [[1]], lambda: None)
-    worker = Answering(WorkerStore({"store": stores[1], "staging_size": "1MiB"}, 0), Rank(0, 1, 2, 1))
+    worker = RemoteLookups(WorkerStore({"store": stores[1], "staging_size": "1MiB"}, 0), Rank(0, 1, 2, 1))
     questions = []
 
     def step():
         if orders := hosts.take_orders():
             questions.extend(map(len, orders.questions.values()))
             worker.follow(orders)
-        hosts.apply(worker.take_news())
+        hosts.apply(worker.take_updates())
         return hosts.probe(prompt)
 
     return wait_for(step)[0], questions

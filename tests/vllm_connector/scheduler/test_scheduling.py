@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvoffload.maintenance.purge import apply_purge
-from kvoffload.store.counters import lifetime_counts
-from kvoffload.store.disk.layout import Layout
-from kvoffload.store.opening import open_existing, set_lasting
+from kvoffload.tiers.counters import lifetime_counts
+from kvoffload.tiers.disk.layout import Layout
+from kvoffload.tiers.opening import open_existing, set_lasting
 from tests.rig import BLOCK, Engine, Prompt, Server, connector_config, random_tokens, tiny_model, variations, wait_until
 from tests.rig.engine import generate, scheduler_of, to_vllm
 from tests.vllm_connector.support import (
@@ -247,7 +247,7 @@ def test_saves_that_are_queued_survive_sleep(tmp_path, right_tokens):
         llm.wake_up()
 
     with Engine(tiny_model(), tmp_path) as engine:
-        engine.call(hold_up, "kvoffload.store.disk.tier.DiskTier.guess_missing")
+        engine.call(hold_up, "kvoffload.tiers.disk.tier.DiskTier.guess_missing")
         engine.ask(PROMPT)
         engine.call(sleep_and_lose_the_kv)
         assert outcome(from_store(engine, PROMPT)) == (FULL_HIT, right_tokens)

@@ -16,7 +16,7 @@ from PIL import Image
 from kvoffload import Namespace
 from tests.rig import BLOCK, Engine, Prompt, Server, random_tokens, tiny_adapter, tiny_model, wait_until
 from tests.rig.engine import scheduler_of
-from tests.store.kit import run_cli
+from tests.tiers.kit import run_cli
 from tests.vllm_connector.identity.support import HIT, TOKENS
 from tests.vllm_connector.support import from_store, settle, warnings_in
 

@@ -80,7 +80,7 @@ def test_the_dashboard_the_alerts_and_the_manual_name_what_is_exported(server):
 @pytest.mark.slow
 def test_each_change_is_handed_over_once_and_no_logger_changes_anothers_payload():
     from kvoffload.connector.stats import StatsTap
-    from kvoffload.store.counters import Counters
+    from kvoffload.tiers.counters import Counters
     from kvoffload_vllm.telemetry.stats import Stats
 
     counters = Counters()

@@ -8,7 +8,7 @@ import pytest
 
 from tests.rig import BLOCK, Engine, random_tokens, tiny_model, wait_until
 from tests.rig.engine import scheduler_of, to_vllm
-from tests.store.faults import route_through_os
+from tests.tiers.faults import route_through_os
 from tests.vllm_connector.support import (
     FULL_HIT,
     PROMPT,
@@ -124,7 +124,7 @@ def test_a_hung_read_is_a_miss_and_lands_nowhere_when_it_wakes(warm_store, right
 
 def test_a_hung_index_is_a_miss_and_ram_serves_on(tmp_path, right_tokens):
     with Engine(tiny_model(), tmp_path) as engine:
-        engine.call(hold_up, "kvoffload.store.disk.catalog.Catalog.read")
+        engine.call(hold_up, "kvoffload.tiers.disk.catalog.Catalog.read")
         assert outcome(engine.ask(PROMPT)) == (0, right_tokens)
         assert engine.call(counters)["miss.lookup_timeout"] >= 1
         engine.forget()

@@ -48,7 +48,7 @@ def test_queued_saves_survive_a_sleep_that_unmaps_the_cache(tmp_path, arguments)
         llm.wake_up()
 
     with Engine(tiny_model(), tmp_path, enable_sleep_mode=True, **PRODUCTION | arguments) as engine:
-        engine.call(hold_up, "kvoffload.store.disk.tier.DiskTier.guess_missing")
+        engine.call(hold_up, "kvoffload.tiers.disk.tier.DiskTier.guess_missing")
         engine.ask(PROMPT)
         own = engine.ask(PROMPT)
         engine.call(sleep_and_wake)

@@ -6,7 +6,7 @@ import pytest
 
 from tests.rig import BLOCK, Engine, Server, random_tokens, tiny_model, variations, wait_until
 from tests.rig.engine import generate, scheduler_of
-from tests.store.kit import cli_json, run_cli
+from tests.tiers.kit import cli_json, run_cli
 from tests.vllm_connector.support import (
     counters,
     held_blocks,

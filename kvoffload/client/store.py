@@ -1,0 +1,240 @@
+"""`Store`, as programs use it."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from kvoffload.client.arrays import Blocks
+from kvoffload.errors import InputError, StoreError
+from kvoffload.format.header import MAX_BLOCK_BYTES, PACK_BYTES, PAGE_BYTES, longest_pack
+from kvoffload.keys import Chain, Namespace, Part
+from kvoffload.service.core import Core
+from kvoffload.service.loads import LoadRange
+from kvoffload.service.prefetch import Prefetch
+from kvoffload.service.save_buffer import Buffer
+from kvoffload.service.saves import STALL_SECONDS, SaveRange
+from kvoffload.settings import Settings, check_tiers, combine, layers
+from kvoffload.threads import forks
+from kvoffload.tiers import opening
+from kvoffload.tiers.counters import Counters
+from kvoffload.tiers.disk import crashes
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.key_file import read_keyring
+from kvoffload.tiers.load_handle import Load, Sink
+from kvoffload.transfer.host import Target
+from kvoffload.units import format_size
+
+
+class Store:
+    """A RAM tier, a disk tier and perhaps a shared one. Any number of threads and processes may use one folder.
+
+    `save`, `flush`, `lookup` and `load` wait. The calls from `probe` on are for engines and never do. Bad arguments
+    raise `InputError`; a broken, full or slow tier raises nothing, and costs a miss and a counted reason.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] | None = None, **settings: object) -> None:
+        self._open(settings if path is None else {**settings, "store": path}, {})
+        self._runtime.ram.warn_if_too_small(PAGE_BYTES)
+
+    def _open(self, arguments: Mapping[str, object], shares: Mapping[str, int], *, shares_ram: bool = False) -> None:
+        """Open the store. `shares` replace sizes that were given for a whole engine."""
+        try:
+            self._layers = layers(arguments)
+            given, settings = self._layers["environment"] | self._layers["argument"], combine(self._layers)[0]
+            check_tiers(settings)
+            self._keyring = read_keyring(settings.encryption_key_file)
+            self._layers["argument"] |= shares
+            self._path, catalog = settings.store, None
+            if self._path:
+                # The file's mode can change while we run, so only a given one keeps us from ever writing.
+                catalog = opening.open_or_create(self._path, combine({**self._layers, "file": {}})[0].mode)
+                catalog.encryption.keyring = self._keyring
+            if catalog and catalog.writable:
+                crashes.register(catalog)
+            remembered = self._layers["file"].get("disk_size")
+            if catalog and catalog.writable and given.get("disk_size") not in (None, 0, remembered):
+                opening.set_lasting(catalog, {"disk_size": _exact_size(given["disk_size"])})
+                self._layers["file"]["disk_size"] = given["disk_size"]
+            self._runtime_here: Core | None = Core(catalog, self._layers, shares_ram=shares_ram)
+        except OSError as error:
+            raise StoreError(f"cannot open the store: {error}") from None
+        self._counters = self._runtime_here.counters
+        atexit.register(self.close)
+
+    @property
+    def path(self) -> Path | None:
+        """The store's folder. Only a store with `disk_size=0` can be without one."""
+        return self._path
+
+    @property
+    def settings(self) -> Settings:
+        """Return the settings in force. Changes to the store's `kvoffload.toml` arrive within a second or two."""
+        return self._runtime.settings
+
+    @property
+    def mode(self) -> str:
+        return self.settings.mode
+
+    @property
+    def counters(self) -> Counters:
+        """This process's counts."""
+        return self._counters if self._runtime_here is None else self._runtime.counters
+
+    def save(self, chain: Chain, blocks: Any, *, part: int = 0, start: int = 0) -> None:
+        """Queues the chain's blocks from `start` on. It waits for room, and `blocks` is reusable on return."""
+        spec = _checked_part(chain, part, start, len(chain) if isinstance(chain, Chain) else 0)
+        source = Blocks("blocks", blocks, spec, start, len(chain))
+        if spec.block_bytes > MAX_BLOCK_BYTES:
+            raise InputError(f"a block of {format_size(spec.block_bytes)} is over the limit of 1 GiB")
+        if spec.block_bytes + 2 * PAGE_BYTES > self._runtime.ram.arena.size:
+            raise InputError(f"a block of {format_size(spec.block_bytes)} does not fit staging_size")
+        if self.mode != "on":
+            self._runtime.saves.drops.add("mode")
+            return
+        wanted = SaveRange(chain, part, start, len(chain), self.run_blocks(chain.namespace, part))
+        self._runtime.saves.save(wanted, source.copy_out)
+
+    def flush(self, timeout: float | None = None) -> bool:
+        """Waits until queued saves are written and indexed: other processes see them, and they survive kill -9.
+
+        Returns False if one was dropped since the last flush, or on giving up: after `timeout` seconds, or by default
+        when nothing has finished for 30. It waits for uploads too while the shared tier answers, but returns True
+        whether or not they succeed. With no disk, it waits until the saves are in RAM.
+        """
+        return self._runtime.flush(timeout)
+
+    def lookup(self, chain: Chain, *, local: bool = False) -> int:
+        """The number of leading blocks present in all parts; with `local`, on this node. It does not count as use."""
+        _checked_part(chain, 0, 0, 0)
+        return self._runtime.lookup(chain, local=local)
+
+    def load(self, chain: Chain, out: Any, *, part: int = 0, start: int = 0) -> int:
+        """Fills `out` with the chain's blocks from `start` on. Returns how many were loaded and verified in a row."""
+        spec = _checked_part(chain, part, start, len(chain) if isinstance(chain, Chain) else 0)
+        target = Blocks("out", out, spec, start, len(chain), writable=True)
+        stop = len(chain) if len(chain.namespace.parts) == 1 else max(start, self.lookup(chain))
+        load = self.submit_load(chain, part, start, stop, target)
+        try:
+            return load.wait() or 0
+        finally:
+            load.cancel()  # after an interrupt, nothing may go on writing to `out`
+
+    def probe(self, chain: Chain, *, local: bool = False) -> int | None:
+        """As `lookup`, or None while the disk or the shared tier has not answered: ask again. It gives up by itself."""
+        return self._runtime.probe(chain, local=local)
+
+    def touch(self, chain: Chain) -> None:
+        """Counts as a use of the chain's blocks, as when the engine's own cache served them."""
+        if chain.hashes:
+            self._runtime.use(chain, len(chain), hits=1)
+
+    def prefetch(self, chain: Chain) -> Prefetch:
+        """Starts to bring the chain's hit from the disk or the shared tier into RAM. It counts as no hit and no use.
+
+        Prefetched blocks that no load has used take at most half of `ram_size`, and the oldest give way.
+        """
+        _checked_part(chain, 0, 0, 0)
+        runtime = self._runtime
+        # What is downloaded is kept only by a store that may save.
+        find = functools.partial(runtime.lookup, local=self.mode != "on")
+        return runtime.prefetcher.start(chain, range(len(chain.namespace.parts)), 0, find)
+
+    def preload(self, namespace: Namespace, parts: Iterable[int] | None = None) -> None:
+        """Starts to fill spare RAM with the namespace's pinned and hottest blocks. It counts as no hit and no use."""
+        if preload := self._runtime.preload:
+            preload.start(namespace, set(range(len(namespace.parts)) if parts is None else parts))
+
+    def run_blocks(self, namespace: Namespace, part: int) -> int:
+        """The most blocks that one buffer takes."""
+        spec, settings = namespace.parts[part], self.settings
+        return longest_pack(
+            spec, min(PACK_BYTES, (settings.disk_size or settings.ram_size) // 16, settings.staging_size // 4)
+        )
+
+    def reserve(self, namespace: Namespace, part: int, blocks: int) -> Buffer | None:
+        """Staging for `submit_save`, or None when the save is dropped and counted."""
+        spec, saves = namespace.parts[part], self._runtime.saves
+        if not 0 < blocks <= longest_pack(spec):
+            raise InputError(f"a buffer takes from 1 to {self.run_blocks(namespace, part)} blocks, not {blocks}")
+        if self.mode == "on" and (memory := saves.allocate(0, blocks, spec.block_bytes)):
+            return Buffer(memory)
+        saves.drops.add("queue_full" if self.mode == "on" else "mode")
+        return None
+
+    def submit_save(
+        self, chain: Chain, part: int, start: int, buffer: Buffer, ready: Callable[[], object] | None = None
+    ) -> None:
+        """Queues the buffer as the chain's blocks from `start` on, and takes it over.
+
+        `ready` is called on another thread before the bytes are read; if it raises, the save is dropped. Saves are
+        committed in order, blocks already stored are skipped, and full-attention blocks need their parent stored.
+        If the caller still has a view of the buffer by then, the bytes are copied once more, out of its reach.
+        """
+        count, block_bytes = buffer.array.shape
+        if _checked_part(chain, part, start, start + count).block_bytes != block_bytes:
+            raise InputError("the buffer was reserved for blocks of another size")
+        self._runtime.saves.submit(chain, part, start, buffer, ready)
+
+    def submit_load(
+        self, chain: Chain, part: int, start: int, stop: int, sink: Sink | Target, *, hit_blocks: int | None = None
+    ) -> Load:
+        """Starts to load blocks [start, stop). `sink` gets them on several threads at once, in any order.
+
+        A hit loads every part and should count once: this load counts as `hit_blocks`, by default as its own length
+        for part 0 and as nothing for the others.
+        """
+        _checked_part(chain, part, start, stop)
+        if hit_blocks is None:
+            hit_blocks = 0 if part else stop - start
+        return self._runtime.loads.submit(
+            LoadRange(chain, part, start, stop, hit_blocks), sink, self._runtime.refusal(chain)
+        )
+
+    def close(self, timeout: float = STALL_SECONDS) -> None:
+        """Finishes queued saves within `timeout` seconds. It also runs at exit."""
+        runtime, self._runtime_here = self._runtime_here, None
+        atexit.unregister(self.close)
+        if runtime is not None and runtime.forks == forks():
+            self._counters = runtime.counters
+            runtime.close(timeout)
+
+    def __enter__(self) -> Store:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Store({str(self.path)!r})" if self.path else "Store(disk_size=0)"
+
+    @property
+    def _runtime(self) -> Core:
+        if (runtime := self._runtime_here) is None:
+            raise StoreError("the store is closed")
+        if runtime.forks != forks():
+            catalog = runtime.catalog and Catalog(runtime.catalog.layout, writable=runtime.catalog.writable)
+            if catalog:
+                catalog.encryption.keyring = self._keyring
+            runtime = self._runtime_here = Core(catalog, self._layers)
+        return runtime
+
+
+def _checked_part(chain: Chain, part: int, start: int, stop: int) -> Part:
+    if not isinstance(chain, Chain):
+        raise InputError(f"chain must come from Namespace.chain(), not be a {type(chain).__name__}")
+    if not isinstance(part, int) or not 0 <= part < len(chain.namespace.parts):
+        raise InputError(f"there is no part {part!r}: the namespace has {len(chain.namespace.parts)}")
+    if not 0 <= start <= stop <= len(chain):
+        raise InputError(f"blocks {start} to {stop} are not within the chain's {len(chain)}")
+    return chain.namespace.parts[part]
+
+
+def _exact_size(size: int) -> str | int:
+    units = (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("TB", 10**12), ("GB", 10**9), ("MB", 10**6))
+    return next((f"{size // unit}{name}" for name, unit in units if size % unit == 0), size)

@@ -1,0 +1,35 @@
+"""One tier's policy, as the `eviction` setting has it. Engines and `simulate` ask it about every use."""
+
+from collections.abc import Callable
+
+from kvoffload.keys import Chain
+from kvoffload.policy.reuse import Reuse
+from kvoffload.policy.verdict import LRU, Verdict
+from kvoffload.settings import Settings
+
+
+class Policy:
+    def __init__(self, tier: str, settings: Callable[[], Settings], capacity: Callable[[], int]) -> None:
+        """`tier` is "ram", of which each rank has its own, or "disk"."""
+        self.tier, self._settings = tier, settings
+        self.reuse = Reuse(capacity, self.block_bytes)
+
+    def hit(self, chain: Chain, part: int | None, blocks: int) -> Verdict:
+        """Return the verdict on a load of one part's first blocks or, with None, on a use of all parts."""
+        return self._applied(self.reuse.hit(chain, part, blocks)) if self._learns() else LRU
+
+    def save(self, chain: Chain, part: int, start: int, stop: int) -> Verdict:
+        return self._applied(self.reuse.save(chain, part, start, stop)) if self._learns() else LRU
+
+    def block_bytes(self, chain: Chain, part: int) -> int:
+        """What a block takes in the tier, for a process that saves this part. Checkpoints are too few to count."""
+        own, parts = chain.namespace.parts[part], chain.namespace.parts
+        held = (it for it in parts if it.window is None and (self.tier == "disk" or it.rank == own.rank))
+        return sum(it.block_bytes for it in held) or own.block_bytes
+
+    def _learns(self) -> bool:
+        settings = self._settings()
+        return settings.eviction == "auto" or (self.tier == "disk" and settings.disk_writes_per_day is not None)
+
+    def _applied(self, verdict: Verdict) -> Verdict:
+        return verdict if self._settings().eviction == "auto" else verdict._replace(levels=LRU.levels)

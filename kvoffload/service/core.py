@@ -1,0 +1,221 @@
+"""The tiers, threads and memory behind a Store. They belong to one process: a forked child makes its own."""
+
+import dataclasses
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from kvoffload.errors import KVOffloadError
+from kvoffload.keys import KEY_SCHEMA, Chain
+from kvoffload.native.workers import release_ended
+from kvoffload.service.audits import Audits
+from kvoffload.service.housekeeping import Housekeeping
+from kvoffload.service.loads import Loads
+from kvoffload.service.local import LocalTiers
+from kvoffload.service.prefetch import Prefetcher
+from kvoffload.service.preload import Preload
+from kvoffload.service.saves import Drops, Saves
+from kvoffload.service.write_behind import WriteBehind
+from kvoffload.settings import Settings, combine, file_values
+from kvoffload.threads import forks
+from kvoffload.tiers.counters import Counters
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.io import io_depth
+from kvoffload.tiers.disk.rebuild import Limits
+from kvoffload.tiers.disk.tier import DiskTier
+from kvoffload.tiers.disk.watch import RecordWatch
+from kvoffload.tiers.probes import LocalProbes
+from kvoffload.tiers.ram.arena import Arena
+from kvoffload.tiers.ram.rules import Rules
+from kvoffload.tiers.ram.tier import RamTier
+from kvoffload.tiers.tier import Found
+from kvoffload.transfer.pinning import pin
+
+if TYPE_CHECKING:
+    from kvoffload.service.shared_tier import SharedTier
+
+_SECONDS_BETWEEN_REFRESHES = 1.0
+_REFRESHES_BETWEEN_CHORES = 5
+
+
+class Core:
+    def __init__(
+        self, catalog: Catalog | None, layers: Mapping[str, Mapping[str, Any]], *, shares_ram: bool = False
+    ) -> None:
+        """With no `catalog` there is no folder at all. One that `shares_ram` lets other processes map its arena."""
+        self.forks, self.catalog, self._layers = forks(), catalog, layers
+        self.settings = settings = self._combine(layers["file"])
+        self.counters = Counters()
+        # A store's folder has its settings and purges also for a process that keeps no blocks there.
+        self._folder = DiskTier(catalog, settings, self.counters) if catalog else None
+        if catalog:
+            catalog.awaits_rebuild = False
+            catalog.encryption.start(self.counters, saves=settings.mode == "on" and settings.disk_size > 0)
+            catalog.recovery.limits = lambda: Limits(self.settings.disk_size or sys.maxsize, self.settings.min_free)
+        self.disk = disk = self._folder if settings.disk_size else None
+        self.watch = RecordWatch(catalog)
+        self._read_records()
+        arena = Arena(settings.ram_size + settings.staging_size, shareable=shares_ram)
+        self._unpin = pin(arena.whole())
+        rules = Rules(self.watch, has_other_tiers=bool(disk or settings.shared))
+        self.ram = RamTier(arena, rules, lambda: self.settings, self.counters)
+        self.local = LocalTiers(self.ram, self.watch, disk)
+        depth, drops = io_depth(disk.catalog.layout.root) if disk else 0, Drops(self.counters)
+        self.behind = WriteBehind(disk, self.ram, depth, drops.add) if disk else None
+        self.saves = Saves(self.ram, self.behind, drops)
+        self.loads = Loads(self.ram, disk, depth, lambda: self.settings, self.counters, self.use)
+        self.prefetcher = Prefetcher(self.ram, self.loads, depth, self.counters, self.refusal, self.local.hit_in_ram)
+        self.audits = Audits(self.ram, disk, self.saves, self.loads, self.counters)
+        self.depth, self.probes = depth, LocalProbes(self.find, self.counters)
+        self.shared = self._open_shared()
+        self._closing = threading.Event()
+        self.preload = Preload(disk, self.ram, self.loads.is_busy, self._closing) if disk else None
+        policies = [self.ram.policy, *([self.behind.policy] if self.behind else [])]
+        self.housekeeping = Housekeeping(self._folder, self.ram, policies) if self._folder else None
+        if self.housekeeping:
+            self.ram.on_new_owner = self.housekeeping.record.request
+        threading.Thread(target=self._keep_house, name="kvoffload-housekeeping", daemon=True).start()
+
+    def start_threads(self) -> None:
+        """Start now what would start on first use, since starting a thread waits for it."""
+        self.probes.pool.start()
+        self.loads.start_threads()
+        self.prefetcher.pool.start()
+        self.audits.pool.start()
+        self.saves.start_threads()
+        if self.behind:
+            self.behind.start()
+        if self.housekeeping:
+            self.housekeeping.record.pool.start()
+
+    def refusal(self, chain: Chain) -> str | None:
+        """Why nothing of this chain is served, whatever is stored."""
+        if self.settings.mode == "off":
+            return "mode"
+        return "key_schema" if chain.namespace.key_schema != KEY_SCHEMA else None
+
+    def find(self, chain: Chain) -> Found:
+        """Look a chain up in RAM and on disk."""
+        if self.refusal(chain) or not chain.hashes:
+            return Found(0, 0)
+        try:
+            return self.local.find(chain)
+        except (OSError, KVOffloadError) as error:
+            self.counters.warn("miss.lookup_error", f"a lookup failed: {error}")
+            return Found(self.local.hit_in_ram(chain) or 0, 0)
+
+    def lookup(self, chain: Chain, *, local: bool = False) -> int:
+        blocks = self.find(chain).blocks
+        return blocks if local or not self.shared or self.refusal(chain) else self.shared.lookups.lookup(chain, blocks)
+
+    def probe(self, chain: Chain, *, local: bool) -> int | None:
+        if self.refusal(chain) or not chain.hashes:
+            return 0
+        blocks = in_ram = self.local.hit_in_ram(chain)
+        if in_ram is None or (self.disk and in_ram < len(chain)):
+            if (blocks := self.probes.ask(chain, lambda _: self.find(chain))) is None:
+                return None
+            blocks = max(blocks, in_ram or 0)
+        if self.shared and not local and (blocks := self.shared.lookups.probe(chain, blocks or 0)) is None:
+            return None
+        self.probes.forget(chain)
+        return blocks
+
+    def use(self, chain: Chain, blocks: int, hits: int, part: int | None = None) -> None:
+        self.ram.use(chain, blocks, part)
+        if self.behind and blocks:
+            self.behind.use(chain, blocks, hits, part)
+
+    def flush(self, timeout: float | None) -> bool:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        is_flushed = self.saves.flush(timeout)
+        if self.housekeeping and self.housekeeping.is_record_due():
+            self.housekeeping.record.request().wait(min(1.0, _seconds_until(deadline, 1.0)))
+        if self.shared:
+            self.shared.flush(deadline)
+        return is_flushed
+
+    def close(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        self._closing.set()
+        self.prefetcher.close()
+        self.loads.close()
+        self.probes.pool.close()
+        self.audits.pool.close()
+        if self.behind:
+            self.behind.queue.put_hottest_first()
+        self.saves.flush(timeout)
+        if self.behind and self.behind.write_hottest():
+            self.saves.flush(_seconds_until(deadline, 0) / (2 if self.shared else 1))
+        if self.shared:
+            self.shared.close(deadline)
+            self.saves.flush(_seconds_until(deadline, 0))
+        self.saves.close()
+        if self.behind:
+            self.behind.close()
+        if self.housekeeping:
+            self.housekeeping.close(_seconds_until(deadline, 0))
+        if self.preload:
+            self.preload.wait(min(timeout, 1.0))
+        self.ram.clear()
+        self._unpin()
+        self.watch.close()
+        if self.catalog:
+            self.catalog.close()
+
+    def _open_shared(self) -> "SharedTier | None":
+        settings, folder = self.settings, self._folder
+        if not (settings.shared and folder and (folder.catalog.writable or settings.mode != "off")):
+            return None
+        from kvoffload.service import shared_tier as tier
+
+        shared = tier.SharedTier(settings.shared, folder, self.local, self.ram, self.saves)
+        self.saves.share_with(shared.uploads.offer)
+        self.loads.extend, self.ram.rules.fleet_purges = shared.downloads.extend, lambda: shared.purges.summary
+        return shared
+
+    def _combine(self, from_file: Mapping[str, Any]) -> Settings:
+        settings = combine({**self._layers, "file": from_file})[0]
+        if settings.disk_size:  # a store has one size limit, the last one that anybody gave
+            settings = dataclasses.replace(settings, disk_size=from_file.get("disk_size", settings.disk_size))
+        catalog = self.catalog
+        is_demoted = settings.mode == "on" and catalog and (not catalog.writable or catalog.encryption.is_locked())
+        return dataclasses.replace(settings, mode="read_only") if is_demoted else settings
+
+    def _keep_house(self) -> None:
+        refreshes = 0
+        while not self._closing.wait(_SECONDS_BETWEEN_REFRESHES):
+            before, refreshes = self.settings, refreshes + 1
+            try:
+                self.loads.is_busy()
+                release_ended()
+                self._read_settings()
+                self._read_records()
+                self.ram.sweep()
+            except Exception as error:  # whatever it is: without this thread, no off switch would arrive
+                self.counters.warn("errors.housekeeping", f"housekeeping failed: {error!r}")
+            if housekeeping := self.housekeeping:
+                if housekeeping.is_record_due():
+                    housekeeping.record.request()
+                if self.settings != before or refreshes % _REFRESHES_BETWEEN_CHORES == 1:
+                    housekeeping.upkeep.request()
+
+    def _read_settings(self) -> None:
+        try:
+            if self._folder:
+                self.settings = self._folder.settings = self._combine(file_values(self._folder.catalog.layout.root))
+        except (OSError, KVOffloadError) as error:
+            self.counters.warn("errors.settings", f"the settings stay as they were: {error}")
+
+    def _read_records(self) -> None:
+        try:
+            self.watch.check_folders()
+            self.watch.refresh()
+        except (OSError, KVOffloadError) as error:
+            self.counters.warn("errors.records", f"nothing is served until the store's purges can be read: {error}")
+
+
+def _seconds_until(deadline: float | None, otherwise: float) -> float:
+    return otherwise if deadline is None else max(0.0, deadline - time.monotonic())

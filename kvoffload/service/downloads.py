@@ -1,0 +1,105 @@
+"""Goes on with a load where the local tiers run out, and keeps there what it brings."""
+
+import functools
+import threading
+from collections.abc import Callable
+
+from kvoffload import native
+from kvoffload.errors import DamageError
+from kvoffload.format.header import PACK_BYTES
+from kvoffload.keys import Chain
+from kvoffload.service.saves import Saves
+from kvoffload.threads import ThreadPool
+from kvoffload.tiers.disk.tier import DiskTier
+from kvoffload.tiers.load_handle import Load
+from kvoffload.tiers.records import dated
+from kvoffload.tiers.shared import names
+from kvoffload.tiers.shared.reading import Piece, Reader
+from kvoffload.tiers.shared.storage import SharedError
+from kvoffload.tiers.tier import Searchable
+from kvoffload.transfer.host import HostBlocks
+
+MAX_DOWNLOADERS = 16
+_MAX_QUEUED_CELLS = 65536
+_SECONDS_TO_KEEP = 2.0
+
+
+class Downloads:
+    def __init__(
+        self,
+        disk: DiskTier,
+        local: Searchable,
+        saves: Saves,
+        reader: Reader,
+        is_up: Callable[[], bool],
+        confirm: Callable[[Chain, int, int], None],
+    ) -> None:
+        """`confirm` hears of (chain, part, stop) for each cell that came from its first block on."""
+        self._disk, self._saves, self._reader, self._is_up, self._confirm = disk, saves, reader, is_up, confirm
+        self._local = local
+        # Each holds a pack, and perhaps its expansion, outside the arena.
+        threads = max(2, min(MAX_DOWNLOADERS, disk.settings.staging_size // (4 * PACK_BYTES)))
+        self._pool = ThreadPool("download", threads)
+
+    def extend(self, load: Load, chain: Chain, part: int, start: int, stop: int) -> None:
+        if not self._is_up() or self._pool.backlog() > _MAX_QUEUED_CELLS:
+            load._stop_at(start, "queue_full" if self._is_up() else "shared_down")
+            return
+        keeper = _Keeper(self._local, self._saves, chain, part, start, self._disk.settings.mode == "on")
+        for cell in names.cells(chain.namespace.parts[part], start, stop):
+            if not self._pool.submit(functools.partial(self._fetch, load, keeper, chain, part, *cell)):
+                load._stop_at(cell[0], "error")
+                return
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _fetch(self, load: Load, keeper: "_Keeper", chain: Chain, part: int, start: int, stop: int) -> None:
+        position, reason = start, "absent" if self._is_up() else "shared_down"
+        try:
+            for piece in self._reader.pieces(chain, part, start, stop) if load._wants(start) and self._is_up() else ():
+                if not load._wants(position):
+                    return
+                if piece.stop == stop and start % names.stride(chain.namespace.parts[part]) == 0:
+                    self._confirm(chain, part, stop)
+                # Queued before the load can end, since the engine then saves the blocks that follow.
+                load._deliver([keeper.keep(piece)], "shared")
+                load._await_copies()
+                position = piece.stop
+        except DamageError:
+            reason = "damaged"
+            # The object is deleted by now, so the engine's next lookup finds its valid blocks here or nowhere.
+            self._saves.flush(_SECONDS_TO_KEEP)
+        except Exception as error:
+            reason = "shared_down" if isinstance(error, SharedError) else "error"
+            self._disk.counters.warn("errors.download", f"a download failed: {error}")
+        if position < stop:
+            load._stop_at(position, reason)
+
+
+class _Keeper:
+    """Saves the pieces of one load. They arrive in any order, but a block can be saved only after its parent."""
+
+    def __init__(self, local: Searchable, saves: Saves, chain: Chain, part: int, start: int, may_save: bool) -> None:
+        self._saves, self._chain, self._part = saves, chain, part
+        has_parent = local.search(chain, lambda search: search.first_missing(part, start, start)) == start
+        self._next, self._stop = start, len(chain) if has_parent and may_save else start
+        self._waiting: dict[int, tuple[Chain, HostBlocks]] = {}
+        self._lock = threading.Lock()
+
+    def keep(self, piece: Piece) -> HostBlocks:
+        """Gives the piece back in staging, which is pinned, if there was room."""
+        if piece.start >= self._stop:
+            return HostBlocks.of(piece.start, piece.blocks)
+        if (staged := self._saves.allocate(piece.start, piece.stop, piece.blocks.shape[1])) is None:
+            self._stop = min(self._stop, piece.start)
+            self._saves.drops.add("queue_full")
+            return HostBlocks.of(piece.start, piece.blocks)
+        native.copy(staged.rows(writable=True), piece.blocks)
+        with self._lock:
+            self._waiting[piece.start] = (dated(self._chain, piece.header), staged)
+            while self._next in self._waiting:
+                chain, blocks = self._waiting.pop(self._next)
+                self._next = blocks.stop
+                self._saves.keep(chain, self._part, blocks, is_new=False)
+        return staged

@@ -1,0 +1,62 @@
+"""Applies the write budget to saves, and remembers what is only in RAM, for a clean shutdown to write."""
+
+import threading
+import time
+from collections import OrderedDict
+
+from kvoffload.keys import Chain
+from kvoffload.policy.budget import Wear, blocks_worth_writing
+from kvoffload.policy.verdict import ALL_BLOCKS, Verdict
+from kvoffload.tiers.disk.commit import BlockKey, Save, block_key
+from kvoffload.tiers.disk.tier import DiskTier
+from kvoffload.tiers.ram.tier import RamTier
+
+_MOST_UNWRITTEN = 1024
+
+
+class WriteBudget:
+    def __init__(self, disk: DiskTier, ram: RamTier) -> None:
+        self._disk, self._ram = disk, ram
+        self._unwritten: OrderedDict[BlockKey, Save] = OrderedDict()  # by their last blocks, the oldest first
+        self._lock = threading.Lock()
+
+    def wear(self) -> Wear | None:
+        """Return the store's recent writes, or None without a write budget."""
+        if self._disk.settings.disk_writes_per_day is None:
+            return None
+        return self._disk.catalog.read(lambda tables: tables.ledger.wear)
+
+    def allowed(self, wear: Wear | None, chain: Chain, verdict: Verdict, more_bytes: int) -> tuple[int, str]:
+        """How many leading blocks may be written, with this much on its way, and why the rest may not."""
+        if wear is None or (budget := self._disk.settings.disk_writes_per_day) is None or chain.must_be_written:
+            return ALL_BLOCKS, ""
+        share = wear.share(budget, time.time_ns(), more_bytes)
+        if (blocks := blocks_worth_writing(verdict, share)) < len(chain):
+            blocks = max(blocks, self._disk.catalog.records.pins.summary().depth_of(chain))
+        return blocks, "unlikely_reuse" if share else "budget_spent"
+
+    def parent(self, save: Save) -> Save | None:
+        """The save of the blocks just before, if that was not written."""
+        is_chained = save.start and save.chain.namespace.parts[save.part].window is None
+        return self._unwritten.get(block_key(save.chain, save.part, save.start - 1)) if is_chained else None
+
+    def note_unwritten(self, save: Save) -> None:
+        with self._lock:
+            self._unwritten[block_key(save.chain, save.part, save.stop - 1)] = save
+            while self._unwritten and (
+                len(self._unwritten) > _MOST_UNWRITTEN or not self._is_in_ram(next(iter(self._unwritten.values())))
+            ):
+                if len(self._unwritten) == 1:  # which the next save of its prompt asks for
+                    break
+                self._unwritten.popitem(last=False)
+
+    def take_hottest(self) -> list[Save]:
+        """What is only in RAM, the most likely to be reused first."""
+        with self._lock:
+            saves, self._unwritten = list(reversed(self._unwritten.values())), OrderedDict()
+        return sorted(
+            filter(self._is_in_ram, saves), key=lambda it: (not it.verdict.is_repeat, it.verdict.reuse_percentile)
+        )
+
+    def _is_in_ram(self, save: Save) -> bool:
+        return self._ram.has(save.chain.namespace.id, save.part, save.chain.hashes[save.start])

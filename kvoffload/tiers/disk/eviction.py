@@ -1,0 +1,170 @@
+"""What to drop, and in which order. It only plans: the disk tier applies the cuts.
+
+Taking the lowest rank or the oldest time first, and then the deepest block, never strands a block or parts an engine's
+ranks: see `uses.py`.
+"""
+
+import bisect
+import itertools
+import time
+from collections.abc import Container, Iterator
+from typing import NamedTuple
+
+from kvoffload.keys import KEY_SCHEMA
+from kvoffload.tiers.disk.tables import Tables
+from kvoffload.tiers.entry import Entry
+from kvoffload.tiers.records import PinnedBlocks
+
+_ORDER_SECONDS = 600
+_LARGE_COHORT_PACKS, _BITES = 64, 16
+_NEVER = 2**64
+
+
+class Cohort(NamedTuple):
+    """Blocks of one rank or one time of use, which go as one: each pack, with how many of its blocks come before."""
+
+    packs: list[tuple[Entry, int]]
+
+
+class Truncation(NamedTuple):
+    """Leaves a pack with its first `keep` blocks, of the `had` that earlier cuts of the plan leave."""
+
+    entry: Entry
+    had: int
+    keep: int
+    reason: str
+
+    @property
+    def blocks(self) -> int:
+        return self.had - self.keep
+
+    @property
+    def rank(self) -> int:
+        return next(rank for stretch, rank in self.entry.ranked() if stretch.end > self.keep)
+
+    @property
+    def disk_bytes(self) -> int:
+        return self.entry.disk_bytes(self.had) - self.entry.disk_bytes(self.keep)
+
+
+class Order:
+    """The cohorts in their order of eviction. It remembers how far they were all pinned, and begins after that."""
+
+    def __init__(self, pinned: PinnedBlocks) -> None:
+        self.pinned = pinned
+        self._since: dict[tuple[bool, int | str], int] = {}  # by whether it is a rank, and by scope
+        self._made_at, self._epoch = time.monotonic(), 0
+
+    def is_old(self) -> bool:
+        """Another process's rebuild may have put blocks among the pinned ones, so no order should be kept for ever."""
+        return time.monotonic() - self._made_at > _ORDER_SECONDS
+
+    def stale_first(self, tables: Tables, spared_since: int | None = None) -> Iterator[Cohort]:
+        for key_schema in sorted(tables.key_schemas(), key=lambda schema: schema == KEY_SCHEMA):
+            yield from self.within(tables, key_schema, spared_since)
+
+    def within(self, tables: Tables, scope: int | str, spared_since: int | None = None) -> Iterator[Cohort]:
+        """Yield a key schema's or a tenant's cohorts. What was used since `spared_since` goes last, at any rank."""
+        yield from self.unused(tables, scope, tables.epoch)
+        if spared_since is not None:
+            for cohort in self._walk(tables, scope, _NEVER, by_rank=True):
+                yield Cohort([(it, max(keep, it.used_after(spared_since - 1))) for it, keep in cohort.packs])
+        yield from self._walk(tables, scope, _NEVER, by_rank=True)
+
+    def unused(self, tables: Tables, scope: int | str, until: int) -> Iterator[Cohort]:
+        """Yield the cohorts that were last used at or before this time, the oldest first."""
+        return self._walk(tables, scope, until, by_rank=False)
+
+    def _walk(self, tables: Tables, scope: int | str, last: int, *, by_rank: bool) -> Iterator[Cohort]:
+        totals, cursor = tables.totals, (by_rank, scope)
+        # A rebuild and a clock that was ahead add earlier times, and each begins an epoch.
+        if self._epoch != tables.epoch or not tables.is_whole:
+            self._since, self._epoch = {}, tables.epoch
+        # No more blocks can come before this.
+        open_from = min((use.used_at for use in totals.open_uses), default=totals.clock)
+        closed_until = (tables.ledger.clock if by_rank else open_from) if tables.is_whole else 0
+        rows = (tables.by_rank if by_rank else tables.by_age)(scope, self._since.get(cursor, 0))
+        above = Entry.ranked_above if by_rank else Entry.used_after
+        for mark, group in itertools.groupby(itertools.takewhile(lambda row: row[0] <= last, rows), lambda row: row[0]):
+            entries = [entry for _, key in group if (entry := tables.entry(key))]
+            if any(self.pinned.within(entry) < above(entry, mark - 1) for entry in entries):
+                closed_until = 0
+                yield Cohort([(entry, above(entry, mark)) for entry in entries])
+            elif mark < closed_until:
+                self._since[cursor] = mark + 1
+
+
+class Plan:
+    """Cuts chosen from the index, children before parents. Pinned blocks are spared."""
+
+    def __init__(self, order: Order, max_cuts: int | None = None) -> None:
+        """With `max_cuts` it is one of many small plans, which may each take a little more than they must."""
+        self.cuts: list[Truncation] = []
+        self.disk_bytes = 0
+        self.order, self._pinned, self._max_cuts = order, order.pinned, max_cuts
+        self._left: dict[str, int] = {}
+
+    def left(self, entry: Entry) -> int:
+        """The blocks of a pack that the plan has not taken."""
+        return self._left.get(entry.header.id, entry.blocks)
+
+    def cut(self, entry: Entry, keep: int, reason: str, *, spare_pinned: bool = True) -> None:
+        keep = max(keep, self._pinned.within(entry) if spare_pinned else 0)
+        if keep < self.left(entry):
+            self.cuts.append(Truncation(entry, self.left(entry), keep, reason))
+            self.disk_bytes += self.cuts[-1].disk_bytes
+            self._left[entry.header.id] = keep
+
+    def free(self, disk_bytes: int, cohorts: Iterator[Cohort], reason: str) -> None:
+        """Frees this many more bytes, or all that it can."""
+        goal = self.disk_bytes + disk_bytes
+        while self.disk_bytes < goal and not self._is_full() and (cohort := next(cohorts, None)):
+            wanted = goal - self.disk_bytes
+            # Reading a long prompt's cohort costs much, so the next few saves should not have to.
+            if self._max_cuts and len(cohort.packs) > _LARGE_COHORT_PACKS:
+                wanted = max(wanted, sum(entry.disk_bytes() for entry, _ in cohort.packs) // _BITES)
+            self._take(cohort, self._depth_that_frees(cohort, wanted), reason)
+
+    def free_files(self, count: int, cohorts: Iterator[Cohort], reason: str) -> None:
+        """Has this many packs go whole, counting those that already do, or all that can."""
+        count -= sum(not cut.keep for cut in self.cuts)
+        while count > 0 and not self._is_full() and (cohort := next(cohorts, None)):
+            before, depths = len(self.cuts), sorted(entry.header.depth for entry, _ in cohort.packs)
+            self._take(cohort, 0 if _has_checkpoint(cohort) else depths[-count:][0], reason)
+            count -= sum(not cut.keep for cut in self.cuts[before:])
+
+    def expire(self, tables: Tables, unused_since: int, reason: str, namespaces: Container[str] | None = None) -> None:
+        """Takes what was last used at or before this time, in these namespaces or in all."""
+        for key_schema in tables.key_schemas():
+            for cohort in self.order.unused(tables, key_schema, unused_since):
+                if self._is_full():
+                    break
+                chosen = [it for it in cohort.packs if namespaces is None or it[0].header.namespace in namespaces]
+                self._take(Cohort(chosen), 0, reason)
+
+    def _is_full(self) -> bool:
+        return self._max_cuts is not None and len(self.cuts) >= self._max_cuts
+
+    def _take(self, cohort: Cohort, depth: int, reason: str) -> None:
+        for entry, keep in sorted(cohort.packs, key=lambda it: -it[0].header.depth):
+            self.cut(entry, max(keep, depth - entry.header.depth), reason)
+
+    def _depth_that_frees(self, cohort: Cohort, disk_bytes: int) -> int:
+        """The deepest point at which cutting the cohort's chain frees enough, or else 0."""
+        if _has_checkpoint(cohort):
+            return 0
+        spans = [(e, max(keep, self._pinned.within(e)), self.left(e)) for e, keep in cohort.packs]
+
+        def frees_too_little(depth: int) -> bool:
+            return disk_bytes > sum(
+                entry.disk_bytes(left) - entry.disk_bytes(min(left, max(spared, depth - entry.header.depth)))
+                for entry, spared, left in spans
+            )
+
+        deepest = max(entry.header.depth + left for entry, _, left in spans)
+        return max(0, bisect.bisect(range(deepest), False, key=frees_too_little) - 1)
+
+
+def _has_checkpoint(cohort: Cohort) -> bool:
+    """Return whether the cohort ends in a checkpoint, without which the rest of it would be of no use."""
+    return any(entry.header.checkpoint for entry, _ in cohort.packs)

@@ -1,0 +1,207 @@
+"""Fills an index that has started over from the headers of the packs, the most recently used first.
+
+It works in small transactions, between which others look up, save and purge. Any process can take it up again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Container, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from kvoffload.errors import DamageError
+from kvoffload.tiers.disk.files import PackFiles, is_damage
+from kvoffload.tiers.disk.free_space import floor_bytes, is_full, spare_bytes
+from kvoffload.tiers.disk.history import read_history
+from kvoffload.tiers.disk.layout import allocated_bytes
+from kvoffload.tiers.disk.tables import LiveTables, State
+from kvoffload.tiers.entry import Entry, Stretch
+from kvoffload.units import MIB
+
+if TYPE_CHECKING:
+    from kvoffload.tiers.disk.catalog import Catalog, Change
+
+PACKS_PER_CHANGE = 1024
+_PAUSE_SECONDS = 0.005  # writers that wait for the lock try it every 2 ms
+
+
+class Limits(NamedTuple):
+    disk_size: int
+    min_free: int | None
+
+
+class _Superseded(Exception):
+    """The rebuild has ended, or another has begun, or this process is closing the store."""
+
+
+class Rebuild:
+    def __init__(self, store: Catalog, target: Catalog, limits: Limits | None = None) -> None:
+        """Indexes the packs of `store` in `target`. With `limits`, it gives up the oldest to make room for saves."""
+        self._store, self._target, self._limits = store, target, limits
+        self._id = b""
+        self._should_stop: Callable[[], bool] = lambda: False
+        self._waiting: deque[str] = deque()  # the ids of the packs that are not indexed yet, the oldest first
+        self._pack_bytes = 0.0  # of those, on average
+
+    def run(self, should_stop: Callable[[], bool] = lambda: False) -> None:
+        self._id, self._should_stop = self._target.state().rebuild, should_stop
+        with contextlib.suppress(_Superseded):
+            if self._id:
+                self._index_packs()
+                self._age_parents()
+                self._change(lambda change: change.tables.set_state(State()))
+                self._target.index.lost_path.unlink(missing_ok=True)
+
+    def _index_packs(self) -> None:
+        files, index = self._store.files, self._store.index
+        unindexed = set(files.ids())
+        for entry in self._tables().entries():
+            unindexed.discard(entry.header.id)
+        history = read_history([index.lost_path] if self._target is self._store else [index.lost_path, index.path])
+
+        def last_use(pack_id: str) -> int:
+            with contextlib.suppress(FileNotFoundError):
+                return history[pack_id][0].used_at if pack_id in history else files.path(pack_id).lstat().st_mtime_ns
+            return 0
+
+        self._waiting = deque(sorted(unindexed, key=last_use))
+        sample = list(itertools.islice(unindexed, PACKS_PER_CHANGE)) if self._limits else []
+        self._pack_bytes = sum(allocated_bytes(files.path(pack_id)) for pack_id in sample) / max(1, len(sample))
+        del unindexed
+        while self._waiting:
+            self._keep_limits()
+            ids = [self._waiting.pop() for _ in range(min(len(self._waiting), PACKS_PER_CHANGE))]
+            found = {pack_id: _with_history(_read_entry(files, pack_id), history.get(pack_id)) for pack_id in ids}
+            try:
+                self._change(functools.partial(self._add, found, history))
+            except OSError as error:
+                self._waiting.extend(reversed(ids))
+                if not (is_full(error, self._target.layout.root) and self._free(min(MIB, 2048 * len(ids)))):
+                    raise
+
+    def _add(self, found: dict[str, Entry | None], history: Container[str], change: Change) -> None:
+        tables, purges = change.tables, self._store.records.tombstones.summary()
+        tables.totals.advance(max((it.stretches[0].used_at for it in found.values() if it), default=0))
+        tables.unrank()
+        for pack_id, entry in found.items():
+            rival = entry and tables.entry(entry.key)
+            if rival and rival.header.id == pack_id:
+                continue
+            if not entry or purges.cover(entry.header) or (rival and _prevails(rival, entry, history)):
+                change.settle(b"", pack_id)
+                continue
+            if rival:
+                change.cut(rival, 0)
+            tables.replace(None, entry)
+        state = tables.state()
+        state.packs_read += len(found)
+        tables.set_state(state)
+
+    def _age_parents(self) -> None:
+        """Deepest packs first, each hands its time up, so that no parent is older than its child."""
+        tables = self._tables()
+        packs = [(it.header.depth, it.header.root, it.key) for it in tables.entries() if it.header.depth]
+        roots = {root for _, root, _ in packs}
+        packs += [(0, b"", it.key) for it in (tables.entries() if roots else ()) if it.header.hash_at(0) in roots]
+        used_below: dict[tuple[str, bytes], int] = {}
+
+        def hand_up(keys: list[bytes], change: Change) -> None:
+            change.tables.unrank()
+            for before in filter(None, map(change.tables.entry, keys)):
+                entry, header = before, before.header
+                for position in range(entry.blocks):
+                    if used_at := used_below.get((header.namespace, header.hash_at(position))):
+                        entry = entry.used(position + 1, used_at)
+                change.tables.replace(before, entry)
+                if header.parent is not None:
+                    parent = (header.namespace, header.parent)
+                    used_below[parent] = max(used_below.get(parent, 0), entry.stretches[0].used_at)
+
+        for keys in _batches(key for _, _, key in sorted(packs, reverse=True)):
+            self._change(functools.partial(hand_up, keys))
+
+    def _keep_limits(self) -> None:
+        """Eviction knows only indexed packs, and would take the newest of all."""
+        if (limits := self._limits) is None:
+            return
+        root, indexed = self._store.layout.root, self._tables().totals.disk_bytes
+        headroom = floor_bytes(root, limits.min_free) // 4
+        if (shortfall := headroom - spare_bytes(root, limits.min_free)) > 0:
+            self._free(shortfall)
+        # The average is good to a few percent.
+        if (excess := indexed + int(0.95 * self._pack_bytes * len(self._waiting)) - limits.disk_size) > 0:
+            self._delete_oldest(excess)
+
+    def _free(self, nbytes: int) -> bool:
+        """Give up the lost index, whose history is in memory, or else the oldest packs. False if neither is left."""
+        if self._target is not self._store:
+            return False
+        with contextlib.suppress(FileNotFoundError):
+            self._store.index.lost_path.unlink()
+            return True
+        return self._delete_oldest(nbytes)
+
+    def _delete_oldest(self, nbytes: int) -> bool:
+        files, pins, doomed, pinned = self._store.files, self._store.records.pins.summary(), [], []
+        while nbytes > 0 and self._waiting:
+            entry = _read_entry(files, pack_id := self._waiting.popleft())
+            if entry and pins.within(entry):
+                pinned.append(pack_id)
+            else:
+                doomed.append(pack_id)
+                nbytes -= allocated_bytes(files.path(pack_id))
+        self._waiting.extend(pinned)
+        files.trim(dict.fromkeys(doomed, 0))
+        return bool(doomed)
+
+    def _tables(self) -> LiveTables:
+        return LiveTables(self._target.read_part)
+
+    def _change(self, edit: Callable[[Change], None]) -> None:
+        def checked(change: Change) -> None:
+            if change.tables.state().rebuild != self._id or self._should_stop():
+                raise _Superseded
+            edit(change)
+
+        self._target.change_part(checked)
+        if self._limits:
+            time.sleep(_PAUSE_SECONDS)
+
+
+def _prevails(indexed: Entry, found: Entry, history: Container[str]) -> bool:
+    """Whether an indexed pack stays, in place of one just found that begins with the same block.
+
+    A pack that the lost index did not know gives way, since any number of prompts may hang on the older one.
+    """
+    if (indexed.header.hashes, indexed.blocks) == (found.header.hashes, found.blocks):
+        return indexed.header.created_at > found.header.created_at
+    return indexed.header.id in history
+
+
+def _read_entry(files: PackFiles, pack_id: str) -> Entry | None:
+    try:
+        header, _, payload_offset, size = files.read_head(pack_id)
+    except (OSError, DamageError) as error:
+        if not is_damage(error):
+            raise
+        return None
+    blocks = header.blocks_within(size - payload_offset)
+    return Entry(header, payload_offset, (Stretch(blocks, header.created_at, 0),)) if blocks else None
+
+
+def _with_history(entry: Entry | None, known: tuple[Stretch, ...] | None) -> Entry | None:
+    if not (entry and known):
+        return entry
+    with contextlib.suppress(ValueError):
+        stretches = (*known[:-1], known[-1]._replace(end=entry.header.blocks))
+        return Entry(entry.header, entry.payload_offset, stretches).cut(entry.blocks)
+    return entry
+
+
+def _batches(keys: Iterator[bytes]) -> Iterator[list[bytes]]:
+    while batch := list(itertools.islice(keys, PACKS_PER_CHANGE)):
+        yield batch

@@ -1,0 +1,332 @@
+"""Which blocks the RAM tier holds, and which go first. It takes no lock and does no I/O.
+
+As on disk, every use of a chain raises its ranks from the root down, and eviction takes the lowest rank first and the
+deepest block first. So no block outlives its parent, and a hot head does not keep its cold tail.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvoffload.keys import Chain, Namespace
+from kvoffload.policy.sharing import LONG_BLOCKS, OPEN_USES, is_recent
+from kvoffload.policy.verdict import Verdict, ticks
+from kvoffload.tiers.disk.tables import Usage
+from kvoffload.tiers.records import Source
+from kvoffload.transfer.host import HostBlocks
+
+
+class PendingCopy:
+    """A copy into the arena that may still be under way."""
+
+    def __init__(self) -> None:
+        self.ended = threading.Event()
+        self.has_failed = False
+
+    def end(self, *, has_failed: bool) -> None:
+        self.has_failed = has_failed
+        self.ended.set()
+
+
+class RamChange(NamedTuple):
+    """Blocks that have entered a RAM tier or, with no `source`, have left it."""
+
+    namespace: str
+    part: int
+    hashes: Sequence[bytes]
+    source: Source | None
+
+
+@dataclass(eq=False, slots=True)
+class Cohort:
+    """The slots of one chain that have one rank."""
+
+    rank: int
+    tenant: str | None
+    number: int = field(default_factory=itertools.count().__next__)  # which orders equal ranks
+    is_queued: bool = False
+    slots: dict[Slot, None] = field(default_factory=dict)
+    by_depth: list[Slot] = field(default_factory=list)  # the same, the deepest last, once eviction has needed it
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """Consecutive blocks of one part. They are never written again, and `blocks.owner` is an extent of their own."""
+
+    namespace: Namespace
+    part: int
+    hashes: Sequence[bytes]
+    blocks: HostBlocks
+    source: Source
+    landing: PendingCopy | None
+    used_at: int
+    cohort: Cohort = field(init=False)
+
+
+@dataclass(eq=False, slots=True)
+class Use:
+    """A use of a chain's first blocks, which later saves may go on with."""
+
+    used_at: int
+    verdict: Verdict
+    cohorts: list[tuple[int, Cohort]]  # each for the blocks before an end
+    namespace: str
+    blocks: int = 0
+    tip: bytes = b""
+
+    def is_of(self, chain: Chain) -> bool:
+        is_as_long = self.namespace == chain.namespace.id and self.blocks <= len(chain)
+        return is_as_long and chain.hashes[self.blocks - 1] == self.tip
+
+    def is_recent(self, now: int) -> bool:
+        return is_recent(now - self.used_at, self.blocks)
+
+
+class Directory:
+    def __init__(
+        self,
+        capacity: int,
+        visible: Callable[[Slot], tuple[int, str]],
+        kept: Callable[[Slot], int],
+        count: Callable[[str, int], None],
+    ) -> None:
+        """`visible` gives a slot's leading blocks that may be served, and why the rest may not.
+
+        `kept` gives those that may not be evicted. Call `requeue_kept` when they may have become fewer.
+        """
+        self._capacity, self._kept, self._clock = capacity, kept, 0
+        self.used = 0  # bytes
+        self.used_by: Counter[str | None] = Counter()  # by tenant
+        self.usage: dict[tuple[object, ...], Usage] = {}
+        self.namespaces: dict[str, Namespace] = {}
+        self.version = 0  # changes with the contents
+        self.changes: list[RamChange] | None = None  # a list, if somebody takes them
+        self._visible, self._count = visible, count
+        self._slots: dict[tuple[str, int], dict[bytes, Slot]] = {}  # by namespace and part, then by each block's hash
+        self._order: list[Cohort] = []  # the next to go first
+        self._order_by_tenant: dict[str, list[Cohort]] = {}
+        self._pinned: dict[Cohort, None] = {}  # out of the order, so that no eviction walks past them
+        self._open_uses: list[Use] = []  # the latest last
+
+    def runs(
+        self, namespace_id: str, part: int, hashes: Sequence[bytes], start: int, stop: int, *, unbroken: bool = False
+    ) -> Iterator[tuple[Slot, int, int]]:
+        """Yield each slot with the chain's blocks that it holds in [start, stop). Drop what may not be served."""
+        slots, position = self._slots.get((namespace_id, part)), start
+        while slots and position < stop:
+            if (slot := slots.get(hashes[position])) is None:
+                if unbroken:
+                    return
+                position += 1
+            elif self.check(slot):
+                end, first = min(slot.blocks.stop, stop), slot.blocks.start
+                # Each hash covers all before it, so blocks match up to some point and never after.
+                while slot.hashes[end - 1 - first] != hashes[end - 1]:
+                    end -= 1
+                yield slot, position, end
+                position = end
+
+    def has(self, namespace_id: str, part: int, block_hash: bytes) -> bool:
+        return block_hash in self._slots.get((namespace_id, part), ())
+
+    def check(self, slot: Slot) -> bool:
+        """Drop what may not be served of a slot. Return whether all of it may."""
+        keep, reason = self._visible(slot)
+        if keep >= len(slot.hashes):
+            return True
+        self.truncate(slot, keep, reason)
+        return False
+
+    def use(self, chain: Chain, blocks: int, now: int, verdict: Verdict, saved_from: int = 0) -> Use:
+        """Stamp what a hit of the chain's first `blocks` blocks reads. A request's saves go on with one stamp."""
+        namespace, uses = chain.namespace, self._open_uses
+        candidates = reversed(uses) if saved_from >= LONG_BLOCKS else uses[-1:]
+        alike = (it for it in candidates if it.verdict.levels == verdict.levels and it.is_of(chain))
+        if (
+            use := next((it for it in alike if it.is_recent(now) and it.cohorts[-1][1].rank > self._clock), None)
+        ) is None:
+            self._clock += 1
+            cohorts = [(end, Cohort(rank, chain.tenant)) for end, rank in verdict.ranks(self._clock)]
+            uses[:] = [it for it in uses[-OPEN_USES:] if it.blocks >= LONG_BLOCKS and it.is_recent(now)]
+            uses.append(use := Use(now, verdict, cohorts, namespace.id))
+        for index, part in enumerate(namespace.parts):
+            start = use.blocks if part.window is None else max(0, blocks - part.window)
+            for slot, _, end in list(self.runs(namespace.id, index, chain.hashes, start, blocks)):
+                self._raise(slot, end, use)
+        use.blocks = max(use.blocks, blocks)
+        use.tip = chain.hashes[use.blocks - 1]
+        return use
+
+    def add(self, new: Slot, use: Use | None = None) -> None:
+        """Keep those of its blocks that are not here yet. With no `use`, they go first."""
+        if use:
+            cohort = next(cohort for end, cohort in use.cohorts if end >= new.blocks.stop)
+        else:
+            cohort = Cohort(min([self._clock, *(it.rank for it in self._order[:1])]) - 1, new.source.tenant)
+        slots = self._slots.setdefault((new.namespace.id, new.part), {})
+        for known in {slots[block_hash] for block_hash in slots.keys() & new.hashes}:
+            self.check(known)
+        slots, rest = self._slots.setdefault((new.namespace.id, new.part), slots), new
+        while True:
+            is_known = rest.hashes[0] in slots
+            alike = next((at for at, it in enumerate(rest.hashes) if (it in slots) != is_known), len(rest.hashes))
+            tail = _cut_off(rest, alike) if alike < len(rest.hashes) else None
+            if not is_known:
+                slots.update(dict.fromkeys(rest.hashes, rest))
+                self._join(rest, cohort)
+                self._account(rest, +1)
+                if use:
+                    self._clock += ticks(rest.blocks.owner.size, self._capacity)
+                    self._raise(rest, rest.blocks.stop, use)
+            if tail is None:
+                return
+            rest = tail
+
+    def truncate(self, slot: Slot, keep: int, reason: str) -> None:
+        """Drop a slot's blocks after its first `keep`, if it is still here."""
+        if slot not in slot.cohort.slots or keep >= len(slot.hashes):
+            return
+        gone = self._split(slot, slot.blocks.start + keep) if keep else slot
+        slots = self._slots[key := (gone.namespace.id, gone.part)]
+        for block_hash in gone.hashes:
+            del slots[block_hash]
+        if not slots:
+            del self._slots[key]
+        self._leave(gone)
+        self._account(gone, -1)
+        if reason:
+            self._count(f"evicted_blocks.ram_{reason}", len(gone.hashes))
+
+    def evict(self, nbytes: int, reason: str, tenant: str | None = None, spared_since: int | None = None) -> bool:
+        """Drop this many bytes, of one tenant or of any. False if only kept blocks were left before that.
+
+        What was used since `spared_since` goes last, whatever its rank.
+        """
+        goal = self.used - nbytes
+        while self.used > goal:
+            if not (order := self._order_by_tenant.get(tenant) if tenant else self._order):
+                return False
+            slot = self._deepest(cohort := self._next_to_go(order, spared_since))
+            if (kept := self._kept(slot)) == len(slot.hashes):
+                self._unqueue(cohort)  # the others are its parents
+                self._pinned[cohort] = None
+                continue
+            self.truncate(slot, max(kept, len(slot.hashes) + (goal - self.used) // slot.blocks.block_bytes), reason)
+            if not tenant:  # or blocks of high ranks would keep all new ones out
+                self._clock = max(self._clock, cohort.rank)
+        return True
+
+    def requeue_kept(self) -> None:
+        cohorts, self._pinned = self._pinned, {}
+        for cohort in cohorts:
+            self._queue(cohort)
+
+    def cohorts(self) -> list[Cohort]:
+        return [*self._pinned, *self._order]
+
+    def _split(self, slot: Slot, block: int) -> Slot:
+        """Make the blocks from this one on a slot of their own, and return it, if there are any."""
+        if block >= slot.blocks.stop:
+            return slot
+        tail = _cut_off(slot, block - slot.blocks.start)
+        self._slots[slot.namespace.id, slot.part].update(dict.fromkeys(tail.hashes, tail))
+        tail.cohort, slot.cohort.slots[tail] = slot.cohort, None
+        slot.cohort.by_depth.clear()
+        return tail
+
+    def _raise(self, slot: Slot, stop: int, use: Use) -> None:
+        """Give a use's time and ranks to a slot's blocks before `stop`, unless theirs are later or higher."""
+        for end, cohort in use.cohorts:
+            if (end := min(end, stop)) <= slot.blocks.start:
+                continue
+            if slot.cohort.rank >= cohort.rank and slot.used_at >= use.used_at:
+                return
+            rest, slot.used_at = self._split(slot, end), max(slot.used_at, use.used_at)
+            if slot.cohort.rank < cohort.rank:
+                self._leave(slot)
+                self._join(slot, cohort)
+            if rest is slot:
+                return
+            slot = rest
+
+    def _next_to_go(self, order: list[Cohort], spared_since: int | None) -> Cohort:
+        if spared_since is None:
+            return order[0]
+        return next((it for it in order if self._deepest(it).used_at < spared_since), order[0])
+
+    def _deepest(self, cohort: Cohort) -> Slot:
+        cohort.by_depth = cohort.by_depth or sorted(cohort.slots, key=_end)
+        return cohort.by_depth[-1]
+
+    def _join(self, slot: Slot, cohort: Cohort) -> None:
+        slot.cohort, cohort.slots[slot] = cohort, None
+        if cohort.by_depth:
+            bisect.insort(cohort.by_depth, slot, key=_end)
+        if not cohort.is_queued:
+            self._pinned.pop(cohort, None)
+            self._queue(cohort)
+
+    def _leave(self, slot: Slot) -> None:
+        cohort = slot.cohort
+        del cohort.slots[slot]
+        # A list that kept the slot would keep its memory.
+        if cohort.by_depth and cohort.by_depth.pop() is not slot:
+            cohort.by_depth.clear()
+        if not cohort.slots:
+            self._pinned.pop(cohort, None)
+            self._unqueue(cohort)
+
+    def _queue(self, cohort: Cohort) -> None:
+        cohort.is_queued = True
+        bisect.insort(self._order, cohort, key=_turn)
+        if cohort.tenant:
+            bisect.insort(self._order_by_tenant.setdefault(cohort.tenant, []), cohort, key=_turn)
+
+    def _unqueue(self, cohort: Cohort) -> None:
+        if cohort.is_queued:
+            cohort.is_queued = False
+            for order in (self._order, *([self._order_by_tenant[cohort.tenant]] if cohort.tenant else ())):
+                del order[bisect.bisect_left(order, _turn(cohort), key=_turn)]
+            if cohort.tenant and not self._order_by_tenant[cohort.tenant]:
+                del self._order_by_tenant[cohort.tenant]
+
+    def _account(self, slot: Slot, sign: int) -> None:
+        source, namespace, size = slot.source, slot.namespace, sign * slot.blocks.owner.size
+        self.used, self.version = self.used + size, self.version + 1
+        self.used_by[source.tenant] += size
+        if not self.used_by[source.tenant]:
+            del self.used_by[source.tenant]
+        owner = (source.tenant, source.adapter, source.adapter_digest)
+        if (row := self.usage.get(key := (namespace.id, slot.part, *owner))) is None:
+            is_checkpoint = namespace.parts[slot.part].window is not None
+            row = Usage(namespace.id, namespace.key_schema, slot.part, is_checkpoint, namespace.block_tokens, *owner)
+            self.usage[key], self.namespaces[namespace.id] = row, namespace
+        row.blocks += sign * len(slot.hashes)
+        row.raw_bytes += sign * slot.blocks.nbytes
+        if not row.blocks:
+            del self.usage[key]
+        if self.changes is not None:
+            self.changes.append(RamChange(namespace.id, slot.part, slot.hashes, source if sign > 0 else None))
+
+
+def _cut_off(slot: Slot, keep: int) -> Slot:
+    """Shorten a slot to `keep` blocks, and return the rest, with memory of its own."""
+    whole, hashes = slot.blocks, slot.hashes
+    head, tail = whole.between(whole.start, whole.start + keep), whole.between(whole.start + keep, whole.stop)
+    head.owner, tail.owner = whole.owner.split(tail.address)
+    slot.blocks, slot.hashes = head, hashes[:keep]
+    return Slot(slot.namespace, slot.part, hashes[keep:], tail, slot.source, slot.landing, slot.used_at)
+
+
+def _turn(cohort: Cohort) -> tuple[int, int]:
+    return cohort.rank, cohort.number
+
+
+def _end(slot: Slot) -> int:
+    return slot.blocks.stop

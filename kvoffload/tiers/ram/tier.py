@@ -1,0 +1,270 @@
+"""The RAM tier: the arena and its directory under one lock, within `ram_size`. No call waits for a disk or a device.
+
+Staging is whatever of the arena is in use and not in the directory: blocks on their way in, and evicted ones that a
+write, a copy or a caller still holds.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from kvoffload.keys import KEY_SCHEMA, Chain, Namespace
+from kvoffload.policy.leases import Leases
+from kvoffload.policy.policy import Policy
+from kvoffload.policy.verdict import LRU, Verdict
+from kvoffload.settings import Settings
+from kvoffload.tiers.counters import Counters
+from kvoffload.tiers.live import RamRecord
+from kvoffload.tiers.ram.arena import Arena, Extent
+from kvoffload.tiers.ram.directory import Directory, PendingCopy, RamChange, Slot
+from kvoffload.tiers.ram.rules import Rules
+from kvoffload.tiers.records import Source
+from kvoffload.transfer.host import HostBlocks
+from kvoffload.units import NS_PER_SECOND, format_size
+
+_log = logging.getLogger("kvoffload")
+
+
+class Held(NamedTuple):
+    blocks: HostBlocks
+    source: Source
+    landing: PendingCopy | None  # if the bytes are not there yet
+
+
+class RamTier:
+    def __init__(self, arena: Arena, rules: Rules, settings: Callable[[], Settings], counters: Counters) -> None:
+        self.arena, self.rules, self._settings = arena, rules, settings
+        self.capacity = settings().ram_size
+        self.staging_size = arena.size - self.capacity
+        self._directory = Directory(self.capacity, self._visible, self._kept, counters.add)
+        self.policy = Policy("ram", settings, lambda: self.capacity)
+        self._leases, self._pins, self._leases_version = Leases(), rules.watch.pins, 0
+        self._lock = threading.Lock()
+        self._swept = rules.purges()
+        self.may_warn = True
+        self.on_new_owner: Callable[[], object] = lambda: None  # a namespace, tenant or adapter has its first blocks
+
+    @property
+    def used(self) -> int:
+        return self._directory.used
+
+    @property
+    def version(self) -> int:
+        """Changes whenever the contents do."""
+        return self._directory.version
+
+    def allocate(self, size: int, most_staging: int) -> Extent | None:
+        """Memory for blocks on their way, if staging stays within `most_staging` with it or is not in use at all."""
+        with self._lock:
+            while not (in_use := self.arena.used() - self.used) or in_use + size <= most_staging:
+                if extent := self.arena.take(size):
+                    return extent
+                # The free bytes are not in one piece. Blocks that others still hold count as staging once evicted.
+                if size > self.arena.size or not self._evict(size, "size"):
+                    return self.arena.take(size)
+            return None
+
+    def reach(self, chain: Chain, part: int, start: int, stop: int) -> int:
+        with self._lock:
+            for slot, _, end in self._directory.runs(
+                chain.namespace.id, part, chain.hashes, start, stop, unbroken=True
+            ):
+                if _pending(slot):
+                    break
+                start = end
+        return start
+
+    def find(self, chain: Chain, part: int, start: int, stop: int, *, unbroken: bool = False) -> list[Held]:
+        """What is here of blocks [start, stop), in order. It stays valid for as long as it is referred to."""
+        with self._lock:
+            runs = self._directory.runs(chain.namespace.id, part, chain.hashes, start, stop, unbroken=unbroken)
+            return [Held(slot.blocks.between(first, end), slot.source, _pending(slot)) for slot, first, end in runs]
+
+    def holds(self, chain: Chain, part: int, blocks: HostBlocks) -> bool:
+        """Whether these very bytes are all in the tier, so that nothing is gained by letting go of them."""
+        last = blocks.between(blocks.stop - 1, blocks.stop)
+        return [held.blocks.address for held in self.find(chain, part, last.start, last.stop)] == [last.address]
+
+    def drop(self, chain: Chain, part: int, start: int, stop: int, address: int) -> None:
+        """Evict these blocks, if they still are the ones that lie at this address, and are not pinned."""
+        with self._lock:
+            for slot, first, _ in list(self._directory.runs(chain.namespace.id, part, chain.hashes, start, stop)):
+                if slot.blocks.address == address + (first - start) * slot.blocks.block_bytes:
+                    self._directory.truncate(slot, self._kept(slot), "unused")
+
+    def has(self, namespace_id: str, part: int, block_hash: bytes) -> bool:
+        return self._directory.has(namespace_id, part, block_hash)
+
+    def keeps(self, chain: Chain, part: int) -> bool:
+        """Whether such blocks are kept at all."""
+        return chain.namespace.key_schema == KEY_SCHEMA and chain.namespace.parts[part].block_bytes <= self.capacity
+
+    def warn_if_too_small(self, block_bytes: int) -> None:
+        if 0 < self.capacity < block_bytes and self.may_warn:
+            self.may_warn = False
+            warn_of_small_ram(self.capacity, block_bytes)
+
+    def add(
+        self,
+        chain: Chain,
+        part: int,
+        blocks: HostBlocks,
+        source: Source,
+        landing: PendingCopy | None = None,
+        *,
+        is_new: bool = False,
+    ) -> None:
+        """Keep blocks that have an extent to themselves, as a use of the chain. None may change after `landing`.
+
+        Those that are not new come from another tier, and their load tells the policy of them.
+        """
+        if not (len(blocks) and self.keeps(chain, part)):
+            self.warn_if_too_small(blocks.block_bytes)
+            return
+        self.rules.note(source)
+        start, stop = blocks.start, blocks.stop
+        hashes, directory = chain.hashes[start:stop], self._directory
+        verdict = self.policy.save(chain, part, blocks.start, blocks.stop) if is_new else LRU
+        if not is_new:
+            self.policy.reuse.pass_time(blocks.nbytes)
+        is_spared = blocks.stop * self.policy.block_bytes(chain, part) <= self.capacity // 2
+        with self._lock:
+            use = directory.use(chain, blocks.stop, time.time_ns(), verdict, blocks.start)
+            if self.rules.is_purged(source):
+                return
+            known = list(directory.runs(chain.namespace.id, part, chain.hashes, blocks.start, blocks.stop))
+            # They may have been purged a moment ago, and must not keep their successors out.
+            for slot, first, _ in known if known and not self.rules.watch.is_current() else ():
+                directory.truncate(slot, first - slot.blocks.start, "")
+            kinds = len(directory.usage)
+            directory.add(Slot(chain.namespace, part, hashes, blocks, source, landing, use.used_at), use)
+            share, spared_since = int(self._settings().tenant_share * self.capacity), use.used_at if is_spared else None
+            is_within_share = not chain.tenant or self._evict(
+                directory.used_by[chain.tenant] - share, "tenant_share", chain.tenant, spared_since
+            )
+            if not (self._evict(self.used - self.capacity, "size", None, spared_since) and is_within_share):
+                # They are pinned like all the others, but the limits hold.
+                older = {slot for slot, _, _ in known}
+                for slot, _, _ in list(directory.runs(chain.namespace.id, part, chain.hashes, start, stop)):
+                    if slot not in older:
+                        directory.truncate(slot, 0, "size")
+        if len(directory.usage) > kinds:
+            self.on_new_owner()
+
+    def offer(
+        self, namespace: Namespace, part: int, hashes: Sequence[bytes], blocks: HostBlocks, source: Source, used_at: int
+    ) -> bool:
+        """As `add`, but the blocks displace nothing and are the next to go. False if the tier has no room."""
+        self.rules.note(source)
+        size, share = blocks.owner.size, self._settings().tenant_share * self.capacity
+        with self._lock:
+            if self.used + size > self.capacity:
+                return False
+            if not source.tenant or self._directory.used_by[source.tenant] + size <= share:
+                self._directory.add(Slot(namespace, part, hashes, blocks, source, None, used_at))
+            return True
+
+    def use(self, chain: Chain, blocks: int, part: int | None = None) -> None:
+        """Hear of a hit of one part's first blocks, or of all parts'."""
+        if blocks and self.capacity:
+            self._stamp(chain, blocks, self.policy.hit(chain, part, blocks))
+
+    def save_again(self, chain: Chain, part: int, start: int, stop: int) -> None:
+        """Hear of a save of blocks that are here."""
+        self._stamp(chain, stop, self.policy.save(chain, part, start, stop))
+
+    def retain(self, lease_id: str, chain: Chain, part: int, seconds: float) -> int:
+        """Keep the chain from eviction, stored yet or not, in a process that saves this part. Return how far."""
+        block_bytes = sum(it.block_bytes for it in chain.namespace.parts if it.rank == chain.namespace.parts[part].rank)
+        ends_at, share = time.monotonic() + seconds, self._settings().tenant_share
+        with self._lock:
+            return self._leases.retain(lease_id, chain, block_bytes, ends_at, self.capacity, share)
+
+    def release(self, tenant: str | None, lease_id: str) -> None:
+        with self._lock:
+            self._leases.release(tenant, lease_id)
+
+    def sweep(self) -> None:
+        """Free what is purged or expired, which each lookup also checks for itself, and end the leases that are due."""
+        with self._lock:
+            self._leases.expire(time.monotonic())
+        purges, expired_at = self.rules.purges(), self._expired_at()
+        was_purge, self._swept = purges != self._swept, purges
+        if not was_purge and expired_at is None:
+            return
+        with self._lock:
+            cohorts = self._directory.cohorts()
+        for cohort in cohorts:
+            with self._lock:
+                for slot in list(cohort.slots):
+                    if was_purge or slot.used_at <= (expired_at or 0):
+                        self._directory.check(slot)
+
+    def record_changes(self) -> None:
+        self._directory.changes = []
+
+    def take_changes(self) -> list[RamChange]:
+        """Return the directory's changes since the last call. Blocks count as entered once their copy has started."""
+        if not self._directory.changes:
+            return []
+        with self._lock:
+            changes, self._directory.changes = self._directory.changes, []
+        return changes
+
+    def describe(self) -> tuple[RamRecord, list[Namespace]]:
+        with self._lock:
+            usage = list(self._directory.usage.values())
+            namespaces = {row.namespace: self._directory.namespaces[row.namespace] for row in usage}
+            self._directory.namespaces = namespaces
+        return RamRecord(self.capacity, usage), list(namespaces.values())
+
+    def clear(self) -> None:
+        with self._lock:
+            for cohort in self._directory.cohorts():
+                for slot in list(cohort.slots):
+                    self._directory.truncate(slot, 0, "")
+
+    def _evict(self, nbytes: int, reason: str, tenant: str | None = None, spared_since: int | None = None) -> bool:
+        if self._pins is not self.rules.watch.pins or self._leases_version != self._leases.version:
+            self._pins, self._leases_version = self.rules.watch.pins, self._leases.version
+            self._directory.requeue_kept()
+        return self._directory.evict(nbytes, reason, tenant, spared_since)
+
+    def _kept(self, slot: Slot) -> int:
+        return max(it.leading(slot.namespace.id, slot.hashes) for it in (self.rules.watch.pins, self._leases))
+
+    def _stamp(self, chain: Chain, blocks: int, verdict: Verdict) -> None:
+        if self.used:
+            with self._lock:
+                self._directory.use(chain, blocks, time.time_ns(), verdict)
+
+    def _expired_at(self) -> int | None:
+        return time.time_ns() - int(ttl * NS_PER_SECOND) if (ttl := self._settings().ttl) else None
+
+    def _visible(self, slot: Slot) -> tuple[int, str]:
+        if slot.landing and slot.landing.has_failed:
+            return 0, ""
+        if self.rules.is_purged(slot.source):
+            return 0, "purged"
+        if (expired_at := self._expired_at()) is not None and slot.used_at <= expired_at:
+            return self.rules.watch.pins.leading(slot.namespace.id, slot.hashes), "expired"
+        return len(slot.hashes), ""
+
+
+def warn_of_small_ram(ram_size: int, block_bytes: int) -> None:
+    example = f"{ram_size}GiB" if ram_size < 4096 else "8GiB"
+    _log.warning(
+        "kvoffload keeps nothing in RAM: ram_size is %s, and one block takes at least %s. "
+        'A number without a unit counts bytes, so write it like "%s".',
+        format_size(ram_size),
+        format_size(block_bytes),
+        example,
+    )
+
+
+def _pending(slot: Slot) -> PendingCopy | None:
+    """A copy that fails is marked so before it ends, and may do both after the slot was checked."""
+    landing = slot.landing
+    return landing if landing and (not landing.ended.is_set() or landing.has_failed) else None
