@@ -22,9 +22,9 @@ REFUSED = {
     "RSWAManager": "generated tokens attend by where the prompt ended, so KV is no function of the prefix",
     "SinkFullAttentionManager": "its static sink blocks lie outside every request",
     "CrossAttentionManager": "it holds an encoder's output",
-    "HiSparseSourceManager": "HiSparse keeps its KV in a host pool of its own",
-    "HiSparseHotManager": "HiSparse keeps its KV in a host pool of its own",
-    "HiSparseResidentManager": "HiSparse keeps its KV in a host pool of its own",
+} | {
+    f"HiSparse{role}Manager": "HiSparse keeps its KV in a host pool of its own"
+    for role in ("Host", "Hot", "Device", "Source", "Resident")  # the last two up to 0.35
 }
 
 

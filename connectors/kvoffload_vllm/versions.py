@@ -7,7 +7,7 @@ from typing import Any
 from kvoffload.errors import KVOffloadError
 
 OLDEST = (0, 30)  # the newest that kvcached runs on
-NEWEST = (0, 35)
+NEWEST = (0, 36)
 
 
 def installed() -> tuple[int, int]:

@@ -15,11 +15,14 @@ def _advance(state, x, dt, a, b, c, d):
     return (state * c[:, None]).sum(-1) + d * x
 
 
-def mamba_chunk_scan_fwd_cpu(out, states, x, dt, a, b, c, d, gate, starts):
+def mamba_chunk_scan_fwd_cpu(out, states, x, dt, a, b, c, d, gate, starts, chunk_states=None, chunk_starts=None):
     assert gate is None, "not written for the rig"
+    chunk_ends = [] if chunk_states is None else chunk_starts.tolist()[1:]
     for state, (begin, end) in zip(states, itertools.pairwise(starts.tolist()), strict=True):
         for token in range(begin, end):
             out[token] = _advance(state, x[token], dt[token], a, b[token], c[token], d)
+            if token + 1 in chunk_ends:
+                chunk_states[chunk_ends.index(token + 1)] = state
 
 
 def selective_state_update_cpu(states, x, dt, a, b, c, d, gate, bias, use_softplus, slots, targets, null, out, *rest):

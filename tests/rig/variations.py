@@ -1,5 +1,6 @@
 """What a GPU engine does and the CPU platform does not, for `Engine(before=...)`. Each runs in the engine's process."""
 
+import inspect
 import types
 
 
@@ -72,7 +73,9 @@ class _GpuCalls:
     def __init__(self, config, caches):
         from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
-        self._wrapper = ActiveKVConnector(config, caches)
+        is_before_036 = "kv_cache_config" not in inspect.signature(ActiveKVConnector).parameters
+        self._wrapper = ActiveKVConnector(*((config, caches) if is_before_036 else (config, None, caches, None)))
+        self._handle_preemptions = getattr(self._wrapper, "handle_preemptions", lambda output: None)
         connector = self._wrapper.kv_connector
         assert self._wrapper._polls and not connector.requires_piecewise_for_cudagraph({})
         connector.wait_for_layer_load = connector.save_kv_layer = lambda *args, **kwargs: None  # a replay skips them
@@ -80,9 +83,14 @@ class _GpuCalls:
     def __getattr__(self, name):
         return getattr(self._wrapper, name)
 
-    def pre_forward(self, *args):
+    def pre_forward(self, output, *args):
         self._wrapper.poll()
-        self._wrapper.pre_forward(*args)
+        self._handle_preemptions(output)
+        self._wrapper.pre_forward(output, *args)
+
+    def no_forward(self, output):
+        self._handle_preemptions(output)
+        return self._wrapper.no_forward(output)
 
     def post_forward(self, finished):
         take_results = self._wrapper.transfer_results_taker()

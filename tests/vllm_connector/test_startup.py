@@ -31,17 +31,17 @@ def assert_serves_uncached(store, right_tokens, cause, **arguments):
 
 @pytest.mark.parametrize(("version", "why"), [("0.29.1", "not been tested"), ("0.1.dev1", "does not say")])
 def test_an_old_vllm_is_refused_and_told_why(tmp_path, version, why):
-    with pytest.raises(RuntimeError, match=f"cannot run on vLLM {version}: .*{why}.* Install vLLM 0.30 to 0.35"):
+    with pytest.raises(RuntimeError, match=f"cannot run on vLLM {version}: .*{why}.* Install vLLM 0.30 to 0.36"):
         Engine(tiny_model(), tmp_path, before=pretend_version(version))
     assert not any(tmp_path.iterdir())
 
 
 def test_a_newer_vllm_starts_with_a_warning_and_a_namespace_of_its_own(warm_store, right_tokens):
-    with Engine(tiny_model(), warm_store, before=pretend_version("0.36.0")) as engine:
+    with Engine(tiny_model(), warm_store, before=pretend_version("0.99.0")) as engine:
         assert outcome(engine.ask(PROMPT)) == (0, right_tokens)
     untested, cold_start = warnings_in(engine.log)
-    assert "0.36" in untested
-    assert versions.name(versions.installed()) in cold_start and "0.36" in cold_start
+    assert "0.99" in untested
+    assert versions.name(versions.installed()) in cold_start and "0.99" in cold_start
     assert len(Records(Layout(warm_store)).namespaces()) == 2
 
 
