@@ -16,9 +16,9 @@ from kvoffload.units import GIB, KIB, MIB, parse_duration, parse_size
 from kvoffload.urls import parse_shared_url
 
 SETTINGS_FILE = "kvoffload.toml"
-# Release a5c7182 refuses a file with a setting that it does not know, and then misses the off switch.
-NEWER_SETTINGS_FILE = "kvoffload-newer.toml"
-_NEWER_SETTINGS = ("encryption_key_file", "audit", "load", "eviction", "disk_writes_per_day", "save_generated")
+# Version 0.1 kept these settings in a second file, which counts until a writer has merged it into the first.
+SECOND_SETTINGS_FILE = "kvoffload-newer.toml"
+_IN_SECOND_FILE = ("encryption_key_file", "audit", "load", "eviction", "disk_writes_per_day", "save_generated")
 ENV_PREFIX = "KVOFFLOAD_"
 MODES = ("on", "read_only", "off")  # from the most lenient to the strictest
 
@@ -181,10 +181,13 @@ def environment_values() -> dict[str, Any]:
 
 
 def file_values(store: Path) -> dict[str, Any]:
-    """The second file may hold settings of a later release, which are left to that."""
-    first, second = store / SETTINGS_FILE, store / NEWER_SETTINGS_FILE
-    newer = {name: value for name, value in _read_toml(second).items() if name in _NEWER_SETTINGS}
-    return _lasting_values(newer, str(second)) | _lasting_values(_read_toml(first), str(first))
+    """The store's lasting settings. The second file is read first, so that a merge meanwhile hides none of them."""
+    second = _lasting_values(_second_file_values(store), str(store / SECOND_SETTINGS_FILE))
+    return second | _lasting_values(_read_toml(store / SETTINGS_FILE), str(store / SETTINGS_FILE))
+
+
+def _second_file_values(store: Path) -> dict[str, Any]:
+    return {name: it for name, it in _read_toml(store / SECOND_SETTINGS_FILE).items() if name in _IN_SECOND_FILE}
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -247,18 +250,18 @@ def combine(given: Mapping[str, Mapping[str, Any]]) -> tuple[Settings, dict[str,
     return Settings(**values), origins
 
 
-def edited_files(store: Path, changes: Mapping[str, object]) -> dict[Path, str]:
-    """The new text of each of the store's files that these settings change. None unsets one."""
+def edited_file(store: Path, changes: Mapping[str, object]) -> str | None:
+    """The store's file with these changes and with what the second file adds, or None if that changes nothing."""
     _lasting_values(changes, "")
-    newer = {name: value for name, value in changes.items() if name in _NEWER_SETTINGS}
-    edits = {store / NEWER_SETTINGS_FILE: newer, store / SETTINGS_FILE: {**changes, **dict.fromkeys(newer)}}
-    before = {path: _read_text(path) for path in edits if edits[path]}
-    after = {path: _edited(text, edits[path]) for path, text in before.items()}
-    return {path: text for path, text in after.items() if text != before[path]}
+    before = _read_text(store / SETTINGS_FILE)
+    if added := _second_file_values(store):
+        added = {name: added[name] for name in sorted(added.keys() - _read_toml(store / SETTINGS_FILE).keys())}
+    after = _edited(before, {**added, **changes})
+    return None if after == before else after
 
 
 def _edited(text: str, changes: Mapping[str, object]) -> str:
-    """Other lines and comments stay."""
+    """The text with these settings assigned, or removed for None. Other lines and comments stay."""
     lines = text.splitlines()
     for name, value in changes.items():
         assignment = re.compile(rf"""\s*["']?{name}["']?\s*=""")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kvoffload import settings as settings_module
 from kvoffload.errors import InputError, StoreError
-from kvoffload.settings import ENV_PREFIX
+from kvoffload.settings import ENV_PREFIX, SECOND_SETTINGS_FILE, SETTINGS_FILE
 from kvoffload.tiers.disk import crashes, locks
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.layout import Layout, doubt_about_filesystem
@@ -58,10 +58,12 @@ def open_or_create(root: Path, mode: str) -> Catalog:
 
 
 def set_lasting(catalog: Catalog, changes: Mapping[str, object]) -> None:
-    """Writes settings into the store's own files, which live engines follow. None unsets one."""
-    with _turn_to_edit(catalog.layout.root):
-        for path, text in settings_module.edited_files(catalog.layout.root, changes).items():
-            catalog.layout.replace_file(path, text.encode())
+    """Write settings into the store's own file, which live engines follow. None unsets one."""
+    root = catalog.layout.root
+    with _turn_to_edit(root):
+        if (text := settings_module.edited_file(root, changes)) is not None:
+            catalog.layout.replace_file(root / SETTINGS_FILE, text.encode())
+        (root / SECOND_SETTINGS_FILE).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -78,7 +80,16 @@ def _turn_to_edit(root: Path) -> Iterator[None]:
 
 def _open_writable(layout: Layout) -> Catalog:
     crashes.check_after_crashes(catalog := Catalog(layout, writable=True))
+    _merge_second_settings_file(catalog)
     return catalog
+
+
+def _merge_second_settings_file(catalog: Catalog) -> None:
+    """Links are left alone, since whoever deploys them would lose their hold on the settings. Both files then count."""
+    first, second = (catalog.layout.root / name for name in (SETTINGS_FILE, SECOND_SETTINGS_FILE))
+    with contextlib.suppress(OSError, InputError):
+        if second.exists() and not (first.is_symlink() or second.is_symlink()):
+            set_lasting(catalog, {})
 
 
 def _check_access(layout: Layout, access: int) -> None:

@@ -207,11 +207,27 @@ def test_an_absurd_settings_file_is_refused_by_name(path, text):
         open_store(path)
 
 
-def test_a_later_releases_settings_are_left_to_it(path):
+def test_the_second_settings_file_counts_until_a_writer_merges_it(path):
+    open_store(path).close()
+    first, second = path / settings.SETTINGS_FILE, path / settings.SECOND_SETTINGS_FILE
+    first.write_text('# ours\neviction = "lru"')
+    second.write_text('audit = "5%"\neviction = "auto"\nsave_generated = false\nmode = "off"\nunheard_of = 1')
+    expected = {"audit": 0.05, "eviction": "lru", "save_generated": False}
+    open_store(path, mode="read_only").close()
+    assert second.exists() and settings.file_values(path) == expected
+    open_store(path).close()
+    assert not second.exists() and settings.file_values(path) == expected
+    assert first.read_text().startswith("# ours\n")
+
+
+def test_a_linked_settings_file_is_not_replaced_by_a_merge(path, tmp_path):
     path.mkdir()
-    (path / settings.NEWER_SETTINGS_FILE).write_text('audit = "5%"\nnot_invented_yet = 1')
-    with open_store(path) as store:
-        assert store.settings.audit == 0.05
+    (deployed := tmp_path / "deployed.toml").write_text('ttl = "1s"')
+    (path / settings.SETTINGS_FILE).symlink_to(deployed)
+    (path / settings.SECOND_SETTINGS_FILE).write_text('audit = "5%"')
+    open_store(path).close()
+    deployed.write_text('ttl = "2s"')
+    assert settings.file_values(path) == {"audit": 0.05, "ttl": 2}
 
 
 @pytest.mark.parametrize("kind", ["gpfs", "wekafs", "virtiofs", "9p"])

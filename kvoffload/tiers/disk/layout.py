@@ -11,12 +11,12 @@ from pathlib import Path
 
 from kvoffload.errors import DamageError, InputError, StoreError
 from kvoffload.format.header import ENCRYPTED_FORMAT, PLAIN_FORMAT
-from kvoffload.settings import NEWER_SETTINGS_FILE, SETTINGS_FILE
+from kvoffload.settings import SECOND_SETTINGS_FILE, SETTINGS_FILE
 
 # An empty file whose name carries the version: it appears atomically and has no content to damage.
 _MARKER = re.compile(r"kvoffload-format-([0-9]+)")
 _FOUND_ON_FRESH_VOLUMES = {"lost+found", ".snapshot", ".snapshots", ".zfs", ".DS_Store", ".gitkeep"}
-_PUT_THERE_BEFOREHAND = {SETTINGS_FILE, NEWER_SETTINGS_FILE, "fingerprints"}
+_PUT_THERE_BEFOREHAND = {SETTINGS_FILE, SECOND_SETTINGS_FILE, "fingerprints"}
 _NETWORK_FILESYSTEMS = re.compile(r"nfs4?|cifs|smb3|ceph|lustre|beegfs|fuse\.(glusterfs|sshfs|s3fs|gcsfuse|juicefs)")
 _LOCAL_FILESYSTEMS = re.compile(r"ext[234]|xfs|btrfs|zfs|f2fs|bcachefs|jfs|reiserfs|nilfs2|tmpfs|ramfs|rootfs|overlay|")
 ASIDE_SUFFIX = ".aside"
@@ -87,7 +87,7 @@ class Layout:
         return os.path.lexists(self.encrypted_marker)
 
     def mark_encrypted(self) -> None:
-        """Mark the store as format 2, and remove the marker of format 1, so that release a5c7182 stops writing."""
+        """Mark the store as format 2, in place of format 1."""
         if not self.is_encrypted():
             os.close(self.open_or_create(self.encrypted_marker))
         self.plain_marker.unlink(missing_ok=True)

@@ -98,7 +98,7 @@ def test_no_key_reaches_a_log_a_file_or_an_output(tmp_path, path, cli, caplog, m
     keys = key_file(tmp_path, NEW, OLD)
     cli("config", f"encryption_key_file={keys.name}")
     assert cli.json("config")["encryption_key_file"] == {"value": str(keys), "origin": "file"}
-    assert str(keys) in (path / "kvoffload-newer.toml").read_text()
+    assert str(keys) in (path / "kvoffload.toml").read_text()
     for command in (["config"], ["stats"], ["doctor"], ["verify"], ["migrate"], ["report"], ["migrate", "rekey"]):
         said += refusal + "".join(str(cli(*command, *form)) for form in ((), ("--json",)))
     assert IDS[NEW] in said
