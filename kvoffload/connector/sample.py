@@ -1,10 +1,11 @@
 """A digest of a few thousand values from every loaded tensor: quick at any model size, and moved by any training."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
 from blake3 import blake3
 
+from kvoffload.connector.tensor_digests import plain_tensors
 from kvoffload.keys.encoding import field
 from kvoffload.keys.media import hash_media
 
@@ -24,25 +25,14 @@ def sample_parameters(model: torch.nn.Module) -> dict[str, bytes]:
         label = name.replace(".base_layer.", ".")  # enabling LoRA wraps layers, and changes nothing else about them
         samples[name] = b"".join(
             field(label, str(tensor.dtype), str(tuple(tensor.shape)), hash_media(_sample(tensor)))
-            for tensor in _plain_tensors(parameter)
+            for tensor in plain_tensors(parameter)
+            if tensor.numel() and not tensor.is_meta
         )
     return samples
 
 
-def _plain_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Quantized and shared parameters keep their values in inner tensors."""
-    if hasattr(tensor, "__tensor_flatten__"):
-        for name in tensor.__tensor_flatten__()[0]:
-            yield from _plain_tensors(getattr(tensor, name))
-    elif hasattr(tensor, "partitions"):
-        for inner in tensor.partitions.values():
-            yield from _plain_tensors(inner)
-    elif tensor.numel() and not tensor.is_meta:
-        yield tensor.as_subclass(torch.Tensor).detach()
-
-
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    count = tensor.numel()
+    tensor, count = tensor.as_subclass(torch.Tensor).detach(), tensor.numel()
     positions = torch.arange(min(count, _VALUES_PER_TENSOR), device="cpu") * _STEP % count
     # As bytes, since not every dtype can be indexed, and in place, since flattening a transposed tensor copies it.
     as_bytes = torch.atleast_1d(tensor).unsqueeze(-1).view(torch.uint8)

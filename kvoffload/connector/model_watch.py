@@ -1,0 +1,134 @@
+"""Finds out whether a running model is still the one that was loaded, by a digest of all of it."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from blake3 import blake3
+from torch import nn
+
+from kvoffload.connector.model_code import ModelCode, helpers_of, named_modules
+from kvoffload.connector.tensor_digests import digest_tensors
+
+# Tensors that a module holds besides its parameters and buffers, and that a step writes before it reads them.
+_SCRATCH = re.compile(r"(^|_)(kv_caches?|buf|buffers?|workspace|scratch)($|_)")
+
+
+class ModelWatch:
+    """Compares the models with what they were when the watch began, which must be after the engine's warm-up.
+
+    Call `suspect` before anything that could change them, and `check` before the next step, load or save.
+
+    Parameters, buffers and code count whoever changed them. A module's other attributes count if they changed between
+    `suspect` and `check`, since a forward pass keeps its running state in them too.
+    """
+
+    def __init__(self, models: Callable[[], Sequence[nn.Module]]) -> None:
+        self.version: str | None = None  # the digest of the weights, if they are not those that the watch began with
+        self.code_change: str | None = None  # what changed and after which call; never cleared
+        self.is_asleep = False
+        self._models = models
+        self._code = ModelCode(models())
+        weights = _weights(models())
+        # Whether the digest covers all weights. Some kernels move a weight into a handle of their own.
+        self.is_whole = None not in weights.values() and not _has_emptied_weight(models())
+        self._first_values, self._first_settings = _values(models()), _settings(models())
+        self._changed_values: dict[str, object] = {}
+        self._changed_settings: dict[str, object] = {}
+        self._before: dict[str, object] = {}
+        self._call: str | None = None
+        self.first_version = self._digest(weights)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self._call is not None
+
+    def suspect(self, call: str) -> None:
+        """Note that `call` is about to run, or that the model may have been changed from outside."""
+        if self._call is None:
+            self._before = _settings(self._models()) | _values(self._models())
+        self._call = call
+
+    def fall_asleep(self) -> None:
+        """Call it before the weights' memory may be unmapped, when reading it would kill the process."""
+        if not self.is_asleep:
+            self.suspect("sleep")
+            self._note_changed_attributes()
+            self.is_asleep = True
+
+    def wake(self) -> None:
+        self.is_asleep = False
+
+    def check(self) -> None:
+        """Bring `version` and `code_change` up to date. It does nothing unless there is a doubt, or during sleep."""
+        if self._call is None or self.is_asleep:
+            return
+        if change := ModelCode(self._models()).change_since(self._code):
+            self.code_change = self.code_change or f"{change} changed in the running engine, by {self._call} or before"
+        self._note_changed_attributes()
+        digest = self._digest(_weights(self._models()))
+        self.version = None if digest == self.first_version else digest
+        self._call = None
+
+    def _note_changed_attributes(self) -> None:
+        values, settings = _values(self._models()), _settings(self._models())
+        self._changed_values |= {name: it for name, it in values.items() if it != self._before.get(name)}
+        self._changed_settings |= {name: it for name, it in settings.items() if it != self._before.get(name)}
+        self._before = settings | values
+
+    def _digest(self, weights: dict[str, bytes | None]) -> str:
+        # Settings such as paths differ between replicas, so only their changes count. New ones are a trainer's notes.
+        first = self._first_settings
+        settings = {name: it for name, it in self._changed_settings.items() if it != first.get(name, it)}
+        values = {name: self._changed_values.get(name, it) for name, it in self._first_values.items()}
+        described = [sorted(it.items()) for it in (weights, values, settings)]
+        return blake3(ascii(described).encode(), derive_key_context="kvoffload model digest 1").hexdigest()
+
+
+def _weights(models: Sequence[nn.Module]) -> dict[str, bytes | None]:
+    return _digest_once(
+        (f"{path}.{name}", tensor)
+        for path, module in named_modules(models)
+        for name, tensor in (module._parameters | module._buffers).items()
+        if tensor is not None
+    )
+
+
+def _values(models: Sequence[nn.Module]) -> dict[str, object]:
+    """Tensors and floats that are plain attributes. Engines derive some from the weights, as for MLA and FP8 scales."""
+    tensors: list[tuple[str, torch.Tensor]] = []
+    floats: dict[str, object] = {}
+    for path, module in named_modules(models):
+        for name, value in vars(module).items():
+            if isinstance(value, float):
+                floats[f"{path}.{name}"] = repr(value)
+            elif isinstance(value, torch.Tensor | list | tuple) and not _SCRATCH.search(name):
+                items = enumerate([value] if isinstance(value, torch.Tensor) else value)
+                tensors += [(f"{path}.{name}[{at}]", it) for at, it in items if isinstance(it, torch.Tensor)]
+    return floats | _digest_once(tensors)
+
+
+def _settings(models: Sequence[nn.Module]) -> dict[str, object]:
+    """The numbers, flags and texts of the modules and of their helpers."""
+    owners: dict[int, tuple[str, object]] = {}
+    for path, module in named_modules(models):
+        for label, owner in ((path, module), *((f"{path}.{name}", it) for name, it in helpers_of(module))):
+            owners.setdefault(id(owner), (label, owner))
+    return {
+        f"setting {label}.{name}": repr(value)
+        for label, owner in owners.values()
+        for name, value in vars(owner).items()
+        if all(it is None or isinstance(it, str | int | float) for it in (value if type(value) is tuple else [value]))
+    }
+
+
+def _digest_once(named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, bytes | None]:
+    """Digest a tensor once, however many modules share it."""
+    tensors = dict(named)
+    digests = digest_tensors({str(id(tensor)): tensor for tensor in tensors.values()})
+    return {name: digests[str(id(tensor))] for name, tensor in tensors.items()}
+
+
+def _has_emptied_weight(models: Sequence[nn.Module]) -> bool:
+    parameters = (it for model in models for it in model.named_parameters())
+    return any(name.endswith("weight") and not parameter.numel() for name, parameter in parameters)
