@@ -5,14 +5,17 @@ import fcntl
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from kvoffload.errors import InputError
-from kvoffload.keys.file_digests import stamp_files
-from kvoffload.keys.fingerprint import fingerprint, fingerprint_checkpoint
+from kvoffload.keys.file_digests import digest_files, stamp_files
+from kvoffload.keys.fingerprint import fingerprint_checkpoint, fingerprint_since
+
+_READ_AGAIN_BYTES = 1 << 30  # of files with doubtful times: enough for an adapter
 
 _Result = TypeVar("_Result")
 
@@ -57,7 +60,16 @@ class Reading:
         self._timeout = timeout
         self._files = sorted(files)
         self._memo_dir = memo_dir
+        # While a file is open, no other image can be mounted under its device's number and so pass for it.
+        held = contextlib.ExitStack()
+        self._let_go = weakref.finalize(self, held.close)
+        for path in self._files:
+            held.callback(os.close, os.open(path, os.O_RDONLY))
+        self._asked_at_ns = time.time_ns()
         self._stamps = stamp_files(self._files)
+        doubtful = [stamp for stamp in self._stamps if stamp.doubtful_device is not None]
+        self._read_again = doubtful if sum(stamp.size for stamp in doubtful) <= _READ_AGAIN_BYTES else []
+        self._read_before = digest_files(self._read_again, memo_dir)
         self._digests = in_background(self._fingerprint)
 
     @property
@@ -74,8 +86,12 @@ class Reading:
 
     def finish(self) -> list[str]:
         """Return the folder's fingerprint, then those of files that it leaves out. Call it after the engine's read."""
-        digests = self._digests.result()
-        if self.changed():
+        try:
+            digests = self._digests.result()
+            has_changed = self.changed() or digest_files(self._read_again, self._memo_dir) != self._read_before
+        finally:
+            self._let_go()
+        if has_changed:
             raise InputError(f"the files in {self.folder} changed while the engine was loading them")
         return digests
 
@@ -83,9 +99,9 @@ class Reading:
         strays = [path for path, name in zip(self._files, self.names, strict=True) if _is_stray(name)]
         with _turn_at(self.folder, self._timeout):
             if not self._only_checkpoint:
-                return [fingerprint(path, memo_dir=self._memo_dir) for path in (self.folder, *strays)]
-            others = [fingerprint(path, memo_dir=self._memo_dir) for path in strays]
-            return [fingerprint_checkpoint(*self.checkpoint, self._memo_dir), *others]
+                return [fingerprint_since(path, self._memo_dir, self._asked_at_ns) for path in (self.folder, *strays)]
+            others = [fingerprint_since(path, self._memo_dir, self._asked_at_ns) for path in strays]
+            return [fingerprint_checkpoint(*self.checkpoint, self._memo_dir, self._asked_at_ns), *others]
 
 
 def _is_stray(name: str) -> bool:

@@ -1,11 +1,13 @@
 """BLAKE3 digests of files, remembered for as long as a file provably stays the same.
 
-A memo ties a digest to a stamp: inode, size, mtime, ctime (which no program can set) and a sample of the content, for
-filesystems whose times are fixed, such as reproducible images. A memo that is lost, damaged or stale costs one read.
+A memo ties a digest to a stamp: inode, size, mtime, ctime and a sample of the content. Where a file's times prove
+nothing, its memo serves only those who had asked before the read ended, such as the other ranks of one engine.
+A memo that is lost, damaged or stale costs one read.
 """
 
 import contextlib
 import os
+import socket
 import stat
 import tempfile
 import time
@@ -15,6 +17,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from blake3 import blake3
+
+from kvoffload.keys.file_times import has_true_times
 
 REMEMBER_FROM_BYTES = 1 << 20  # smaller files are simply read each time
 
@@ -31,7 +35,7 @@ _Out = TypeVar("_Out")
 
 
 class Stamp(NamedTuple):
-    """What can be learned of a file without reading it all. The device is absent: its number changes between mounts."""
+    """What can be learned of a file without reading it all."""
 
     path: str
     inode: int
@@ -39,25 +43,33 @@ class Stamp(NamedTuple):
     mtime_ns: int
     ctime_ns: int
     sample: bytes
+    doubtful_device: int | None  # None where times are true, since a device's number may change between mounts
 
 
 def stamp_files(paths: Sequence[Path]) -> list[Stamp]:
     return _map(_stamp_path, paths)
 
 
-def digest_files(stamps: Sequence[Stamp], memo_dir: str | os.PathLike[str] | None) -> list[bytes] | None:
-    """The digest of each file, or None if one no longer matches its stamp."""
-    memos = _Memos(memo_dir)
-    digests = {stamp: memos.recall(stamp) if _is_large(stamp) else None for stamp in stamps}
+def digest_files(
+    stamps: Sequence[Stamp], memo_dir: str | os.PathLike[str] | None, asked_at_ns: int | None = None
+) -> list[bytes] | None:
+    """The digest of each file, or None if one no longer matches its stamp.
+
+    A file with doubtful times is read, unless another process has finished reading it since `asked_at_ns`.
+    """
+    memos, asked_at_ns = _Memos(memo_dir), time.time_ns() if asked_at_ns is None else asked_at_ns
+    digests = {stamp: memos.recall(stamp, asked_at_ns) if _is_large(stamp) else None for stamp in stamps}
     unknown = [stamp for stamp, digest in digests.items() if digest is None]
 
     # A write in the same tick as the last one leaves the stamp as it is, so read only once that tick is over.
     time.sleep(max((_seconds_to_wait(stamp) for stamp in unknown if _is_large(stamp)), default=0))
-    for stamp, digest in zip(unknown, _map(_read_digest, unknown), strict=True):
-        digests[stamp] = digest
-        if digest is not None and _is_large(stamp):
-            memos.remember(stamp, digest)
 
+    def read(stamp: Stamp) -> bytes | None:
+        if (digest := _read_digest(stamp)) is not None and _is_large(stamp):
+            memos.remember(stamp, digest)
+        return digest
+
+    digests.update(zip(unknown, _map(read, unknown), strict=True))
     found = [digest for stamp in stamps if (digest := digests[stamp]) is not None]
     return found if len(found) == len(stamps) else None
 
@@ -94,7 +106,8 @@ def _stamp(path: str, fd: int) -> Stamp:
     last = max(status.st_size - _SAMPLE_BYTES, 0)
     offsets = sorted({last * step // (_SAMPLES - 1) for step in range(_SAMPLES)})
     sample = blake3(b"".join(os.pread(fd, _SAMPLE_BYTES, offset) for offset in offsets)).digest()
-    return Stamp(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, sample)
+    device = None if has_true_times(fd, status.st_ctime_ns) else status.st_dev
+    return Stamp(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, sample, device)
 
 
 def _read_digest(stamp: Stamp) -> bytes | None:
@@ -113,7 +126,7 @@ def _read_digest(stamp: Stamp) -> bytes | None:
 
 
 class _Memos:
-    """One small file for each path: its digest, then a checksum of that digest and the stamp."""
+    """One small file for each path: its digest, when it was read if its times are doubtful, and a checksum."""
 
     def __init__(self, given: str | os.PathLike[str] | None) -> None:
         self._given = None if given is None else Path(given).absolute()
@@ -123,13 +136,15 @@ class _Memos:
         # "~" stays unexpanded for a uid with no home and no passwd entry.
         self._folders = [folder for folder in folders if folder is not None and folder.is_absolute()]
 
-    def recall(self, stamp: Stamp) -> bytes | None:
+    def recall(self, stamp: Stamp, asked_at_ns: int) -> bytes | None:
         for folder in self._folders:
             with contextlib.suppress(OSError):
                 if self._trusts(folder):
                     memo = (folder / self._name(stamp)).read_bytes()
-                    if memo == self._sealed(stamp, memo[:32]):
-                        return memo[:32]
+                    digest, read_at_ns = memo[:32], int.from_bytes(memo[32:40])
+                    is_current = stamp.doubtful_device is None or asked_at_ns <= read_at_ns <= time.time_ns()
+                    if is_current and memo == self._sealed(stamp, digest, read_at_ns):
+                        return digest
         return None
 
     def remember(self, stamp: Stamp, digest: bytes) -> None:
@@ -140,7 +155,7 @@ class _Memos:
                 else:
                     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 if self._trusts(folder):
-                    self._write(folder / self._name(stamp), self._sealed(stamp, digest))
+                    self._write(folder / self._name(stamp), self._sealed(stamp, digest, time.time_ns()))
                     return
 
     def _trusts(self, folder: Path) -> bool:
@@ -174,6 +189,11 @@ class _Memos:
         return blake3(os.fsencode(stamp.path)).hexdigest(16)
 
     @staticmethod
-    def _sealed(stamp: Stamp, digest: bytes) -> bytes:
-        checked = ascii(tuple(stamp)).encode() + digest
-        return digest + blake3(checked, derive_key_context="kvoffload fingerprint memo 1").digest()
+    def _sealed(stamp: Stamp, digest: bytes, read_at_ns: int) -> bytes:
+        if stamp.doubtful_device is None:
+            facts: tuple[object, ...] = stamp[:-1]
+            body = digest
+        else:
+            facts, body = (*stamp, socket.gethostname()), digest + read_at_ns.to_bytes(8)
+        checked = ascii(facts).encode() + body
+        return body + blake3(checked, derive_key_context="kvoffload fingerprint memo 1").digest()

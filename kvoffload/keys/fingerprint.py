@@ -39,18 +39,26 @@ def fingerprint(
     """Return the hex digest of a file, a model or adapter folder, or a Hugging Face model that is already downloaded.
 
     A copy has the same digest at any path. `revision` picks a hub model's branch, tag or commit. Digests of large
-    files are remembered in `memo_dir`, or else in the user's cache folder, so an unchanged model is read once.
+    files are remembered in `memo_dir`, or else in the user's cache folder, so an unchanged model on a local disk is
+    read once.
     """
     root = _locate(source, revision)
-    return _digest(root, lambda: _list_files(root), memo_dir)
+    return _digest(root, lambda: _list_files(root), memo_dir, None)
 
 
-def fingerprint_checkpoint(folder: Path, weights: Collection[str], memo_dir: Path | None) -> str:
-    """As `fingerprint`, but only of these weight files, the model's configs and its code. Names are within `folder`.
+def fingerprint_since(root: Path, memo_dir: Path | None, asked_at_ns: int) -> str:
+    """As `fingerprint`, but any read that has ended since `asked_at_ns` will do, whatever the filesystem."""
+    return _digest(root, lambda: _list_files(root), memo_dir, asked_at_ns)
+
+
+def fingerprint_checkpoint(
+    folder: Path, weights: Collection[str], memo_dir: Path | None, asked_at_ns: int | None = None
+) -> str:
+    """As `fingerprint_since`, but only of these weight files within `folder`, the model's configs and its code.
 
     The two are equal for a folder that holds nothing else of relevance.
     """
-    return _digest(folder, lambda: _checkpoint_files(folder, weights), memo_dir)
+    return _digest(folder, lambda: _checkpoint_files(folder, weights), memo_dir, asked_at_ns)
 
 
 def model_label(name: str) -> str:
@@ -59,12 +67,17 @@ def model_label(name: str) -> str:
     return match[1].replace("--", "/") if match else name
 
 
-def _digest(root: Path, list_files: Callable[[], dict[bytes, Path]], memo_dir: str | os.PathLike[str] | None) -> str:
+def _digest(
+    root: Path,
+    list_files: Callable[[], dict[bytes, Path]],
+    memo_dir: str | os.PathLike[str] | None,
+    asked_at_ns: int | None,
+) -> str:
     try:
         for _ in range(_ATTEMPTS):
             files = list_files()
             stamps = stamp_files(list(files.values()))
-            digests = digest_files(stamps, memo_dir)
+            digests = digest_files(stamps, memo_dir, asked_at_ns)
             if digests is not None and list_files() == files and stamp_files(list(files.values())) == stamps:
                 return _combine(list(files), digests)
     except OSError as error:

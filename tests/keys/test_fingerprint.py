@@ -14,11 +14,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvoffload.connector.files import Reading
 from kvoffload.errors import InputError
-from kvoffload.keys import file_digests
-from kvoffload.keys.fingerprint import fingerprint
+from kvoffload.keys import file_digests, file_times
+from kvoffload.keys.fingerprint import fingerprint, fingerprint_since
 
 WEIGHTS = random.Random(0).randbytes(file_digests.REMEMBER_FROM_BYTES)
+IS_ON_LIVE_DISK = file_times.is_on_live_disk
 UNSAMPLED = 10_000  # an offset between two of the stamp's samples
 
 
@@ -26,6 +28,7 @@ UNSAMPLED = 10_000  # an offset between two of the stamp's samples
 def memos(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    monkeypatch.setattr(file_times, "is_on_live_disk", lambda descriptor: True)  # which a container's /tmp is not
     return tmp_path / "cache" / "kvoffload" / "fingerprints"
 
 
@@ -74,7 +77,8 @@ def report_ctime(monkeypatch, ctime_ns):
 
     def altered(fd):
         real = fstat(fd)
-        return SimpleNamespace(st_ino=real.st_ino, st_size=real.st_size, st_mtime_ns=0, st_ctime_ns=ctime_ns(real))
+        kept = {name: getattr(real, name) for name in ("st_dev", "st_ino", "st_size")}
+        return SimpleNamespace(**kept, st_mtime_ns=0, st_ctime_ns=ctime_ns(real))
 
     monkeypatch.setattr(file_digests, "os", SimpleNamespace(**{**vars(os), "fstat": altered}))
 
@@ -142,14 +146,32 @@ def test_a_write_within_the_tick_of_the_last_one_is_noticed(model, monkeypatch):
 
 
 def fingerprint_with_clock(monkeypatch, sleep, folder):
-    monkeypatch.setattr(file_digests, "time", SimpleNamespace(time=time.time, sleep=sleep))
+    monkeypatch.setattr(file_digests, "time", SimpleNamespace(time=time.time, time_ns=time.time_ns, sleep=sleep))
     return fingerprint(folder)
 
 
 def test_other_weights_are_noticed_where_times_are_fixed(model, monkeypatch):
     report_ctime(monkeypatch, lambda _: 0)
     before = fingerprint(model)
-    assert fingerprint(write(model, {"model.safetensors": WEIGHTS[::-1]})) != before
+    flip(model / "model.safetensors")
+    assert fingerprint(model) != before
+
+
+def test_a_reading_notices_a_rewrite_where_times_are_fixed(model, monkeypatch):
+    report_ctime(monkeypatch, lambda _: 0)
+    assert Reading(model, model.iterdir(), None).finish() == [of_a_copy(model)]
+    reading = Reading(model, model.iterdir(), None)
+    flip(model / "model.safetensors")
+    with pytest.raises(InputError, match="changed while"):
+        reading.finish()
+
+
+def test_ranks_that_start_together_share_a_read_where_times_are_fixed(model, monkeypatch, reads):
+    report_ctime(monkeypatch, lambda _: 0)
+    started_at = time.time_ns()
+    assert len({fingerprint_since(model, None, started_at) for _ in range(3)}) == len(reads) == 1
+    fingerprint_since(model, None, time.time_ns())
+    assert len(reads) == 2
 
 
 def test_a_write_through_a_mapping_that_stays_open_is_noticed(model):
@@ -206,7 +228,9 @@ def test_processes_remember_at_once(model, memos, reads):
     code = "import sys; from kvoffload.keys.fingerprint import fingerprint; print(fingerprint(sys.argv[1]))"
     children = [subprocess.Popen([sys.executable, "-c", code, model], stdout=subprocess.PIPE) for _ in range(4)]
     assert {child.communicate()[0].decode().strip() for child in children} == {fingerprint(model)}
-    assert (reads, len(list(memos.iterdir()))) == ([], 1)
+    assert len(list(memos.iterdir())) == 1
+    with open(model / "model.safetensors") as file:
+        assert reads == [] or not IS_ON_LIVE_DISK(file.fileno())  # the children see the filesystem as it is
 
 
 def test_a_given_folder_remembers_for_its_group(model, tmp_path, memos, reads):

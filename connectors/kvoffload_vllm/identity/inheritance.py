@@ -13,7 +13,7 @@ from typing import Any
 
 from kvoffload.errors import KVOffloadError
 from kvoffload.keys import Namespace
-from kvoffload.keys.fingerprint import fingerprint, fingerprint_checkpoint, model_label
+from kvoffload.keys.fingerprint import fingerprint_checkpoint, fingerprint_since, model_label
 from kvoffload.tiers.admin import Layout, read_small_file
 from kvoffload_vllm.identity import loaded_configs
 from kvoffload_vllm.identity.variables import deciding_variables
@@ -100,8 +100,9 @@ class Inheritance:
         if digest not in self._whole:
             checkpoint, self._whole[digest] = self._checkpoints[digest], None
             with contextlib.suppress(KVOffloadError):
-                whole = fingerprint(checkpoint.folder, memo_dir=self._memo_dir)
-                if fingerprint_checkpoint(*checkpoint, self._memo_dir) == digest:  # still what the workers loaded
+                # A memo of any age will do, since the weights' digests are held against what the workers loaded.
+                whole = fingerprint_since(checkpoint.folder, self._memo_dir, 0)
+                if fingerprint_checkpoint(*checkpoint, self._memo_dir, 0) == digest:
                     self._whole[digest] = whole
         return self._whole[digest]
 

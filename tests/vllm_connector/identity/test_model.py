@@ -149,7 +149,7 @@ def test_weights_id_vouches_without_reading_files_and_a_forgotten_one_still_miss
     def forbid_fingerprints():
         from kvoffload.connector import files
 
-        del files.fingerprint, files.fingerprint_checkpoint
+        del files.fingerprint_since, files.fingerprint_checkpoint
 
     ask = functools.partial(ask_once, store=store, settings=settings, before=forbid_fingerprints)
     assert ask(tiny_model()) == (0, uncached())
