@@ -1,16 +1,9 @@
-"""What `store-1` holds. It was written once, by `python -m tests.frozen.contents DIR`, and is never written again."""
-
-import sys
-from pathlib import Path
+"""The chains and bytes in the stored samples. It uses only the public interface, so that any release can import it."""
 
 import numpy as np
 from blake3 import blake3
 
 import kvoffload as kv
-from kvoffload.keys import tenant_digest
-from kvoffload.maintenance.purge import apply_purge
-from kvoffload.tiers.opening import open_existing, set_lasting
-from kvoffload.tiers.records import Pin
 
 SHAPE = (2, 4, 32)
 PLAIN = kv.Namespace("plain", "f1", 4, SHAPE, "bfloat16", {"rope_theta": 1e4, "name": "gelé"})
@@ -51,18 +44,9 @@ def bytes_of(chain, part=0):
     return bytes(byte & 0x81 for key in chain.keys for byte in blake3(key + bytes([part])).digest(length=size))
 
 
-def write(path):
-    for chain, compression in [*served(), (purged(), "off"), (STALE.chain(TOKENS), "off")]:
-        with kv.Store(path, disk_size="64MiB", keep_tokens=True, compression=compression) as store:
-            for part in range(len(chain.namespace.parts)):
-                store.save(chain, bytes_of(chain, part), part=part)
-    with kv.Store(path) as store:
-        assert store.load(PLAIN.chain(TOKENS), bytearray(len(bytes_of(PLAIN.chain(TOKENS))))) == 4
-    catalog = open_existing(path, writable=True)
-    catalog.records.pins.add(Pin.of(PLAIN.chain(TOKENS[:8]), "greeting"))
-    apply_purge(catalog, [{"tenant": tenant_digest("departed")}])
-    set_lasting(catalog, {"tenant_share": "50%"})
-
-
-if __name__ == "__main__":
-    write(Path(sys.argv[1]))
+def assert_all_load(store):
+    for chain, _ in served():
+        assert store.lookup(chain) == len(chain) > 0
+        for part in range(len(chain.namespace.parts)):
+            out = bytearray(len(bytes_of(chain, part)))
+            assert store.load(chain, out, part=part) == len(chain) and out == bytes_of(chain, part)

@@ -26,21 +26,13 @@ def _keys(tmp_path, monkeypatch):
     monkeypatch.setenv(VARIABLE, str(key_file(tmp_path, NEW, OLD)))
 
 
-def check(store):
-    for chain, _ in contents.served():
-        assert store.lookup(chain) == len(chain) > 0
-        for part in range(len(chain.namespace.parts)):
-            out = bytearray(len(contents.bytes_of(chain, part)))
-            assert store.load(chain, out, part=part) == len(chain) and out == contents.bytes_of(chain, part)
-
-
 @pytest.mark.parametrize("has_index", [True, False])
 def test_every_block_and_token_of_the_store_loads_bit_for_bit(tmp_path, has_index):
     path = shutil.copytree(HERE / "store-2", tmp_path / "store")
     if not has_index:
         shutil.rmtree(path / "index")
     with kv.Store(path, ram_size=0) as store:
-        check(store)
+        contents.assert_all_load(store)
     kit.check_store(path)
     with kit.catalog_of(path) as catalog:
         headers = [entry.header for entry in catalog.entries()]
@@ -57,13 +49,13 @@ def test_every_block_and_token_of_the_store_loads_bit_for_bit(tmp_path, has_inde
 def test_the_bundle_imports(tmp_path):
     kit.cli_json("import", HERE / "bundle-2.kvb", "--store", tmp_path / "store")
     with kv.Store(tmp_path / "store", ram_size=0) as store:
-        check(store)
+        contents.assert_all_load(store)
 
 
 def test_the_shared_tiers_objects_are_found(tmp_path):
     tier = shutil.copytree(HERE / "shared-2", tmp_path / "tier")
     with kv.Store(tmp_path / "store", shared=f"file://{tier}", ram_size=0) as store:
-        check(store)
+        contents.assert_all_load(store)
 
 
 def write(folder, scratch):

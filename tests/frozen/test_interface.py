@@ -1,7 +1,8 @@
-"""What programs, settings files and dashboards may rely on. `interface.txt` only ever gains lines."""
+"""What programs, settings files and dashboards may rely on: the names that the manual shows."""
 
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -14,26 +15,47 @@ from kvoffload.service.save_buffer import Buffer
 from kvoffload.settings import Settings
 from kvoffload.tiers.counters import Counters
 from kvoffload.tiers.load_handle import Load
+from tests.docs.pages import ROOT
 
 PINNED = Path(__file__).with_name("interface.txt")
 # Handed out by the store, and never constructed by a caller.
 RETURNED = {"Buffer": Buffer, "Chain": kvoffload.Chain, "Load": Load, "Prefetch": Prefetch}
 
 
+def code_in(pages):
+    """The code blocks of these pages, and what they have between backticks."""
+    return "\n".join(code for page in pages for code in re.findall(r"(?s)```.*?```|`[^`]+`", page.read_text()))
+
+
+PYTHON_MANUAL = code_in(ROOT / f"docs/{page}.md" for page in ("python", "warmup", "transformers", "fingerprints"))
+
+
+def shows(word):
+    return re.search(rf"\b{word}\b", PYTHON_MANUAL)
+
+
 def parameters(name, function):
-    """A line for each, so that adding an optional one breaks nothing."""
+    """A line for each, so that adding an optional one breaks nothing. `warm` has the command's options."""
     given = [it for it in inspect.signature(function).parameters.values() if it.name != "self"]
     for position, it in enumerate(given):
         stars = {it.VAR_POSITIONAL: "*", it.VAR_KEYWORD: "**"}.get(it.kind, "")
         place = f" at {position}" if it.kind == it.POSITIONAL_OR_KEYWORD else ""
-        yield f"{name}({stars}{it.name}{'' if it.default is it.empty else '=...'}){place}"
+        if stars or it.default is it.empty or shows(it.name) or function is kvoffload.warmup.warm:
+            yield f"{name}({stars}{it.name}{'' if it.default is it.empty else '=...'}){place}"
     yield f"{name} requires {[it.name for it in given if it.default is it.empty and 'VAR' not in it.kind.name]}"
+
+
+def is_member_shown(owner, member):
+    """The manual has a chain's members only as `chain.name`. A warm's events have the fields of its JSON."""
+    if owner.startswith("kvoffload.warmup"):
+        return shows(member)
+    return re.search(rf"chain\.{member}\b" if owner == "Chain" else rf"\.{member}\b|`{member}[`(.]", PYTHON_MANUAL)
 
 
 def members(name, kind):
     fields = getattr(kind, "__annotations__", {})
     for member in sorted({*vars(kind), *fields}):
-        if not member.startswith("_"):
+        if not member.startswith("_") and is_member_shown(name, member):
             yield f"{name}.{member}"
             if callable(value := getattr(kind, member, None)) and member not in fields:
                 yield from parameters(f"{name}.{member}", value)
@@ -41,7 +63,7 @@ def members(name, kind):
 
 def python_names():
     for module in (kvoffload, kvoffload.warmup, kvoffload_transformers):
-        for short in module.__all__:
+        for short in filter(shows, module.__all__):
             name, value = f"{module.__name__}.{short}", getattr(module, short)
             yield name
             if inspect.isclass(value) and issubclass(value, Exception):

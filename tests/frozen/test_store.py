@@ -24,12 +24,7 @@ def path(request, tmp_path):
 @pytest.mark.parametrize("mode", ["on", "read_only"])
 def test_every_block_loads_bit_for_bit(path, mode):
     with kv.Store(path, mode=mode, ram_size=0) as store:
-        for chain, _ in contents.served():
-            assert store.lookup(chain) == len(chain) > 0
-            for part in range(len(chain.namespace.parts)):
-                out = bytearray(len(contents.bytes_of(chain, part)))
-                assert store.load(chain, out, part=part) == len(chain)
-                assert out == contents.bytes_of(chain, part)
+        contents.assert_all_load(store)
         assert store.lookup(contents.STALE.chain(contents.TOKENS)) == 0
         assert (store.settings.disk_size, store.settings.tenant_share) == (64 << 20, 0.5)
     if mode == "on":
