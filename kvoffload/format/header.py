@@ -60,7 +60,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     parent: _Hash | None = None
     hashes: bytes
     checksums: bytes  # eight bytes a block, and none if it is encrypted
-    payload_checksum: bytes  # optional and not read, but older readers need the field
+    payload_checksum: bytes  # not read, but a required field of formats 1 and 2, and under an encrypted header's tag
     codec: Literal["raw", "zstd"] = "raw"
     ends: tuple[_Size, ...] = ()  # where each compressed block ends in the payload
     tenant: _Id | None = None

@@ -1,7 +1,7 @@
 """The bundle: packs in one stream, the hottest first.
 
-magic (8) | format (u32), which is that of its packs
-frames, each of a length (u64) and as many bytes: a JSON list of namespaces and pins, then whole packs
+magic (8) | format (u32)
+frames, each of a length (u64) and as many bytes: a JSON manifest of namespaces and pins, then whole packs
 a length of zero | XXH3-128 of all that came before
 """
 
@@ -9,17 +9,16 @@ import json
 import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO
+from typing import IO, Any
 
+import msgspec
 import numpy as np
 import xxhash
 
 from kvoffload.errors import DamageError, InputError
 from kvoffload.format.buffers import Bytes, aligned_bytes
 from kvoffload.format.header import (
-    ENCRYPTED_FORMAT,
     PAGE_BYTES,
-    PLAIN_FORMAT,
     PREAMBLE,
     Header,
     decode_head,
@@ -29,11 +28,15 @@ from kvoffload.format.keyring import NO_KEYS, Keyring
 from kvoffload.format.pack import build_pack, valid_blocks
 from kvoffload.keys import Chain, Lora, Namespace
 from kvoffload.keys.hashing import TOKEN_BYTES
-from kvoffload.maintenance.bundle_pins import pins_among
+from kvoffload.maintenance import bundle_pins
 from kvoffload.maintenance.copy.ends import Reading, Segment
+from kvoffload.tiers.records import Pin
 from kvoffload.units import MIB
 
 _MAGIC = b"KVOBNDL\n"
+_FORMAT = 3
+# In formats 1 and 2 the manifest is a list of namespaces, and one of this key schema holds the pins in its traits.
+_SCHEMA_OF_PINS = 2**31 - 1
 _START, _LENGTH = struct.Struct("<8sI"), struct.Struct("<Q")
 _MAX_MANIFEST_BYTES = 64 * MIB
 _MAX_MANIFEST_VALUES = 4_000_000
@@ -49,10 +52,10 @@ class BundleWriter:
         self._stream, self._compress, self._keyring = stream, compress, keyring
         self._checksum = xxhash.xxh3_128()
 
-    def begin(self, namespaces: Sequence[Namespace]) -> None:
-        manifest = json.dumps([namespace.to_dict() for namespace in namespaces]).encode()
-        version = ENCRYPTED_FORMAT if self._keyring else PLAIN_FORMAT
-        self._write(_START.pack(_MAGIC, version), _LENGTH.pack(len(manifest)), manifest)
+    def begin(self, namespaces: Sequence[Namespace], pins: Sequence[Pin] = ()) -> None:
+        described = [namespace.to_dict() for namespace in namespaces]
+        manifest = json.dumps({"namespaces": described, "pins": msgspec.to_builtins(pins)}).encode()
+        self._write(_START.pack(_MAGIC, _FORMAT), _LENGTH.pack(len(manifest)), manifest)
 
     def end(self) -> None:
         self._write(_LENGTH.pack(0))
@@ -93,9 +96,10 @@ class BundleReader:
         self._stream, self._name, self._spool, self._keyring = stream, name, spool, keyring
         self._checksum = xxhash.xxh3_128()
         self._position = 0 if spool else stream.tell()
-        self.namespaces = self._read_manifest()
+        self.namespaces, pins = self._read_manifest()
         try:
-            self.pins = pins_among(self.namespaces)
+            self.pins = msgspec.convert(pins, list[Pin])
+            bundle_pins.check(self.pins, self.namespaces)
         except ValueError as error:
             raise self._bad(f"its pins are damaged: {error}") from None
 
@@ -136,25 +140,29 @@ class BundleReader:
             valid_blocks(header, first, stored[:length], out, self._keyring), tokens=tokens if is_whole else b""
         )
 
-    def _read_manifest(self) -> dict[str, Namespace]:
+    def _read_manifest(self) -> tuple[dict[str, Namespace], Any]:
+        """Return the namespaces by id, and the pins as they were in the JSON."""
         try:
             magic, version = _START.unpack(self._take(_START.size))
         except InputError:
             magic = version = None
         if magic != _MAGIC:
             raise InputError(f"{self._name} is not a bundle from `kvoffload export` (if it is compressed, expand it)")
-        if version not in (PLAIN_FORMAT, ENCRYPTED_FORMAT):
-            newest = f"this kvoffload reads up to {ENCRYPTED_FORMAT}"
+        if version not in range(1, _FORMAT + 1):
+            newest = f"this kvoffload reads up to {_FORMAT}"
             raise InputError(f"{self._name} has format {version} and {newest}: upgrade kvoffload")
         if (length := self._take_length()) > _MAX_MANIFEST_BYTES:
-            raise self._bad("its list of namespaces claims an absurd size")
+            raise self._bad("its manifest claims an absurd size")
         manifest = self._take(length)
         if sum(map(manifest.count, b",[{")) > _MAX_MANIFEST_VALUES:  # each takes far more memory than text
-            raise self._bad(f"its list of namespaces has more than {_MAX_MANIFEST_VALUES:,} values")
+            raise self._bad(f"its manifest has more than {_MAX_MANIFEST_VALUES:,} values")
         try:
-            return {namespace.id: namespace for namespace in map(Namespace.from_dict, json.loads(manifest))}
-        except (ValueError, TypeError, RecursionError) as error:
-            raise self._bad(f"its list of namespaces is damaged: {error}") from None
+            content = json.loads(manifest)
+            namespaces = list(map(Namespace.from_dict, content["namespaces"] if version == _FORMAT else content))
+            listed = (it.traits["pins"] for it in namespaces if it.key_schema == _SCHEMA_OF_PINS)
+            return {it.id: it for it in namespaces}, content["pins"] if version == _FORMAT else next(listed, [])
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise self._bad(f"its manifest is damaged: {error}") from None
 
     def _check(self, header: Header, payload_bytes: int) -> None:
         if not self._keyring.can_read(header):

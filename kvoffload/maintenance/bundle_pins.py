@@ -1,24 +1,18 @@
-"""Pins in a bundle.
-
-They travel as one more entry in its list of namespaces: one of a key schema that nothing has, with no packs. So a
-release that knows no pins still imports the bundle.
-"""
+"""Which pins a bundle carries, and which of them a store takes."""
 
 import itertools
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable
 
 import msgspec
 
 from kvoffload.errors import InputError
-from kvoffload.keys import Namespace
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.tiers.admin import Catalog, Pin
 from kvoffload.units import MIB
 
-_SCHEMA_OF_PINS = 2**31 - 1
 _MAX_PIN_BYTES = 8 * MIB  # of hashes, so that its record can be read back
-_ROOM_BYTES = 32 * MIB  # half of what the list may take
+_ROOM_BYTES = 32 * MIB  # half of what the manifest may take
 
 
 def fitting(pins: Iterable[Pin]) -> list[Pin]:
@@ -28,20 +22,11 @@ def fitting(pins: Iterable[Pin]) -> list[Pin]:
     return [pin for pin, total in zip(latest, totals, strict=True) if total <= _ROOM_BYTES]
 
 
-def as_namespaces(pins: Sequence[Pin]) -> list[Namespace]:
-    """Return the entry that carries these pins, or none if there are none."""
-    traits = {"pins": msgspec.to_builtins(pins)}
-    return [Namespace("pins", "00", 1, (1,), "uint8", traits, key_schema=_SCHEMA_OF_PINS)] if pins else []
-
-
-def pins_among(namespaces: Mapping[str, Namespace]) -> list[Pin]:
-    """Return the pins in a bundle's list of namespaces. Raises `ValueError` if they are damaged."""
-    entries = (it.traits.get("pins") for it in namespaces.values() if it.key_schema == _SCHEMA_OF_PINS)
-    pins = [pin for entry in entries for pin in msgspec.convert(entry, list[Pin])]
+def check(pins: Iterable[Pin], namespace_ids: Container[str]) -> None:
     for pin in pins:
-        if pin.namespace not in namespaces or len(pin.hashes) % HASH_BYTES or not 0 < len(pin.hashes) <= _MAX_PIN_BYTES:
+        is_prefix = 0 < len(pin.hashes) <= _MAX_PIN_BYTES and len(pin.hashes) % HASH_BYTES == 0
+        if not is_prefix or pin.namespace not in namespace_ids:
             raise InputError("a pin names no prefix of its namespaces")
-    return pins
 
 
 def admitted(catalog: Catalog, pins: Iterable[Pin], now: int, is_purged: Callable[[Pin], bool]) -> list[Pin]:

@@ -60,7 +60,7 @@ def export_bundle(
         routes = [Route.unchanged(namespace) for namespace in wanted.values()]
         job = CopyJob(table, routes, tier, writer, origin=None, hottest=hottest)
         if stream is not None:
-            writer.begin([*wanted.values(), *bundle_pins.as_namespaces(pins)])
+            writer.begin(list(wanted.values()), pins)
             job.apply(progress)
             writer.end()
         report = _completed(job.report(), left_out, pins)

@@ -24,7 +24,7 @@ class Entry(msgspec.Struct, frozen=True, array_like=True):
     header: Header
     payload_offset: int
     stretches: tuple[Stretch, ...]  # from head to tail, so never getting more recent
-    ranks: tuple[int, ...] = ()  # one for each stretch, or none. Release a5c7182 leaves them out when it writes
+    ranks: tuple[int, ...] = ()  # one for each stretch, or none
 
     def __post_init__(self) -> None:
         end = 0

@@ -73,7 +73,7 @@ class Pin(msgspec.Struct, frozen=True):
     hashes: bytes
     label: str = ""
     pinned_at: int = 0
-    expires_at: int | None = None  # release a5c7182 ignores it
+    expires_at: int | None = None
 
     @classmethod
     def of(cls, chain: Chain, label: str = "") -> "Pin":

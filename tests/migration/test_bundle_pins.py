@@ -8,7 +8,6 @@ from kvoffload.maintenance import bundle_pins
 from kvoffload.maintenance.purge import apply_purge
 from kvoffload.tiers.records import Pin
 from tests.migration.test_bundles import export, fill, import_, loaded
-from tests.tiers.encryption.support import the_release
 from tests.tiers.kit import NS, catalog_of, chain, namespace, run_cli, snapshot
 
 STORED, SALTED, OTHER = chain((1, 4)), chain((2, 3), cache_salt="acme"), chain((3, 2), ns=namespace(weights="cd"))
@@ -63,14 +62,3 @@ def test_pins_that_find_no_room_are_reported_and_damaged_ones_refuse_the_bundle(
     with pytest.raises(kv.InputError, match="its pins are damaged"):
         import_(tmp_path / "other", tmp_path / "bundle")
     assert not (tmp_path / "other").exists()
-
-
-@pytest.mark.slow
-def test_a_release_that_knows_no_pins_imports_the_blocks(tmp_path):
-    source = pin(fill(tmp_path / "source", STORED), Pin.of(STORED))
-    assert "Carried 1 pin" in run_cli("export", tmp_path / "bundle", "--store", source).stdout
-    out, errors = the_release(
-        "-m", "kvoffload", "import", tmp_path / "bundle", "--store", tmp_path / "node"
-    ).communicate()
-    assert "Imported 4 blocks" in out and "dropped" not in out, errors
-    assert loaded(tmp_path / "node", STORED) == [4]

@@ -15,8 +15,9 @@ import xxhash
 from kvoffload.format.header import decode_head
 from kvoffload.maintenance.copy.report import REASONS, CopyReport
 from tests.migration.kit import compute, engine_namespace, served
+from tests.migration.test_bundles import export, fill
 from tests.migration.test_import import NS, PROMPTS, SAMPLE, prepare
-from tests.tiers.kit import BLOCK_TOKENS
+from tests.tiers.kit import BLOCK_TOKENS, chain, namespace
 
 PAGE = (Path(__file__).parents[2] / "docs/migration.md").read_text()
 
@@ -45,14 +46,15 @@ def test_the_commands_take_a_vllm_folder_to_two_gpus_and_on_to_other_nodes(tmp_p
     assert served(tmp_path / "store", NS.chain(SAMPLE)) == 0
 
 
-def test_a_bundle_can_be_read_by_the_table_alone():
-    data = Path(__file__).with_name("frozen-1.kvb").read_bytes()
-    assert struct.unpack_from("<8sI", data) == (b"KVOBNDL\n", 1)
+def test_a_bundle_can_be_read_by_the_table_alone(tmp_path):
+    export(fill(tmp_path / "store", chain((1, 2)), chain((1, 2), ns=namespace(weights="cd"))), tmp_path / "bundle")
+    data = (tmp_path / "bundle").read_bytes()
+    assert struct.unpack_from("<8sI", data) == (b"KVOBNDL\n", 3)
     frames, position = [], 12
     while length := struct.unpack_from("<Q", data, position)[0]:
         frames.append(data[position + 8 : (position := position + 8 + length)])
     assert data[position + 8 :] == xxhash.xxh3_128_intdigest(data[: position + 8]).to_bytes(16, "big")
-    assert len({decode_head(pack)[0].namespace for pack in frames[1:]}) == len(json.loads(frames[0])) == 2
+    assert len({decode_head(pack)[0].namespace for pack in frames[1:]}) == len(json.loads(frames[0])["namespaces"]) == 2
 
 
 def test_every_field_and_reason_is_described():

@@ -8,8 +8,8 @@ import pytest
 
 from benchmarks import workloads
 from kvoffload.tiers.records import Pin
+from tests.release import RELEASES, run_release
 from tests.tiers import kit
-from tests.tiers.disk.test_stuck_neighbours import python
 from tests.tiers.kit import TWO_RANKS, chain, check_store, load, open_store, save
 
 TIERS = {"disk": {"disk_size": "4MiB"}, "ram": {"disk_size": 0, "ram_size": "4MiB"}}
@@ -141,28 +141,29 @@ def test_ranks_with_policies_of_their_own_give_a_block_one_rank(path):
 
 
 @pytest.mark.slow
-def test_what_the_release_writes_beside_this_code_is_evicted_in_its_turn(path):
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_releases_index_is_kept_and_its_blocks_are_evicted_in_their_turn(path, release):
     code = """
 import sys, numpy as np, kvoffload as kv
-assert "a5c7182" in kv.__file__
+assert sys.argv[2] in kv.__file__
 ns = kv.Namespace("test", "ab", 4, (8192,), "uint8")
 with kv.Store(sys.argv[1], ram_size=0, staging_size="16MiB", min_free=0) as store:
-    store.touch(ns.chain([1010] * 64))
-    for token in range(12):
+    for token in range(24):
         store.save(ns.chain([token] * 64), np.zeros((16, 8192), np.uint8))
-    print(store.flush(), store.lookup(ns.chain([1010] * 64)), store.lookup(ns.chain([1000] * 64)))
+        assert store.flush()
+    store.touch(ns.chain([0] * 64))
 """
-    with open_store(path, **TIERS["disk"]) as store:
-        scan(store, 3 * ROOM // 4)
-        assert python(code, path, is_release=True).communicate()[0].split() == ["True", "16", "0"]
-        check_store(path)
-        scan(store, ROOM // 4, first_token=2000)
-        assert [store.lookup(chain((token, 16))) for token in (1011, 1010, 0, 2000)] == [0, 16, 16, 16]
-        scan(store, ROOM, first_token=3000)
-        assert store.lookup(chain((11, 16))) == 0
+    run_release(release, "-c", code, path, release)
+    inode = (path / "index/data.mdb").stat().st_ino
     check_store(path)
-    with kit.catalog_of(path) as catalog:
-        assert catalog.read(lambda tables: len(list(tables._rows(b"k"))) == len(list(tables._rows(b"s"))))
+    with open_store(path, **TIERS["disk"]) as store:
+        assert [store.lookup(chain((token, 16))) for token in range(24)] == [16] * 24
+        scan(store, ROOM // 2)
+        assert [store.lookup(chain((token, 16))) for token in (1, 23, 0, 1000)] == [0, 16, 16, 16]
+        assert (path / "index/data.mdb").stat().st_ino == inode
+        scan(store, ROOM, first_token=3000)
+        assert store.lookup(chain((23, 16))) == 0
+    check_store(path)
 
 
 @pytest.mark.parametrize("tier", TIERS)

@@ -155,7 +155,7 @@ class Catalog:
     def compact(self, *, always: bool = False) -> None:
         """LMDB never gives pages back, so an index that is mostly empty is copied without the free ones."""
         if self.is_whole():
-            self.index.lost_path.unlink(missing_ok=True)  # left if an older release finished the rebuild
+            self.index.lost_path.unlink(missing_ok=True)  # left by a rebuild that was killed at its very end
             if always or allocated_bytes(self.index.path) > 4 * self.read(Tables.used_bytes) + 256 * KIB:
                 with self._journal(LOCK_SECONDS), contextlib.suppress(IndexLostError):
                     self.index.compact()

@@ -59,8 +59,8 @@ class OpenUse(msgspec.Struct, array_like=True):
 class Totals(msgspec.Struct):
     disk_bytes: int = 0
     clock: int = 0  # the latest time of use
-    open_uses: list[OpenUse] = []  # the latest last; older releases drop them when they write
-    is_ranked: bool = False  # and this, by which their writes are noticed
+    open_uses: list[OpenUse] = []  # the latest last
+    is_ranked: bool = False  # false in a new index, and in one from a version that had no ranks
 
     def advance(self, used_at: int) -> None:
         self.clock = max(self.clock, used_at)
@@ -70,7 +70,7 @@ class Totals(msgspec.Struct):
 
 
 class Ledger(msgspec.Struct):
-    """What release a5c7182 neither reads nor rewrites."""
+    """The eviction clock and the bytes written recently."""
 
     clock: int = 0  # of ranks
     epoch: int = 0  # blocks that were last used at or before this time have no rank, and go first in their order of use
@@ -106,15 +106,15 @@ class Tables:
     def ledger(self) -> Ledger:
         if self._ledger is None:
             self._ledger = self._get(b"l", Ledger) or Ledger()
+            if not self.totals.is_ranked:
+                self.unrank()
         return self._ledger
 
     @property
     def epoch(self) -> int:
-        return self.ledger.epoch if self.totals.is_ranked else self.totals.clock
+        return self.ledger.epoch
 
     def begin_change(self) -> None:
-        if not self.totals.is_ranked:
-            self.unrank()
         if (ledger := self.ledger).has_old_ranks:
             current = _epoch_prefix(ledger.epoch)
             before = itertools.takewhile(lambda row: row[0] < current, self._rows(b"k"))
@@ -198,8 +198,7 @@ class Tables:
             if any(self._transaction.get(row) is None for row in rows):
                 return "a pack is missing from the eviction order"
             ages, blocks, disk_bytes = ages + len(rows), blocks + entry.blocks, disk_bytes + entry.disk_bytes()
-        tables = (b"s", b"t", _epoch_prefix(epoch)) if self.totals.is_ranked else (b"s", b"t")
-        if ages != sum(1 for table in tables for _ in self._rows(table)):
+        if ages != sum(1 for table in (b"s", b"t", _epoch_prefix(epoch)) for _ in self._rows(table)):
             return "the eviction order lists packs that are gone"
         if (blocks, disk_bytes) != (sum(row.blocks for row in self.usage()), self.totals.disk_bytes):
             return "its totals differ from its entries"

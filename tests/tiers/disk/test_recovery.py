@@ -15,7 +15,6 @@ from kvoffload.tiers.disk import crashes, rebuild, recovery
 from kvoffload.tiers.disk.tables import INDEX_VERSION, State
 from tests.tiers import kit
 from tests.tiers.disk.test_neighbours import in_namespaces
-from tests.tiers.disk.test_stuck_neighbours import python
 from tests.tiers.faults import route_through_os
 from tests.tiers.kit import chain, check_store, fork, join, load, open_store, run_cli, save, wait_for
 
@@ -139,26 +138,6 @@ def test_a_purge_and_the_off_switch_hold_before_the_rebuild_ends(halted):
     assert purge.returncode == 0
     assert [entry.header.tenant for entry in kit.entries(store.path)] == [None] * (PACKS - 2)
     assert len(list((store.path / "packs").iterdir())) == PACKS - 2
-
-
-def test_the_release_serves_and_saves_amid_a_rebuild_and_begins_none_of_its_own(halted):
-    store, may_go_on = halted
-    code = """
-import sys, numpy as np, kvoffload as kv
-assert "a5c7182" in kv.__file__
-ns = kv.Namespace("test", "ab", 4, (8192,), "uint8")
-with kv.Store(sys.argv[1], ram_size=0, staging_size="16MiB", min_free=0) as store:
-    store.save(ns.chain([50] * 4), np.zeros((1, 8192), np.uint8))
-    print(store.flush(), *(store.lookup(ns.chain([n] * 8, cache_salt=s)) for n, s in ((11, None), (10, "acme"))))
-"""
-    with kit.catalog_of(store.path, writable=True) as catalog:
-        catalog.records.tombstones.add(kit.tombstone("acme"))
-    inode = (store.path / "index/data.mdb").stat().st_ino
-    assert python(code, store.path, is_release=True).communicate()[0].split() == ["True", "2", "0"]
-    may_go_on.set()
-    wait_for(lambda: not state(store.path).rebuild)
-    assert (len(found(store)), store.lookup(chain((50, 1)))) == (PACKS - 2, 1)
-    assert (store.path / "index/data.mdb").stat().st_ino == inode
 
 
 def test_a_rebuild_that_was_killed_is_taken_up_with_the_times_of_use(lost):

@@ -11,7 +11,6 @@ import threading
 import pytest
 
 from kvoffload.tiers.disk import index
-from tests.release import release_paths
 from tests.tiers import kit
 from tests.tiers.kit import chain, check_store, fork, join, load, open_store, run_cli, save, wait_for
 
@@ -34,18 +33,11 @@ def locked(path):
         os.close(descriptor)
 
 
-def python(code, *arguments, is_release=False):
-    environment = os.environ | ({"PYTHONPATH": os.pathsep.join(release_paths())} if is_release else {})
-    command = [sys.executable, "-P", "-c", code, *map(str, arguments)]
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
-
-
-@pytest.mark.parametrize("is_release", [False, True])
-def test_a_reader_that_is_stopped_in_its_snapshot_ends_neither_hits_nor_saves(path, is_release, monkeypatch):
+def test_a_reader_that_is_stopped_in_its_snapshot_ends_neither_hits_nor_saves(path, monkeypatch):
     monkeypatch.setattr(index, "_READER_SECONDS", 2.0)
     with open_store(path, load_timeout=1) as store:
         save(store, chain((1, 8)))
-        reader = python(STOP_IN_A_SNAPSHOT, path, is_release=is_release)
+        reader = subprocess.Popen([sys.executable, "-c", STOP_IN_A_SNAPSHOT, path], stdout=subprocess.PIPE, text=True)
         try:
             os.waitpid(reader.pid, os.WUNTRACED)
             store.save(chain((2, 8)), kit.kv_for(chain((2, 8))))
@@ -98,29 +90,3 @@ def test_a_child_that_is_forked_amid_saves_and_lookups_can_use_the_store(store):
     finally:
         done.set()
         thread.join()
-
-
-def test_the_release_and_the_present_code_share_a_store_its_settings_and_its_index(path):
-    code = """
-import sys, time, numpy as np, kvoffload as kv
-assert "a5c7182" in kv.__file__
-ns = kv.Namespace("test", "ab", 4, (8192,), "uint8")
-with kv.Store(sys.argv[1], ram_size=0, staging_size="16MiB", min_free=0) as store:
-    store.save(ns.chain([2] * 4), np.zeros((1, 8192), np.uint8))
-    print(store.flush(), store.lookup(ns.chain([1] * 32)), flush=True)
-    deadline = time.monotonic() + 60
-    while store.mode != "off" and time.monotonic() < deadline:
-        time.sleep(0.05)
-    print(store.mode)
-"""
-    with open_store(path) as store:
-        save(store, chain((1, 8)))
-    inode = (path / "index/data.mdb").stat().st_ino
-    assert run_cli("config", "audit=5%", "load=always", "--store", path).returncode == 0
-    release = python(code, path, is_release=True)
-    assert release.stdout.readline().split() == ["True", "8"]
-    with open_store(path) as store:
-        assert (store.settings.audit, store.settings.load, store.lookup(chain((2, 1)))) == (0.05, "always", 1)
-    run_cli("config", "mode=off", "audit=0", "--store", path)
-    assert release.communicate()[0].split() == ["off"]
-    assert (path / "index/data.mdb").stat().st_ino == inode

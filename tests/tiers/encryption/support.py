@@ -1,8 +1,5 @@
 """Key files, and a search of stored bytes for anything that tells of the KV or the prompt."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +7,6 @@ import numpy as np
 import kvoffload as kv
 from kvoffload.format.cipher import key_id
 from kvoffload.format.pack import build_pack
-from tests.release import release_paths
 from tests.tiers import kit
 
 OLD, NEW, FOREIGN = (bytes(range(start, start + 32)) for start in (0, 100, 200))
@@ -54,12 +50,3 @@ def leaks(folder, chain):
     """The files under a folder that hold any of them."""
     wanted = telltales(chain)
     return {path for path, (_, data) in kit.snapshot(folder).items() if data and any(it in data for it in wanted)}
-
-
-def the_release(*arguments, **options):
-    """Starts release a5c7182's Python."""
-    environment = {name: value for name, value in os.environ.items() if name != VARIABLE}
-    environment["PYTHONPATH"] = os.pathsep.join(release_paths())
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.Popen(command, cwd=release_paths()[0], env=environment, text=True, **pipes, **options)

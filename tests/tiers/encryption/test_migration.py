@@ -23,7 +23,6 @@ from tests.tiers.encryption.support import (
     leaks,
     open_with,
     prompt,
-    the_release,
 )
 from tests.tiers.encryption.test_store import PROMPT, fill, markers, packs
 from tests.tiers.kit import HYBRID, chain, load, save
@@ -235,13 +234,3 @@ def test_rehome_works_on_an_encrypted_store(path, tmp_path, cli, use_keys):
     assert {entry.header.key_id for entry in kit.entries(path)} == {IDS[NEW]}
     with kit.open_store(path, encryption_key_file=key_file(tmp_path, NEW)) as store:
         assert store.lookup(new.chain(range(64))) == len(new.chain(range(64)))
-
-
-@pytest.mark.slow
-def test_release_a5c7182_refuses_an_encrypted_bundle(path, tmp_path, cli, use_keys):
-    fill(path, NEW)
-    use_keys(NEW)
-    cli("export", bundle := tmp_path / "all.kvb")
-    with the_release("-m", "kvoffload", "import", bundle, "--store", tmp_path / "copy") as command:
-        assert "has format 2 and this kvoffload reads 1: upgrade kvoffload" in command.communicate()[1]
-    assert not (tmp_path / "copy").exists()

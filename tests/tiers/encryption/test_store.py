@@ -22,7 +22,6 @@ from tests.tiers.encryption.support import (
     leaks,
     open_with,
     prompt,
-    the_release,
 )
 from tests.tiers.kit import BLOCK_BYTES, TWO_RANKS, chain, load, save
 
@@ -252,31 +251,6 @@ def test_doctor_checks_the_key(path, cli, use_keys, monkeypatch):
     assert check()["status"] == "ok" and IDS[NEW] in check()["finding"]
     next(path.parent.glob("keys-*")).chmod(0o644)
     assert "readable by every user" in check(code=1)["finding"]
-
-
-@pytest.mark.slow
-def test_release_a5c7182_refuses_it_and_stops_using_it_if_it_is_running(path):
-    code = """if True:
-        import sys, kvoffload as kv
-        ns = kv.Namespace("test", "ab", 4, (8192,), "uint8")
-        with kv.Store(sys.argv[1], ram_size=0) as store:
-            store.save(ns.chain([1] * 4), bytes(8192))
-            print(store.flush(), flush=True)
-            input()
-            store.save(ns.chain([2] * 4), bytes(8192))
-            theirs = ns.chain(range(0x1234_5600, 0x1234_5600 + 24))
-            print(store.flush(), store.load(theirs, bytearray(6 * 8192)))
-    """
-    with the_release("-c", code, path) as running:
-        assert running.stdout.readline() == "True\n"
-        fill(path, NEW)
-        before = packs(path)
-        assert running.communicate("\n")[0] == "False 0\n"
-    assert packs(path) == before and markers(path) == ["kvoffload-format-2"]
-    before = kit.snapshot(path)
-    with the_release("-m", "kvoffload", "verify", "--repair", "--store", path) as command:
-        assert "has format 2 and this kvoffload reads format 1: upgrade kvoffload" in command.communicate()[1]
-    assert command.returncode == 1 and kit.snapshot(path) == before
 
 
 def test_a_key_file_in_the_stores_settings_counts(path, cli):

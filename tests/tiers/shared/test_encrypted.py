@@ -10,7 +10,7 @@ from kvoffload.tiers.shared import hot, names
 from kvoffload.tiers.shared.link import Link
 from tests.tiers import kit
 from tests.tiers.encryption.conftest import use_keys
-from tests.tiers.encryption.support import FOREIGN, IDS, NEW, OLD, key_file, leaks, prompt, telltales, the_release
+from tests.tiers.encryption.support import FOREIGN, IDS, NEW, OLD, key_file, leaks, prompt, telltales
 from tests.tiers.kit import HYBRID, chain, load, save
 from tests.tiers.shared.fleet import counts
 from tests.tiers.shared.test_commands import use
@@ -170,17 +170,3 @@ def test_an_interrupted_conversion_of_the_tier_resumes(folder, keys, run, use_ke
     run("migrate", "encrypt", "--shared", folder.url)
     assert key_ids(folder) == [IDS[NEW]] * 6 and leaks(folder.folder / "shared", PROMPT) == set()
     assert load(folder.node(), PROMPT) == 6
-
-
-@pytest.mark.slow
-def test_release_a5c7182_leaves_encrypted_objects_alone_and_its_purge_reaches_them(folder, keys, run):
-    folder.seed(salted := chain((1, 9), ns=HYBRID, cache_salt="acme"), **keys(NEW))
-    before = folder.names("")
-    for arguments in (["verify", "--repair"], ["purge", "--salt", "acme", "--yes"]):
-        assert folder.names("") == before
-        with the_release("-m", "kvoffload", *arguments, "--shared", folder.url) as command:
-            assert "Damaged" not in command.communicate()[0]
-        assert command.returncode == 0
-    assert folder.node(shared_mode="read_only", **keys(NEW)).lookup(salted) == 0
-    run("gc", "--shared", folder.url)
-    assert folder.names("") == []
