@@ -9,8 +9,8 @@ from collections import Counter
 import msgspec
 
 from kvoffload.errors import DamageError
-from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.layout import Layout, read_small_file
+from kvoffload.tiers.disk.transactions import IndexedPacks
 from kvoffload.units import MIB
 
 _SECONDS_BETWEEN_WARNINGS = 60
@@ -51,7 +51,7 @@ class Counters:
         with self._lock:
             return self._counts.copy()
 
-    def persist(self, catalog: Catalog, timeout: float) -> None:
+    def persist(self, catalog: IndexedPacks, timeout: float) -> None:
         """Adds what was counted since the last call to the store's lifetime counts."""
         if self.snapshot() != self._persisted:
             with catalog.write_lock.held(timeout=timeout), self._persisting:

@@ -14,11 +14,11 @@ from kvoffload.policy.budget import Wear, blocks_worth_writing
 from kvoffload.policy.policy import Policy
 from kvoffload.policy.verdict import LRU, Verdict, ticks
 from kvoffload.settings import Settings
-from kvoffload.tiers.disk.catalog import Change
 from kvoffload.tiers.disk.eviction import Order, Plan
 from kvoffload.tiers.disk.search import Run, Search
 from kvoffload.tiers.disk.space import make_cuts
 from kvoffload.tiers.disk.tables import Tables
+from kvoffload.tiers.disk.transactions import Change
 from kvoffload.tiers.disk.uses import new_entry, record_use, stamp_use
 from kvoffload.tiers.records import PinnedBlocks
 

@@ -1,80 +1,31 @@
-"""The index kept in step with the pack files: read it, change both together, and rebuild it when it is lost."""
+"""A store's disk as its users see it: reads and changes of a whole index, which is rebuilt when it is lost."""
 
 import contextlib
-import logging
-import os
-import tempfile
-import threading
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TypeVar
 
-from kvoffload.errors import DamageError, StoreError
+from kvoffload.errors import StoreError
 from kvoffload.tiers.disk.encryption import Encryption
-from kvoffload.tiers.disk.files import PackFiles
-from kvoffload.tiers.disk.free_space import is_full
-from kvoffload.tiers.disk.index import Index, IndexLostError, NewerIndexError, ReadersStuckError
-from kvoffload.tiers.disk.journal import Item, Journal
+from kvoffload.tiers.disk.index import IndexLostError
 from kvoffload.tiers.disk.layout import Layout, allocated_bytes
-from kvoffload.tiers.disk.locks import LOCK_SECONDS, FileLock
-from kvoffload.tiers.disk.rebuild import PACKS_PER_CHANGE, Rebuild
+from kvoffload.tiers.disk.locks import LOCK_SECONDS
 from kvoffload.tiers.disk.recovery import Recovery
-from kvoffload.tiers.disk.tables import LiveTables, State, Tables
-from kvoffload.tiers.disk.uses import pull_back_clock
+from kvoffload.tiers.disk.tables import LiveTables, Tables
+from kvoffload.tiers.disk.transactions import Change as Change
+from kvoffload.tiers.disk.transactions import IndexedPacks
 from kvoffload.tiers.entry import Entry
-from kvoffload.tiers.records import Records
 from kvoffload.units import KIB
 
-_DURABLE_SECONDS = 0.2
-_PACKS_FOR_AN_EMPTY_INDEX = 16
 _Result = TypeVar("_Result")
-_log = logging.getLogger(__name__)
 
 
-class Change:
-    """One transaction. Entries added or cut through it take their files with them."""
-
-    def __init__(self, tables: Tables) -> None:
-        self.tables = tables
-        self.added: list[Entry] = []
-        self.unpublished: dict[str, OSError] = {}  # added packs whose files could not be moved into place
-        self.unsettled: list[Item] = []
-
-    def add(self, entry: Entry) -> None:
-        """Indexes a pack that lies in `incoming`, in place of any under the same key."""
-        if replaced := self.tables.entry(entry.key):
-            self.settle(replaced.key, replaced.header.id)
-        self.tables.replace(replaced, entry)
-        self.settle(entry.key, entry.header.id)
-        self.added.append(entry)
-
-    def cut(self, entry: Entry, keep: int, *, has_no_children: bool = False) -> None:
-        """Cut a pack to its first `keep` blocks. `entry` must come from this transaction."""
-        if not has_no_children:  # so that the next use of that chain walks from the root, and meets the gap
-            self.tables.totals.close_uses(max((it.used_at for it in entry.stretches if it.end > keep), default=0))
-        self.tables.replace(entry, entry.cut(keep))
-        self.settle(entry.key, entry.header.id)
-
-    def settle(self, key: bytes, pack_id: str) -> None:
-        """Has the file cut or deleted afterwards, to match whatever the index then holds under `key`."""
-        self.unsettled.append(Item(key, pack_id))
-
-
-class Catalog:
+class Catalog(IndexedPacks):
     def __init__(self, layout: Layout, *, writable: bool) -> None:
-        self.layout, self.writable = layout, writable
-        self.files = PackFiles(layout)
-        self.records, self.encryption = Records(layout), Encryption(layout, self.files)
-        self.index = Index(layout, writable=writable)
-        self.write_lock = FileLock(layout, layout.write_lock, writable=writable)
-        self.stuck_bytes = 0
+        super().__init__(layout, writable=writable)
+        self.encryption, self.recovery = Encryption(layout, self.files), Recovery(self)
         # Without it, a lost index is rebuilt in the background, and what it holds so far is used meanwhile.
         self.awaits_rebuild = True
-        self.recovery = Recovery(self)
         self.on_close: list[Callable[[], object]] = []
-        self._private = _PrivateIndex(self)
-        # Threads queue here in order, where on the flock they would poll.
-        self._writer = threading.Lock()
 
     def read(self, query: Callable[[Tables], _Result], timeout: float = LOCK_SECONDS) -> _Result:
         """Runs a query on a snapshot of the index. Commits wait for it, so keep it short."""
@@ -91,19 +42,10 @@ class Catalog:
             raise StoreError(self.recovery.fault or f"the index of {self.layout.root} is being rebuilt")
         if self.writable:  # the query has met damage
             self.change(lambda change: None, timeout)
-        with (self.index if self.writable else self.private_index()).read(timeout) as tables:
+        with (self.index if self.writable else self.recovery.private_index.current()).read(timeout) as tables:
             if tables.is_whole or not self.awaits_rebuild:
                 return query(tables)
         return self.read(query, timeout)  # it was lost again
-
-    def read_part(self, query: Callable[[Tables], _Result]) -> _Result:
-        """As `read`, on whatever has been rebuilt so far. It is for writers."""
-        with contextlib.suppress(IndexLostError), self.index.read() as tables:
-            return query(tables)
-        return self.change_part(lambda change: query(change.tables))
-
-    def state(self) -> State:
-        return self.read_part(Tables.state)
 
     def entries(self) -> Iterator[Entry]:
         """Every entry, a few per snapshot, so that memory is bounded and no writer waits for a slow consumer."""
@@ -113,39 +55,8 @@ class Catalog:
         """Runs `edit` in a transaction. If the index turns out to be lost, it runs again on a rebuilt one."""
         return self.change_part(edit, timeout, lambda: self._recover(timeout))
 
-    def change_part(
-        self, edit: Callable[[Change], _Result], timeout: float = LOCK_SECONDS, if_lost: Callable[[], object] = bool
-    ) -> _Result:
-        """As `change`, but a lost index only starts over, and then `if_lost` is called without the lock."""
-        with self._journal(timeout) as journal:
-            try:
-                journal.load()
-                return self._change(journal, edit)
-            except NewerIndexError as error:
-                raise StoreError(str(error)) from None
-            except DamageError as error:
-                self._start_over(journal, str(error))
-            except ReadersStuckError:
-                _log.warning("a stopped process holds the index of %s, which goes on in a copy", self.layout.root)
-                self.index.leave_readers_behind()
-                return self._change(journal, edit)
-        if_lost()
-        with self._journal(timeout) as journal:
-            journal.load()
-            return self._change(journal, edit)
-
     def is_whole(self) -> bool:
         return self.read(lambda tables: tables.is_whole)
-
-    def private_index(self) -> Index:
-        return self._private.current()
-
-    def make_durable(self) -> None:
-        """Lets the index outlast a reboot as it is now. It is skipped if another writer is at work."""
-        with contextlib.suppress(OSError, StoreError, DamageError):
-            if self.writable and self.index.needs_sync():
-                with self.write_lock.held(timeout=_DURABLE_SECONDS):
-                    self.index.make_durable()
 
     def rebuild(self) -> None:
         with self._journal(LOCK_SECONDS) as journal:
@@ -160,20 +71,9 @@ class Catalog:
                 with self._journal(LOCK_SECONDS), contextlib.suppress(IndexLostError):
                     self.index.compact()
 
-    def await_changes(self) -> None:
-        """Returns once every change that was under way has ended. A reader may call it too."""
-        with contextlib.suppress(FileNotFoundError), self.write_lock.held(shared=True):
-            pass
-
-    def overhead_bytes(self) -> int:
-        """What the store allocates besides indexed packs: the index, their folder, and undeletable files."""
-        return allocated_bytes(self.index.path) + allocated_bytes(self.layout.packs) + self.stuck_bytes
-
     def close(self) -> None:
         self.recovery.close()
-        self.index.close()
-        self.write_lock.close()
-        self._private.close()
+        super().close()
         for callback in self.on_close:
             callback()
 
@@ -184,103 +84,3 @@ class Catalog:
         if self.writable:
             self.recovery.finish()
         return True
-
-    @contextlib.contextmanager
-    def _journal(self, timeout: float) -> Iterator[Journal]:
-        if not self.writable:
-            raise StoreError(f"the store at {self.layout.root} is read-only")
-        if not self._writer.acquire(timeout=timeout):
-            raise StoreError(f"an earlier change to the store at {self.layout.root} does not end")
-        try:
-            if not self.layout.is_marked():
-                self.layout.restore()
-            with self.write_lock.held(timeout=timeout) as lock:
-                yield Journal(lock, self.files)
-        finally:
-            self._writer.release()
-
-    def _change(self, journal: Journal, edit: Callable[[Change], _Result]) -> _Result:
-        self._settle(journal)
-        try:
-            with self.index.write() as tables:
-                tables.begin_change()
-                pull_back_clock(tables)
-                change = Change(tables)
-                result = edit(change)
-                journal.add(change.unsettled)
-                self._publish(change)
-                whole = {entry.header.id: entry.file_bytes() for entry in change.added}
-                lengths = {name: size for name, size in journal.lengths(tables).items() if size != whole.get(name)}
-        except BaseException:
-            with contextlib.suppress(IndexLostError):
-                self._settle(journal)
-            raise
-        journal.settle(lengths)
-        self.stuck_bytes = journal.stuck_bytes
-        return result
-
-    def _publish(self, change: Change) -> None:
-        for entry in change.added:
-            try:
-                self.files.publish(entry.header.id)
-            except OSError as error:
-                change.unpublished[entry.header.id] = error
-                if current := change.tables.holding(entry, 0):
-                    change.cut(current, 0)
-
-    def _settle(self, journal: Journal) -> None:
-        if journal:
-            with self.index.read() as tables:
-                lengths = journal.lengths(tables)
-            journal.settle(lengths)
-        self.stuck_bytes = journal.stuck_bytes
-
-    def _start_over(self, journal: Journal, why: str) -> None:
-        self.layout.restore()
-        state = State(rebuild=os.urandom(8), why=why) if self.files.exceed(0) else State()
-        steps: list[Callable[[], object]] = [
-            self.index.discard,
-            lambda: self.files.trim(dict.fromkeys(self._some_old_packs(), 0)),
-        ]
-        while True:
-            try:
-                self.index.start_over(state)
-                journal.restart([])
-                return
-            except OSError as error:
-                if not (steps and is_full(error, self.layout.root)):
-                    raise
-                steps.pop(0)()
-
-    def _some_old_packs(self) -> list[str]:
-        sample = self.files.some_ids(PACKS_PER_CHANGE)
-        return sorted(sample, key=lambda name: self.files.path(name).lstat().st_mtime_ns)[:_PACKS_FOR_AN_EMPTY_INDEX]
-
-
-class _PrivateIndex:
-    """An index in a temporary folder, for a reader that finds the store's index lost and may not write."""
-
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-        self._lock = threading.Lock()
-        self._built: tuple[tempfile.TemporaryDirectory[str], Index] | None = None
-        self._packs_changed_at = 0
-
-    def current(self) -> Index:
-        packs = self._catalog.layout.packs
-        changed_at = packs.stat().st_mtime_ns if packs.exists() else 0
-        with self._lock:
-            if self._built is None or changed_at != self._packs_changed_at:
-                folder = tempfile.TemporaryDirectory(prefix="kvoffload-index-")
-                (layout := Layout(Path(folder.name))).create()
-                target = Catalog(layout, writable=True)
-                target.index.start_over(State(rebuild=b"private"))
-                Rebuild(self._catalog, target).run()
-                self.close()
-                self._built, self._packs_changed_at = (folder, target.index), changed_at
-            return self._built[1]
-
-    def close(self) -> None:
-        if self._built is not None:
-            self._built[0].cleanup()
-            self._built = None

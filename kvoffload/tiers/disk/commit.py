@@ -6,8 +6,8 @@ from typing import NamedTuple
 from kvoffload.format.pack import Pack
 from kvoffload.keys import Chain
 from kvoffload.policy.verdict import LRU, Verdict
-from kvoffload.tiers.disk.catalog import Change
 from kvoffload.tiers.disk.search import Search
+from kvoffload.tiers.disk.transactions import Change
 from kvoffload.tiers.disk.uses import new_entry, record_use, stamp_use
 from kvoffload.tiers.entry import Entry
 from kvoffload.tiers.records import Purges

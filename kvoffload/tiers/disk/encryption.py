@@ -1,21 +1,16 @@
 """What a store's encryption means for one process: what it may serve, and what it may add."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
-from typing import TYPE_CHECKING
 
 from kvoffload import settings
 from kvoffload.errors import DamageError, InputError
 from kvoffload.format.header import Header
 from kvoffload.format.keyring import Keyring
+from kvoffload.tiers.counters import Counters
 from kvoffload.tiers.disk.files import PackFiles
 from kvoffload.tiers.disk.layout import Layout
 from kvoffload.tiers.key_file import configured_keyring
-
-if TYPE_CHECKING:
-    from kvoffload.tiers.counters import Counters
 
 _COUNTER = "errors.encryption_key"
 

@@ -3,15 +3,13 @@
 It works in small transactions, between which others look up, save and purge. Any process can take it up again.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Container, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from kvoffload.errors import DamageError
 from kvoffload.tiers.disk.files import PackFiles, is_damage
@@ -19,11 +17,9 @@ from kvoffload.tiers.disk.free_space import floor_bytes, is_full, spare_bytes
 from kvoffload.tiers.disk.history import read_history
 from kvoffload.tiers.disk.layout import allocated_bytes
 from kvoffload.tiers.disk.tables import LiveTables, State
+from kvoffload.tiers.disk.transactions import Change, IndexedPacks
 from kvoffload.tiers.entry import Entry, Stretch
 from kvoffload.units import MIB
-
-if TYPE_CHECKING:
-    from kvoffload.tiers.disk.catalog import Catalog, Change
 
 PACKS_PER_CHANGE = 1024
 _PAUSE_SECONDS = 0.005  # writers that wait for the lock try it every 2 ms
@@ -39,7 +35,7 @@ class _Superseded(Exception):
 
 
 class Rebuild:
-    def __init__(self, store: Catalog, target: Catalog, limits: Limits | None = None) -> None:
+    def __init__(self, store: IndexedPacks, target: IndexedPacks, limits: Limits | None = None) -> None:
         """Indexes the packs of `store` in `target`. With `limits`, it gives up the oldest to make room for saves."""
         self._store, self._target, self._limits = store, target, limits
         self._id = b""

@@ -1,26 +1,25 @@
 """Who rebuilds a lost index, where, and how long others wait for it."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import math
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from kvoffload.errors import DamageError, StoreError
 from kvoffload.threads import Chore
 from kvoffload.tiers.disk import locks
+from kvoffload.tiers.disk.index import Index
+from kvoffload.tiers.disk.layout import Layout
 from kvoffload.tiers.disk.rebuild import Limits, Rebuild
-
-if TYPE_CHECKING:
-    from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.tables import State
+from kvoffload.tiers.disk.transactions import IndexedPacks
 
 FEW_PACKS = 2048  # these take about as long as starting a process
 GRACE_SECONDS = 3.0  # that an engine waits for the whole index, before it goes on with a part
@@ -31,8 +30,9 @@ _log = logging.getLogger(__name__)
 
 
 class Recovery:
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: IndexedPacks) -> None:
         self._catalog = catalog
+        self.private_index = _PrivateIndex(catalog)
         self.limits: Callable[[], Limits] | None = None  # an engine's
         self.fault: str | None = None  # of the last attempt in the background
         self._chore, self._closing = Chore("rebuild", self._run), threading.Event()
@@ -66,13 +66,14 @@ class Recovery:
         if self._ended:
             self._ended.wait(STOP_SECONDS)
         self._chore.pool.close()
+        self.private_index.close()
 
     def _run(self) -> None:
         try:
             if self._catalog.writable:
                 self.finish(self._closing.is_set)
             elif not self._catalog.index.is_sealed():
-                self._catalog.private_index()
+                self.private_index.current()
             else:
                 return  # a writer is at it
             self.fault = self._grace_ends = None
@@ -96,6 +97,35 @@ class Recovery:
             yield is_needed
         finally:
             locks.release(descriptor)
+
+
+class _PrivateIndex:
+    """An index in a temporary folder, for a reader that finds the store's index lost and may not write."""
+
+    def __init__(self, catalog: IndexedPacks) -> None:
+        self._catalog = catalog
+        self._lock = threading.Lock()
+        self._built: tuple[tempfile.TemporaryDirectory[str], Index] | None = None
+        self._packs_changed_at = 0
+
+    def current(self) -> Index:
+        packs = self._catalog.layout.packs
+        changed_at = packs.stat().st_mtime_ns if packs.exists() else 0
+        with self._lock:
+            if self._built is None or changed_at != self._packs_changed_at:
+                folder = tempfile.TemporaryDirectory(prefix="kvoffload-index-")
+                (layout := Layout(Path(folder.name))).create()
+                target = IndexedPacks(layout, writable=True)
+                target.index.start_over(State(rebuild=b"private"))
+                Rebuild(self._catalog, target).run()
+                self.close()
+                self._built, self._packs_changed_at = (folder, target.index), changed_at
+            return self._built[1]
+
+    def close(self) -> None:
+        if self._built is not None:
+            self._built[0].cleanup()
+            self._built = None
 
 
 def run_apart(job: str, root: Path, *arguments: object, should_stop: Callable[[], bool]) -> bool:

@@ -5,10 +5,11 @@ import time
 from collections.abc import Sequence
 
 from kvoffload.settings import Settings
-from kvoffload.tiers.disk.catalog import Catalog, Change
+from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.eviction import Plan, Truncation
 from kvoffload.tiers.disk.free_space import is_full, spare_bytes
 from kvoffload.tiers.disk.tables import Tables
+from kvoffload.tiers.disk.transactions import Change
 from kvoffload.units import NS_PER_SECOND
 
 CUTS_PER_CHANGE = 256  # bounds how long one writer holds the lock

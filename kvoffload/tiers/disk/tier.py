@@ -15,12 +15,13 @@ from kvoffload.policy.verdict import LRU, Verdict, ticks
 from kvoffload.settings import Settings
 from kvoffload.tiers.counters import Counters
 from kvoffload.tiers.disk import space
-from kvoffload.tiers.disk.catalog import Catalog, Change
+from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.commit import BlockKey, Commit, Result, Save, SaveDroppedError, Use
 from kvoffload.tiers.disk.eviction import Order, Plan, Truncation
 from kvoffload.tiers.disk.free_space import spare_files
 from kvoffload.tiers.disk.search import Run, Search
 from kvoffload.tiers.disk.tables import Tables, Usage
+from kvoffload.tiers.disk.transactions import Change
 from kvoffload.tiers.disk.visibility import Visibility
 from kvoffload.tiers.entry import Entry
 from kvoffload.tiers.live import ram_usage

@@ -5,8 +5,8 @@ import random
 import msgspec
 import pytest
 
-from kvoffload.tiers.disk.catalog import Change
 from kvoffload.tiers.disk.tables import Tables
+from kvoffload.tiers.disk.transactions import Change
 from kvoffload.tiers.ram.directory import Directory
 from tests.tiers import kit
 
