@@ -51,7 +51,7 @@ class LookupStore(Store):
 
     def probe_shared(self, chain: Chain, on_node: int) -> int | None:
         """As `probe`, given its answer for this node."""
-        shared = self._runtime.shared
+        shared = None if chain.namespace.is_short_lived else self._runtime.shared
         return shared.lookups.probe(chain, on_node) if shared and not self._runtime.refusal(chain) else on_node
 
     def bytes_by_tier(self, chain: Chain, start: int, stop: int, on_node: int) -> dict[str, int]:
@@ -205,6 +205,10 @@ class WorkerStore(Store):
 
     def release(self, lease_id: str, tenant: str | None) -> None:
         self._runtime.ram.release(tenant, lease_id)
+
+    def supersede(self, namespace_id: str) -> None:
+        """The engine's weights have moved on, so this namespace's blocks are the first to leave RAM."""
+        self._runtime.ram.demote(namespace_id)
 
     def start_load(self, load_id: object, request: LoadRange, target: Target) -> Load:
         """Ranks that hold the same KV give one `load_id` to this call or to `skip_load`, once each."""

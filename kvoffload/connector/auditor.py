@@ -26,9 +26,15 @@ class Suspect(NamedTuple):
 
 
 class Auditor:
-    def __init__(self, share: Callable[[], float], count: Callable[[str], None], places: str) -> None:
-        """`share` gives the setting. `places` are the options by which a command names the engine's tiers."""
+    def __init__(
+        self, share: Callable[[], float], count: Callable[[str], None], places: str, *, is_untested: bool = False
+    ) -> None:
+        """`share` gives the setting. `places` are the options by which a command names the engine's tiers.
+
+        On an engine whose release `is_untested`, every hit is audited until enough have passed.
+        """
         self._share, self._count, self._places = share, count, places
+        self._is_unproven = is_untested
         self._due = Fraction(0)
         self._barred: dict[Suspect, Chain] = {}
         self._doubted: set[Suspect] = set()  # since the doubt was last settled
@@ -39,7 +45,7 @@ class Auditor:
         """Call it once for each hit. Return whether that is to be audited."""
         if not (share := self._share()):
             return False
-        self._due += 1 if self._doubted else Fraction(share).limit_denominator(10**9)
+        self._due += 1 if self._doubted or self._is_unproven else Fraction(share).limit_denominator(10**9)
         is_due = self._due >= 1
         self._due -= is_due
         return is_due
@@ -63,6 +69,7 @@ class Auditor:
             self._passes += 1
             if self._passes >= PASSES_TO_SETTLE:
                 self._doubted.clear()
+                self._is_unproven = False
         elif finding.outcome == "failed":
             self._passes = 0
             if len(self.trusted(chain)) == len(chain):  # and not one more hit of a chain that has failed

@@ -1,6 +1,7 @@
 """The code that a model runs: its tree of modules, their hooks, and the methods and functions that they call."""
 
 import functools
+import gc
 import inspect
 import re
 import sys
@@ -48,8 +49,10 @@ class ModelCode:
                 classes.add(type(owner))
                 self._functions[f"the class of {label}"] = (type(owner),)
                 for name, function in _functions_in(vars(owner)):
-                    into = self._parts if hasattr(type(owner), name) else self._functions
-                    into[f"{label}.{name}"] = _identities([function])
+                    if hasattr(type(owner), name):
+                        self._parts[f"{label}.{name}"] = _identities([function])
+                    else:  # engines build a layer's kernel anew whenever they load its weights
+                        self._functions[f"{label}.{name}"] = _definition(function)
         for cls in classes:
             inherited = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
             self._note_functions(f"{cls.__module__}.{cls.__qualname__}", inherited)
@@ -94,6 +97,17 @@ def _identities(functions: Iterable[Any]) -> tuple[object, ...]:
     """Values that are equal only for the same functions. They hold the functions, so that no id is used again."""
     plain = (it.__func__ if inspect.ismethod(it) else it for it in functions)
     return tuple((id(it), it, it.__code__ if inspect.isfunction(it) else None) for it in plain)
+
+
+def _definition(function: Any) -> tuple[object, ...]:
+    """A value that is equal for closures of the same code over the same numbers and texts."""
+    if isinstance(function, functools.partial):
+        code, bound = _definition(function.func), [*function.args, *function.keywords.values()]
+    elif inspect.isfunction(function):
+        code, bound = (function.__code__,), gc.get_referents(*function.__closure__ or ())
+    else:
+        return _identities([function])
+    return *code, *(it for it in bound if isinstance(it, str | int | float))
 
 
 def _package_of(function: Any) -> str:

@@ -13,6 +13,8 @@ from kvoffload.connector.tensor_digests import digest_tensors
 # Tensors that a module holds besides its parameters and buffers, and that a step writes before it reads them.
 _SCRATCH = re.compile(r"(^|_)(kv_caches?|buf|buffers?|workspace|scratch)($|_)")
 
+IsScratch = Callable[[nn.Module, str], bool]
+
 
 class ModelWatch:
     """Compares the models with what they were when the watch began, which must be after the engine's warm-up.
@@ -23,16 +25,17 @@ class ModelWatch:
     `suspect` and `check`, since a forward pass keeps its running state in them too.
     """
 
-    def __init__(self, models: Callable[[], Sequence[nn.Module]]) -> None:
+    def __init__(self, models: Callable[[], Sequence[nn.Module]], is_scratch: IsScratch = lambda *_: False) -> None:
+        """`is_scratch(module, name)` leaves out the buffers and other tensors that every step writes anew."""
         self.version: str | None = None  # the digest of the weights, if they are not those that the watch began with
         self.code_change: str | None = None  # what changed and after which call; never cleared
         self.is_asleep = False
-        self._models = models
+        self._models, self._is_scratch = models, is_scratch
         self._code = ModelCode(models())
-        weights = _weights(models())
-        # Whether the digest covers all weights. Some kernels move a weight into a handle of their own.
-        self.is_whole = None not in weights.values() and not _has_emptied_weight(models())
-        self._first_values, self._first_settings = _values(models()), _settings(models())
+        weights = _weights(models(), is_scratch)
+        # Whether the latest digest covers all weights. Some kernels move a weight into a handle of their own.
+        self.is_whole = _is_whole(weights, models())
+        self._first_values, self._first_settings = _values(models(), is_scratch), _settings(models())
         self._changed_values: dict[str, object] = {}
         self._changed_settings: dict[str, object] = {}
         self._before: dict[str, object] = {}
@@ -46,7 +49,7 @@ class ModelWatch:
     def suspect(self, call: str) -> None:
         """Note that `call` is about to run, or that the model may have been changed from outside."""
         if self._call is None:
-            self._before = _settings(self._models()) | _values(self._models())
+            self._before = _settings(self._models()) | _values(self._models(), self._is_scratch)
         self._call = call
 
     def fall_asleep(self) -> None:
@@ -66,12 +69,13 @@ class ModelWatch:
         if change := ModelCode(self._models()).change_since(self._code):
             self.code_change = self.code_change or f"{change} changed in the running engine, by {self._call} or before"
         self._note_changed_attributes()
-        digest = self._digest(_weights(self._models()))
+        weights = _weights(self._models(), self._is_scratch)
+        digest, self.is_whole = self._digest(weights), _is_whole(weights, self._models())
         self.version = None if digest == self.first_version else digest
         self._call = None
 
     def _note_changed_attributes(self) -> None:
-        values, settings = _values(self._models()), _settings(self._models())
+        values, settings = _values(self._models(), self._is_scratch), _settings(self._models())
         self._changed_values |= {name: it for name, it in values.items() if it != self._before.get(name)}
         self._changed_settings |= {name: it for name, it in settings.items() if it != self._before.get(name)}
         self._before = settings | values
@@ -85,16 +89,16 @@ class ModelWatch:
         return blake3(ascii(described).encode(), derive_key_context="kvoffload model digest 1").hexdigest()
 
 
-def _weights(models: Sequence[nn.Module]) -> dict[str, bytes | None]:
+def _weights(models: Sequence[nn.Module], is_scratch: IsScratch) -> dict[str, bytes | None]:
     return _digest_once(
         (f"{path}.{name}", tensor)
         for path, module in named_modules(models)
         for name, tensor in (module._parameters | module._buffers).items()
-        if tensor is not None
+        if tensor is not None and (name in module._parameters or not is_scratch(module, name))
     )
 
 
-def _values(models: Sequence[nn.Module]) -> dict[str, object]:
+def _values(models: Sequence[nn.Module], is_scratch: IsScratch) -> dict[str, object]:
     """Tensors and floats that are plain attributes. Engines derive some from the weights, as for MLA and FP8 scales."""
     tensors: list[tuple[str, torch.Tensor]] = []
     floats: dict[str, object] = {}
@@ -102,7 +106,9 @@ def _values(models: Sequence[nn.Module]) -> dict[str, object]:
         for name, value in vars(module).items():
             if isinstance(value, float):
                 floats[f"{path}.{name}"] = repr(value)
-            elif isinstance(value, torch.Tensor | list | tuple) and not _SCRATCH.search(name):
+            elif isinstance(value, torch.Tensor | list | tuple) and not (
+                _SCRATCH.search(name) or is_scratch(module, name)
+            ):
                 items = enumerate([value] if isinstance(value, torch.Tensor) else value)
                 tensors += [(f"{path}.{name}[{at}]", it) for at, it in items if isinstance(it, torch.Tensor)]
     return floats | _digest_once(tensors)
@@ -129,6 +135,6 @@ def _digest_once(named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, bytes |
     return {name: digests[str(id(tensor))] for name, tensor in tensors.items()}
 
 
-def _has_emptied_weight(models: Sequence[nn.Module]) -> bool:
+def _is_whole(weights: dict[str, bytes | None], models: Sequence[nn.Module]) -> bool:
     parameters = (it for model in models for it in model.named_parameters())
-    return any(name.endswith("weight") and not parameter.numel() for name, parameter in parameters)
+    return None not in weights.values() and all(it.numel() for name, it in parameters if name.endswith("weight"))

@@ -1,11 +1,11 @@
-"""A digest of a few thousand values from every loaded tensor: quick at any model size, and moved by any training."""
+"""Digests that tie a `weights_id` to the parameters that were loaded: of a sample of each, and of all of it."""
 
 from collections.abc import Iterable
 
 import torch
 from blake3 import blake3
 
-from kvoffload.connector.tensor_digests import plain_tensors
+from kvoffload.connector.tensor_digests import digest_tensors, plain_tensors
 from kvoffload.keys.encoding import field
 from kvoffload.keys.media import hash_media
 
@@ -19,16 +19,30 @@ def sample_digest(models: Iterable[torch.nn.Module], packed: Iterable[bytes] = (
     return blake3(b"".join([*samples, *packed]), derive_key_context="kvoffload weight sample 1").hexdigest()
 
 
+def whole_digest(models: Iterable[torch.nn.Module], packed: Iterable[bytes] = ()) -> str:
+    """As `sample_digest`, of every value."""
+    digests = [digest for model in models for digest in digest_parameters(model).values()]
+    return blake3(b"".join([*digests, *packed]), derive_key_context="kvoffload loaded weights 1").hexdigest()
+
+
+def digest_parameters(model: torch.nn.Module) -> dict[str, bytes]:
+    digests = digest_tensors(dict(model.named_parameters()))
+    return {name: field(_label(name), digest or b"") for name, digest in digests.items()}
+
+
 def sample_parameters(model: torch.nn.Module) -> dict[str, bytes]:
     samples = {}
     for name, parameter in model.named_parameters():
-        label = name.replace(".base_layer.", ".")  # enabling LoRA wraps layers, and changes nothing else about them
         samples[name] = b"".join(
-            field(label, str(tensor.dtype), str(tuple(tensor.shape)), hash_media(_sample(tensor)))
+            field(_label(name), str(tensor.dtype), str(tuple(tensor.shape)), hash_media(_sample(tensor)))
             for tensor in plain_tensors(parameter)
             if tensor.numel() and not tensor.is_meta
         )
     return samples
+
+
+def _label(name: str) -> str:
+    return name.replace(".base_layer.", ".")  # enabling LoRA wraps layers, and changes nothing else about them
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:

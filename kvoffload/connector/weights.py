@@ -3,15 +3,17 @@
 import contextlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from blake3 import blake3
 
 from kvoffload.connector.files import Checkpoint, Reading
+from kvoffload.connector.model_code import foreign_code
+from kvoffload.connector.model_watch import IsScratch, ModelWatch
 from kvoffload.connector.refusals import Refusal
-from kvoffload.connector.sample import sample_digest
+from kvoffload.connector.sample import sample_digest, whole_digest
 from kvoffload.errors import InputError
 from kvoffload.keys.encoding import field
 
@@ -19,23 +21,41 @@ _FINGERPRINT_SECONDS = 600
 
 
 class LoadedWeights(ABC):
-    """Fingerprints a model's weights as they load, and notices later changes.
-
-    `refusal` is set once they are unknown or changed, and is never cleared: the engine's own prefix cache may hold KV
-    from either side of the change.
-    """
+    """Fingerprints a model's weights as they load, and follows their later versions."""
 
     def __init__(self, weights_id: str | None, memo_dir: Path | None) -> None:
-        self.refusal: Refusal | None = None
         self.checkpoints: dict[str, Checkpoint] = {}  # by their digests
-        self.own_sample: str | None = None  # of this rank alone
+        self.own_sample: str | None = None  # under a `weights_id`, of this rank alone
+        self.own_digest: str | None = None  # likewise, of every value
+        self.unknown: Refusal | None = None  # why the loaded weights have no fingerprint
+        self.stop: Refusal | None = None  # why no later weights can be told apart either; never cleared
         self._weights_id = weights_id
         self._memo_dir = memo_dir
         self._readings: list[Reading] = []
         self._digests: set[str] = set()
         self._packed: list[bytes] = []
-        self._asleep = False
-        self._doubt: tuple[str, str] | None = None  # the call that may have changed them, and their sample before it
+        self._packed_digests: list[bytes] = []
+        self._watch: ModelWatch | None = None
+        self._own_code = ""
+
+    @property
+    def refusal(self) -> Refusal | None:
+        """Why the weights have no namespace, as of the last `check`."""
+        return self.stop or (self.unknown if self.is_as_loaded or self._own_code else None)
+
+    @property
+    def is_as_loaded(self) -> bool:
+        return self._watch is None or self._watch.version is None
+
+    @property
+    def version(self) -> str:
+        """The digest of all that this rank held at the last `check`, for `version_namespace`."""
+        return (self._watch.version or self._watch.first_version) + self._own_code if self._watch else ""
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether `check` has yet to run, or could not because the weights are asleep."""
+        return bool(self._watch and self._watch.is_in_doubt and not self.stop)
 
     @abstractmethod
     def models(self) -> list[Any]:
@@ -46,6 +66,7 @@ class LoadedWeights(ABC):
         if self._weights_id:
             with self._or_refuse("weights_unknown"):
                 self.own_sample = sample_digest(self.models(), self._packed)
+                self.own_digest = whole_digest(self.models(), self._packed_digests)
                 sample = self._shared_sample(self.own_sample)
                 return {"weights": _as_digest(self._weights_id), "weights_sample": sample}
             return {}
@@ -64,29 +85,53 @@ class LoadedWeights(ABC):
             "weight_files": blake3(ascii([names for names, _ in sources]).encode()).hexdigest(16),
         }
 
-    def changed(self, call: str) -> None:
-        self._refuse("weights_changed", f"{call} changed the weights of the running engine")
+    def start_watch(self, packages: Iterable[str], is_scratch: IsScratch = lambda *_: False) -> None:
+        """Call it after `describe` and the engine's warm-up. Hooks from these `packages` are the engine's own."""
+        with self._or_refuse("weights_changed"):
+            if foreign := foreign_code(self.models(), packages):
+                self._refuse("code_changed", f"{foreign} is neither the engine's nor the model's own")
+            self._watch = ModelWatch(self.models, is_scratch)
+            # Code that came with a checkpoint is known by that checkpoint's fingerprint alone.
+            modules = (module for model in self.models() for module in model.modules())
+            if any(type(module).__module__.startswith("transformers_modules.") for module in modules):
+                self._own_code = ascii([self._weights_id, sorted(self._digests)])
 
     def suspect(self, call: str) -> None:
-        """Sample the weights before `call` runs, so that the next `check` can tell whether it changed them."""
-        if not (self.refusal or self._doubt or self._asleep):
+        """Call it before anything that could change the model, and `check` before the next step, load or save."""
+        if self._watch is None:
+            self.changed(call)
+        elif not self.stop:
             with self._or_refuse("weights_changed"):
-                self._doubt = (call, sample_digest(self.models()))
+                self._watch.suspect(call)
+
+    def note_write(self, call: str) -> None:
+        """As `suspect`, for a call that surely writes weights, perhaps those that no digest can read."""
+        self.suspect(call)
+        if self._watch and not self._watch.is_whole:
+            self.changed(call)
+
+    def changed(self, call: str) -> None:
+        """Stop for good, after a change that no digest shows."""
+        self._refuse("weights_changed", f"{call} changed the running engine in a way that cannot be digested")
 
     def fall_asleep(self) -> None:
-        self.suspect("sleep")
-        self._asleep = True  # their memory may be unmapped, and reading it would kill the process
+        if self._watch and not self.stop:
+            with self._or_refuse("weights_changed"):
+                self._watch.fall_asleep()
 
     def wake(self) -> None:
-        self._asleep = False
+        if self._watch:
+            self._watch.wake()
 
     def check(self) -> Refusal | None:
-        """Finish any pending comparison of the weights, and return the refusal if there is one."""
-        if self._doubt and not self._asleep:
-            (call, before), self._doubt = self._doubt, None
+        """Digest the model if it is in doubt and awake. Return the refusal if there is one."""
+        if (watch := self._watch) and self.is_in_doubt:
             with self._or_refuse("weights_changed"):
-                if sample_digest(self.models()) != before:
-                    self.changed(call)
+                watch.check()
+            if watch.code_change:
+                self._refuse("code_changed", watch.code_change)
+            if watch.version and not watch.is_whole:
+                self._refuse("weights_changed", "the weights changed, and some are packed or offloaded past reading")
         return self.refusal
 
     def _shared_sample(self, own: str) -> str:
@@ -118,7 +163,10 @@ class LoadedWeights(ABC):
             self._refuse(reason, str(error) or type(error).__name__)
 
     def _refuse(self, reason: str, cause: str) -> None:
-        self.refusal = self.refusal or Refusal(reason, cause)
+        if reason == "weights_unknown":
+            self.unknown = self.unknown or Refusal(reason, cause)
+        else:
+            self.stop = self.stop or Refusal(reason, cause)
 
 
 def _as_digest(weights_id: str) -> str:

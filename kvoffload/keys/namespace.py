@@ -20,6 +20,7 @@ from kvoffload.keys.tags import Lora, Media, tenant_digest
 
 ID_BYTES = 16
 MAX_PARTS = 2**16
+VERSION_TRAIT = "kvoffload_weight_version"  # of weights that were written into a running engine
 
 
 class Namespace:
@@ -50,6 +51,7 @@ class Namespace:
         self._model = model
         self._parts = _checked_parts(block_shape, dtype, parts)
         identity |= {"parts": [asdict(part) for part in self._parts], "traits": _checked_traits(traits)}
+        self._version: Mapping[str, Any] = dict((traits or {}).get(VERSION_TRAIT, ()))
         self._canonical = json.dumps(identity, sort_keys=True, separators=(",", ":"))
         self._weights, self._block_tokens, self._key_schema = weights.lower(), int(block_tokens), int(key_schema)
         self._id = blake3(encoding.field("namespace", self._canonical)).hexdigest(length=ID_BYTES)
@@ -92,6 +94,16 @@ class Namespace:
     def traits(self) -> dict[str, Any]:
         """A copy, since the id depends on them."""
         return dict(self.to_dict()["traits"])
+
+    @property
+    def lineage(self) -> str | None:
+        """For updated weights, an id that all versions share whose engines are otherwise alike."""
+        return self._version.get("lineage")
+
+    @property
+    def is_short_lived(self) -> bool:
+        """Whether its KV is kept in RAM alone, since the next update of the weights will supersede it."""
+        return not self._version.get("persist", True)
 
     def to_dict(self) -> dict[str, Any]:
         return {"model": self._model, **json.loads(self._canonical)}

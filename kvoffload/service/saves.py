@@ -258,6 +258,8 @@ class Saves:
         self._pass_on(chain, part, blocks, is_new=is_new)
 
     def _pass_on(self, chain: Chain, part: int, blocks: HostBlocks, *, is_new: bool, owner: object = None) -> None:
+        if chain.namespace.is_short_lived:
+            return
         if self._behind:
             self._behind.write(chain, part, blocks, is_new=is_new, owner=owner)
         elif self._share and is_new:

@@ -72,6 +72,8 @@ class WriteBehind:
 
     def use(self, chain: Chain, blocks: int, hits: int, part: int | None) -> None:
         """Queue a use of a chain behind the saves before it. It is skipped when the queue is full."""
+        if chain.namespace.is_short_lived:  # or the use would heal it onto the disk
+            return
         if self._disk.settings.mode == "on" and not (self.queue.is_closed or self.queue.is_full()) and self.start():
             self.queue.put(Item(Use(chain, blocks, hits, self.policy.hit(chain, part, blocks))))
 

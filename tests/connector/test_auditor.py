@@ -65,3 +65,12 @@ def test_three_different_chains_stop_it_and_one_chain_thrice_does_not(caplog):
     note(auditor, [3] * 8, FAILED)
     assert (auditor.has_stopped, counts) == (True, {"audits.failed": 5})
     assert f"kvoffload purge --namespace {NAMESPACE.id[:12]} --store /kv" in caplog.records[-1].getMessage()
+
+
+def test_on_an_untested_release_every_hit_is_audited_until_a_hundred_have_passed():
+    auditor = Auditor(lambda: 0.01, lambda name: None, "", is_untested=True)
+    for _ in range(PASSES_TO_SETTLE):
+        assert auditor.take_turn()
+        note(auditor, range(8), Finding())  # one that was skipped proves nothing
+        note(auditor, range(8), PASSED)
+    assert turns(auditor, 200) == [100, 200]

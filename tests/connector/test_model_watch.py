@@ -17,6 +17,10 @@ def rotate(x):
     return x
 
 
+def times(factor):
+    return lambda x: x * factor
+
+
 class Layer(nn.Module):
     def __init__(self):
         super().__init__()
@@ -25,7 +29,7 @@ class Layer(nn.Module):
         self.derived, self.kv_cache = torch.rand(5), torch.rand(5)
         self.scaling, self.window, self.steps = 0.5, 128, 0
         self.kernel = types.SimpleNamespace(scale=0.25)
-        self.activation = torch.relu
+        self.activation, self.multiply = torch.relu, times(2)
 
     def forward(self, x):
         return rotate(self.linear(x))
@@ -98,6 +102,7 @@ def test_weights_that_are_put_back_are_the_first_version_again(model):
 def test_running_state_and_a_trainers_notes_are_no_change(model):
     def note(model):
         model[0].kv_cache.zero_()
+        model[0].multiply = times(2)
         model.updates_seen = 1
         model.load_weights = lambda: None
 
@@ -126,6 +131,7 @@ def test_a_sleeping_model_is_read_only_once_it_wakes(model):
         (lambda it, _: setattr(it[0], "forward", rotate), "model.0.forward"),
         (lambda it, _: setattr(it[0], "activation", torch.tanh), "model.0.activation"),
         (lambda it, _: it.__setitem__(1, nn.Identity()), "the module model.1"),
+        (lambda it, _: setattr(it[0], "multiply", times(3)), "model.0.multiply"),
         (lambda it, _: it.train(), "the module model"),
         (lambda it, patch: patch.setattr(Layer, "forward", rotate), "Layer.forward"),
         (lambda it, patch: patch.setattr(Layer, "__call__", rotate), "Layer.__call__"),

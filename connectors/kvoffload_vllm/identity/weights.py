@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from blake3 import blake3
 
+from kvoffload.connector.refusals import Refusal
 from kvoffload.connector.sample import sample_parameters
 from kvoffload.connector.weights import LoadedWeights
 
@@ -24,6 +25,12 @@ class Weights(LoadedWeights):
     def __init__(self, worker: Any, weights_id: str | None, memo_dir: Path | None) -> None:
         super().__init__(weights_id, memo_dir)
         self._worker = worker
+
+    def check(self) -> Refusal | None:
+        super().check()
+        if not self.is_as_loaded:
+            self.changed("an update")
+        return self.refusal
 
     def models(self) -> list[Any]:
         draft = self._worker.get_draft_model()

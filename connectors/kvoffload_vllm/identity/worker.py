@@ -71,7 +71,7 @@ class WorkerIdentity:
         identity = cls._current() if cls._current else None
         if identity is None or not identity.loaded:
             identity = cls(None, None, None)
-            identity.weights.refusal = _UNWATCHED
+            identity.weights.stop = _UNWATCHED
         return identity
 
     def note_loaded(self) -> None:
@@ -148,6 +148,7 @@ class WorkerIdentity:
                 return IdentityReport({}, Refusal("not_causal", cause))
             traits = self.weights.describe() | engine_traits(vllm_config, self._max_model_len)
             traits |= loaded_config_traits(vllm_config, self.weights.models())
+            self.weights.start_watch(("vllm", "transformers"))
         except Exception as error:  # a newer vLLM must still start
             return IdentityReport({}, Refusal("weights_unknown", f"the engine's config cannot be described: {error!r}"))
         return IdentityReport(

@@ -222,6 +222,15 @@ class Directory:
                 self._clock = max(self._clock, cohort.rank)
         return True
 
+    def demote(self, namespace_id: str) -> None:
+        """Make a namespace's blocks the next to go, in the order that they had among themselves."""
+        cohorts = [it for it in self._order if next(iter(it.slots)).namespace.id == namespace_id]
+        distance = cohorts[-1].rank - min(self._clock, self._order[0].rank) + 1 if cohorts else 0
+        for cohort in cohorts:
+            self._unqueue(cohort)
+            cohort.rank -= distance
+            self._queue(cohort)
+
     def requeue_kept(self) -> None:
         cohorts, self._pinned = self._pinned, {}
         for cohort in cohorts:

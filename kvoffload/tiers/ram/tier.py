@@ -186,6 +186,10 @@ class RamTier:
         with self._lock:
             self._leases.release(tenant, lease_id)
 
+    def demote(self, namespace_id: str) -> None:
+        with self._lock:
+            self._directory.demote(namespace_id)
+
     def sweep(self) -> None:
         """Free what is purged or expired, which each lookup also checks for itself, and end the leases that are due."""
         with self._lock:
