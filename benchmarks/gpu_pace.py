@@ -1,67 +1,80 @@
-"""A real vLLM on the CPU whose forward pass is a wait of a GPU's length. Scheduler, runner and connector are real.
+"""Llama-3-8B on the simulated GPU, for benchmarks. Scheduler, runner, connector and copy path are the real ones.
 
-The model is the tests' tiny one, whose KV is a 64th of Llama-3-8B's. Packs hold as many tokens as that model's do, so
-there are as many packs a second as on a GPU.
+The model has the 32 layers and the blocks of 16 tokens, so there are as many pieces, blocks and packs as on a GPU. Its
+KV is a 64th as wide: each byte costs the device 64 times its time, and sizes in the copy path are cut to match.
+Any number of these engines can run at once, each on a device of its own, and `Engine.kill` ends one as a crash would.
 """
 
-import time
+import functools
+import json
 from pathlib import Path
 from typing import Any
 
-from tests.rig import BLOCK, Engine, tiny_model
-from tests.vllm_connector.support import worker_connector
+from tests.rig import Engine
+from tests.rig.forks import scratch
+from tests.simulated_gpu.device import Traits
+from tests.simulated_gpu.engine import SECONDS_PER_TOKEN, peer_config, simulated_engine
 
-STEP_SECONDS, SECONDS_PER_PROMPT_TOKEN = 0.02, 30e-6
-PYTHON_SECONDS, TORCH_CALLS = 0.004, 200  # of each step, in which the engine competes for the GIL
-TOKEN_BYTES, PACK_TOKENS, BATCH_TOKENS = 2048, 128, 8192
-PREFILL_BYTES_PER_SECOND = TOKEN_BYTES / SECONDS_PER_PROMPT_TOKEN
-SETTINGS = {"load": "auto", "ram_size": "256MiB", "staging_size": "16MiB"}  # a 64th of 16 GiB, and of the default
+SCALE, BLOCK, TOKEN_BYTES, PACK_TOKENS = 64, 16, 2048, 128
+BATCH_TOKENS, POOL_TOKENS, LONGEST_TOKENS = 8192, 65536, 16384
+PREFILL_BYTES_PER_SECOND = TOKEN_BYTES / SECONDS_PER_TOKEN
+RAM_BYTES = 2 * POOL_TOKENS * TOKEN_BYTES  # a 64th of 16 GiB
+SETTINGS = {"load": "auto", "weights_id": "random", "ram_size": RAM_BYTES, "staging_size": "16MiB"}
+_MODEL = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "vocab_size": 320,
+    "max_position_embeddings": LONGEST_TOKENS,
+}
 
 
-def paced_engine(store: Path | None = None, *, pool_tokens: int = 65536, settings: dict | None = None) -> Engine:
-    sizes = {"max_model_len": 8192, "max_num_batched_tokens": BATCH_TOKENS}
-    engine = Engine(
-        tiny_model(),
+def paced_engine(store: Path | None = None, *, settings: dict | None = None, **arguments: Any) -> Engine:
+    """An engine with kvoffload on `store`, or in RAM alone if `disk_size` is 0, or else with no connector.
+
+    `pool_tokens` is the size of its own cache. Other arguments go to `Engine`.
+    """
+    pool_bytes = arguments.pop("pool_tokens", POOL_TOKENS) * TOKEN_BYTES
+    sizes = {"block_size": BLOCK, "max_model_len": LONGEST_TOKENS, "max_num_batched_tokens": BATCH_TOKENS}
+    model = {"load_format": "dummy", "skip_tokenizer_init": True, "dtype": "bfloat16", "model_impl": "vllm"}
+    return simulated_engine(
+        _model(),
         store,
         settings=SETTINGS | (settings or {}),
-        before=_scale_packs,
-        kv_cache_memory_bytes=pool_tokens * TOKEN_BYTES,
-        **sizes,
+        traits=Traits(scale=SCALE),
+        computes=False,
+        before=_scale_down,
+        **model | sizes | {"kv_cache_memory_bytes": pool_bytes, "max_num_seqs": 64} | arguments,
     )
-    engine.call(lambda llm: _replace_forward(llm.llm_engine.model_executor.driver_worker.model_runner.model))
-    if store:  # as pinning it for a GPU does
-        engine.call(lambda llm: _touch(worker_connector().store._runtime.ram.arena))
-    return engine
 
 
-def _touch(arena: Any) -> None:
-    if touch := arena.claim_untouched(arena.size):
-        touch()
+def paced_peer(ram_size: int = RAM_BYTES, extra: dict | None = None, **arguments: Any) -> Engine:
+    """The same engine with vLLM's own offloading, and these additions to its config."""
+    return paced_engine(kv_transfer_config=peer_config(ram_size, **extra or {}), **arguments)
 
 
-def _scale_packs() -> None:
+@functools.cache
+def _model() -> Path:
+    (folder := scratch() / "paced-llama").mkdir()
+    (folder / "config.json").write_text(json.dumps(_MODEL))
+    return folder
+
+
+def _scale_down() -> None:
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
     from kvoffload.format import header
     from kvoffload.service import write_queue
+    from kvoffload.transfer import copier, on_device
 
+    CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *spec: [BLOCK])
+    CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda cls: [_MODEL["hidden_size"]])
     header.PACK_BLOCKS = PACK_TOKENS // BLOCK
-    write_queue.GROUP_BYTES = write_queue.GROUP_BYTES // header.PACK_BYTES * PACK_TOKENS * TOKEN_BYTES
-
-
-def _replace_forward(model: Any) -> None:
-    import torch
-
-    hidden, scratch = torch.zeros(BATCH_TOKENS, model.config.hidden_size), torch.zeros(1)
-
-    def forward(input_ids: Any, positions: Any, **unused: Any) -> Any:
-        began, tokens = time.perf_counter(), positions.shape[-1]
-        for _ in range(TORCH_CALLS):
-            scratch.zero_()  # which lets go of the GIL, as a kernel's launch does
-            until = time.thread_time() + PYTHON_SECONDS / TORCH_CALLS
-            while time.thread_time() < until:
-                pass
-        # Whatever delayed the launches delays the step too.
-        late = max(0.0, time.perf_counter() - began - PYTHON_SECONDS)
-        time.sleep(max(0.0, began + late + STEP_SECONDS + tokens * SECONDS_PER_PROMPT_TOKEN - time.perf_counter()))
-        return hidden[:tokens]
-
-    model.forward = forward
+    write_queue.GROUP_BYTES //= SCALE
+    on_device.DIRECT_BYTES //= SCALE
+    on_device.STAGING_BYTES //= SCALE
+    copier.Copier.__init__ = functools.partialmethod(copier.Copier.__init__, staging_bytes=on_device.STAGING_BYTES)

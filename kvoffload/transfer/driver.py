@@ -1,7 +1,8 @@
-"""Many copies between host and device in one call of the CUDA driver, which has had it since 12.8."""
+"""The calls of the CUDA driver that torch lacks. One makes many copies between host and device, since CUDA 12.8."""
 
+import contextlib
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import POINTER, byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -14,8 +15,11 @@ Addresses = NDArray[np.int64]
 BatchCopy = Callable[[Addresses, Addresses, Addresses, Any], None]
 """Takes targets, sources, sizes and a torch stream. The copies come in the stream's order, and in none among them."""
 
+LIBRARY = "libcuda.so.1"
 _API_VERSION = 12080  # later ones have a call of the same name with other arguments
 _READ_IN_STREAM_ORDER = 1
+_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM = 91
+_CAPTURE_MODE_RELAXED = 2
 
 
 class _Attributes(ctypes.Structure):
@@ -29,12 +33,16 @@ _Signature = ctypes.CFUNCTYPE(
 )
 
 
-def cuda_batch_copy(library: str = "libcuda.so.1") -> BatchCopy:
-    """Raises if there is no such driver, or if it is too old."""
-    found = c_void_p()
-    status = ctypes.CDLL(library).cuGetProcAddress(b"cuMemcpyBatchAsync", byref(found), _API_VERSION, c_uint64(0))
-    if status or not found.value:
+def cuda_batch_copy(device_index: int) -> BatchCopy:
+    """Raises if there is no such driver, if it is too old, or if the call is not safe on this device."""
+    library, found, device, is_safe = ctypes.CDLL(LIBRARY), c_void_p(), c_int(), c_int()
+    if library.cuGetProcAddress(b"cuMemcpyBatchAsync", byref(found), _API_VERSION, c_uint64(0)) or not found.value:
         raise KVOffloadError("this driver has no cuMemcpyBatchAsync, which needs CUDA 12.8")
+    # Without this, as on WSL2, a batch that touches pinned memory ends the context, so it must not even be tried.
+    if not library.cuDeviceGet(byref(device), device_index):
+        library.cuDeviceGetAttribute(byref(is_safe), _CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, device)
+    if not is_safe.value:
+        raise KVOffloadError("this device cannot reach pinned memory by its host address")
     call = _Signature(found.value)
 
     def copy(targets: Addresses, sources: Addresses, sizes: Addresses, stream: Any) -> None:
@@ -45,3 +53,18 @@ def cuda_batch_copy(library: str = "libcuda.so.1") -> BatchCopy:
             raise KVOffloadError(f"cuMemcpyBatchAsync failed with CUDA error {status}")
 
     return copy
+
+
+@contextlib.contextmanager
+def beside_graph_capture() -> Iterator[None]:
+    """Let this thread pin memory while another captures a CUDA graph. Otherwise both would fail."""
+    try:
+        exchange = ctypes.CDLL(LIBRARY).cuThreadExchangeStreamCaptureMode
+    except OSError:  # as on ROCm
+        yield
+        return
+    exchange(byref(mode := c_int(_CAPTURE_MODE_RELAXED)))
+    try:
+        yield
+    finally:
+        exchange(byref(mode))

@@ -20,7 +20,7 @@ from kvoffload.errors import KVOffloadError
 from kvoffload.transfer.driver import BatchCopy, cuda_batch_copy
 from kvoffload.transfer.host import Copy, HostBlocks, block_addresses
 from kvoffload.transfer.paged import WIDEST_WORD, PagedKV
-from kvoffload.transfer.pinning import pin
+from kvoffload.transfer.pinning import note_gpu, pin
 from kvoffload.units import KIB, MIB
 
 logger = logging.getLogger("kvoffload.transfer")
@@ -59,6 +59,11 @@ class OnDevice:
 
     def __init__(self, groups: Sequence[PagedKV], staging_bytes: int, backend: Any) -> None:
         self._backend, self._device = backend, groups[0].device
+        self._is_cuda = hasattr(backend, "cudart")  # or ROCm, which torch gives the same interface
+        if self._is_cuda:
+            with backend.device(self._device):
+                self._index = backend.current_device()
+            note_gpu(backend, self._index)
         # A request waits for a load, so its stream goes first.
         self._save_stream, self._load_stream = backend.Stream(self._device), backend.Stream(self._device, priority=-1)
         largest = _aligned(max(pages.engine_block_bytes for pages in groups))
@@ -152,9 +157,9 @@ class OnDevice:
                 target.copy_(source, non_blocking=True)
 
     def _driver(self) -> BatchCopy:
-        if self._device.type != "cuda" or torch.version.hip:
+        if not self._is_cuda or torch.version.hip:
             raise KVOffloadError("they are used only with CUDA")
-        return cuda_batch_copy()
+        return cuda_batch_copy(self._index)
 
     def _test_batch_copy(self, scratch: PagedKV) -> None:
         """Move known bytes both ways between pinned memory and two scratch blocks, and compare with torch's view."""
@@ -200,7 +205,7 @@ class OnDevice:
 
     def _record(self, stream: Any) -> Any:
         # Unless told to block, CUDA spins on a core while it waits.
-        event = self._backend.Event(blocking=True) if self._device.type == "cuda" else self._backend.Event()
+        event = self._backend.Event(blocking=True) if self._is_cuda else self._backend.Event()
         event.record(stream)
         return event
 

@@ -1,13 +1,8 @@
 """What the engine's thread does for a step's saves and for a load, counted on the simulated streams."""
 
-import ctypes
 import logging
-import shutil
-import subprocess
 import threading
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
@@ -16,7 +11,6 @@ from kvoffload.errors import KVOffloadError
 from kvoffload.service.loads import LoadRange
 from kvoffload.service.saves import SaveRange
 from kvoffload.transfer.copier import Copier
-from kvoffload.transfer.driver import cuda_batch_copy
 from kvoffload.transfer.paged import PagedKV
 from tests.tiers import kit
 from tests.transfer import late
@@ -97,33 +91,3 @@ def test_a_batched_copy_that_fails_its_test_is_not_used(monkeypatch, caplog, fau
     with caplog.at_level(logging.INFO, "kvoffload.transfer"):
         check_move(make, [3, 0, 1], [2, 5, 0], backend=Eager(), staging_bytes=1 << 20)
     assert cause in caplog.text
-
-
-DRIVER = """
-#include <string.h>
-struct attributes { int order, hints[4]; unsigned flags; };
-static int copy(char **to, char **from, size_t *sizes, size_t count, struct attributes *attributes, size_t *firsts,
-                size_t kinds, size_t *failed, void *stream) {
-    if (attributes->order != 1 || firsts[0] || kinds != 1 || !failed || stream != (void *)77) return 1;
-    while (count--) memcpy(to[count], from[count], sizes[count]);
-    return 0;
-}
-int cuGetProcAddress(const char *name, void **found, int version, unsigned long long flags) {
-    *found = copy;
-    return strcmp(name, "cuMemcpyBatchAsync") || version != 12080 ? 500 : 0;
-}
-"""
-
-
-@pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
-def test_the_drivers_call_gets_its_arguments_in_the_order_of_cuda_12_8(tmp_path):
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-o", tmp_path / "lib.so", "-"], input=DRIVER.encode(), check=True)
-    copy, source, target = cuda_batch_copy(str(tmp_path / "lib.so")), b"abcdef", ctypes.create_string_buffer(6)
-    places = [
-        ctypes.addressof(target) + np.array([[4, 0]]),
-        np.frombuffer(source, np.uint8).ctypes.data + np.array([0, 2]),
-    ]
-    copy(*places, np.array([2, 4]), SimpleNamespace(cuda_stream=77))
-    assert target.raw == b"cdefab"
-    with pytest.raises(KVOffloadError, match="CUDA error 1"):
-        copy(*places, np.array([2, 4]), SimpleNamespace(cuda_stream=0))

@@ -2,27 +2,15 @@ import mmap
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pytest
 import torch
 
+from kvoffload.transfer import pinning
+from kvoffload.transfer.copier import Copier
+from kvoffload.transfer.paged import PagedKV
 from kvoffload.transfer.pinning import pin
-
-
-@pytest.fixture
-def driver(monkeypatch):
-    driver = SimpleNamespace(status=0, calls=[])
-    driver.cudaHostRegister = lambda address, size, flags: driver.calls.append((address, size)) or driver.status
-    driver.cudaHostUnregister = lambda address: driver.calls.append(address) or 0
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "cudart", lambda: driver)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    gpu = SimpleNamespace(pci_domain_id=0, pci_bus_id=0x3B, pci_device_id=0)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
-    monkeypatch.setattr(torch, "ones", lambda *args, **kwargs: driver.calls.append("launch"))
-    return driver
 
 
 def test_a_process_without_torch_does_not_import_it():
@@ -30,29 +18,42 @@ def test_a_process_without_torch_does_not_import_it():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
-def test_memory_is_locked_in_place_and_released_once(driver):
+def test_memory_is_locked_in_place_and_released_once(simulate):
+    gpu = simulate()
     with mmap.mmap(-1, 8192) as arena:  # closing raises if a reference to the array is kept
-        array = np.frombuffer(arena, np.uint8)
-        address, unpin = array.ctypes.data, pin(array)
-        del array
+        unpin = pin(np.frombuffer(arena, np.uint8))
+        assert gpu.counts()["pinned_bytes"] == 8192
         unpin()
         unpin()
-    assert driver.calls == [(address, 8192), address]
+    assert not +gpu.counts()
 
 
-def test_a_refusal_is_logged_and_its_error_is_cleared(driver, caplog):
-    driver.status = 2
-    array = np.zeros(4096, np.uint8)
+def test_another_thread_pins_on_the_copiers_device_while_the_engine_captures_a_graph(simulate):
+    gpu, array = simulate(), np.zeros(4096, np.uint8)
+    pinning._gpu = None
+    Copier([PagedKV([torch.zeros(2, 64)], 2)], 4096)
+    with gpu.capturing(), ThreadPoolExecutor(1) as thread:
+        unpin = thread.submit(pin, array).result()
+        assert gpu.counts()["pinned_bytes"] == 4096
+        thread.submit(unpin).result()
+        assert [gpu.counts()[name] for name in ("pinned_bytes", "stray_calls", "refusals")] == [0, 0, 0]
+        assert thread.submit(gpu.cudaHostRegister, array.ctypes.data, 4096, 1).result() == 900, "its mode was kept"
+
+
+def test_a_refusal_is_logged_and_its_error_is_cleared(simulate, monkeypatch, caplog):
+    gpu, array, launches = simulate(), np.zeros(4096, np.uint8), []
+    monkeypatch.setattr(torch, "ones", lambda *args, **kwargs: launches.append(kwargs))
+    pin(array)
     pin(array)()
-    assert driver.calls == [(array.ctypes.data, 4096), "launch"]
+    assert (launches, gpu.counts()["pinned_bytes"]) == ([{"device": "cuda"}], 4096)
     assert "ram_size" in caplog.text
 
 
-def test_pages_are_first_touched_on_the_gpus_own_cores(driver, monkeypatch, tmp_path):
-    allowed = os.sched_getaffinity(0)
+def test_pages_are_first_touched_on_the_gpus_own_cores(simulate, monkeypatch, tmp_path):
+    gpu, allowed, seen = simulate(), os.sched_getaffinity(0), []
     (tmp_path / "0000:3b:00.0").mkdir()
     (tmp_path / "0000:3b:00.0" / "local_cpus").write_text(f"00000000,{1 << max(allowed):08x}\n")
-    monkeypatch.setattr("kvoffload.transfer.pinning.PCI_DEVICES", tmp_path)
-    driver.cudaHostRegister = lambda *_: driver.calls.append(os.sched_getaffinity(0)) or 0
+    monkeypatch.setattr(pinning, "PCI_DEVICES", tmp_path)
+    gpu.cudaHostRegister = lambda *_: seen.append(os.sched_getaffinity(0)) or 0
     pin(np.zeros(4096, np.uint8))
-    assert (driver.calls, os.sched_getaffinity(0)) == ([{max(allowed)}], allowed)
+    assert (seen, os.sched_getaffinity(0)) == ([{max(allowed)}], allowed)
