@@ -32,6 +32,7 @@ NAMES = (
     "compression",
     "memory",
     "scale",
+    "records",
     "packs",
     "media",
     "shared",

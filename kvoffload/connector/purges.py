@@ -3,54 +3,20 @@
 import contextlib
 import logging
 import threading
-from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections import deque
 from pathlib import Path
 
 from kvoffload.errors import KVOffloadError
-from kvoffload.format.header import label
-from kvoffload.keys import Chain
-from kvoffload.tiers.admin import Layout, PurgeField, Records, Tombstone
+from kvoffload.tiers.disk.layout import Layout
+from kvoffload.tiers.records import Labels as Labels
+from kvoffload.tiers.records import Purges, Records, Tombstone
+from kvoffload.tiers.records import labels_of as labels_of
 
 POLL_SECONDS = 0.25
 _log = logging.getLogger("kvoffload")
 
-Labels = Mapping[PurgeField, str | None]
-
-
-def labels_of(chain: Chain) -> Labels:
-    """Return the fields that a purge may match this chain by. Chains that share a block have the same."""
-    return {
-        "namespace": chain.namespace.id,
-        "root": chain.hashes[0].hex(),
-        "tenant": chain.tenant,
-        "adapter": label(chain.lora.name) if chain.lora else None,
-        "adapter_digest": label(chain.lora.digest) if chain.lora else None,
-    }
-
-
-class Purged:
-    """A set of tombstones, indexed by the fields that they name, since one command may leave thousands."""
-
-    def __init__(self, tombstones: Iterable[Tombstone]) -> None:
-        self._values: defaultdict[tuple[PurgeField, ...], set[tuple[str | None, ...]]] = defaultdict(set)
-        self.is_by_origin = False
-        for tombstone in tombstones:
-            self.is_by_origin |= "origin" in tombstone.match
-            # A load does not tell which migration its blocks came from, so it may have been any.
-            names = tuple(name for name in tombstone.match if name != "origin")
-            self._values[names].add(tuple(tombstone.match[name] for name in names))
-
-    def may_cover(self, labels: Labels | None) -> bool:
-        """Return whether a tombstone may match KV with these labels. KV with no labels may be anyone's."""
-        return labels is None or any(tuple(map(labels.get, names)) in found for names, found in self._values.items())
-
-    def surely_covers(self, chain: Chain) -> bool:
-        """Return whether the chain's stored blocks are gone, which a purge by origin leaves in doubt."""
-        return not self.is_by_origin and self.may_cover(labels_of(chain))
-
-
-EVERYTHING = Purged([Tombstone({}, 0)])
+Purged = Purges
+EVERYTHING = Purges([Tombstone({}, 0)])
 
 
 class PurgeWatch:
@@ -66,8 +32,8 @@ class PurgeWatch:
         self._new.clear()
         threading.Thread(target=self._run, name="kvoffload-purges", daemon=True).start()
 
-    def take_new(self) -> Purged | None:
-        return Purged(self._new.popleft() for _ in range(len(self._new))) if self._new else None
+    def take_new(self) -> Purges | None:
+        return Purges(self._new.popleft() for _ in range(len(self._new))) if self._new else None
 
     def close(self) -> None:
         self._closing.set()

@@ -13,6 +13,7 @@ from kvoffload.inspection.listing import moment
 from kvoffload.inspection.tree import Span, kept_tokens
 from kvoffload.keys import Chain
 from kvoffload.tiers.admin import Catalog, Entry, LiveTables, Search, Visibility, entry_key, read_ranks
+from kvoffload.tiers.records import labels_of
 from kvoffload.warmup.prompt import common_length
 
 QUOTED_TOKENS = 12
@@ -107,11 +108,8 @@ class Evidence:
         return chain.namespace.parts[0].window is None and any(map(self._tables.entry, later))
 
     def _purges(self, chain: Chain) -> Iterator[Reason]:
-        own = {"namespace": chain.namespace.id, "root": chain.hashes[0].hex(), "tenant": chain.tenant}
-        own |= {"adapter": chain.lora.name, "adapter_digest": chain.lora.digest} if chain.lora else {}
-        tombstones = self._catalog.records.tombstones.all().values()
-        if times := [tombstone.purged_at for tombstone in tombstones if tombstone.match.items() <= own.items()]:
-            when = moment(max(times))
+        if (purged_at := self._catalog.records.tombstones.summary().last_purge(labels_of(chain))) is not None:
+            when = moment(purged_at)
             message = f"A purge at {when:%Y-%m-%d %H:%M:%S} UTC took whatever had been computed of this prompt by then."
             yield Reason("purged", message, {"purged_at": when})
 

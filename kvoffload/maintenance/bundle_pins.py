@@ -31,12 +31,11 @@ def check(pins: Iterable[Pin], namespace_ids: Container[str]) -> None:
 
 def admitted(catalog: Catalog, pins: Iterable[Pin], now: int, is_purged: Callable[[Pin], bool]) -> list[Pin]:
     """Return the pins that a store should take: unexpired, not purged there, and outlasting any that it has."""
-    held, tombstones = catalog.records.pins.all(), catalog.records.tombstones.all().values()
+    held, purges = catalog.records.pins.all(), catalog.records.tombstones.summary()
 
     def is_wanted(pin: Pin) -> bool:
         ends_at = (known.expires_at if (known := held.get(pin.id)) else now) or float("inf")
-        names = {"namespace": pin.namespace, "root": pin.hashes[:HASH_BYTES].hex()}.items()
-        was_removed = any(it.match.items() <= names and it.purged_at >= pin.pinned_at for it in tombstones)
+        was_removed = (purged_at := purges.last_purge(pin.labels)) is not None and purged_at >= pin.pinned_at
         return (pin.expires_at or float("inf")) > ends_at and not was_removed and not is_purged(pin)
 
     return list(filter(is_wanted, pins))

@@ -149,12 +149,10 @@ def _headers(catalog: Catalog, pack_ids: Iterable[str]) -> Iterator[tuple[str, H
 
 def _pins_of(catalog: Catalog, matches: Sequence[Match], entries: Iterable[Entry]) -> list[Pin]:
     """The pins that name a purged prompt. A purge by origin is of KV and not of prompts, so it leaves them."""
-    by_prompt = [match for match in matches if "origin" not in match]
-    roots = {(entry.header.namespace, entry.header.root) for entry in entries} if by_prompt else set()
+    purges, is_by_prompt = Purges(of_any_date(matches)), any("origin" not in match for match in matches)
+    roots = {(entry.header.namespace, entry.header.root) for entry in entries} if is_by_prompt else set()
 
     def is_purged(pin: Pin) -> bool:
-        root = pin.hashes[:HASH_BYTES]
-        known = {"namespace": pin.namespace, "root": root.hex()}.items()
-        return (pin.namespace, root) in roots or any(match.items() <= known for match in by_prompt)
+        return (pin.namespace, pin.hashes[:HASH_BYTES]) in roots or purges.last_purge(pin.labels) is not None
 
     return [pin for pin in catalog.records.pins.all().values() if is_purged(pin)]

@@ -19,7 +19,7 @@ Match = Mapping[PurgeField, str]
 _END_OF_TIME = 2**63 - 1
 
 
-class Purged(NamedTuple):
+class PurgedPacks(NamedTuple):
     covered: list[Entry]
     descendants: list[Entry]  # built on a purged origin: if that KV was wrong, so is theirs
 
@@ -33,12 +33,12 @@ def of_any_date(matches: Sequence[Match]) -> list[Tombstone]:
 
 def find_purged(
     entries: Callable[[], Iterable[Entry]], tombstones: Iterable[Tombstone], cover: Callable[[Header], bool]
-) -> Purged:
+) -> PurgedPacks:
     """Find the packs that a purge takes. `entries` is called again if a tombstone by origin covers any."""
     by_origin = Purges(tombstone for tombstone in tombstones if "origin" in tombstone.match)
     covered = [entry for entry in entries() if cover(entry.header)]
     if not (heads := [entry for entry in covered if by_origin.cover(entry.header)]):
-        return Purged(covered, [])
+        return PurgedPacks(covered, [])
     taken, roots = {entry.header.id for entry in covered}, {entry.header.root for entry in heads}
     kin = [entry for entry in entries() if entry.header.root in roots]
     tainted, descendants = blocks_of(heads), []
@@ -46,7 +46,7 @@ def find_purged(
         if (entry.header.namespace, entry.header.parent) in tainted:
             descendants += [] if entry.header.id in taken else [entry]
             tainted |= blocks_of([entry])
-    return Purged(covered, descendants)
+    return PurgedPacks(covered, descendants)
 
 
 def blocks_of(entries: Iterable[Entry]) -> set[tuple[str, bytes | None]]:

@@ -2,40 +2,40 @@
 
 import bisect
 import contextlib
+import copy
 import functools
+import heapq
 import itertools
 import json
-import os
 import re
 import time
-from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Generic, Literal, TypeVar
+from typing import Literal
 
 import msgspec
 from blake3 import blake3
 
-from kvoffload.errors import DamageError, InputError
+from kvoffload.errors import InputError
 from kvoffload.format.header import Header, label
 from kvoffload.keys import Chain, Namespace
-from kvoffload.keys.file_digests import tick_seconds
 from kvoffload.keys.hashing import HASH_BYTES
-from kvoffload.tiers.disk.layout import ASIDE_SUFFIX, Layout, read_small_file
+from kvoffload.tiers import record_folder
+from kvoffload.tiers.disk.layout import Layout, read_small_file
 from kvoffload.tiers.entry import Entry
-from kvoffload.units import MIB, NS_PER_SECOND, parse_duration
+from kvoffload.tiers.record_folder import UNREADABLE, RecordFolder, record_files
+from kvoffload.units import NS_PER_SECOND, parse_duration
 
-MAX_RECORD_BYTES = 16 * MIB
+MAX_RECORD_BYTES = record_folder.MAX_RECORD_BYTES
 _EMPTY_NAMESPACES_KEPT = 16
-_UNREADABLE = (FileNotFoundError, DamageError, ValueError, msgspec.MsgspecError, RecursionError)
+_REMOVALS_REMEMBERED = 256
 _SEEN_AHEAD = re.compile(r"([0-9a-f]{32})\.([0-9]{1,19})\.ahead")
-_Record = TypeVar("_Record")
-_Summary = TypeVar("_Summary")
 
 # A pack's `root` is the hash of its chain's first block, in hex.
 PurgeField = Literal["tenant", "adapter", "adapter_digest", "root", "namespace", "origin"]
+Labels = Mapping[PurgeField, str | None]
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -59,6 +59,11 @@ class Source(msgspec.Struct, frozen=True):
     @classmethod
     def of_header(cls, header: Header) -> "Source":
         return cls(*(getattr(header, name) for name in cls.__struct_fields__))
+
+
+def labels_of(chain: Chain) -> Labels:
+    """Return the fields that a purge may match this chain by. Chains that share a block have the same."""
+    return {name: values[0] for name, values in _purge_fields(Source.of_chain(chain)).items() if name != "origin"}
 
 
 def dated(chain: Chain, origin: Header | Source) -> Chain:
@@ -85,6 +90,14 @@ class Pin(msgspec.Struct, frozen=True):
     def id(self) -> str:
         return blake3(self.namespace.encode() + self.hashes).hexdigest(length=16)
 
+    @property
+    def labels(self) -> Labels:
+        """The fields that a purge may match this pin by."""
+        return {"namespace": self.namespace, "root": self.hashes[:HASH_BYTES].hex()}
+
+    def block_hashes(self) -> list[bytes]:
+        return [self.hashes[start : start + HASH_BYTES] for start in range(0, len(self.hashes), HASH_BYTES)]
+
 
 def pin_seconds(duration: float | str | None) -> float | None:
     """Return the length of a pin in seconds, or None for one that never expires."""
@@ -105,12 +118,35 @@ class Tombstone(msgspec.Struct, frozen=True):
 
 
 class PinnedBlocks:
-    def __init__(self, pins: Collection[Pin]) -> None:
-        self._ends_at = min((pin.expires_at for pin in pins if pin.expires_at is not None), default=None)
-        self._hashes: defaultdict[str, set[bytes]] = defaultdict(set)
+    """The blocks that pins cover. A change gives a new object that shares the old one's table, to copy nothing."""
+
+    def __init__(self, pins: Iterable[Pin]) -> None:
+        self._hashes: defaultdict[str, Counter[bytes]] = defaultdict(Counter)  # how many pins cover each
+        self._ends_at: int | None = None
+        self._removals, self._last_removed = 0, tuple[Pin, ...]()
         for pin in pins:
-            starts = range(0, len(pin.hashes), HASH_BYTES)
-            self._hashes[pin.namespace].update(pin.hashes[start : start + HASH_BYTES] for start in starts)
+            self._hashes[pin.namespace].update(pin.block_hashes())
+
+    def changed(self, added: Iterable[Pin], removed: Sequence[Pin], ends_at: int | None) -> "PinnedBlocks":
+        """Return the successor of this object. `ends_at` is when the next of its pins expires."""
+        for pin in added:  # first, so that no other thread sees a gap in a pin that is replaced
+            self._hashes[pin.namespace].update(pin.block_hashes())
+        for pin in removed:
+            counts = self._hashes[pin.namespace]
+            for block_hash in reversed(pin.block_hashes()):
+                if counts[block_hash] > 1:
+                    counts[block_hash] -= 1
+                else:
+                    del counts[block_hash]
+        successor = copy.copy(self)
+        successor._ends_at, successor._removals = ends_at, self._removals + len(removed)
+        successor._last_removed = (*self._last_removed, *removed)[-_REMOVALS_REMEMBERED:]
+        return successor
+
+    def removed_since(self, earlier: "PinnedBlocks") -> Sequence[Pin] | None:
+        """Return the pins that were removed or have expired since an earlier object, or None if that is not known."""
+        start = len(self._last_removed) - (self._removals - earlier._removals)
+        return self._last_removed[start:] if start >= 0 and self._hashes is earlier._hashes else None
 
     def is_outdated(self) -> bool:
         """Whether one of its pins has expired."""
@@ -132,32 +168,40 @@ class PinnedBlocks:
 
 
 class Purges:
-    """All tombstones, merged and filed so that checking a pack does not depend on how many there are.
+    """Tombstones, filed by the values that they name, so that no check depends on how many there are.
 
     KV that is dated in the future may be older than any purge, so each one that matches it covers it.
     """
 
-    def __init__(self, tombstones: Iterable[Tombstone], ahead: Iterable[tuple[Tombstone, int]] = ()) -> None:
-        """Those that are `ahead` of a clock bar up to the time beside them, and up to their own once that has come."""
-        self._tombstones, self._ahead = list(tombstones), list(ahead)
+    def __init__(self, tombstones: Iterable[Tombstone]) -> None:
         self.latest = 0
-        # By the fields that they name, then by those fields' values: the latest purge, and then any that are ahead.
-        self._filed: defaultdict[tuple[PurgeField, ...], dict[tuple[str | None, ...], list[int]]] = defaultdict(dict)
-        for tombstone, seen_at in (*((it, None) for it in self._tombstones), *self._ahead):
-            names = tuple(sorted(tombstone.match))
-            times = self._filed[names].setdefault(tuple(tombstone.match[name] for name in names), [-1])
-            times[0] = max(times[0], tombstone.purged_at if seen_at is None else min(seen_at, tombstone.purged_at))
-            self.latest = max(self.latest, tombstone.purged_at)
-            times += () if seen_at is None else (tombstone.purged_at,)
+        # By the fields that they name, then by those fields' values: the latest purge, and then any in the future.
+        self._filed: dict[tuple[PurgeField, ...], dict[tuple[str | None, ...], tuple[int, ...]]] = {}
+        self._is_of_any_origin = False
+        for tombstone in tombstones:
+            self._file(tombstone, None)
 
     @classmethod
     def of(cls, tombstones: Mapping[str, Tombstone], seen_at: Mapping[str, int]) -> "Purges":
-        """Both are by id."""
-        ahead = [(tombstones[name], at) for name, at in seen_at.items() if name in tombstones]
-        return cls((it for name, it in tombstones.items() if name not in seen_at), ahead)
+        return cls(()).extended(tombstones, seen_at)
+
+    def extended(self, tombstones: Mapping[str, Tombstone], seen_at: Mapping[str, int]) -> "Purges":
+        """Return a successor that has these too. It shares this object's tables, which may thus come to bar more.
+
+        Both arguments are by id. A tombstone in `seen_at` was dated in the future then: it bars up to that time, and up
+        to its own once that has come.
+        """
+        successor = Purges(())
+        successor.latest, successor._filed = self.latest, self._filed.copy()
+        for name, tombstone in tombstones.items():
+            successor._file(tombstone, seen_at.get(name))
+        return successor
 
     def cover(self, header: Header | Source) -> bool:
+        """Return whether this KV is purged."""
         fields, at = _purge_fields(header) if self._filed else {}, header.computed_at
+        if self._is_of_any_origin:
+            fields["origin"] = (None,)
         return any(
             at <= times[0] or at > (now := horizon()) or any(at <= later <= now for later in times[1:])
             for names, filed in self._filed.items()
@@ -167,16 +211,35 @@ class Purges:
 
     @functools.cached_property
     def of_any_origin(self) -> "Purges":
-        """The same, for KV that may have been computed on top of any origin's."""
-        if not any("origin" in names for names in self._filed):
-            return self
+        """The same purges, for KV that may have been computed on top of any origin's."""
+        wider = self.extended({}, {})
+        wider._is_of_any_origin = True
+        return wider
 
-        def wider(tombstone: Tombstone) -> Tombstone:
-            return Tombstone(
-                {name: it for name, it in tombstone.match.items() if name != "origin"}, tombstone.purged_at
-            )
+    def may_cover(self, labels: Labels | None) -> bool:
+        """Return whether KV with these labels may be purged, whatever its date and origin. None may be anyone's."""
+        return labels is None or any(tuple(map(labels.get, names)) in filed for names, filed in self._filed.items())
 
-        return Purges(map(wider, self._tombstones), ((wider(it), at) for it, at in self._ahead))
+    def surely_covers(self, chain: Chain) -> bool:
+        """Return whether the chain's stored blocks are gone, which a purge by origin leaves in doubt."""
+        return self.last_purge(labels_of(chain)) is not None
+
+    def last_purge(self, labels: Labels) -> int | None:
+        """Return the date of the last purge that took everything with these labels, if there was one."""
+        found = (
+            it.get(tuple(map(labels.get, names)), ()) for names, it in self._filed.items() if "origin" not in names
+        )
+        return max(itertools.chain.from_iterable(found), default=None)
+
+    def _file(self, tombstone: Tombstone, seen_at: int | None) -> None:
+        """A purge by origin is also filed with None for the origin, which stands for any."""
+        names, at = tuple(sorted(tombstone.match)), tombstone.purged_at
+        until, ahead = (at, ()) if seen_at is None else (min(seen_at, at), (at,))
+        filed, of_any_origin = self._filed.setdefault(names, {}), {**tombstone.match, "origin": None}
+        for values in {tuple(map(tombstone.match.get, names)), tuple(map(of_any_origin.get, names))}:
+            last, *later = filed.get(values, (-1,))
+            filed[values] = (max(last, until), *later, *ahead)
+        self.latest = max(self.latest, at)
 
 
 def horizon() -> int:
@@ -184,98 +247,27 @@ def horizon() -> int:
     return time.time_ns() + NS_PER_SECOND
 
 
-@dataclass(frozen=True)
-class _Listing(Generic[_Record, _Summary]):
-    changed_at: int | None
-    file_names: set[str]
-    records: dict[str, _Record]
-    summary: _Summary
-
-
-class _Folder(ABC, Generic[_Record, _Summary]):
-    """Files are named by their content's id, so each is read once, and the folder is listed only when it changes."""
-
-    def __init__(self, layout: Layout, path: Path, kind: type[_Record]) -> None:
-        self._layout, self._path, self._kind = layout, path, kind
-        self._first_seen = (0, 0)  # the folder's time, and when it was first seen
-        self._state: _Listing[_Record, _Summary] = _Listing(None, set(), {}, self._summarise({}, ()))
-
-    @abstractmethod
-    def _summarise(self, records: Mapping[str, _Record], file_names: Iterable[str]) -> _Summary: ...
-
-    def _if_unreadable(self, path: Path) -> _Record | None:
-        return None
-
-    def all(self) -> dict[str, _Record]:
-        return dict(self._refreshed().records)
-
-    def summary(self) -> _Summary:
-        return self._refreshed().summary
-
-    def add(self, record: Pin | Tombstone) -> None:
-        self._layout.replace_file(self._path / f"{record.id}.json", msgspec.json.encode(record))
-
-    def remove(self, record_id: str) -> None:
-        (self._path / f"{record_id}.json").unlink(missing_ok=True)
-
-    def unreadable(self) -> list[Path]:
-        return [path for path in _record_files(self._path) if self._read(path) is None and os.path.lexists(path)]
-
-    def _read(self, path: Path) -> _Record | None:
-        """Return a record, or None if it is damaged. Other failures are raised, since they may pass."""
-        try:
-            record = msgspec.json.decode(read_small_file(path, MAX_RECORD_BYTES), type=self._kind)
-        except _UNREADABLE:
-            return None
-        return record if getattr(record, "id", None) == path.stem else None
-
-    def _known(self, before: _Listing[_Record, _Summary], name: str) -> _Record | None:
-        return before.records.get(name)
-
-    def _read_new(self, name: str) -> _Record | None:
-        return self._read(path := self._path / f"{name}.json") or self._if_unreadable(path)
-
-    def _is_settled(self, changed: int) -> bool:
-        """A second change within one tick of the filesystem's clock would leave the folder's time as it is."""
-        if (first_seen := self._first_seen)[0] != changed:
-            first_seen = self._first_seen = (changed, time.monotonic_ns())
-        age = max(time.time_ns() - changed, time.monotonic_ns() - first_seen[1])  # also if the clock was set back
-        return age > tick_seconds(changed) * NS_PER_SECOND
-
-    def _refreshed(self) -> _Listing[_Record, _Summary]:
-        before = self._state
-        try:
-            changed = self._path.stat().st_mtime_ns
-        except FileNotFoundError:
-            return before
-        if changed != before.changed_at:
-            is_settled, names = (
-                self._is_settled(changed),
-                {it for it in _file_names(self._path) if ASIDE_SUFFIX not in it},
-            )
-            ids = sorted(name.removesuffix(".json") for name in names if name.endswith(".json"))
-            found = ((name, self._known(before, name) or self._read_new(name)) for name in ids)
-            records = {name: record for name, record in found if record is not None}
-            is_same = records == before.records and names == before.file_names
-            summary = before.summary if is_same else self._summarise(records, names)
-            self._state = _Listing(changed if is_settled else None, names, records, summary)
-        return self._state
-
-
-class _Pins(_Folder[Pin, PinnedBlocks]):
+class _Pins(RecordFolder[Pin, PinnedBlocks]):
     """The store's pins, less those that have expired. Pinning a prefix again replaces its file."""
 
-    def __init__(self, layout: Layout, path: Path, kind: type[Pin]) -> None:
-        super().__init__(layout, path, kind)
-        self._versions: dict[str, tuple[int, int]] = {}
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout, layout.pins, Pin)
+        self._summary = PinnedBlocks(())
+        self._ends: list[tuple[int, str]] = []  # a heap of when pins expire, which may list some that are gone
+        self._expired: set[str] = set()  # the ids of records that the summary no longer counts
 
     def all(self) -> dict[str, Pin]:
-        return _unexpired(super().all())
+        return {name: pin for name, pin in super().all().items() if not _has_expired(pin)}
+
+    def get(self, record_id: str) -> Pin | None:
+        return pin if (pin := super().get(record_id)) and not _has_expired(pin) else None
 
     def summary(self) -> PinnedBlocks:
-        if (listing := self._refreshed()).summary.is_outdated():
-            listing = self._state = replace(listing, summary=self._summarise(listing.records, ()))
-        return listing.summary
+        self._refresh()
+        if self._summary.is_outdated():
+            with self._lock:
+                self._summarise((), ())
+        return self._summary
 
     def keep(self, pin: Pin, seconds: float | None = None) -> Pin:
         """Add a pin for this long or for ever, but never shorten one that is there. Return what is stored."""
@@ -286,29 +278,41 @@ class _Pins(_Folder[Pin, PinnedBlocks]):
         return pin
 
     def remove_expired(self) -> None:
-        records = self._refreshed().records
-        for name in records.keys() - _unexpired(records).keys():
-            if self._read(self._path / f"{name}.json") == records[name]:
+        self.summary()
+        for name in self._expired.copy():
+            if (pin := self._read(self._path / f"{name}.json")) and _has_expired(pin):
                 self.remove(name)
 
-    def _known(self, before: _Listing[Pin, PinnedBlocks], name: str) -> Pin | None:
-        version = self._versions.pop(name, None)
-        with contextlib.suppress(FileNotFoundError):
-            status = os.lstat(self._path / f"{name}.json")
-            self._versions[name] = (status.st_ino, status.st_mtime_ns)
-        return before.records.get(name) if version == self._versions.get(name) else None
+    def _summarise(self, added: Sequence[Pin], removed: Sequence[Pin]) -> None:
+        ended = [pin for pin in removed if pin.id not in self._expired]
+        self._expired.difference_update(pin.id for pin in removed)
+        for pin in added:
+            if pin.expires_at is not None:
+                heapq.heappush(self._ends, (pin.expires_at, pin.id))
+        while self._ends and self._ends[0][0] <= time.time_ns():
+            at, name = heapq.heappop(self._ends)
+            if (due := self._records.get(name)) and due.expires_at == at and name not in self._expired:
+                self._expired.add(name)
+                ended.append(due)
+        self._summary = self._summary.changed(added, ended, self._ends[0][0] if self._ends else None)
 
-    def _summarise(self, records: Mapping[str, Pin], file_names: Iterable[str]) -> PinnedBlocks:
-        return PinnedBlocks(_unexpired(records).values())
 
+class _Tombstones(RecordFolder[Tombstone, Purges]):
+    """The store's tombstones. A marker file records when a future-dated one was first seen."""
 
-class _Tombstones(_Folder[Tombstone, Purges]):
-    """Beside one that is dated in the future, an empty file says by its name when that was seen."""
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout, layout.tombstones, Tombstone)
+        self._summary = Purges(())
+        self._seen_at: dict[str, int] = {}
+
+    def summary(self) -> Purges:
+        self._refresh()
+        return self._summary
 
     def ahead(self) -> dict[str, Tombstone]:
         """Return the tombstones that are dated in the future."""
-        now, listing = horizon(), self._refreshed()
-        found = listing.records.items() if listing.summary.latest > now else ()
+        now = horizon()
+        found = self.all().items() if self.summary().latest > now else ()
         return {name: it for name, it in found if it.purged_at > now}
 
     def note_ahead(self, seen_at: Mapping[str, int]) -> list[str]:
@@ -316,13 +320,21 @@ class _Tombstones(_Folder[Tombstone, Purges]):
 
         Return the ids of those that were not noted before.
         """
-        new = sorted(seen_at.keys() - _seen_ahead(self._refreshed().file_names).keys()) if seen_at else []
+        if seen_at:
+            self._refresh()
+        new = sorted(name for name in seen_at if name not in self._seen_at)
         for name in new:
             self._layout.replace_file(self._path / f"{name}.{seen_at[name]}.ahead", b"")
         return new
 
-    def _summarise(self, records: Mapping[str, Tombstone], file_names: Iterable[str]) -> Purges:
-        return Purges.of(records, _seen_ahead(file_names))
+    def _summarise(self, added: Sequence[Tombstone], removed: Sequence[Tombstone]) -> None:
+        before, self._seen_at = self._seen_at, _seen_ahead(self._other_names)
+        new = {it.id: it for it in added}
+        redated = (name for name, _ in before.items() ^ self._seen_at.items())
+        if removed or any(name in self._records and name not in new for name in redated):
+            self._summary = Purges.of(self._records, self._seen_at)  # since something may bar less than it did
+        elif new:
+            self._summary = self._summary.extended(new, self._seen_at)
 
     def _if_unreadable(self, path: Path) -> Tombstone | None:
         return _purge_of_everything(path)
@@ -332,12 +344,12 @@ class Records:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._last_valid: tuple[str, int, int, int] | None = None
-        self.pins = _Pins(layout, layout.pins, Pin)
-        self.tombstones = _Tombstones(layout, layout.tombstones, Tombstone)
+        self.pins = _Pins(layout)
+        self.tombstones = _Tombstones(layout)
 
     def namespace(self, namespace_id: str) -> Namespace | None:
         """Return a namespace, or None if its file is missing or damaged. The next save writes the file again."""
-        with contextlib.suppress(*_UNREADABLE):
+        with contextlib.suppress(*UNREADABLE):
             path = self._layout.namespaces / f"{namespace_id}.json"
             namespace = Namespace.from_dict(json.loads(read_small_file(path, MAX_RECORD_BYTES)))
             if namespace.id == namespace_id:
@@ -345,13 +357,13 @@ class Records:
         return None
 
     def namespaces(self) -> dict[str, Namespace]:
-        found = (self.namespace(path.stem) for path in _record_files(self._layout.namespaces))
+        found = (self.namespace(path.stem) for path in record_files(self._layout.namespaces))
         return {namespace.id: namespace for namespace in found if namespace}
 
     def add_namespace(self, namespace: Namespace) -> bool:
         """Whether it is new."""
         path = self._layout.namespaces / f"{namespace.id}.json"
-        with contextlib.suppress(*_UNREADABLE):
+        with contextlib.suppress(*UNREADABLE):
             # Every commit asks, and a look at the file costs far less than parsing it.
             status = path.lstat()
             found = (namespace.id, status.st_ino, status.st_size, status.st_ctime_ns)
@@ -363,7 +375,7 @@ class Records:
 
     def remove_namespaces(self, in_use: Callable[[], set[str] | None]) -> None:
         """Keeps the descriptions of those in use or pinned, and of the latest few others, which `explain` can name."""
-        paths = _record_files(self._layout.namespaces)
+        paths = record_files(self._layout.namespaces)
         if len(paths) > _EMPTY_NAMESPACES_KEPT and (known := in_use()) is not None:
             kept = known | {pin.namespace for pin in self.pins.all().values()}
             unused = sorted((path for path in paths if path.stem not in kept), key=lambda path: path.lstat().st_mtime)
@@ -371,7 +383,7 @@ class Records:
                 path.unlink(missing_ok=True)
 
     def unreadable(self) -> list[Path]:
-        namespaces = [path for path in _record_files(self._layout.namespaces) if self.namespace(path.stem) is None]
+        namespaces = [path for path in record_files(self._layout.namespaces) if self.namespace(path.stem) is None]
         return namespaces + self.pins.unreadable() + self.tombstones.unreadable()
 
     def replace_unreadable(self) -> None:
@@ -382,25 +394,13 @@ class Records:
             path.unlink(missing_ok=True)
 
 
-def _unexpired(pins: Mapping[str, Pin]) -> dict[str, Pin]:
-    now = time.time_ns()
-    return {name: pin for name, pin in pins.items() if pin.expires_at is None or pin.expires_at > now}
+def _has_expired(pin: Pin) -> bool:
+    return pin.expires_at is not None and pin.expires_at <= time.time_ns()
 
 
 def _seen_ahead(file_names: Iterable[str]) -> dict[str, int]:
     notes = (_SEEN_AHEAD.fullmatch(name) for name in file_names if name.endswith(".ahead"))
     return dict(sorted((note[1], int(note[2])) for note in notes if note))
-
-
-def _record_files(folder: Path) -> list[Path]:
-    return [folder / name for name in sorted(_file_names(folder)) if name.endswith(".json")]
-
-
-def _file_names(folder: Path) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except FileNotFoundError:
-        return []
 
 
 def _purge_of_everything(path: Path) -> Tombstone | None:

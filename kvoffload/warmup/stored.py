@@ -61,5 +61,5 @@ class Stored:
         if (namespace := self.namespace(namespace_id)) is None:
             raise InputError("it cannot be pinned, since its namespace has left the store")
         pin = Pin.of(Chain(namespace, hashes), label)
-        if (known := self._catalog.records.pins.all().get(pin.id)) is None or known.expires_at:
+        if (known := self._catalog.records.pins.get(pin.id)) is None or known.expires_at:
             self._catalog.records.pins.keep(known or pin, self._pin_seconds)

@@ -116,7 +116,13 @@ def test_a_save_does_not_walk_past_the_pinned_packs_again(store, monkeypatch):
     assert all(save(store, prompt) for prompt in pinned)
     crowd(store, 1000)
     assert index_reads(monkeypatch, lambda: save(store, chain((1, 25)))) < 20
-    assert all(map(store.lookup, pinned))
+    with kit.catalog_of(store.path, writable=True) as catalog:
+        catalog.records.pins.add(Pin.of(chain((2, 1))))
+        catalog.records.pins.remove(Pin.of(unpinned := pinned.pop(100)).id)
+    assert index_reads(monkeypatch, lambda: save(store, chain((3, 25)))) < 25
+    on_disk = {entry.header.root for entry in kit.entries(store.path)}
+    assert on_disk >= {prompt.hashes[0] for prompt in pinned} and unpinned.hashes[0] not in on_disk
+    check_store(store.path)
 
 
 def test_a_tenant_over_its_share_evicts_itself(path):

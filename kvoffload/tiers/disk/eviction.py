@@ -5,9 +5,10 @@ ranks: see `uses.py`.
 """
 
 import bisect
+import functools
 import itertools
-import time
-from collections.abc import Container, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from kvoffload.keys import KEY_SCHEMA
@@ -15,9 +16,9 @@ from kvoffload.tiers.disk.tables import Tables
 from kvoffload.tiers.entry import Entry
 from kvoffload.tiers.records import PinnedBlocks
 
-_ORDER_SECONDS = 600
 _LARGE_COHORT_PACKS, _BITES = 64, 16
 _NEVER = 2**64
+_Cursor = tuple[bool, int | str]  # whether it goes by rank, and the key schema or tenant
 
 
 class Cohort(NamedTuple):
@@ -48,16 +49,28 @@ class Truncation(NamedTuple):
 
 
 class Order:
-    """The cohorts in their order of eviction. It remembers how far they were all pinned, and begins after that."""
+    """The cohorts in their order of eviction. It remembers how far they were all pinned, and begins after that.
+
+    It is for one thread at a time, and for one file of the index.
+    """
 
     def __init__(self, pinned: PinnedBlocks) -> None:
-        self.pinned = pinned
-        self._since: dict[tuple[bool, int | str], int] = {}  # by whether it is a rank, and by scope
-        self._made_at, self._epoch = time.monotonic(), 0
+        self.pinned, self._epoch = pinned, 0
+        self._since: dict[_Cursor, int] = {}  # the first time or rank that has not been passed as pinned
+        # Where those that were passed lie, by the namespace and hash of the last block that they have in each pack.
+        self._passed: defaultdict[tuple[str, bytes], dict[tuple[_Cursor, bytes], int]] = defaultdict(dict)
+        self._unpinned: defaultdict[_Cursor, set[int]] = defaultdict(set)  # those of them that need another look
 
-    def is_old(self) -> bool:
-        """Another process's rebuild may have put blocks among the pinned ones, so no order should be kept for ever."""
-        return time.monotonic() - self._made_at > _ORDER_SECONDS
+    def follow(self, pinned: PinnedBlocks) -> None:
+        """Go on with the store's present pins."""
+        removed, self.pinned = pinned.removed_since(self.pinned), pinned
+        if removed is None:
+            self._forget()
+        for pin in removed or ():
+            hashes = pin.block_hashes()
+            for block_hash in hashes[pinned.leading(pin.namespace, hashes) :]:
+                for (cursor, _), mark in self._passed.pop((pin.namespace, block_hash), {}).items():
+                    self._unpinned[cursor].add(mark)
 
     def stale_first(self, tables: Tables, spared_since: int | None = None) -> Iterator[Cohort]:
         for key_schema in sorted(tables.key_schemas(), key=lambda schema: schema == KEY_SCHEMA):
@@ -79,19 +92,39 @@ class Order:
         totals, cursor = tables.totals, (by_rank, scope)
         # A rebuild and a clock that was ahead add earlier times, and each begins an epoch.
         if self._epoch != tables.epoch or not tables.is_whole:
-            self._since, self._epoch = {}, tables.epoch
+            self._forget()
+            self._epoch = tables.epoch
         # No more blocks can come before this.
         open_from = min((use.used_at for use in totals.open_uses), default=totals.clock)
         closed_until = (tables.ledger.clock if by_rank else open_from) if tables.is_whole else 0
-        rows = (tables.by_rank if by_rank else tables.by_age)(scope, self._since.get(cursor, 0))
-        above = Entry.ranked_above if by_rank else Entry.used_after
-        for mark, group in itertools.groupby(itertools.takewhile(lambda row: row[0] <= last, rows), lambda row: row[0]):
-            entries = [entry for _, key in group if (entry := tables.entry(key))]
-            if any(self.pinned.within(entry) < above(entry, mark - 1) for entry in entries):
+        rows = functools.partial(tables.by_rank if by_rank else tables.by_age, scope)
+        for mark in sorted(it for it in self._unpinned.get(cursor, ()) if it <= last):
+            if cohort := self._unless_pinned(tables, cursor, mark, _up_to(mark, rows(mark)), is_passed=True):
+                yield cohort
+            else:
+                self._unpinned[cursor].discard(mark)
+        for mark, group in itertools.groupby(_up_to(last, rows(self._since.get(cursor, 0))), lambda row: row[0]):
+            if cohort := self._unless_pinned(tables, cursor, mark, group, is_passed=mark < closed_until):
                 closed_until = 0
-                yield Cohort([(entry, above(entry, mark)) for entry in entries])
+                yield cohort
             elif mark < closed_until:
                 self._since[cursor] = mark + 1
+
+    def _unless_pinned(
+        self, tables: Tables, cursor: _Cursor, mark: int, rows: Iterable[tuple[int, bytes]], *, is_passed: bool
+    ) -> Cohort | None:
+        """Return the cohort of these rows, or None if it is all pinned. With `is_passed`, remember where that lies."""
+        above = Entry.ranked_above if cursor[0] else Entry.used_after
+        ends = [(entry, above(entry, mark - 1)) for _, key in rows if (entry := tables.entry(key))]
+        if any(self.pinned.within(entry) < end for entry, end in ends):
+            return Cohort([(entry, above(entry, mark)) for entry, _ in ends])
+        for entry, end in ends if is_passed else ():
+            self._passed[entry.header.namespace, entry.header.hash_at(end - 1)][cursor, entry.key] = mark
+        return None
+
+    def _forget(self) -> None:
+        for memory in (self._since, self._passed, self._unpinned):
+            memory.clear()
 
 
 class Plan:
@@ -101,6 +134,7 @@ class Plan:
         """With `max_cuts` it is one of many small plans, which may each take a little more than they must."""
         self.cuts: list[Truncation] = []
         self.disk_bytes = 0
+        self.tenant_bytes: Counter[str | None] = Counter()
         self.order, self._pinned, self._max_cuts = order, order.pinned, max_cuts
         self._left: dict[str, int] = {}
 
@@ -112,7 +146,8 @@ class Plan:
         keep = max(keep, self._pinned.within(entry) if spare_pinned else 0)
         if keep < self.left(entry):
             self.cuts.append(Truncation(entry, self.left(entry), keep, reason))
-            self.disk_bytes += self.cuts[-1].disk_bytes
+            self.disk_bytes += (freed := self.cuts[-1].disk_bytes)
+            self.tenant_bytes[entry.header.tenant] += freed
             self._left[entry.header.id] = keep
 
     def free(self, disk_bytes: int, cohorts: Iterator[Cohort], reason: str) -> None:
@@ -163,6 +198,10 @@ class Plan:
 
         deepest = max(entry.header.depth + left for entry, _, left in spans)
         return max(0, bisect.bisect(range(deepest), False, key=frees_too_little) - 1)
+
+
+def _up_to(last: int, rows: Iterator[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
+    return itertools.takewhile(lambda row: row[0] <= last, rows)
 
 
 def _has_checkpoint(cohort: Cohort) -> bool:

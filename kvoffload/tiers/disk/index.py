@@ -93,6 +93,7 @@ class Index:
         self.path = layout.index / "data.mdb"
         self.lost_path = layout.index / "lost.mdb"  # the last one, which a rebuild takes times of use from
         self.has_damaged_pages = False  # by a reader that has found its pages damaged, and may not break its seal
+        self.files_opened = 0  # a rebuild or a compaction begins another
         self._layout = layout
         self._read_lock = FairLock(
             *(FileLock(layout, p, writable=writable) for p in (layout.read_lock, layout.queue_lock))
@@ -301,6 +302,7 @@ class Index:
         lease, identity = self._mapping, (status.st_dev, status.st_ino)
         if lease is None or (lease.identity, lease.forks) != (identity, forks()):
             lease = self._mapping = _Lease(self.path, identity)
+            self.files_opened += 1
         return lease
 
 

@@ -37,8 +37,7 @@ def plan_limits(
     if settings.ttl:
         plan.expire(tables, time.time_ns() - int(settings.ttl * NS_PER_SECOND), "expired")
     for tenant in tenants if settings.tenant_share < 1 else ():
-        planned = sum(cut.disk_bytes for cut in plan.cuts if cut.entry.header.tenant == tenant)
-        held = sum(row.disk_bytes for row in tables.usage(tenant)) - planned
+        held = sum(row.disk_bytes for row in tables.usage(tenant)) - plan.tenant_bytes[tenant]
         share = int(settings.tenant_share * settings.disk_size)
         plan.free(held - share, plan.order.within(tables, tenant, spared_since), "tenant_share")
     allocated = tables.totals.disk_bytes + catalog.overhead_bytes()

@@ -167,6 +167,11 @@ class Tables:
         rows |= {key: row for key, row in self._changed_usage.items() if key.startswith(prefix)}
         return [row for row in rows.values() if row.packs]
 
+    def has_packs(self, count: int) -> bool:
+        """Return whether there are at least this many, after reading no more totals than that takes."""
+        counts = (decode_record(key, value, Usage).packs for key, value in self._rows(b"u"))
+        return any(total >= count for total in itertools.accumulate(counts))
+
     def key_schemas(self) -> list[int]:
         schemas = [0]
         while row := next(self._rows(b"s", b"s" + (schemas[-1] + 1).to_bytes(5, "big")), None):

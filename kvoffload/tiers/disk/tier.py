@@ -1,8 +1,10 @@
 """The disk tier: finds, reads and adds runs of blocks. Its calls block, and the pipeline gives them threads."""
 
 import contextlib
+import functools
+import threading
 import time
-from collections.abc import Callable, MutableSet, Sequence
+from collections.abc import Callable, Iterator, MutableSet, Sequence
 from typing import TypeVar
 
 from kvoffload.errors import StoreError
@@ -26,7 +28,7 @@ from kvoffload.tiers.disk.visibility import Visibility
 from kvoffload.tiers.entry import Entry
 from kvoffload.tiers.live import ram_usage
 from kvoffload.tiers.rates import CodecTrials, Rate
-from kvoffload.tiers.records import Source
+from kvoffload.tiers.records import PinnedBlocks, Source
 
 _MAX_REMEMBERED_DAMAGE = 65536
 _PACKS_PER_REFUSAL, _SHARE_PER_REFUSAL = 4, 1 / 64
@@ -44,7 +46,7 @@ class DiskTier:
         self.read_rate, self.write_rate = Rate(), Rate()
         self._codec_trials = CodecTrials()
         self._damaged: dict[str, int] = {}
-        self._order: Order | None = None
+        self._order, self._order_for, self._planning = Order(PinnedBlocks(())), 0, threading.Lock()
         self.capacity = settings.disk_size  # as of the last commit
         self.bars: Callable[[Header], bool] | None = None  # the shared tier's purges
 
@@ -207,9 +209,9 @@ class DiskTier:
     def keep_files_spare(self, incoming: int = 0) -> None:
         """Evict whole packs if the filesystem is short of inodes for this many more."""
         while (spare := spare_files(self.catalog.layout.root)) is not None and spare < incoming:
-            packs = sum(row.packs for row in self.catalog.read(Tables.usage))
+            has_enough = self.catalog.read(functools.partial(Tables.has_packs, count=incoming - spare))
             # As with bytes, nothing is evicted in vain.
-            if incoming - spare > packs or not self._free(0, incoming - spare):
+            if not (has_enough and self._free(0, incoming - spare)):
                 return
 
     def yield_room(self, size: int) -> bool:
@@ -238,16 +240,16 @@ class DiskTier:
     def _plan(
         self, tables: Tables, tenants: Sequence[str], incoming_bytes: int, spared_since: int | None = None
     ) -> list[Truncation]:
-        plan = self._new_plan()
-        self.capacity = space.plan_limits(
-            plan,
-            self.catalog,
-            tables,
-            self.settings,
-            tenants=tenants,
-            incoming_bytes=incoming_bytes,
-            spared_since=spared_since,
-        )
+        with self._new_plan() as plan:
+            self.capacity = space.plan_limits(
+                plan,
+                self.catalog,
+                tables,
+                self.settings,
+                tenants=tenants,
+                incoming_bytes=incoming_bytes,
+                spared_since=spared_since,
+            )
         return plan.cuts
 
     def _may_spare(self, items: Sequence[Save | Use]) -> bool:
@@ -256,17 +258,21 @@ class DiskTier:
         sizes = (it.stop * sum(part.block_bytes for part in it.chain.namespace.parts) for it in saves)
         return max(sizes, default=0) <= self.capacity // 2
 
-    def _new_plan(self) -> Plan:
-        pins = self.catalog.records.pins.summary()
-        if (order := self._order) is None or order.pinned is not pins or order.is_old():
-            order = self._order = Order(pins)
-        return Plan(order, space.CUTS_PER_CHANGE)
+    @contextlib.contextmanager
+    def _new_plan(self) -> Iterator[Plan]:
+        """Yield an empty plan, within a transaction. Another file of the index may have blocks among the pinned."""
+        with self._planning:
+            pins = self.catalog.records.pins.summary()
+            if self._order_for != self.catalog.index.files_opened:
+                self._order, self._order_for = Order(pins), self.catalog.index.files_opened
+            self._order.follow(pins)
+            yield Plan(self._order, space.CUTS_PER_CHANGE)
 
     def _free(self, disk_bytes: int, files: int) -> bool:
         def choose(tables: Tables) -> list[Truncation]:
-            plan = self._new_plan()
-            plan.free(disk_bytes, plan.order.stale_first(tables), "size")
-            plan.free_files(files, plan.order.stale_first(tables), "size")
+            with self._new_plan() as plan:
+                plan.free(disk_bytes, plan.order.stale_first(tables), "size")
+                plan.free_files(files, plan.order.stale_first(tables), "size")
             return plan.cuts
 
         self._count(made := space.apply_cuts(self.catalog, self.catalog.read(choose)))

@@ -17,7 +17,7 @@ import kvoffload as kv
 from kvoffload.format import codec
 from kvoffload.format.header import PREAMBLE, decode_head
 from kvoffload.format.pack import build_pack, valid_blocks
-from kvoffload.tiers import records
+from kvoffload.tiers import record_folder
 from kvoffload.tiers.disk import index
 from tests.tiers import kit
 from tests.tiers.kit import BLOCK_BYTES, chain, check_store, flip, load, open_store, pack_path, save
@@ -84,7 +84,7 @@ def test_one_save_heals_all_the_damage_in_a_chain(store):
 def test_a_tombstone_that_fails_to_read_once_purges_nothing_else(store, monkeypatch):
     fill(store)
     kit.purge_tenant(store.path, "another")
-    monkeypatch.setattr(records, "read_small_file", lambda *_: os.read(-1, 1))
+    monkeypatch.setattr(record_folder, "read_small_file", lambda *_: os.read(-1, 1))
     with open_store(store.path) as fresh:
         assert fresh.lookup(PROMPT) == 0
         monkeypatch.undo()

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from kvoffload.tiers import records
+from kvoffload.tiers import record_folder
 from kvoffload.tiers.disk import index
 from tests.tiers import kit
 from tests.tiers.kit import chain, check_store, fork, join, load, open_store, save
@@ -51,7 +51,7 @@ def test_lookups_stop_listing_the_tombstones_soon_after_a_purge(store, clock_err
     for _ in range(2):
         assert store.lookup(chain((1, 8))) == 8
         time.sleep(0.1)
-    listed, names = [], records._file_names
-    monkeypatch.setattr(records, "_file_names", lambda folder: listed.append(folder.name) or names(folder))
+    listed, names = [], record_folder._file_names
+    monkeypatch.setattr(record_folder, "_file_names", lambda folder: listed.append(folder.name) or names(folder))
     assert store.lookup(chain((1, 8))) == 8
     assert "tombstones" not in listed

@@ -1,0 +1,212 @@
+"""A folder of small JSON records, kept in memory and in step with what any process does to its files."""
+
+import array
+import contextlib
+import ctypes
+import os
+import struct
+import termios
+import threading
+import time
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Generic, Protocol, TypeVar
+
+import msgspec
+
+from kvoffload.errors import DamageError
+from kvoffload.keys.file_digests import tick_seconds
+from kvoffload.threads import forks
+from kvoffload.tiers.disk.layout import ASIDE_SUFFIX, Layout, read_small_file
+from kvoffload.units import MIB, NS_PER_SECOND
+
+MAX_RECORD_BYTES = 16 * MIB
+UNREADABLE = (FileNotFoundError, DamageError, ValueError, msgspec.MsgspecError, RecursionError)
+_MOST_LISTED = 64  # files in a folder that is listed anew for each change. A user has few inotify instances
+
+# A name that is created, moved or deleted, a file that was written, and the folder's own end.
+_WATCHED = 0x008 | 0x040 | 0x080 | 0x100 | 0x200 | 0x400 | 0x800
+_EVENT = struct.Struct("iIII")  # watch, mask, cookie, and the length of the name that follows
+_libc, _libc_with_gil = ctypes.CDLL(None), ctypes.PyDLL(None)
+
+
+class _HasId(Protocol):
+    @property
+    def id(self) -> str: ...
+
+
+_Record = TypeVar("_Record", bound=_HasId)
+_Summary = TypeVar("_Summary")
+_Value = TypeVar("_Value")
+
+
+class Inotify:
+    """The names that change in some folders. An event is queued before the call that caused it returns."""
+
+    def __init__(self) -> None:
+        self._descriptor: int = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        if self._descriptor >= 0:
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+
+    def watch(self, folder: Path) -> int:
+        """Return a number that is the same as long as the path names the same folder, or -1 if it cannot be watched."""
+        return int(_libc.inotify_add_watch(self._descriptor, os.fsencode(folder), _WATCHED))
+
+    def has_events(self) -> bool:
+        """Return whether anything may have changed, without I/O and without giving up the GIL."""
+        queued = array.array("i", [1])
+        address = ctypes.c_void_p(queued.buffer_info()[0])
+        _libc_with_gil.ioctl(self._descriptor, ctypes.c_ulong(termios.FIONREAD), address)
+        return bool(queued[0])
+
+    def take_names(self) -> set[str]:
+        """Empty the queue. An empty name stands for anything: events were lost, or a folder is gone."""
+        names = set()
+        with contextlib.suppress(OSError):
+            while events := os.read(self._descriptor, 65536):
+                end = 0
+                while (start := end + _EVENT.size) <= len(events):
+                    end = start + _EVENT.unpack_from(events, end)[3]
+                    names.add(os.fsdecode(events[start:end].rstrip(b"\0")))
+        return names
+
+
+class RecordFolder(ABC, Generic[_Record, _Summary]):
+    """Each file is named by its record's id. In a large folder a change costs no more than in a small one."""
+
+    def __init__(self, layout: Layout, path: Path, kind: type[_Record]) -> None:
+        self._layout, self._path, self._kind = layout, path, kind
+        self._records: dict[str, _Record] = {}
+        self._versions: dict[str, tuple[int, ...]] = {}  # of the records' files, by name
+        self._other_names: set[str] = set()
+        self._first_seen = (0, 0)  # the folder's time, and when it was first seen
+        self._forks, self._lock = forks(), threading.Lock()
+        self._inotify: Inotify | None = None
+        self._current_for: tuple[int, int] | None = None  # the folder's inode and time
+
+    @abstractmethod
+    def summary(self) -> _Summary:
+        """Return the records in a form for quick checks. It is the same object until they change."""
+
+    @abstractmethod
+    def _summarise(self, added: Sequence[_Record], removed: Sequence[_Record]) -> None:
+        """Bring the summary up to date. A record that was replaced is among both."""
+
+    def _if_unreadable(self, path: Path) -> _Record | None:
+        return None
+
+    def all(self) -> dict[str, _Record]:
+        self._refresh()
+        return self._records.copy()
+
+    def get(self, record_id: str) -> _Record | None:
+        self._refresh()
+        return self._records.get(record_id)
+
+    def add(self, record: _Record) -> None:
+        self._layout.replace_file(self._path / f"{record.id}.json", msgspec.json.encode(record))
+
+    def remove(self, record_id: str) -> None:
+        (self._path / f"{record_id}.json").unlink(missing_ok=True)
+
+    def unreadable(self) -> list[Path]:
+        return [path for path in record_files(self._path) if self._read(path) is None and os.path.lexists(path)]
+
+    def _read(self, path: Path) -> _Record | None:
+        """Return a record, or None if it is damaged. Other failures are raised, since they may pass."""
+        try:
+            record = msgspec.json.decode(read_small_file(path, MAX_RECORD_BYTES), type=self._kind)
+        except UNREADABLE:
+            return None
+        return record if record.id == path.stem else None
+
+    def _refresh(self) -> None:
+        if self._forks != forks():  # a child would take its parent's events
+            self._forks, self._lock, self._inotify, self._current_for = forks(), threading.Lock(), None, None
+        state, inotify = self._folder_state(), self._inotify
+        # The events come first, since whoever takes them has cleared `_current_for` before.
+        if state and ((inotify and inotify.has_events()) or state != self._current_for):
+            with self._lock:
+                if state := self._folder_state():
+                    self._catch_up(state)
+
+    def _catch_up(self, state: tuple[int, int]) -> None:
+        before, self._current_for = self._current_for, None  # and so it stays if a read fails
+        names = self._inotify.take_names() if self._inotify else set()
+        is_settled = self._is_settled(state[1])
+        if before and before[0] == state[0] and names and "" not in names:
+            self._read_files(names)
+        elif names or before != state:
+            self._read_files({*self._list(), *self._versions, *self._other_names})
+        self._current_for = state if is_settled or self._inotify else None
+
+    def _list(self) -> list[str]:
+        self._inotify, names = None, _file_names(self._path)
+        if len(names) > _MOST_LISTED and (inotify := Inotify()).watch(self._path) >= 0:
+            self._inotify, names = inotify, _file_names(self._path)
+        return names
+
+    def _read_files(self, names: Iterable[str]) -> None:
+        """Take over whatever has changed in the files of these names, or nothing at all if a read fails."""
+        found: dict[str, tuple[tuple[int, ...], _Record | None]] = {}
+        others = {}
+        for name in (it for it in names if ASIDE_SUFFIX not in it):
+            version = _version(f"{self._path}/{name}")
+            if not name.endswith(".json"):
+                others[name] = bool(version)
+            elif version != self._versions.get(name, ()):
+                path = self._path / name
+                found[name] = version, (self._read(path) or self._if_unreadable(path)) if version else None
+        added, removed = [], []
+        for name, (version, new) in found.items():
+            _put(self._versions, name, version or None)
+            if (old := self._records.get(record_id := name.removesuffix(".json"))) != new:
+                _put(self._records, record_id, new)
+                added += [new] if new else []
+                removed += [old] if old else []
+        toggled = {name for name, exists in others.items() if exists != (name in self._other_names)}
+        self._other_names ^= toggled
+        if added or removed or toggled:
+            self._summarise(added, removed)
+
+    def _folder_state(self) -> tuple[int, int] | None:
+        try:
+            status = self._path.stat()
+        except FileNotFoundError:
+            return None
+        return status.st_ino, status.st_mtime_ns
+
+    def _is_settled(self, changed: int) -> bool:
+        """A second change within one tick of the filesystem's clock would leave the folder's time as it is."""
+        if self._first_seen[0] != changed:
+            self._first_seen = (changed, time.monotonic_ns())
+        age = max(time.time_ns() - changed, time.monotonic_ns() - self._first_seen[1])  # also if the clock was set back
+        return age > tick_seconds(changed) * NS_PER_SECOND
+
+
+def record_files(folder: Path) -> list[Path]:
+    return [folder / name for name in sorted(_file_names(folder)) if name.endswith(".json")]
+
+
+def _file_names(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except FileNotFoundError:
+        return []
+
+
+def _version(path: str) -> tuple[int, ...]:
+    try:
+        status = os.lstat(path)
+    except FileNotFoundError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _put(mapping: dict[str, _Value], key: str, value: _Value | None) -> None:
+    if value is None:
+        mapping.pop(key, None)
+    else:
+        mapping[key] = value
