@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvoffload.connector.refusals import UnsupportedError
+from kvoffload_vllm import versions
 
 # Every cache manager of vLLM's, by exact class: a subclass frees or reuses blocks by rules of its own.
 KINDS = {
@@ -83,6 +84,12 @@ def read_groups(config: Any, cache_config: Any, cache_manager: Any) -> list[Grou
 def with_tables(groups: Sequence[Group], tables: Sequence[Sequence[Any]]) -> list[tuple[Group, Sequence[Any]]]:
     """Pair each stored group with its blocks, from a request's blocks in all of the engine's groups."""
     return [(group, tables[group.index]) for group in groups]
+
+
+def partial_unit(groups: Sequence[Group], cache_manager: Any) -> int | None:
+    """The step, in tokens, of the hits that may end inside a stored block, or None if none may."""
+    is_plain = all(group.kind in ("full", "recurrent") and group.span == 1 for group in groups)
+    return cache_manager.block_pool.hash_block_size if is_plain and versions.hits_inside_blocks(cache_manager) else None
 
 
 def replayed_tokens(cache_config: Any) -> int:

@@ -73,6 +73,7 @@ class Transfer(NamedTuple):
     number: int = 0  # tells a load from all others
     budget: Budget | None = None  # of a load
     audits: frozenset[int] = frozenset()  # the numbers of those that a save's KV stands on
+    is_partial: bool = False  # a save whose chain ends with a partly filled block
 
 
 class Fetch(NamedTuple):
@@ -93,6 +94,7 @@ class Retain(NamedTuple):
 class Release(NamedTuple):
     lease_id: str
     tenant: str | None
+    evicts: bool = False  # the lease's blocks from RAM
 
 
 class HostOrders(NamedTuple):

@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from kvoffload.errors import KVOffloadError
 
@@ -77,6 +78,48 @@ def must_be_computed(request: Any) -> bool:
     if hasattr(request, "skip_reading_external_kv"):
         return bool(request.skip_reading_external_kv)
     return bool(request.skip_reading_prefix_cache)
+
+
+def allow_another_load(request: Any) -> bool:
+    """Lift the bar that 0.36 puts on all of a request's loads once one has failed. Return whether there was one."""
+    was_barred = bool(getattr(request, "has_failed_kv_load", False))
+    if was_barred:
+        request.has_failed_kv_load = False
+    return was_barred
+
+
+def boundary_states(output: Any) -> Mapping[str, Sequence[tuple[int, int, int]]]:
+    """For each request, the recurrent states that a step leaves, as (group, block id, tokens).
+
+    Up to 0.35, all that end on a block are in the request's table.
+    """
+    is_offered = hasattr(output, "mamba_prefill_checkpoints") and output.kv_connector_block_state
+    return output.kv_connector_block_state.boundary_state_offloads if is_offered else {}
+
+
+def hits_inside_blocks(manager: Any) -> bool:
+    """Whether the engine resumes a hybrid inside a block. What releases before 0.36 compute there is not relied on."""
+    return installed() >= (0, 36) and bool(manager.coordinator.enable_partial_hash_hits)
+
+
+class HintActions(NamedTuple):
+    retains: dict[str, float]  # seconds by lease
+    releases: Sequence[str]
+    invalidations: Sequence[str] = ()  # leases whose blocks are dropped too
+    invalidates_request: bool = False
+
+
+def hint_actions(request: Any) -> HintActions | None:
+    """What a request's `kv_hints` ask of RAM. They came with 0.35, and 0.36 adds sessions and invalidation."""
+    if not (hints := getattr(request, "kv_hints", None)):
+        return None
+    from vllm.v1.kv_offload.cpu.hints import parse_cpu_actions
+
+    if "session_id" not in inspect.signature(parse_cpu_actions).parameters:
+        releases, retains = parse_cpu_actions(hints)
+        return HintActions(retains, releases)
+    actions = parse_cpu_actions(hints, request.session_id)
+    return HintActions(actions.retains, actions.releases, actions.invalidations, actions.invalidate_request)
 
 
 def cached_tokens(manager: Any, request: Any) -> int:

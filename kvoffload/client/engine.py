@@ -203,8 +203,9 @@ class WorkerStore(Store):
         """Keep this rank's share of the chain in RAM, as far as leases have room. `part` is any of this rank's."""
         self._runtime.ram.retain(lease_id, chain, part, seconds)
 
-    def release(self, lease_id: str, tenant: str | None) -> None:
-        self._runtime.ram.release(tenant, lease_id)
+    def release(self, lease_id: str, tenant: str | None, *, evicts: bool = False) -> None:
+        """End a lease. With `evicts`, its blocks leave RAM, but for those that a pin or another lease keeps."""
+        self._runtime.ram.release(tenant, lease_id, evicts=evicts)
 
     def supersede(self, namespace_id: str) -> None:
         """The engine's weights have moved on, so this namespace's blocks are the first to leave RAM."""

@@ -45,14 +45,18 @@ class Leases:
                 self._holders[block] += 1
         return len(chain)
 
-    def release(self, tenant: str | None, lease_id: str) -> None:
+    def release(self, tenant: str | None, lease_id: str) -> set[_Block]:
+        """End a lease. Return its blocks that no other lease has, each as its namespace's id and its hash."""
+        freed = set()
         if lease := self._leases.pop((tenant, lease_id), None):
             for block, nbytes in lease.blocks.items():
                 self._holders[block] -= 1
                 if not self._holders[block]:
                     del self._holders[block]
+                    freed.add(block)
                     self._bytes_by[tenant] -= nbytes
             self._bytes_by, self.version = +self._bytes_by, self.version + 1
+        return freed
 
     def expire(self, now: float) -> None:
         for key in [key for key, lease in self._leases.items() if lease.ends_at <= now]:

@@ -42,7 +42,8 @@ def tiny_model(kind="llama", seed=0):
     """The folder of a model, shared by the whole run: copy it before changing it.
 
     Kinds: llama; gemma3 (sliding-window and full layers); mistral (every layer slides); llava (images, 64 tokens
-    each); mamba (a hybrid); mla; moe (eight experts) and llama4 (with `variations.LLAMA4`).
+    each); mamba and gdn (hybrids; the second is Qwen3-Next's, in bfloat16 only); mla;
+    moe (eight experts) and llama4 (with `variations.LLAMA4`).
     A token is a byte, and there is a chat template.
     """
     folder = scratch() / f"{kind}-{seed}"
@@ -94,6 +95,19 @@ def _config(kind):
                 mamba_n_heads=8,
                 mamba_d_state=16,
                 position_embedding_type="rope",
+            )
+        case "gdn":
+            heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+            return hf.Qwen3NextConfig(
+                **SHAPE | heads,
+                head_dim=32,
+                linear_key_head_dim=16,
+                linear_value_head_dim=32,
+                layer_types=["linear_attention"] * 3 + ["full_attention"],
+                num_experts=4,
+                num_experts_per_tok=2,
+                moe_intermediate_size=128,
+                shared_expert_intermediate_size=128,
             )
         case "mla":
             shape = SHAPE | {"num_key_value_heads": 4}
@@ -156,7 +170,11 @@ def _write_model(folder, kind, seed):
         tokenizer.save_pretrained(folder)
         return
     if kind != "llava":
-        hf.AutoModelForCausalLM.from_config(_config(kind)).save_pretrained(folder)
+        model = hf.AutoModelForCausalLM.from_config(_config(kind))
+        for name, weight in model.named_parameters():
+            if name.endswith("linear_attn.A_log"):  # or the state is forgotten within a token
+                weight.data.fill_(-6)
+        model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         return
     hf.LlavaForConditionalGeneration(_config(kind)).save_pretrained(folder)

@@ -1,6 +1,7 @@
 """The test-only vLLM plugin, found through `site/`, which lets the official wheel generate without a GPU."""
 
 import importlib.util
+import inspect
 import os
 import sys
 import types
@@ -12,7 +13,7 @@ def register():
     from vllm.model_executor.models import registry
 
     # vLLM inspects a model class in a new interpreter so as not to initialise CUDA, which costs a second import.
-    registry._run_in_subprocess = lambda inspect: inspect()
+    registry._run_in_subprocess = lambda function: function()
     if not ON_GPU:
         _fit_to_the_cpu()
 
@@ -27,6 +28,8 @@ def _fit_to_the_cpu():
     def check_config_and_keep_forking(config):
         check_config(config)
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+        if config.model_config and config.model_config.is_hybrid:
+            _fit_hybrids()
 
     CpuPlatform.check_and_update_config = staticmethod(check_config_and_keep_forking)
 
@@ -42,3 +45,23 @@ def _fit_to_the_cpu():
         # Anything but x86 gets vLLM's own Triton-free model runner.
         CpuPlatform.get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)
         kernels.install()
+
+
+def _fit_hybrids():
+    """As on a GPU, a prefill hands out the state from the middle of a step, in releases whose CPU scan can."""
+    import torch
+    from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+    from vllm.model_executor.layers.mamba.ops.cpu import mamba_ssm
+
+    from tests.rig import state_kernels
+
+    if not has_real_kernels():
+        torch.cpu._is_avx512_bf16_supported = lambda: False  # or vLLM takes kernels with packed weights
+    if "chunk_states" in inspect.signature(mamba_ssm.ops.mamba_chunk_scan_fwd_cpu).parameters:
+        from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointExporter
+
+        MambaPrefillCheckpointExporter.export = state_kernels.export_checkpoints
+    elif hasattr(MambaMixer2, "get_cache_checkpoint_alignment"):
+        MambaMixer2.get_cache_checkpoint_alignment = lambda mixer: None
+    elif "get_kv_cache_spec" in vars(MambaMixer2):
+        del MambaMixer2.get_kv_cache_spec

@@ -127,16 +127,6 @@ def receive_between_stages():
         CPUWorker.load_model = load_and_make_room
 
 
-def mamba_in_steps():
-    """End a prefill step at each checkpoint, since only GPU kernels can hand out a state from the middle of one."""
-    from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
-
-    if hasattr(MambaMixer2, "get_cache_checkpoint_alignment"):
-        MambaMixer2.get_cache_checkpoint_alignment = lambda mixer: None
-    else:
-        del MambaMixer2.get_kv_cache_spec
-
-
 def prefix_caching_for_mla():
     def turn_on(config):
         config.cache_config.enable_prefix_caching = config.scheduler_config.enable_chunked_prefill = True

@@ -100,7 +100,7 @@ def together(*changes):
     [
         pytest.param("llama", 300, 40, [], id="full"),
         pytest.param("gemma3", 150, 48, AS_ON_A_GPU, id="sliding, async, polled", marks=needs_rig_kernels),
-        pytest.param("mamba", 120, 24, [variations.mamba_in_steps], id="mamba"),
+        pytest.param("mamba", 120, 24, [], id="mamba"),
     ],
 )
 def test_every_finished_request_equals_the_uncached_engines(tmp_path, kind, count, blocks, changes):

@@ -76,13 +76,13 @@ def test_an_entry_under_another_key_schema_is_a_miss(tmp_path, warm_store, right
 
 
 @pytest.mark.model
-def test_a_real_model_hits_after_a_restart(tmp_path):
+def test_vllm_serve_hits_after_a_restart_with_a_real_model(tmp_path):
     text = "The lighthouse keeper wrote down the weather every morning. " * 14 + "What did the keeper do?"
     answers = []
     for _ in range(2):
-        with Engine(SMOLLM, tmp_path, kv_cache_memory_bytes=128 << 20) as engine:
-            answers.append(engine.ask(text))
-            length = engine.call(lambda llm: len(llm.get_tokenizer().encode(text)))
+        with Server(SMOLLM, tmp_path, kv_cache_memory_bytes=128 << 20) as server:
+            answers.append(server.ask(text))
+            length = server.client.post("/tokenize", json={"prompt": text}).json()["count"]
     assert answers[0].cached == 0
     assert outcome(answers[1]) == ((length - 1) // BLOCK * BLOCK, answers[0].tokens)
     assert answers[1].cached > 100

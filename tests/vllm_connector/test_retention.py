@@ -12,11 +12,14 @@ from tests.vllm_connector.support import (
     FULL_HIT,
     PROMPT,
     from_store,
+    needs_036,
     needs_rig_kernels,
     outcome,
     packs,
     settle,
     uncached,
+    warnings_in,
+    with_mode,
 )
 
 pytestmark = pytest.mark.engine
@@ -46,14 +49,15 @@ def test_without_save_generated_a_request_that_stops_early_leaves_its_prompt_alo
         assert from_store(engine, next_turn).cached == FULL_HIT
 
 
-def send(llm, *requests):
-    """Each is a prompt and the hints that come with it, as (type, lease)."""
+def send(llm, *requests, **fields):
+    """Each is a prompt and the hints that come with it, as (type, lease or payload)."""
     from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 
     for number, (prompt, *hints) in enumerate(requests):
-        actions = [KvHintAction(kind, f"cpu.{kind}", "1.0", {"lease_id": lease}) for kind, lease in hints]
+        payloads = [(kind, {"lease_id": it} if isinstance(it, str) else it) for kind, it in hints]
+        actions = [KvHintAction(kind, f"cpu.{kind}", "1.0", payload) for kind, payload in payloads]
         envelope = KvHintsEnvelope("0.1", str(number), actions)
-        llm.llm_engine.add_request(str(number), *to_vllm(prompt, 2)[:2], kv_hints=envelope)
+        llm.llm_engine.add_request(str(number), *to_vllm(prompt, 2)[:2], kv_hints=envelope, **fields)
     settle(llm)
 
 
@@ -74,6 +78,26 @@ def test_a_lease_keeps_a_prompt_in_ram_until_its_owner_releases_it(right_tokens)
         assert after_a_flood((PROMPT, retain)) == FULL_HIT
         assert after_a_flood((Prompt([1], salt="stranger"), release)) == FULL_HIT
         assert after_a_flood(([1], release)) == 0
+
+
+@needs_036
+def test_an_invalidation_takes_a_lease_out_of_ram_and_a_hint_that_cannot_be_read_is_ignored(right_tokens):
+    def after(*requests, **fields):
+        engine.call(send, *requests, **fields)
+        answer = from_store(engine, with_mode(PROMPT, "read_only"))
+        assert answer.tokens == right_tokens
+        return answer.cached
+
+    invalidate = ("invalidate", "chat")
+    with Engine(tiny_model(), settings={"disk_size": 0}) as engine:
+        assert after((PROMPT, ("invalidate", {"scope": "request"}))) == 0
+        assert after((PROMPT, ("retain", {})), session_id="chat") == FULL_HIT
+        assert after((PROMPT[: 4 * BLOCK], ("retain", "system prompt"))) == FULL_HIT
+        assert after((Prompt([1], salt="stranger"), invalidate)) == FULL_HIT
+        assert after(([1], ("retain", None))) == FULL_HIT
+        assert after(([1], invalidate)) == 4 * BLOCK
+        assert after(([1], ("release", "system prompt"))) == 4 * BLOCK
+    assert [line for line in warnings_in(engine.log) if "kv_hints" in line] == warnings_in(engine.log) != []
 
 
 def test_warm_is_written_whatever_the_budget(tmp_path, right_tokens):

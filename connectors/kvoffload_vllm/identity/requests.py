@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from kvoffload.connector.refusals import Refusal, Refusals
 from kvoffload.keys.namespace import Chain, Namespace
+from kvoffload.keys.partial import with_partial_block
 from kvoffload.keys.tags import Lora, Media
 from kvoffload_vllm.identity.adapter_digests import AdapterDigests
 from kvoffload_vllm.identity.adapters import Claim, reads_fused_experts
@@ -93,6 +94,18 @@ class RequestIdentity:
         if self._chain is None or len(self._chain) < blocks:
             self._chain = self._extended(engine.current, num_tokens, media, digests)
         return self._chain if len(self._chain) == blocks else self._chain.head(blocks)
+
+    def chain_to(self, end: int, *, saving: bool = False) -> Chain | None:
+        """The keys of exactly the first `end` tokens, or None if they are not known. The last block may be partial."""
+        known = end + self._engine.lookahead
+        if not (chain := self.chain(known, saving=saving)) or len(chain) != end // chain.namespace.block_tokens:
+            return None
+        if (start := len(chain) * chain.namespace.block_tokens) == end:
+            return chain
+        media, media_end = self._media()
+        if self._embeds is not None or media_end < known:  # embeddings are digested by whole blocks
+            return None
+        return with_partial_block(chain, self._request.all_token_ids[start:known], media, self._engine.lookahead)
 
     def note_media(self) -> bool:
         """Have the media items that are new hashed. Returns whether more may come."""

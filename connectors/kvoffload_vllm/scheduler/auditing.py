@@ -75,7 +75,10 @@ class Auditing:
         if not state.is_audit_due:
             return True
         stop = attempt.way.stop // self._block_tokens - 1
-        can_resume = self._is_comparable and self._has_checkpoint(attempt.hit.head(stop), attempt.local)
+        is_partial = attempt.way.stop == attempt.partial_tokens  # no step would compute that block alone
+        can_resume = (
+            self._is_comparable and not is_partial and self._has_checkpoint(attempt.hit.head(stop), attempt.local)
+        )
         if can_resume is None and time.monotonic() < state.asked_at + CHECKPOINT_SECONDS:
             attempt.way = None
             return False

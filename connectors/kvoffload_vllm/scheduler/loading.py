@@ -10,7 +10,7 @@ from kvoffload.client.engine import SchedulerStore
 from kvoffload.connector.cost_model import CostModel
 from kvoffload.connector.stats import StatsTap
 from kvoffload.connector.time_saved import TimeSavedMeter
-from kvoffload.keys import Chain, Namespace
+from kvoffload.keys import Namespace
 from kvoffload_vllm import multi_connector, versions
 from kvoffload_vllm.groups import Group, with_tables
 from kvoffload_vllm.messages import Run, Transfer
@@ -60,6 +60,9 @@ class Loading:
     def look_up(self, state: RequestState) -> int | None:
         """Tokens to load beyond the engine's own hit, or None to be asked again. It may be asked many times."""
         state.asked_at, state.is_waiting = state.asked_at or time.monotonic(), False
+        # A load that the engine bars may still give the blocks before the damage, or stand in for another connector's.
+        if state.lifted_bars < MAX_FAILED_LOADS:
+            state.lifted_bars += versions.allow_another_load(state.request)
         # The engine found no room for the load that followed a failed one. It may never: it counts the request's own
         # reservation against it, and holds up all behind it meanwhile. Computing needs no such room.
         if state.is_retry_offered:
@@ -78,7 +81,8 @@ class Loading:
     def begin(self, state: RequestState, tables: Sequence[Sequence[Any]], tokens: int) -> Transfer:
         """The engine has set blocks aside for these tokens, which may be fewer than were offered."""
         attempt, request_id = state.attempt, state.request.request_id
-        stop = attempt.local + tokens // self._block_tokens
+        end = attempt.local * self._block_tokens + tokens
+        stop = -(-end // self._block_tokens)
         assert attempt.hit and attempt.way
         attempt.is_loading, state.is_retry_offered = True, False
         self._auditing.open(state)
@@ -87,7 +91,7 @@ class Loading:
         self._model.end_job(state)  # the load takes over from its prefetch
         self._model.begin_job(request_id, attempt.way.nbytes)
         runs, owner = [], owner_of(state.request)
-        producer = Producer(attempt.began_at, stop * self._block_tokens, state.labels, owner, has_loaded=True)
+        producer = Producer(attempt.began_at, end, state.labels, owner, has_loaded=True)
         for group, table in with_tables(self._groups, tables):
             if group.kind == "tail":
                 table = self._without_unread(state.request, group)
@@ -98,9 +102,10 @@ class Loading:
             if ids:
                 runs.append(Run(group.index, stop - -(-len(ids) // group.kept), stop, ids))
         attempt.loaded, attempt.loader = stop - attempt.local, producer
-        if tokens % self._block_tokens:  # no release cuts a hit like this, but half a block must never pass for loaded
+        # No release cuts a hit inside a block, but a block must never pass for more or fewer tokens than it holds.
+        if end != min(stop * self._block_tokens, attempt.partial_tokens or stop * self._block_tokens):
             runs = []
-        hit, hit_blocks = attempt.hit.head(stop), 0 if state.is_warmup else attempt.loaded
+        hit, hit_blocks = attempt.hit.head(stop), 0 if state.is_warmup else tokens // self._block_tokens
         return Transfer(request_id, hit, state.identity.claim, runs, hit_blocks, next(self._numbers), attempt.budget)
 
     def end(self, state: RequestState) -> None:
@@ -116,7 +121,7 @@ class Loading:
         self._tap.observe("load", seconds)
         if not state.is_warmup:
             start = attempt.local * self._block_tokens
-            stop = start + (attempt.loaded * self._block_tokens if first_bad is None else 0)
+            stop = attempt.loader.filled_tokens if attempt.loader and first_bad is None else start
             # In an idle engine, the lookup and the steps around the load delay the request too.
             is_idle = attempt.waits_since and not self._queue.is_stepping()
             waited = time.monotonic() - attempt.waits_since if is_idle else seconds
@@ -160,21 +165,23 @@ class Loading:
         if state.identity.pending:
             return None
         if not (chain := self.lookups.chain(state)):
-            attempt.miss_reason = "bypass.audit_failed" if state.is_barred else None
+            attempt.miss_reason = "bypass.audit_failed" if state.is_barred else self._why_not_load(state)
             return 0
         attempt.miss_reason = self._why_not_load(state)
-        is_wanted = attempt.local < len(chain) and not attempt.miss_reason
+        longest = self.lookups.longest_hit(state, chain)
+        is_wanted = attempt.local * self._block_tokens < longest and not attempt.miss_reason
         if not attempt.miss_reason and self._followers.has_leader(state):
             if state.may_wait_on(self._store.settings.load_timeout):
                 return None
             state.may_follow = False
         found = self.lookups.probe(state, chain, attempt.began_at)
-        if found.stored is None and self._may_wait(state, chain, is_wanted=is_wanted):
+        if found.stored is None and self._may_wait(state, longest, is_wanted=is_wanted):
             return None
         attempt.began_at, attempt.branch = found.began_at, found.branch
         attempt.on_node = self._store.hit_in_ram(chain) if found.on_node is None else found.on_node
-        attempt.stored = found.stored or attempt.on_node
-        attempt.hit = chain.head(attempt.stored) if attempt.stored else None
+        attempt.stored = found.stored or found.whole_blocks or attempt.on_node
+        attempt.hit = (found.partial.chain if found.partial else chain.head(attempt.stored)) or None
+        attempt.partial_tokens = found.partial.tokens if found.partial else 0
         if attempt.stored <= attempt.local:
             attempt.miss_reason = "miss.slow_lookup" if found.stored is None and is_wanted else None
         elif attempt.stored * self._block_tokens <= elsewhere:
@@ -183,6 +190,8 @@ class Loading:
             pass  # the engine would compute all of it again
         elif attempt.hit and is_wanted and not self._choosing.choose(state, attempt.hit):
             return None
+        if attempt.way and 0 < attempt.partial_tokens < attempt.way.stop:
+            attempt.way = attempt.way._replace(stop=attempt.partial_tokens)
         if not self._auditing.consider(state):
             return None
         return attempt.way.stop - attempt.local * self._block_tokens if attempt.way else 0
@@ -190,9 +199,11 @@ class Loading:
     def _why_not_load(self, state: RequestState) -> str | None:
         if versions.must_be_computed(state.request):
             return "bypass.must_compute"
+        if not state.limits.loaded_tokens:
+            return "bypass.request"
         return "miss.gave_up" if state.failed_loads >= MAX_FAILED_LOADS else None
 
-    def _may_wait(self, state: RequestState, chain: Chain, *, is_wanted: bool) -> bool:
+    def _may_wait(self, state: RequestState, longest: int, *, is_wanted: bool) -> bool:
         settings, size = self._store.settings, self._block_tokens
         start, waited = state.attempt.local * size, time.monotonic() - state.asked_at
         is_for_receipt = state.is_warmup and self.lookups.hosts  # which alone tells `warm` what other hosts hold
@@ -200,9 +211,7 @@ class Loading:
             return False
         if waited >= settings.load_timeout or settings.load == "always" or is_for_receipt:
             return waited < settings.load_timeout
-        return self._model.may_await_lookup(
-            start, len(chain) * size, waited, functools.partial(self._queue.slack, state)
-        )
+        return self._model.may_await_lookup(start, longest, waited, functools.partial(self._queue.slack, state))
 
 
 def _origins(state: RequestState) -> dict[str, int]:

@@ -34,7 +34,8 @@ class Prefetching:
             if not (chain := self._lookups.chain(state)) or versions.must_be_computed(state.request):
                 state.needs_no_prefetch = True
             elif (found := self._lookups.probe(state, chain, time.time_ns())).stored is not None:
-                state.needs_no_prefetch = not self._may_need(state, chain.head(found.stored), found.on_node or 0)
+                hit = found.partial.chain if found.partial else chain.head(found.stored)
+                state.needs_no_prefetch = not self._may_need(state, hit, found.on_node or 0)
                 if not (state.needs_no_prefetch or state.prefetched):
                     return
 

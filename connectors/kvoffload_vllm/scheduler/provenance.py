@@ -32,6 +32,7 @@ class Producer:
     owner: tuple[object, ...]  # as `owner_of` gives it
     has_loaded: bool = False  # and not computed
     is_purged: bool = False
+    has_private_kv: bool = False  # that must not be stored, and that a partly filled page of its may hold
     sent_blocks: int = 0  # leading full-attention blocks of its chain that are stored or on their way
     sent_at: float = 0.0
 
@@ -85,9 +86,13 @@ class Provenance:
         """Record the producer of the blocks that a request starts to write. The first may be a partly filled copy."""
         self._producers.update(dict.fromkeys(block_ids, producer))
 
+    def note_overwritten(self, block_ids: Iterable[int]) -> None:
+        """These blocks keep their producer, but a save that was planned in an earlier step must not copy them."""
+        if self._reused is not None:
+            self._reused += block_ids
+
     def copy(self, source_id: int, destination_id: int) -> None:
-        if self._reused is not None:  # a recurrent state may be copied aside so that its request can write on
-            self._reused.append(source_id)
+        self.note_overwritten([source_id])  # a recurrent state may be copied aside so that its request can write on
         if producer := self._producers.get(source_id):
             self._producers.setdefault(destination_id, producer)
 
@@ -121,5 +126,4 @@ class Provenance:
     def _forget(self, block_ids: Sequence[int]) -> None:
         for block_id in block_ids:
             self._producers.pop(block_id, None)
-        if self._reused is not None:
-            self._reused += block_ids
+        self.note_overwritten(block_ids)

@@ -16,4 +16,7 @@ def receipt(state: RequestState, lookahead: int, store: SchedulerStore, *, spans
     chain = state.identity.chain(request.num_prompt_tokens)
     if chain is None:
         return {RECEIPT_FIELD: None}
-    return {RECEIPT_FIELD: receipt_of(chain, lookahead, state.attempt.stored, store) | {"spans_hosts": spans_hosts}}
+    return {
+        RECEIPT_FIELD: receipt_of(chain, lookahead, min(state.attempt.stored, len(chain)), store)
+        | {"spans_hosts": spans_hosts}
+    }

@@ -11,6 +11,8 @@ from kvoffload.connector.purges import Labels
 from kvoffload.keys import Chain
 from kvoffload_vllm.identity.requests import RequestIdentity
 from kvoffload_vllm.messages import LoadEnd
+from kvoffload_vllm.scheduler.limits import Limits
+from kvoffload_vllm.scheduler.partial_hits import PartialHit, Search
 from kvoffload_vllm.scheduler.provenance import Producer
 
 
@@ -24,6 +26,7 @@ class Attempt:
     on_node: int = 0  # those of them that need no shared tier
     branch: int = 0  # where the prompt leaves the stored ones, if no checkpoint ends there
     hit: Chain | None = None  # the chain of `stored`
+    partial_tokens: int = 0  # where the hit ends, if its last block is partly filled
     miss_reason: str | None = None
     way: LoadPlan | None = None  # of the load that was offered
     declined: str | None = None  # the tier of blocks that are computed because that is sooner
@@ -38,6 +41,9 @@ class Attempt:
 
     is_running: bool = False
     producer: Producer | None = None  # None while it runs: it stands on KV of unknown origin
+    first_token: int = 0  # that it computes
+    copied_private_kv: bool = False  # past that token, in a page from a request whose KV may not all be stored
+    saved_partly: Chain | None = None  # the chain of the partial block that it saved
     computed_at: int = 0
     cursors: dict[int, int] = field(default_factory=dict)  # for each group, the next block to save
     examined: int = 0  # blocks that saving has looked at
@@ -51,6 +57,10 @@ class Probed(NamedTuple):
     on_node: int | None = None
     stored: int | None = None
     branch: int = 0
+    is_cut: bool = False  # short of the disk's hit, since the request may not read that
+    partial: PartialHit | None = None  # which `stored` then counts as a block
+    search: Search | None = None  # for one, while that is under way
+    whole_blocks: int | None = None  # of the hit, without a partial one
 
 
 @dataclass
@@ -67,7 +77,8 @@ class RequestState:
     mode: str
     attempt: Attempt
     is_warmup: bool = False
-    most_saved_tokens: int = sys.maxsize  # fewer if what it generates is not to be kept
+    limits: Limits = field(default_factory=Limits)  # its own, and that of `save_generated`
+    most_saved_tokens: int = sys.maxsize  # that limit, as far as it completes the key of a block
     arrived_at: float = field(default_factory=time.monotonic)
     tokens_ahead: int = 0  # that an engine with no cache would have had to compute first
     shared_tokens: int | None = None  # that the engine has, or will have from an earlier request
@@ -87,6 +98,7 @@ class RequestState:
     is_audit_due: bool | None = None  # None until the request has a hit
     is_barred: bool = False  # an audit of its chain has failed
     failed_loads: int = 0
+    lifted_bars: int = 0  # that the engine put on its loads, after a failure of any connector
     is_retry_offered: bool = False
     was_late: bool = False  # a load was given up as slower than computing
     first_bad: int | None = None  # where a load failed; no later hit goes past it

@@ -1,16 +1,18 @@
 """Follows the requests that run, on the scheduler: whose KV each block holds, and what each step saves."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kvoffload.client.engine import SchedulerStore
 from kvoffload.connector.auditor import Auditor
 from kvoffload_vllm import versions
-from kvoffload_vllm.groups import Group, with_tables
+from kvoffload_vllm.groups import Group, partial_unit, with_tables
 from kvoffload_vllm.messages import Transfer
 from kvoffload_vllm.scheduler.provenance import Producer, Provenance, owner_of
 from kvoffload_vllm.scheduler.request_state import Attempt, RequestState
 from kvoffload_vllm.scheduler.saving import Saving
+from kvoffload_vllm.scheduler.states import DetachedStates
 
 
 class Running:
@@ -33,13 +35,21 @@ class Running:
         self._count = store.counters.add
         self._speculates = config.speculative_config is not None
         self._leaks_adapters = versions.leaks_adapters(config)
-        self.saving = Saving(config, manager, groups, provenance, auditor)
+        self._saving = Saving(config, manager, groups, provenance, auditor)
+        saves_partial_blocks = partial_unit(groups, manager) is not None
+        self._states = DetachedStates(manager, groups, provenance, auditor, saves_partial_blocks=saves_partial_blocks)
+
+    @property
+    def has_unsaved(self) -> bool:
+        """Whether there is KV to save that no running request will bring a step for."""
+        return self._saving.has_leftovers or self._states.has_unsaved
 
     def plan_saves(self, output: Any, on_start: Callable[[RequestState], None]) -> list[tuple[RequestState, Transfer]]:
         """Return the saves of this step. `on_start` is called for each request whose first step it is."""
         self._follow_blocks(output)
         may_save = self._store.mode == "on"
-        saves = self.saving.take_leftovers(may_save)
+        saves = self._saving.take_leftovers(may_save)
+        offers = versions.boundary_states(output)
         is_leaking = self._leaks_adapters and any(
             self._requests[request_id].request.lora_request for request_id in output.num_scheduled_tokens
         )
@@ -55,9 +65,11 @@ class Running:
                 self._count("bypass.adapter_leak")
             if attempt.producer:
                 attempt.producer.filled_tokens = state.request.num_computed_tokens + scheduled
-            if may_save and attempt.cursors and (save := self.saving.of_running(state, scheduled)):
+            if request_id in offers:
+                self._states.note(state, offers[request_id])
+            if may_save and attempt.cursors and (save := self._saving.of_running(state, scheduled)):
                 saves.append((state, save))
-        return saves
+        return saves + self._states.take_saves(may_save)
 
     def _follow_blocks(self, output: Any) -> None:
         for copy in output.kv_cache_block_copies or ():
@@ -76,7 +88,7 @@ class Running:
         if (producer := state.attempt.producer) and producer.is_purged:  # it has cached more blocks since
             self._evict_blocks_of(state)
         elif state.attempt.cursors:
-            self.saving.request_finished(state)
+            self._saving.request_finished(state)
 
     def _evict_blocks_of(self, state: RequestState) -> None:
         self._manager.evict_blocks(set().union(*self._manager.get_block_ids(state.request.request_id)))
@@ -87,7 +99,7 @@ class Running:
         cached, owner = request.num_computed_tokens, owner_of(request)
         if self._replayed and request.replay_start:  # those tokens run again, and their blocks stay as they are
             cached += self._replayed
-        attempt.is_running = True
+        attempt.is_running, attempt.first_token = True, cached
         tables = self._manager.get_blocks(request.request_id).blocks
         computed_at = self._provenance.oldest(tables, self._groups, cached, owner)
         if computed_at is None:
@@ -101,9 +113,13 @@ class Running:
         attempt.computed_at = min(computed_at, attempt.began_at)
         for group, table in with_tables(self._groups, tables):
             own = table[cached // group.engine_tokens :]
+            if cached % group.engine_tokens and (source := self._provenance.of(own[0].block_id)):
+                attempt.copied_private_kv |= source.has_private_kv
             self._provenance.take_over([block.block_id for block in own], attempt.producer)
+        is_limited = state.mode != "on" or self._store.mode != "on" or state.limits.saved_tokens < sys.maxsize
+        attempt.producer.has_private_kv = is_limited or attempt.copied_private_kv
         if state.mode == "on" and not attempt.producer.is_purged:
-            self.saving.begin(state, tables, self._first_to_save(attempt))
+            self._saving.begin(state, tables, self._first_to_save(attempt))
 
     def _first_to_save(self, attempt: Attempt) -> int:
         """Stored blocks that are computed after all go to the nearer tiers, for the next request to load."""
@@ -112,4 +128,5 @@ class Running:
         loaded_to = attempt.local + attempt.loaded
         is_computed = attempt.stored > loaded_to and self._keeps_in_ram
         held = self._store.hit_in_ram(attempt.hit) if attempt.hit and is_computed else attempt.on_node
-        return max(held, loaded_to) if attempt.loaded and not is_computed else held
+        first = max(held, loaded_to) if attempt.loaded and not is_computed else held
+        return min(first, attempt.stored - 1) if attempt.partial_tokens else first

@@ -134,7 +134,7 @@ class Saving:
         if group.window is None or group.kind == "recurrent":  # whose checkpoints the engine has chosen
             return [(range(cursor, blocks), False)]
         branches = (attempt.branch, attempt.local, request.shared_prefix_boundary // size)
-        runs = checkpoint_runs(group.window, size, request.num_prompt_tokens, branches)
+        runs = checkpoint_runs(group.window, size, min(request.num_prompt_tokens, state.limits.saved_tokens), branches)
         return [(range(max(cursor, start), min(blocks, stop or blocks)), stop is not None) for start, stop in runs]
 
     def _valid_runs(

@@ -15,13 +15,14 @@ from kvoffload.connector.guard import Guard
 from kvoffload.connector.parameters import is_warmup, requested_mode, saves_generated
 from kvoffload.connector.purges import EVERYTHING, Purged, PurgeWatch
 from kvoffload.connector.refusals import Refusal, UnsupportedError
+from kvoffload.connector.silence import SilenceWatch
 from kvoffload.connector.stats import StatsTap
 from kvoffload.keys import Chain, Namespace
 from kvoffload.tiers.admin import Tombstone
 from kvoffload.tiers.ram.tier import warn_of_small_ram
 from kvoffload_vllm import elastic, multi_connector
 from kvoffload_vllm.geometry import parts_and_geometry
-from kvoffload_vllm.groups import read_groups, replayed_tokens
+from kvoffload_vllm.groups import partial_unit, read_groups, replayed_tokens
 from kvoffload_vllm.identity.requests import early_chain
 from kvoffload_vllm.identity.scheduler import SchedulerIdentity
 from kvoffload_vllm.messages import Handshake, Step, Transfer, WorkerReport
@@ -30,10 +31,11 @@ from kvoffload_vllm.scheduler.auditing import Auditing
 from kvoffload_vllm.scheduler.backlog import Backlog
 from kvoffload_vllm.scheduler.hints import Hints
 from kvoffload_vllm.scheduler.hosts import OtherHosts
+from kvoffload_vllm.scheduler.limits import read_limits
 from kvoffload_vllm.scheduler.loading import Loading
 from kvoffload_vllm.scheduler.lookups import Lookups
 from kvoffload_vllm.scheduler.namespaces import resolve_namespace
-from kvoffload_vllm.scheduler.outcomes import count_outcome
+from kvoffload_vllm.scheduler.outcomes import count_outcome, watch_for_silence
 from kvoffload_vllm.scheduler.provenance import Provenance
 from kvoffload_vllm.scheduler.queue import EngineQueue
 from kvoffload_vllm.scheduler.receipt import receipt
@@ -103,7 +105,7 @@ class SchedulerSide:
             self._model,
             tap,
             auditing,
-            Lookups(store, auditing.auditor, self._groups, self.hosts),
+            Lookups(store, auditing.auditor, self._groups, self.hosts, partial_unit(self._groups, manager)),
             manager,
             replayed=replayed,
             has_peers=has_peers,
@@ -123,9 +125,9 @@ class SchedulerSide:
             keeps_in_ram=keeps_in_ram,
             replayed=replayed,
         )
-        self._saving = self._running.saving
+        self._silence = SilenceWatch(store, self._block_tokens)
         self._purges = PurgeWatch(store.path) if store.path else None
-        self._hints = Hints()
+        self._hints = Hints(store.counters.warn)
         self._loads: list[Transfer] = []
         self._computed_steps = 0
         self._was_off = store.mode == "off"
@@ -173,7 +175,7 @@ class SchedulerSide:
     @property
     def needs_steps(self) -> bool:
         """Whether an engine with no request should step on, for saves, audits, leases, purges or events."""
-        has_work = self._backlog.needs_steps or self._saving.has_leftovers or self._auditing.needs_steps
+        has_work = self._backlog.needs_steps or self._running.has_unsaved or self._auditing.needs_steps
         has_work = has_work or self._hints.has_orders or bool(self.hosts and self.hosts.needs_steps)
         return (has_work and not self._guard.is_broken) or bool(self.announcer and self.announcer.has_events)
 
@@ -204,11 +206,7 @@ class SchedulerSide:
                 request, identity, mode, Attempt(time.time_ns()), is_warmup(request.kv_transfer_params)
             )
             self._queue.add(state)
-            if not saves_generated(request.kv_transfer_params, self._store.settings):
-                lookahead = self._identity.lookahead
-                state.most_saved_tokens = (
-                    request.num_prompt_tokens - (request.num_prompt_tokens - lookahead) % self._block_tokens
-                )
+            self._set_limits(state)
             if "off" not in (mode, self._store.mode):
                 self._hints.note_arrival(state)
             is_received = self._has_peers and multi_connector.tokens_ready_elsewhere(request) >= request.num_tokens
@@ -216,6 +214,17 @@ class SchedulerSide:
                 self._unasked[request.request_id] = self._unstarted[request.request_id] = state
                 if len(self._unasked) <= EXPECTED_REQUESTS:
                     self._loading.lookups.expect(state)
+
+    def _set_limits(self, state: RequestState) -> None:
+        def complain(rule: str) -> None:
+            self._store.counters.warn("errors.request", f"kvoffload ignores a value in kv_transfer_params: {rule}")
+
+        request = state.request
+        limits = read_limits(request.kv_transfer_params, complain)
+        if not saves_generated(request.kv_transfer_params, self._store.settings):
+            limits = limits._replace(saved_tokens=min(limits.saved_tokens, request.num_prompt_tokens))
+        beyond_keys = (limits.saved_tokens - self._identity.lookahead) % self._block_tokens
+        state.limits, state.most_saved_tokens = limits, max(0, limits.saved_tokens - beyond_keys)
 
     def look_up(self, request: Any, local_tokens: int) -> int | None:
         """The engine asks whenever a request is about to start from nothing: new, preempted or after a failed load."""
@@ -232,6 +241,10 @@ class SchedulerSide:
             self._unasked.pop(request.request_id, None)
             self._auditing.note_lookup(state)
             state.attempt = Attempt(time.time_ns(), local=local_tokens // self._block_tokens)
+            # The engine keeps a recurrent state only where it expects a request to resume.
+            if state.limits.saved_tokens < request.num_prompt_tokens and any(it.window for it in self._groups):
+                limit = state.most_saved_tokens // self._block_tokens * self._block_tokens
+                request.shared_prefix_boundary = request.shared_prefix_boundary or limit
             if "off" not in (state.mode, self._store.mode):
                 return self._loading.look_up(state)
             state.attempt.miss_reason = "bypass.request" if state.mode == "off" else "bypass.mode_off"
@@ -284,6 +297,7 @@ class SchedulerSide:
         if not self._guard.is_broken:
             with self._guard:
                 self._queue.steps.end()
+                self._silence.poll()
                 if self.hosts:
                     self.hosts.end_step()
                 self._backlog.delay_block_reuse()
@@ -308,7 +322,8 @@ class SchedulerSide:
         saves = self._running.plan_saves(output, self._note_start)
         if self.announcer:
             for state, save in saves:
-                self.announcer.offer(state.request, save.chain)
+                if not save.is_partial:
+                    self.announcer.offer(state.request, save.chain)
         return [save for _, save in saves]
 
     def _note_start(self, state: RequestState) -> None:
@@ -320,7 +335,7 @@ class SchedulerSide:
             count_outcome(state, self._block_tokens, self._count)
         if attempt.hit and not attempt.loaded:
             self._uses.append(attempt.hit if self._store.settings.keep_tokens else replace(attempt.hit, tokens=None))
-        if attempt.hit and self.announcer:
+        if attempt.hit and self.announcer and not attempt.partial_tokens:
             self.announcer.offer(request, attempt.hit)
 
     def apply_report(self, report: WorkerReport | None, finished_loads: set[str]) -> None:
@@ -389,6 +404,8 @@ class SchedulerSide:
         if state and state.attempt.is_running and request.num_computed_tokens and not self._guard.is_broken:
             with self._guard:
                 self._running.finished(state)
+                if self._store.mode == "on" and not self.why_stopped:
+                    watch_for_silence(state, self._silence)
 
     def _without_tokens(self, transfers: list[Transfer]) -> list[Transfer]:
         """Tokens go to the workers only if they are to be stored."""

@@ -74,7 +74,7 @@ class WorkerSide:
 
     def _follow_lease(self, order: Retain | Release) -> None:
         if isinstance(order, Release):
-            self._store.release(order.lease_id, order.tenant)
+            self._store.release(order.lease_id, order.tenant, evicts=order.evicts)
         elif self._pages:
             part = self._rank.part(order.chain.namespace, next(iter(self._pages)))
             self._store.retain(order.lease_id, order.chain, part, order.seconds)

@@ -182,9 +182,15 @@ class RamTier:
         with self._lock:
             return self._leases.retain(lease_id, chain, block_bytes, ends_at, self.capacity, share)
 
-    def release(self, tenant: str | None, lease_id: str) -> None:
+    def release(self, tenant: str | None, lease_id: str, *, evicts: bool = False) -> None:
         with self._lock:
-            self._leases.release(tenant, lease_id)
+            self._leases.expire(time.monotonic())
+            freed = self._leases.release(tenant, lease_id)
+            for cohort in self._directory.cohorts() if evicts and freed else ():
+                for slot in list(cohort.slots):
+                    kept = self._kept(slot)
+                    if kept < len(slot.hashes) and (slot.namespace.id, slot.hashes[kept]) in freed:
+                        self._directory.truncate(slot, kept, "invalidated")
 
     def demote(self, namespace_id: str) -> None:
         with self._lock:
