@@ -42,7 +42,7 @@ def explain(
     with common.opened(store) as catalog, contextlib.ExitStack() as stack:
         if not (sources := request.sources(files, image)):
             raise InputError("give a prompt: a file, - for standard input, --prompt or --tokens")
-        read, override = read_prompts(sources), request.overrides()
+        read, override = read_prompts(sources, prompts.field_roles(request.field)), request.overrides()
         first = list(itertools.islice(read, 2))
         is_alone = len(first) == 1
         view, known, failure = _shared_tier(stack, catalog, shared)

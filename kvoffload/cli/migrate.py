@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kvoffload.cli import common, copying, encrypting
+from kvoffload.cli.prompts import FieldOption, field_roles
 from kvoffload.errors import InputError
 from kvoffload.units import format_size
 
@@ -73,6 +74,7 @@ def import_(
     requests: Annotated[
         list[str], typer.Option(metavar="LOG", help="The old engine's requests, as `warm` reads them.")
     ],
+    field: FieldOption = None,
     store: common.StoreOption = None,
     trust_source: Annotated[
         bool, typer.Option("--trust-source", help="Vouch that every file is sound and from these very weights.")
@@ -119,6 +121,7 @@ def import_(
             catalog,
             folder,
             requests,
+            roles=field_roles(field),
             warm_file=warm_file,
             namespace_id=namespace,
             seeds=seed or (),

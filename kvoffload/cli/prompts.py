@@ -24,7 +24,8 @@ from kvoffload.warmup.api import connect
 from kvoffload.warmup.chains import Chains
 from kvoffload.warmup.clock import Clock
 from kvoffload.warmup.prompt import Prompt
-from kvoffload.warmup.reading import Source, require_prompts
+from kvoffload.warmup.reading import FieldRoles, Source, require_prompts
+from kvoffload.warmup.reading.roles import parse_field_flags
 
 _SERVER_SECONDS = 3.0  # that it may be down, since someone is waiting
 
@@ -32,6 +33,16 @@ FilesArgument = Annotated[
     list[str] | None,
     typer.Argument(metavar="FILE", help="Request bodies, chat messages or texts, as warm reads them; - is stdin."),
 ]
+FieldOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME=ROLE", help="Which field or column of a file is which, as in question=user. May be repeated."
+    ),
+]
+
+
+def field_roles(flags: Sequence[str] | None) -> FieldRoles:
+    return FieldRoles(parse_field_flags(flags))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,11 +61,12 @@ class PromptOptions:
         str | None,
         typer.Option(metavar="FLAGS", help="The engine's flags that change tokens, such as --chat-template."),
     ] = None
+    field: FieldOption = None
 
     def read(self, files: Sequence[str] | None) -> list[Prompt]:
         """Return all the prompts that were given, perhaps none. Any that cannot be read raises `InputError`."""
         sources = self.sources(files)
-        return require_prompts(sources) if sources else []
+        return require_prompts(sources, field_roles(self.field)) if sources else []
 
     def sources(self, files: Sequence[str] | None, images: Sequence[str] | None = None) -> list[Source]:
         sources: list[Source] = [*(files or ())]

@@ -10,6 +10,7 @@ import msgspec
 import typer
 
 from kvoffload.cli import common
+from kvoffload.cli.prompts import FieldOption, field_roles
 from kvoffload.errors import InputError
 from kvoffload.inspection.models import token_size
 from kvoffload.inspection.plot import hit_rate_svg
@@ -57,8 +58,10 @@ def simulate(
     ] = None,
     bytes_per_token: Annotated[str | None, typer.Option(metavar="SIZE", help="In place of the model's.")] = None,
     block_tokens: Annotated[
-        int | None, typer.Option(min=1, max=2**31, metavar="N", help="By default 512 for a trace and 16 for a log.")
+        int | None,
+        typer.Option(min=1, max=2**31, metavar="N", help="By default a trace's own or 512, and 16 for a log."),
     ] = None,
+    field: FieldOption = None,
     plot: Annotated[str | None, typer.Option(metavar="FILE", help="Also write the curves as SVG.")] = None,
     as_json: common.JsonOption = False,
 ) -> None:
@@ -79,7 +82,9 @@ def simulate(
     problems: list[Problem] = []
     skipped = Counter[str]()
     with (
-        open_traffic(trace, block_tokens, model, chat_template) as traffic,
+        open_traffic(
+            trace, block_tokens, model, chat_template, field_roles(field), needs_times=isinstance(budget, int)
+        ) as traffic,
         recorded(_valid(traffic.requests, problems, skipped), traffic.block_tokens) as recording,
     ):
         if not recording.requests:

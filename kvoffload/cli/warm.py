@@ -12,10 +12,12 @@ import typer
 
 from kvoffload import warmup
 from kvoffload.cli import common
+from kvoffload.cli.prompts import FieldOption
 from kvoffload.errors import InputError
 from kvoffload.units import format_size
 from kvoffload.warmup.api import CONCURRENCY, WAIT
 from kvoffload.warmup.prompt import Problem
+from kvoffload.warmup.reading.roles import parse_field_flags
 from kvoffload.warmup.report import Event, Planned, Summary
 
 _BEST_EFFORT_DEADLINE = "10m"
@@ -43,6 +45,7 @@ def warm(
     engine: Annotated[
         str | None, typer.Option(metavar="NAME", help="vllm (the default), sglang or transformers.")
     ] = None,
+    field: FieldOption = None,
     store: common.StoreOption = None,
     from_namespace: Annotated[
         str | None, typer.Option(metavar="ID", help="Recompute the hottest prefixes of an old namespace.")
@@ -89,6 +92,7 @@ def warm(
     try:
         summary = warmup.warm(
             words[:first_flag] or None,
+            fields=parse_field_flags(field),
             server=server,
             model=model,
             engine=engine,

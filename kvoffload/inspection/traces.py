@@ -8,14 +8,15 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from kvoffload.errors import InputError
 from kvoffload.inspection.agent_traces import read_agent_trace
-from kvoffload.inspection.traffic import TRACE_BLOCK_TOKENS, TracedRequest, Traffic, chained_ids
+from kvoffload.inspection.block_traces import read_block_trace
+from kvoffload.inspection.dynamo_traces import read_dynamo_trace
+from kvoffload.inspection.traffic import TracedRequest, Traffic
 from kvoffload.keys import Lora, Namespace
 from kvoffload.warmup.apis import Message
 from kvoffload.warmup.approximation import approximate_chat
@@ -23,7 +24,9 @@ from kvoffload.warmup.chains import chain_of
 from kvoffload.warmup.engines import encode_shared
 from kvoffload.warmup.prompt import Encoded, Problem, Prompt
 from kvoffload.warmup.reading import read_prompts
+from kvoffload.warmup.reading.envelopes import DYNAMO_SCHEMA
 from kvoffload.warmup.reading.json_forms import Record, read_json
+from kvoffload.warmup.reading.roles import NO_ROLES, FieldRoles
 from kvoffload.warmup.reading.sources import files_of
 from kvoffload.warmup.reading.streams import READ_ERRORS, open_binary, open_text
 from kvoffload.warmup.tokenizing import local_encoder
@@ -31,28 +34,33 @@ from kvoffload.warmup.tokenizing import local_encoder
 _LOG_BLOCK_TOKENS = 16
 
 
-class _TraceLine(msgspec.Struct):
-    input_length: Annotated[int, msgspec.Meta(ge=0)]
-    hash_ids: list[int | str]
-    timestamp: object = None  # in milliseconds
-
-
 @contextlib.contextmanager
 def open_traffic(
-    source: str, block_tokens: int | None, model: str | None, chat_template: Path | None = None
+    source: str,
+    block_tokens: int | None,
+    model: str | None,
+    chat_template: Path | None = None,
+    roles: FieldRoles = NO_ROLES,
+    *,
+    needs_times: bool = False,
 ) -> Iterator[Traffic]:
     """Yield the requests in a file or a folder. A log that holds text needs the tokenizer of a `model`."""
     name = "stdin" if source == "-" else source
     with _rereadable(source) as path:
         head = _head(path)
-        if '"input_length"' in head and '"hash_ids"' in head:
-            size = block_tokens or TRACE_BLOCK_TOKENS
-            yield Traffic(size, _read_trace(_records(path, name), size))
+        if (
+            roles.name_of("hash_ids")
+            or roles.name_of("input_length")
+            or ('"input_length"' in head and '"hash_ids"' in head)
+        ):
+            yield read_block_trace(_records(path, name), head, block_tokens, roles, needs_times)
         elif '"requests"' in head and '"hash_ids"' in head:
             yield read_agent_trace(_records(path, name), block_tokens)
+        elif f'"{DYNAMO_SCHEMA}"' in head and '"request_end"' in head:
+            yield read_dynamo_trace(_records(path, name), block_tokens)
         else:
             size = block_tokens or _LOG_BLOCK_TOKENS
-            yield Traffic(size, _read_log(path, name, size, model, chat_template))
+            yield Traffic(size, _read_log(read_prompts(path, roles), path, name, size, model, chat_template))
 
 
 @contextlib.contextmanager
@@ -94,26 +102,17 @@ def _records(path: str, name: str) -> Iterator[Record | Problem]:
             yield Problem(shown, f"it cannot be read to its end: {error}")
 
 
-def _read_trace(records: Iterator[Record | Problem], block_tokens: int) -> Iterator[TracedRequest | Problem]:
-    for record in records:
-        if isinstance(record, Problem):
-            yield record
-            continue
-        try:
-            line = msgspec.convert(record.value, _TraceLine, strict=False)
-            at = line.timestamp
-            seconds = at / 1000 if isinstance(at, int | float) and abs(at) < 2**63 else None
-            yield TracedRequest(line.input_length, chained_ids(line.hash_ids, line.input_length, block_tokens), seconds)
-        except ValueError as error:
-            yield Problem(record.where, f"it is no request of a trace: {error}")
-
-
 def _read_log(
-    path: str, name: str, block_tokens: int, model: str | None, chat_template: Path | None
+    items: Iterator[Prompt | Problem],
+    path: str,
+    name: str,
+    block_tokens: int,
+    model: str | None,
+    chat_template: Path | None,
 ) -> Iterator[TracedRequest | Problem]:
     namespace = Namespace(model or "", "00", block_tokens, (1,), "uint8")
     encode: Callable[[Prompt], Encoded] | None = None
-    for item in read_prompts(path):
+    for item in items:
         where = item.where.replace(path, name, 1)
         if isinstance(item, Problem):
             yield replace(item, where=where)

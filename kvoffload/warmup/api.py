@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,7 @@ from kvoffload.warmup.engines import Engine, EngineError, Keying, connector
 from kvoffload.warmup.hottest import Hottest
 from kvoffload.warmup.job import Job
 from kvoffload.warmup.prompt import FileProblem, Problem, Prompt
-from kvoffload.warmup.reading import Source, read_prompts
+from kvoffload.warmup.reading import FieldRoles, Source, read_prompts
 from kvoffload.warmup.report import Listener, Summary, WarmupProgress
 from kvoffload.warmup.stored import Stored
 from kvoffload.warmup.tasks import NO_RECEIPT, Tasks
@@ -39,6 +39,7 @@ _log = logging.getLogger(__name__)
 def warm(
     prompts: Source | Iterable[Source] | None = None,
     *,
+    fields: Mapping[str, str] | None = None,
     server: str | None = None,
     model: str | os.PathLike[str] | None = None,
     engine: str | None = None,
@@ -60,6 +61,7 @@ def warm(
     """Has a running `server`, or else an `engine` that is started for `model`, compute and store prompts.
 
     `prompts` are paths or request bodies. With a `budget` they are a log, and only what they share is warmed.
+    `fields` says which field of a record is which, as in `{"question": "user"}`.
     With `from_shared` nothing is computed: the fleet's hottest prefixes, perhaps of one `model`, are downloaded.
     `on_event` gets each `Problem`, each `Planned` item of a dry run, and every second the `Summary` so far.
     Bad arguments raise `InputError`. All else that goes wrong is in the summary, whose `ok` is then false.
@@ -76,6 +78,7 @@ def warm(
     if not isinstance(concurrency, int) or not 1 <= concurrency <= _MAX_CONCURRENCY:
         raise InputError(f"concurrency must be from 1 to {_MAX_CONCURRENCY}, not {concurrency!r}")
     limit, timeout = None if budget is None else parse_budget(budget), parse_duration(wait)
+    roles = FieldRoles(fields)
     clock = Clock(None if deadline is None else parse_duration(deadline))
     name, report = None if model is None else os.fspath(model), WarmupProgress(on_event, dry_run)
 
@@ -88,7 +91,7 @@ def warm(
             return
         if server and pin:
             required_path(settings.store)
-        read = _readable(read_prompts(() if prompts is None else prompts))
+        read = _readable(read_prompts(() if prompts is None else prompts, roles))
         with contextlib.ExitStack() as stack:
             hottest = None
             if from_namespace is not None:

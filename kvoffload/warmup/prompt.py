@@ -31,6 +31,8 @@ class Prompt(msgspec.Struct, frozen=True, kw_only=True):
     cache_salt: str | None = None
     extra_key: str | None = None  # only SGLang keys by it
     sent_at: float | None = None  # in seconds since 1970, if a log says
+    may_save: bool = True  # false if the request was sent with "kvoffload" set to "off" or "read_only"
+    salt_is_known: bool = False  # the server itself logged it, so if it has no salt, none was sent
     options: dict[str, Any] = {}  # other fields of the request that change its tokens, such as tools
     awaits_turn: bool = False  # only the start of later conversations, as a lone system prompt is
     is_cut: bool = False  # its last text breaks off, and later prompts go on from there

@@ -21,6 +21,7 @@ from kvoffload.maintenance.selection import by_short_id
 from kvoffload.tiers.admin import Catalog
 from kvoffload.warmup.chains import Chains
 from kvoffload.warmup.reading import read_prompts
+from kvoffload.warmup.reading.roles import NO_ROLES, FieldRoles
 from kvoffload_migrations.attribution import ORIGIN, Attribution
 from kvoffload_migrations.scan import scan
 from kvoffload_migrations.vllm_folder import find_folders
@@ -49,6 +50,7 @@ def plan(
     logs: Sequence[str],
     *,
     warm_file: Path,
+    roles: FieldRoles = NO_ROLES,
     namespace_id: str | None = None,
     seeds: Sequence[str] = (),
     tokenizer: str | None = None,
@@ -63,7 +65,7 @@ def plan(
         contextlib.closing(BlockTable()) as table,
         Attribution(table, rows, chains, seeds, keep_tokens=tier.keeps_tokens()) as attribution,
     ):
-        attribution.read(read_prompts(list(logs)))
+        attribution.read(read_prompts(list(logs), roles))
         yield Import(table, tier, rows, attribution, warm_file, delete_source)
 
 

@@ -9,7 +9,7 @@ from benchmarks.trace import lru_hits
 from tests.rig import tiny_model
 from tests.tiers.kit import catalog_of, chain, open_store, save
 from tests.warmup.bodies import BODIES, TEMPLATE
-from tests.warmup.support import pictured
+from tests.warmup.support import pictured, prose
 
 
 def conversations(count, longest=8):
@@ -71,6 +71,50 @@ def test_a_budget_in_bytes_goes_by_the_traces_timestamps(simulate):
     flags = ("--capacity", "100%", "--bytes-per-token", 1, "--disk-writes-per-day", 100 * 512)
     (point,) = simulate("\n".join(map(json.dumps, lines)), *flags)["capacities"]
     assert 180 <= point["written_tokens"] / 512 <= 200
+
+
+def test_the_unit_of_a_timestamp_is_known_or_asked_for(simulate, cli):
+    def trace_of(timestamp, **more):  # for two days
+        lines = ({"timestamp": timestamp(432 * n), "input_length": 16, "hash_ids": [n]} | more for n in range(401))
+        return "\n".join(map(json.dumps, lines))
+
+    flags = ("--capacity", "100%", "--bytes-per-token", 1, "--disk-writes-per-day", 100 * 16)
+    expected = simulate(trace_of(lambda seconds: str(1000 * seconds)), *flags, "--block-tokens", 16)
+    assert 180 <= expected["capacities"][0]["written_tokens"] / 16 <= 200
+    assert simulate(trace_of(lambda seconds: seconds + 0.25, chat_id=1, parent_chat_id=-1), *flags) == expected
+    for start in (0.25, 1_772_625_600):
+        text, sized = trace_of(lambda seconds, start=start: start + seconds), (*flags, "--block-tokens", 16)
+        done = cli.bare("simulate", "-", *sized, stdin=text.encode())
+        assert done.code == 2 and "--field timestamp=seconds" in done.err
+        assert (
+            simulate(text.replace("hash_ids", "ids"), *sized, "--field=timestamp=seconds", "--field=ids=hash_ids")
+            == expected
+        )
+    assert simulate(text, "--block-tokens", 16)["requests"] == 401
+
+
+def test_dynamos_trace_is_replayed_in_order_of_arrival_with_models_apart(simulate):
+    def ended(second, first_id, model="a", block_size=64):
+        replay = {"trace_block_size": block_size, "input_length": 70, "input_sequence_hashes": [first_id, 2**64 - 1]}
+        request = {"model": model, "request_received_ms": 1000 * second, "replay": replay}
+        return {"schema": "dynamo.request.trace.v1", "event_type": "request_end", "request": request}
+
+    tool = {"schema": "dynamo.request.trace.v1", "event_type": "tool_end"}
+    events = [tool, ended(0, 1), ended(2, 2), {"event": ended(1, 1)}, ended(3, 2, "b"), ended(4, 1, block_size=16)]
+    found = simulate("\n".join(map(json.dumps, events)), "--capacity", "33%", code=1)
+    assert (found["requests"], found["block_tokens"], found["distinct_blocks"]) == (4, 64, 3)
+    assert found["capacities"][0]["lru_hit_rate"] == 64 / 280 and "stdin:6" in found["errors"]
+
+
+@pytest.mark.slow
+def test_a_table_counts_with_its_questions_or_not_at_all(simulate, cli):
+    rows = "".join(f"Be brief and exact.,{prose(100, seed)}\n" for seed in range(8))
+    table, flags = f"system_prompt,question\n{rows}", ("--model", tiny_model(), "--capacity", "100%")
+    done = cli.bare("simulate", "-", *flags, stdin=table.encode())
+    assert done.code == 2 and "--field question=user" in done.err
+    found = simulate(table, *flags, "--field", "question=user")
+    assert found == simulate(table.replace("question", "prompt", 1), *flags)
+    assert found["requests"] == 8 and found["capacities"][0]["hit_rate"] < 0.3
 
 
 def test_it_predicts_a_real_store(path, simulate):

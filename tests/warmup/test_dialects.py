@@ -75,7 +75,7 @@ def test_a_dialect_is_told_by_its_route_or_its_own_fields(record, api):
         ({"call_type": "acompletion", "messages": [{"role": "user", "content": "redacted-by-litellm"}]}, "redacted"),
         ({"call_type": "acompletion", "messages": HI, "model_parameters": 5}, "model_parameters"),
         ({"call_type": "acompletion", "messages": HI, "spend": 0.1, "proxy_server_request": "{}"}, "spend logs"),
-        ({"input": HI, "modelParameters": {"tools": TOOLS}}, "no messages"),
+        ({"call_type": "acompletion", "model_parameters": {"text": '{"format": {}}'}}, "no messages"),
         ({"conversations": [{"from": "function_call", "value": "f(1)"}]}, "ShareGPT function_call"),
         ({"conversations": [{"from": "narrator", "value": "Hi"}]}, "message 1 is from none of"),
         ({"turns": [5]}, "MT-bench"),

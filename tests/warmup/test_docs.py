@@ -35,6 +35,7 @@ def examples(server, store, tmp_path, monkeypatch):
     for name in ("prompts.jsonl", "prompts/prompts.jsonl"):
         (tmp_path / name).write_text(lines)
     (tmp_path / "requests.jsonl.gz").write_bytes(gzip.compress(lines.encode() * 2))
+    (tmp_path / "questions.csv").write_text(examples("csv")[0])
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     return examples
@@ -47,6 +48,7 @@ def test_the_commands_that_use_a_server(examples, server, store):
     commands = [command for command in examples("sh") if "--server" in command]
     printed = [subprocess.check_output(["sh", "-c", command], text=True) for command in commands]
     assert "5 warmed" in printed[0] and "from 10 requests" in printed[1] and "1 warmed" in printed[2]
+    assert "1 warmed" in printed[3]
     assert server.stored_tokens({"model": "sql", "messages": chat("You write SQL.")}) == 28
 
 

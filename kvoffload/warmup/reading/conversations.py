@@ -5,7 +5,8 @@ from typing import Any
 
 from kvoffload.errors import InputError
 from kvoffload.warmup.apis import TEXT_PARTS, Message
-from kvoffload.warmup.reading.fields import Fields, kind_of
+from kvoffload.warmup.reading.accounting import holds_text, listed
+from kvoffload.warmup.reading.fields import Fields, decoded, kind_of
 
 _SPEAKERS = {
     **dict.fromkeys(("human", "user"), "user"),
@@ -14,6 +15,9 @@ _SPEAKERS = {
     **dict.fromkeys(("tool", "observation"), "observation"),
     "system": "system",
 }
+_CALL_KEYS = ("tool_calls", "tool_call_id")
+# What a message with no content may have to say.
+_TEXT_KEYS = (*_CALL_KEYS, "function_call", "name", "refusal", "reasoning", "reasoning_content", "thinking", "tools")
 
 
 def chat_messages(items: object, source: str) -> list[Message]:
@@ -45,16 +49,15 @@ def responses_items(given: object) -> list[Message]:
     return items
 
 
-def dataset_messages(fields: Fields) -> list[Message]:
-    """Return an Alpaca example less its output, or the first of MT-bench's turns, since the others follow a reply."""
+def take_dataset_messages(fields: Fields) -> list[Message]:
+    """Take an Alpaca example less its output, or the first of MT-bench's turns, since the others follow a reply."""
     if "instruction" not in fields:
-        if not isinstance(turns := fields["turns"], list) or not turns or not isinstance(turns[0], str):
+        turns = decoded(fields.pop("turns"), "turns")
+        if not isinstance(turns, list) or not turns or not isinstance(turns[0], str):
             raise InputError("its turns must be a list of texts, as in MT-bench")
         return [{"role": "user", "content": turns[0]}]
-    pieces, history = (
-        [fields["instruction"], fields.get("input") or fields.get("context", "")],
-        fields.get("history") or [],
-    )
+    pieces = [fields.pop("instruction"), fields.pop("input", "") or fields.pop("context", "")]
+    history = decoded(fields.pop("history", None) or [], "history")
     if not all(isinstance(piece, str) for piece in pieces) or not any(pieces):
         raise InputError("its instruction and input must be text, and not both empty")
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
@@ -66,10 +69,15 @@ def dataset_messages(fields: Fields) -> list[Message]:
 def checked_message(item: object, number: int) -> Message:
     if not isinstance(item, dict):
         raise InputError(f"message {number} must be an object, not {kind_of(item)}")
+    if not (item.get("content") or ("role" not in item and item.get("value"))) and (
+        elsewhere := [str(name) for name in item if name not in _TEXT_KEYS and holds_text(item[name])]
+    ):
+        raise InputError(f"message {number} has its text in {listed(elsewhere)}, and not in content")
     if "role" not in item and "from" in item:
         if (role := _SPEAKERS.get(str(item["from"]).lower())) is None:
             raise InputError(f"message {number} is from none of {', '.join(_SPEAKERS)}")
-        item = {"role": role, "content": item.get("value")}
+        kept = {name: item[name] for name in _CALL_KEYS if item.get(name)}
+        item = {"role": role, "content": item.get("value", item.get("content")), **kept}
     if not isinstance(item.get("role"), str) or not item["role"]:
         raise InputError(f"message {number} has no role")
     if item.get("content") is None and item["role"] != "assistant":
@@ -88,6 +96,8 @@ def _with_checked_parts(item: Message, number: int) -> Message:
         isinstance(p, dict) and (p.get("type") not in TEXT_PARTS or isinstance(p.get("text"), str)) for p in parts
     ):
         raise InputError(f"message {number} has a part that is neither text nor an object with its content")
+    if any("text" in part and "type" not in part for part in parts):  # it would be taken for an image
+        raise InputError(f"message {number} has a part with text and no type")
     return {**item, "content": parts}
 
 

@@ -71,7 +71,9 @@ def _is_responses(fields: Fields) -> bool:
         return "instructions" in fields or "previous_response_id" in fields or _is_stored_prompt(fields.get("prompt"))
     if any(name in fields for name in _RESPONSES_FIELDS) or _objects(fields["input"]):
         return True
-    raise InputError(f"a lone input may be {TITLES['responses']} or an embedding: give its route as url")
+    raise InputError(
+        f"a lone input may be {TITLES['responses']} or an embedding: give its route as url, or pass --field input=user"
+    )
 
 
 def _is_stored_prompt(prompt: object) -> bool:

@@ -1,12 +1,26 @@
-"""Takes the request out of what logs it: a Batch line, a recorded request, or a record of LiteLLM's."""
+"""Takes the request out of what logs it: a Batch line, a recorded request, a span, or a gateway's record."""
 
-import msgspec
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from kvoffload.errors import InputError
 from kvoffload.warmup.apis import ROUTES, Api, api_of_route
+from kvoffload.warmup.reading import langfuse, otel
 from kvoffload.warmup.reading.dialects import Skip
-from kvoffload.warmup.reading.fields import ENVELOPES, Fields, decoded, fields_of, has_content
+from kvoffload.warmup.reading.fields import (
+    ENVELOPES,
+    Fields,
+    NoRequest,
+    decoded,
+    field_name,
+    fields_of,
+    has_content,
+    require_no_mark,
+)
+from kvoffload.warmup.reading.labels import SEEN_BY_SERVER
 
+DYNAMO_SCHEMA = "dynamo.request.trace.v1"
+_SERVER_RECORD = {"time", "url", "body"}  # as the recorder writes it, and the reader of vLLM's log
 _LITELLM_PARAMETERS = ("model_parameters", "optional_params", "proxy_server_request")  # the last wins
 _LITELLM_PROVIDERS = ("hosted_vllm/", "litellm_proxy/")
 _LITELLM_CALLS: dict[str, Api] = {
@@ -17,19 +31,62 @@ _LITELLM_TRANSLATED = ("anthropic_messages", "responses", "aresponses", "generat
 _LITELLM_LOSSES = {b"redacted-by-litellm": "redacted", b"litellm_truncated": "cut", b"truncated by litellm": "cut"}
 
 
-def request_in(record: object) -> tuple[Fields, Api | None]:
-    """Return the fields of the request within a record, and the API of its route if the record tells that."""
-    fields = fields_of(record)
+class LoggedRequest(NamedTuple):
+    fields: Fields  # of the request, and of the records around it
+    routed: Api | None  # the API of its route, if the record tells that
+    own: Collection[str]  # the names in the request itself, null ones included. The others are the log's
+
+
+def request_in(record: object, parent: LoggedRequest | None = None) -> LoggedRequest:
+    """Return the request within a record. One in a list of prompts inherits the fields of the record around that."""
+    fields, own = fields_of(record), _names(record)
     routed: Api | None = None
+    if parent:
+        fields, routed, own = parent.fields | fields, parent.routed, dict.fromkeys(parent.own) | own
+        if not isinstance(record, Mapping):
+            return LoggedRequest(fields, routed, own)
+    if (event := dynamo_event(fields)) is not None:
+        request = _dynamo_request(event)
+        return LoggedRequest(fields | request, "chat", request.keys())
+    if (is_span := otel.is_span(fields, own)) or langfuse.is_observation(fields):
+        request, routed = otel.span_request(fields) if is_span else langfuse.observed_request(fields)
+        fields.pop("input", None)
+        return LoggedRequest(fields | request, routed, request.keys())
+    if own.keys() == _SERVER_RECORD:
+        fields[SEEN_BY_SERVER] = True
     while not has_content(fields) and (name := _envelope(fields)):
         if name == "params":
             routed = "messages"
         elif isinstance(fields.get("url"), str):
             routed = _routed_api(fields.pop("url"))
-        fields |= fields_of(decoded(fields.pop(name), name))
+        fields |= fields_of(body := decoded(fields.pop(name), name))
+        own = _names(body)
     if isinstance(url := fields.get("url"), str) and url.startswith("/v1/"):  # a dataset's url is that of a web page
         routed = _routed_api(url) if "input" in fields else api_of_route(url)
-    return _litellm_request(fields) if _is_litellm(fields) else (fields, routed)
+    if _is_litellm(fields):
+        fields, routed = _litellm_request(fields)
+    return LoggedRequest(fields, routed, own)
+
+
+def dynamo_event(fields: Fields) -> Fields | None:
+    """Return the event of a line of Dynamo's request trace, which its file sink wraps and its other sinks do not."""
+    event = fields["event"] if isinstance(fields.get("event"), dict) else fields
+    return event if event.get("schema") == DYNAMO_SCHEMA else None
+
+
+def _dynamo_request(event: Fields) -> Fields:
+    if event.get("event_type") != "request_payload":
+        raise NoRequest
+    if not isinstance(payload := event.get("payload"), dict) or not isinstance(payload.get("request"), dict):
+        raise InputError("Dynamo left the request out of this record, so its prompt is lost")
+    return {"time": event.get("event_time_unix_ms"), **fields_of(payload["request"])}
+
+
+def _names(record: object) -> dict[str, None]:
+    if not isinstance(record, Mapping):
+        return {}
+    names = dict.fromkeys(map(field_name, map(str, record)))
+    return names | _names(record["extra_body"]) if "extra_body" in record else names
 
 
 def _envelope(fields: Fields) -> str | None:
@@ -66,11 +123,11 @@ def _litellm_request(record: Fields) -> tuple[Fields, Api | None]:
     if "spend" in record and not parameters:
         raise InputError("this row of LiteLLM's spend logs lacks proxy_server_request, so its tools are unknown")
     fields = record | parameters
+    if "text" in parameters and "text" not in record:  # an option of the answer's format
+        del fields["text"]
     if not has_content(fields):
         raise InputError("it has the parameters of a LiteLLM record, but no messages")
-    written = msgspec.json.encode([fields.get(name) for name in ("messages", "prompt", "tools")], enc_hook=str)
-    if loss := next((loss for mark, loss in _LITELLM_LOSSES.items() if mark in written), None):
-        raise InputError(f"LiteLLM {loss} this record, so its prompt is lost")
+    require_no_mark([fields.get(name) for name in ("messages", "prompt", "tools")], "LiteLLM", _LITELLM_LOSSES)
     if isinstance(model := record.get("model"), str):  # the server's name for it, where the client's is an alias
         fields["model"] = next((model.removeprefix(it) for it in _LITELLM_PROVIDERS if model.startswith(it)), model)
     if (api := _LITELLM_CALLS.get(call)) == "completions":

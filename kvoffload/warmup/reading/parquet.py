@@ -36,7 +36,8 @@ def _record(where: str, row: dict[str, Any]) -> Record | Problem:
     if len(msgspec.json.encode(row, enc_hook=str)) > MAX_RECORD_LENGTH:
         return Problem(where, TOO_LONG)
     try:
-        return Record(where, _without_nulls(row, in_tools=False, in_schema=False))
+        # A null cell stays, since an empty prompt column must not pass for none.
+        return Record(where, dict.fromkeys(row) | _without_nulls(row, in_tools=False, in_schema=False))
     except InputError as error:
         return Problem(where, str(error))
 

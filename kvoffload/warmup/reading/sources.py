@@ -1,7 +1,6 @@
 """Files, folders and standard input, and which form each is in."""
 
 import contextlib
-import itertools
 import logging
 import os
 import re
@@ -16,6 +15,7 @@ from kvoffload.warmup.reading import tables
 from kvoffload.warmup.reading.json_forms import Record, looks_like_json, read_json, read_lines
 from kvoffload.warmup.reading.parquet import read_parquet
 from kvoffload.warmup.reading.records import prompts_of
+from kvoffload.warmup.reading.roles import NO_ROLES, FieldRoles
 from kvoffload.warmup.reading.streams import (
     MAX_RECORD_LENGTH,
     NOT_A_TEXT_FILE,
@@ -41,7 +41,7 @@ _CLUTTER = ("Thumbs.db", "desktop.ini", "__MACOSX", "lost+found")
 _log = logging.getLogger(__name__)
 
 
-def read_prompts(sources: Source | Iterable[Source]) -> Iterator[Prompt | Problem]:
+def read_prompts(sources: Source | Iterable[Source], roles: FieldRoles = NO_ROLES) -> Iterator[Prompt | Problem]:
     """Streams the prompts in order, with a `Problem` in place of whatever cannot be read.
 
     A path that does not exist raises `InputError` at once, unless the sources are themselves a stream.
@@ -52,13 +52,13 @@ def read_prompts(sources: Source | Iterable[Source]) -> Iterator[Prompt | Proble
         for source in sources:
             if isinstance(source, str | os.PathLike):
                 _require_path(os.fspath(source))
-    return itertools.chain.from_iterable(itertools.starmap(_read, enumerate(sources, 1)))
+    return (item for number, source in enumerate(sources, 1) for item in _read(number, source, roles))
 
 
-def require_prompts(sources: Source | Iterable[Source]) -> list[Prompt]:
+def require_prompts(sources: Source | Iterable[Source], roles: FieldRoles = NO_ROLES) -> list[Prompt]:
     """Return all the prompts, for a command that must not act on some of them. Any problem raises `InputError`."""
     prompts = []
-    for item in read_prompts(sources):
+    for item in read_prompts(sources, roles):
         if isinstance(item, Problem):
             raise InputError(str(item))
         prompts.append(item)
@@ -72,14 +72,14 @@ def _require_path(path: str) -> None:
         raise InputError(f"there is no file or folder {path[:200]!r} to read prompts from")
 
 
-def _read(number: int, source: Source) -> Iterator[Prompt | Problem]:
+def _read(number: int, source: Source, roles: FieldRoles) -> Iterator[Prompt | Problem]:
     if isinstance(source, Prompt):
         yield source
     elif not isinstance(source, str | os.PathLike):
-        yield from prompts_of(source, f"prompt {number}")
+        yield from prompts_of(source, f"prompt {number}", roles)
     else:
         for found in files_of(os.fspath(source)):
-            yield from [found] if isinstance(found, Problem) else _read_file(found)
+            yield from [found] if isinstance(found, Problem) else _read_file(found, roles)
 
 
 def files_of(path: str) -> Iterator[str | FileProblem]:
@@ -107,20 +107,19 @@ def _files_in(folder: Path, above: tuple[Path, ...]) -> Iterator[str | FileProbl
             yield FileProblem(_shown(path), "it is not a regular file")
 
 
-def _read_file(path: str) -> Iterator[Prompt | Problem]:
+def _read_file(path: str, roles: FieldRoles) -> Iterator[Prompt | Problem]:
     name, is_empty = "stdin" if path == "-" else _shown(path), True
     is_recorded = Path(path).match(RECORDED_FILES)
     try:
         with contextlib.ExitStack() as stack:
+            records: Iterator[Record | Prompt | Problem]
             if Path(path).suffix.lower() in _PARQUET_SUFFIXES:
-                items = _prompts(read_parquet(path, name))
+                records = read_parquet(path, name)
             else:
                 binary = sys.stdin.buffer if path == "-" else stack.enter_context(open_binary(path))
                 head, text = open_text(binary)
-                items = (
-                    _prompts(read_lines(text, name, is_growing=True)) if is_recorded else _read_stream(head, text, name)
-                )
-            for item in items:
+                records = read_lines(text, name, is_growing=True) if is_recorded else _records(head, text, name, roles)
+            for item in _prompts(records, roles):
                 is_empty = False
                 yield item
     except InputError as error:
@@ -135,32 +134,26 @@ def _read_file(path: str) -> Iterator[Prompt | Problem]:
             yield FileProblem(name, "it holds no prompts")
 
 
-def _read_stream(head: str, text: IO[str], name: str) -> Iterator[Prompt | Problem]:
+def _records(head: str, text: IO[str], name: str, roles: FieldRoles) -> Iterator[Record | Prompt | Problem]:
     suffix = Path(_PACKING.sub("", name.lower())).suffix
     # Prose may quote a request or a table, so a file that calls itself text must be one from its first line.
     is_prose = suffix in _TEXT_SUFFIXES
     if suffix in (".csv", ".tsv"):
-        return tables.read_table(tables.find_headings(head, tables.DELIMITERS, tables.MAX_TITLE_LINES), text, name)
+        headings = tables.find_headings(head, tables.DELIMITERS, tables.MAX_TITLE_LINES, roles)
+        return tables.read_table(headings, text, name, roles)
     if suffix in _JSON_SUFFIXES or looks_like_json(head, lines_of_title=0 if is_prose else 2):
-        return _prompts(read_json(head, text, name))
+        return read_json(head, text, name)
     if is_vllm_log(head, from_first_line=is_prose):
-        return _prompts(read_vllm_log(text, name))
-    headings = tables.find_headings(head, "\t" if is_prose else tables.DELIMITERS, 0 if is_prose else 3)
-    if headings and _is_surely_table(headings, head, is_prose):
-        return tables.read_table(headings, text, name)
+        return read_vllm_log(text, name)
+    headings = tables.find_headings(head, "\t" if is_prose else tables.DELIMITERS, 0 if is_prose else 3, roles)
+    if headings and tables.is_surely_table(headings, head, is_prose, roles):
+        return tables.read_table(headings, text, name, roles)
     return _read_text(text, name)
 
 
-def _prompts(records: Iterator[Record | Problem]) -> Iterator[Prompt | Problem]:
+def _prompts(records: Iterator[Record | Prompt | Problem], roles: FieldRoles) -> Iterator[Prompt | Problem]:
     for item in records:
-        yield from [item] if isinstance(item, Problem) else prompts_of(item.value, item.where)
-
-
-def _is_surely_table(headings: tables.Headings, head: str, is_prose: bool) -> bool:
-    """Whether a first line is headings. A text may well begin with "System:" or "# Prompt"."""
-    if len(headings.names) == 1:
-        return not is_prose and head.splitlines()[0].strip('"').lower() == "prompt"
-    return any(name in headings.names for name in ("prompt", "messages", "prompt_token_ids"))
+        yield from prompts_of(item.value, item.where, roles) if isinstance(item, Record) else [item]
 
 
 def _read_text(text: IO[str], name: str) -> Iterator[Prompt]:

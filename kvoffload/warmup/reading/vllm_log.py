@@ -1,7 +1,9 @@
 """The request bodies in what `vllm serve --enable-log-requests` prints."""
 
+import contextlib
 import re
 from collections.abc import Iterator
+from datetime import datetime, timedelta
 from typing import IO, Any
 
 from kvoffload.errors import InputError
@@ -12,7 +14,9 @@ from kvoffload.warmup.reading.json_forms import Record, json_value
 from kvoffload.warmup.reading.streams import TOO_LONG, bounded_lines
 
 # What comes before the level is the process, and whatever kubectl, Docker or journald adds.
-_START = r"[^\n\"{]{0,300}?\b(?:DEBUG|INFO|WARNING|ERROR)\S* \S*\d\d-\d\d \d\d:\d\d:\d\d\S* \S*\[[^\]\n]+\]\S* "
+_START = (
+    r"[^\n\"{]{0,300}?\b(?:DEBUG|INFO|WARNING|ERROR)\S* \S*(?P<stamp>\d\d-\d\d \d\d:\d\d:\d\d)\S* \S*\[[^\]\n]+\]\S* "
+)
 _LINE = re.compile(f"^{_START}", re.MULTILINE)
 _BODY = re.compile(f"{_START}Request (?P<id>\\S+) JSON body: ")
 _NO_ID = "N/A"  # of /tokenize and /detokenize, which compute nothing
@@ -40,9 +44,22 @@ def read_vllm_log(text: IO[str], name: str) -> Iterator[Record | Problem]:
                 yield Problem(f"{name}:{number}", f"{error} (vLLM cuts a body at --max-log-len)")
                 continue
             if not (isinstance(body, dict) and is_warmup(body.get("kv_transfer_params"))):
-                yield Record(f"{name}:{number}", {"url": _route(found["id"], body), "body": body})
+                yield Record(
+                    f"{name}:{number}",
+                    {"time": _moment(found["stamp"]), "url": _route(found["id"], body), "body": body},
+                )
     if not has_bodies:
         raise InputError(_NO_BODIES)
+
+
+def _moment(stamp: str) -> float | None:
+    """Return the latest moment that a line's stamp, which has neither year nor zone, can mean in local time."""
+    latest = datetime.now() + timedelta(days=1)  # the server's zone may be ahead
+    for year in (latest.year, latest.year - 1):
+        with contextlib.suppress(ValueError):
+            if (moment := datetime.fromisoformat(f"{year}-{stamp}")) <= latest:
+                return moment.timestamp()
+    return None
 
 
 def _route(request_id: str, body: Any) -> str:
