@@ -7,6 +7,8 @@ from kvoffload.client.engine import WorkerStore
 from kvoffload.connector.cost_model import Budget
 from kvoffload.service.loads import LoadRange
 from kvoffload.tiers.load_handle import Load
+from kvoffload.tiers.rates import Sample
+from kvoffload.transfer.copier import Copier
 
 
 class LoadResult(NamedTuple):
@@ -14,6 +16,14 @@ class LoadResult(NamedTuple):
     first_bad: int | None  # the block at which it failed
     timed_out: bool
     late_at: float | None  # its progress, if it was given up as slower than computing
+
+
+def take_samples(store: WorkerStore, copier: Copier) -> list[Sample]:
+    """Return the tiers' new measurements. On a GPU, RAM's are the device's, which leave out the step in flight."""
+    samples, timed = store.take_samples(), copier.take_samples()
+    if timed is None:
+        return samples
+    return [it for it in samples if it.tier != "ram"] + [Sample("ram", *it) for it in timed]
 
 
 class GroupLoads:

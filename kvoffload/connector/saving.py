@@ -25,10 +25,13 @@ def save_pages(
     runs: Sequence[tuple[SaveRange, Sequence[int]]],
     is_valid: Callable[[], bool] | None,
     spared: Collection[object],
+    *,
+    may_read_late: bool = False,
 ) -> list[int]:
     """Copy each run out of the engine blocks that come with it. Return the block up to which each found room.
 
-    The queued writes of the requests in `spared` are not shed to make that room.
+    The queued writes of the requests in `spared` are not shed to make that room. `may_read_late` is as in
+    `Copier.gather`.
     """
 
     def fill(pieces: list[list[HostBlocks]]) -> Copy:
@@ -37,6 +40,6 @@ def save_pages(
             if own:
                 each = len(block_ids) // (run.stop - run.start)
                 ids += block_ids[(own[0].start - run.start) * each : (own[-1].stop - run.start) * each]
-        return copier.gather(pages, ids, [piece for own in pieces for piece in own])
+        return copier.gather(pages, ids, [piece for own in pieces for piece in own], may_read_late=may_read_late)
 
     return store.gather([run for run, _ in runs], fill, is_valid, {_WARMUP, *spared})

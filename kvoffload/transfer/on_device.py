@@ -1,6 +1,7 @@
 """Copies for an engine on an accelerator. They cross the bus on side streams, and each ends with one event.
 
-A save is gathered into device memory on the engine's stream, since the next step may overwrite its blocks. A load goes
+A save is gathered into a ring of device memory on the engine's stream, since the next step may overwrite its blocks.
+What finds the ring full is gathered on the side stream instead, if the engine says when it reuses a block. A load goes
 straight into the pages if their contiguous pieces are large, and is otherwise scattered from device memory.
 """
 
@@ -9,18 +10,20 @@ import logging
 import mmap
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from kvoffload.errors import KVOffloadError
+from kvoffload.transfer.bus_meter import BusMeter
 from kvoffload.transfer.driver import BatchCopy, cuda_batch_copy
 from kvoffload.transfer.host import Copy, HostBlocks, block_addresses
-from kvoffload.transfer.paged import WIDEST_WORD, PagedKV
+from kvoffload.transfer.paged import PagedKV
 from kvoffload.transfer.pinning import note_gpu, pin
+from kvoffload.transfer.ring import Ring, aligned
 from kvoffload.units import KIB, MIB
 
 logger = logging.getLogger("kvoffload.transfer")
@@ -28,7 +31,8 @@ logger = logging.getLogger("kvoffload.transfer")
 STAGING_BYTES = 288 * MIB
 DIRECT_BYTES = 28 * KIB  # vLLM measured that below this, a kernel moves scattered pieces faster than the copy engine
 _INBOX_SHARE = 4  # of staging, for loads that are scattered
-_MOST_COPIES_AT_ONCE = 8192  # a longer list keeps the driver, and so the caller, busy for milliseconds
+# In one call of the driver, which then keeps its caller and all launches waiting for a millisecond.
+MOST_COPIES_AT_ONCE = 2048
 
 _set_aside: dict[torch.device, torch.Tensor] = {}
 
@@ -40,18 +44,26 @@ def set_staging_aside(device: torch.device) -> None:
     _set_aside[staging.device] = staging
 
 
-class _DeviceCopy:
-    def __init__(self, backend: Any, device: torch.device, event: Any) -> None:
-        self._backend, self._device, self._event = backend, device, event
+class _Mark(NamedTuple):
+    """A point in the engine's stream."""
+
+    stream: Any
+    event: Any
+
+
+class DeviceCopy:
+    def __init__(self, backend: Any, device: torch.device, event: Any, position: int = 0) -> None:
+        """`position` is where a load ends in the `BusMeter`."""
+        self._backend, self._device, self.event, self.position = backend, device, event, position
 
     def has_ended(self) -> bool:
         # A new thread starts on device 0, where a call from another rank would create a context and take its memory.
         with self._backend.device(self._device):
-            return bool(self._event.query())
+            return bool(self.event.query())
 
     def wait(self) -> None:
         with self._backend.device(self._device):
-            self._event.synchronize()
+            self.event.synchronize()
 
 
 class OnDevice:
@@ -66,18 +78,18 @@ class OnDevice:
             note_gpu(backend, self._index)
         # A request waits for a load, so its stream goes first.
         self._save_stream, self._load_stream = backend.Stream(self._device), backend.Stream(self._device, priority=-1)
-        largest = _aligned(max(pages.engine_block_bytes for pages in groups))
-        inbox_bytes = max(_aligned(staging_bytes // _INBOX_SHARE), largest)
-        ring_bytes = max(_aligned(staging_bytes - inbox_bytes), largest)
+        largest = aligned(max(pages.engine_block_bytes for pages in groups))
+        inbox_bytes = max(aligned(staging_bytes // _INBOX_SHARE), largest)
+        ring_bytes = max(aligned(staging_bytes - inbox_bytes), largest)
         with torch.inference_mode(False):
             staging = _set_aside.pop(self._device, None)
             if staging is None or len(staging) < ring_bytes + inbox_bytes:
                 del staging
                 staging = torch.empty(ring_bytes + inbox_bytes, dtype=torch.uint8, device=self._device)
-            self._ring, self._inbox = staging[:ring_bytes], staging[ring_bytes : ring_bytes + inbox_bytes]
-        self._inbox_lock = threading.Lock()
-        self._ring_head = 0  # counts on past the ring's end, as do the starts below
-        self._leaving: deque[tuple[int, Any]] = deque()  # (start, event of its copy to the host), oldest first
+            self._ring, self._inbox = Ring(staging[:ring_bytes]), staging[ring_bytes : ring_bytes + inbox_bytes]
+        self._load_lock = threading.Lock()  # loads take turns, with the bus and with the inbox
+        self._meter = BusMeter()
+        self._reading: deque[tuple[set[int], Any]] = deque()  # the blocks of each gather on the side, and its event
         self.batch_copy: BatchCopy | None = None
         try:
             self.batch_copy = getattr(backend, "batch_copy", None) or self._driver()
@@ -87,40 +99,76 @@ class OnDevice:
             self.batch_copy = None
             logger.info("kvoffload copies KV a pack at a time, which is slower than batched copies: %s", error)
 
-    def save(self, pages: PagedKV, ids: NDArray[np.int64], pieces: Sequence[HostBlocks]) -> Copy:
-        compute, size = self._backend.current_stream(self._device), pages.engine_block_bytes
+    def save(
+        self, pages: PagedKV, ids: NDArray[np.int64], pieces: Sequence[HostBlocks], *, may_read_late: bool = False
+    ) -> Copy:
+        compute, side, size = self._backend.current_stream(self._device), self._save_stream, pages.engine_block_bytes
         # What does not fit goes in halves, so that one is gathered while the other crosses the bus.
-        step = len(ids) if len(ids) * size <= len(self._ring) else max(1, len(self._ring) // 2 // size)
-        with self._leaving_nothing_queued(self._save_stream):
-            for first, chunk in _chunks(pieces, step):
+        step = len(ids) if len(ids) * size <= self._ring.size else max(1, self._ring.size // 2 // size)
+        with self._leaving_nothing_queued(side):
+            for first, chunk in _chunks(pieces, step := min(step, MOST_COPIES_AT_ONCE)):
                 chunk_ids = ids[first : first + step]
-                start = self._claim(len(chunk_ids) * size, compute)
-                staged = self._ring.narrow(0, start % len(self._ring), len(chunk_ids) * size)
-                pages.gather(chunk_ids, staged)
-                self._save_stream.wait_event(self._record(compute))
-                self._cross(staged, chunk, self._save_stream, to_host=True)
-                self._leaving.append((start, self._record(self._save_stream)))
-        return _DeviceCopy(self._backend, self._device, self._leaving[-1][1])
+                staged, vacated = self._ring.claim(len(chunk_ids) * size)
+                if vacated and may_read_late:
+                    side.wait_event(self._record(compute))
+                    with self._backend.stream(side):
+                        pages.gather(chunk_ids, staged)
+                    self._reading.append((set(chunk_ids.tolist()), self._record(side)))
+                else:
+                    if vacated:
+                        compute.wait_event(vacated)
+                    pages.gather(chunk_ids, staged)
+                    side.wait_event(self._record(compute))
+                self._cross(staged, chunk, side, to_host=True)
+                self._ring.release_after(copied := self._record(side))
+        return DeviceCopy(self._backend, self._device, copied)
+
+    def before_reuse(self, ids: Collection[int] | None) -> None:
+        while self._reading and self._reading[0][1].query():
+            self._reading.popleft()
+        for blocks, gathered in reversed(self._reading):
+            if ids is None or not blocks.isdisjoint(ids):
+                self._backend.current_stream(self._device).wait_event(gathered)
+                return
 
     def mark(self) -> Any:
-        return self._record(self._backend.current_stream(self._device))
+        compute = self._backend.current_stream(self._device)
+        return _Mark(compute, self._record(compute))
+
+    def is_direct(self, pages: PagedKV) -> bool:
+        """Whether loads go straight into these pages."""
+        return bool(self.batch_copy and pages.is_contiguous and pages.spans[:, 3].mean() >= DIRECT_BYTES)
 
     def load(
         self, pages: PagedKV, ids: NDArray[np.int64], pieces: Sequence[HostBlocks], after: Any, may_wait: bool
     ) -> Copy | None:
-        is_direct = bool(self.batch_copy) and pages.is_contiguous and pages.spans[:, 3].mean() >= DIRECT_BYTES
-        if not may_wait and (len(ids) * len(pages.spans) if is_direct else len(pieces)) > _MOST_COPIES_AT_ONCE:
+        is_direct, size, stream = self.is_direct(pages), pages.engine_block_bytes, self._load_stream
+        copies = len(ids) * len(pages.spans) if is_direct else len(pieces)
+        if (copies > MOST_COPIES_AT_ONCE and not may_wait) or not self._load_lock.acquire(blocking=may_wait):
             return None
-        if not (is_direct or self._inbox_lock.acquire(blocking=may_wait)):
-            return None
+        step = max(1, MOST_COPIES_AT_ONCE // len(pages.spans)) if is_direct else len(self._inbox) // size
         try:
-            with self._backend.device(self._device), self._leaving_nothing_queued(self._load_stream):
-                self._load_stream.wait_event(after)
-                (self._load_directly if is_direct else self._load_through_inbox)(pages, ids, pieces)
-                return _DeviceCopy(self._backend, self._device, self._record(self._load_stream))
+            with self._backend.device(self._device), self._leaving_nothing_queued(stream):
+                stream.wait_event(after.event)
+                for first, chunk in _chunks(pieces, step := min(step, MOST_COPIES_AT_ONCE)):
+                    chunk_ids, began = ids[first : first + step], self._record(stream, is_timed=True)
+                    (self._load_directly if is_direct else self._load_through_inbox)(pages, chunk_ids, chunk)
+                    ended = self._record(stream, is_timed=True)
+                    position = self._meter.add(began, ended, len(chunk_ids) * size, is_last=first + step >= len(ids))
         finally:
-            if not is_direct:
-                self._inbox_lock.release()
+            self._load_lock.release()
+        return DeviceCopy(self._backend, self._device, ended, position)
+
+    def seconds_until(self, load: DeviceCopy) -> float | None:
+        """Return how long the bus will take to the end of a load, or None before its rate is known."""
+        return self._meter.seconds_until(load.position)
+
+    def compute_after(self, load: DeviceCopy, mark: _Mark) -> None:
+        """Have the marked stream wait for a load."""
+        mark.stream.wait_event(load.event)
+
+    def take_samples(self) -> list[tuple[int, float]]:
+        return self._meter.take_samples()
 
     def drain(self) -> None:
         self._save_stream.synchronize()
@@ -134,16 +182,16 @@ class OnDevice:
 
     def _load_through_inbox(self, pages: PagedKV, ids: NDArray[np.int64], pieces: Sequence[HostBlocks]) -> None:
         """A stream runs its work in order, so the inbox is free again for whatever is queued next."""
-        step = len(self._inbox) // pages.engine_block_bytes
+        staged = self._inbox[: len(ids) * pages.engine_block_bytes]
         with self._backend.stream(self._load_stream):
-            for first, chunk in _chunks(pieces, step):
-                chunk_ids = ids[first : first + step]
-                staged = self._inbox[: len(chunk_ids) * pages.engine_block_bytes]
-                self._cross(staged, chunk, self._load_stream, to_host=False)
-                pages.scatter(chunk_ids, staged)
+            self._cross(staged, pieces, self._load_stream, to_host=False)
+            pages.scatter(ids, staged)
 
     def _cross(self, staged: torch.Tensor, pieces: Sequence[HostBlocks], stream: Any, *, to_host: bool) -> None:
-        """Copy between the pieces and the same blocks, back to back in device memory."""
+        """Copy between the pieces and the same blocks, back to back in device memory.
+
+        Pieces that adjoin stay apart: they may be pinned apart, and the driver refuses a copy across the two.
+        """
         sizes = np.array([piece.nbytes for piece in pieces])
         if self.batch_copy:
             sides = (np.array([piece.address for piece in pieces]), staged.data_ptr() + sizes.cumsum() - sizes)
@@ -169,8 +217,10 @@ class OnDevice:
         try:
             for seed, load in enumerate([self._load_through_inbox, self._load_directly][: 1 + scratch.is_contiguous]):
                 known[:] = np.random.default_rng(seed).integers(0, 256, known.shape, np.uint8)
-                self._load_stream.wait_event(self.mark())
-                load(scratch, ids, [HostBlocks.of(block, known[block : block + 1]) for block in range(2)])
+                self._load_stream.wait_event(self.mark().event)
+                pieces = [HostBlocks.of(block, known[block : block + 1]) for block in range(2)]
+                for first, chunk in _chunks(pieces, len(self._inbox) // size):
+                    load(scratch, ids[first : first + len(chunk)], chunk)
                 self._load_stream.synchronize()
                 scratch.gather(ids, seen := torch.empty(2 * size, dtype=torch.uint8, device=self._device))
                 self.save(scratch, ids, [HostBlocks.of(block, back[block : block + 1]) for block in range(2)]).wait()
@@ -189,23 +239,9 @@ class OnDevice:
             stream.synchronize()
             raise
 
-    def _claim(self, nbytes: int, compute: Any) -> int:
-        """Take the ring's next bytes. If they still hold an earlier save, the stream waits for it, not the host."""
-        size = len(self._ring)
-        start = self._ring_head
-        if start % size + nbytes > size:
-            start += -start % size
-        self._ring_head = _aligned(start + nbytes)
-        copied = None
-        while self._leaving and self._leaving[0][0] + size < start + nbytes:
-            copied = self._leaving.popleft()[1]
-        if copied:
-            compute.wait_event(copied)
-        return start
-
-    def _record(self, stream: Any) -> Any:
+    def _record(self, stream: Any, *, is_timed: bool = False) -> Any:
         # Unless told to block, CUDA spins on a core while it waits.
-        event = self._backend.Event(blocking=True) if self._is_cuda else self._backend.Event()
+        event = self._backend.Event(enable_timing=is_timed, **({"blocking": True} if self._is_cuda else {}))
         event.record(stream)
         return event
 
@@ -223,7 +259,3 @@ def _chunks(pieces: Sequence[HostBlocks], most: int) -> Iterator[tuple[int, list
             room -= len(piece)
     if chunk:
         yield before, chunk
-
-
-def _aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % WIDEST_WORD

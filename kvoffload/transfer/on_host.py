@@ -29,7 +29,9 @@ class _MoveIntoPages(NamedTuple):
 class OnHost:
     """Copies for pages in host memory. `ids` are engine blocks, and `pieces` hold one engine block for each."""
 
-    def save(self, pages: PagedKV, ids: NDArray[np.int64], pieces: Sequence[HostBlocks]) -> Copy:
+    def save(
+        self, pages: PagedKV, ids: NDArray[np.int64], pieces: Sequence[HostBlocks], *, may_read_late: bool = False
+    ) -> Copy:
         if not (native.is_built() and pages.is_contiguous):
             return _move_with_torch(pages, ids, pieces, into_pages=False)
         slots, routines = block_addresses(pieces), native.routines(may_take_long=len(ids) * pages.block_bytes > MIB)

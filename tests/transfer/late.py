@@ -40,6 +40,12 @@ class Stream:
 
 
 class Event:
+    def __init__(self, enable_timing=False):
+        pass
+
+    def elapsed_time(self, end):
+        return 0.0
+
     def record(self, stream):
         calls["event"] += 1
         self.stream, self.position = stream, len(stream.queue)

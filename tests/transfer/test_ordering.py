@@ -9,6 +9,7 @@ import torch
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.on_device import set_staging_aside
 from kvoffload.transfer.paged import PagedKV
+from kvoffload.transfer.ring import Ring
 from tests.transfer.late import LateDevice
 from tests.transfer.support import host_for
 
@@ -32,7 +33,7 @@ def engine(width=16, staging_bytes=512):
     assert bool(copier.path.batch_copy) == hasattr(device, "batch_copy")
     device.compute.synchronize()
     device.compute.queue, device.compute.done = [], 0
-    copier.path._leaving.clear()
+    copier.path._ring = Ring(copier.path._ring._memory)
     return cache, pages, device, copier
 
 

@@ -1,4 +1,8 @@
-"""A worker's loads, from the scheduler's word until they have stopped writing to the engine's blocks."""
+"""A worker's loads, from the scheduler's word until they have stopped writing to the engine's blocks.
+
+A report takes the engine a step or two to act on. So on a GPU, a load is reported shortly before its copies end, and
+the engine's stream waits for the rest. They are all queued by then, so nothing is left that could fail.
+"""
 
 import time
 from collections.abc import Mapping
@@ -8,10 +12,12 @@ from kvoffload.client.engine import WorkerStore
 from kvoffload.connector.loading import GroupLoads
 from kvoffload.service.loads import LoadRange
 from kvoffload.tiers.load_handle import Load
-from kvoffload.transfer.copier import Copier
+from kvoffload.transfer.copier import Copier, PageSink
 from kvoffload.transfer.paged import PagedKV
 from kvoffload_vllm.identity.worker import WorkerIdentity
 from kvoffload_vllm.messages import LoadEnd, Rank, Run, Transfer
+
+EARLY_SECONDS = 0.008  # the longest that other requests may have to wait for a load
 
 
 @dataclass
@@ -19,6 +25,7 @@ class _RequestLoad:
     transfer: Transfer
     unstarted: list[Run]
     loads: GroupLoads
+    sinks: list[PageSink] = field(default_factory=list)
     began: float = field(default_factory=time.monotonic)
     is_refused: bool = False
 
@@ -29,6 +36,7 @@ class Loading:
     ) -> None:
         self._store, self._copier, self._pages, self._rank, self._identity = store, copier, pages, rank, identity
         self._requests: dict[str, _RequestLoad] = {}
+        self._reported: list[GroupLoads] = []  # whose copies go on
 
     def start(self, transfer: Transfer, *, has_pages: bool) -> None:
         runs = [run for run in transfer.runs if run.group in self._pages]
@@ -38,14 +46,17 @@ class Loading:
             self._abandon(request)
         self._start_runs(request)
 
-    def take_ended(self, finished_requests: set[str]) -> list[LoadEnd]:
-        """Return the loads that have stopped writing to the engine's blocks. Each is reported once."""
-        ends = []
+    def take_ended(self, finished_requests: set[str], *, may_be_early: bool) -> list[LoadEnd]:
+        """Return the loads whose blocks the engine may use. Each is reported once.
+
+        They `may_be_early` if all that touches those blocks goes through the engine's stream.
+        """
+        ends, self._reported = [], [loads for loads in self._reported if loads.poll() is None]
         for request_id, request in self._requests.items():
             if request_id in finished_requests:
                 self._abandon(request)
             self._start_runs(request)
-            if end := self._end_of(request):
+            if end := self._end_of(request) or (self._early_end_of(request) if may_be_early else None):
                 ends.append(end)
         for end in ends:
             del self._requests[end.request_id]
@@ -56,6 +67,8 @@ class Loading:
         for request in self._requests.values():
             self._abandon(request)
             request.loads.cancel()
+        while self._reported:
+            self._reported.pop().cancel()
 
     def _start_runs(self, request: _RequestLoad) -> None:
         transfer = request.transfer
@@ -69,17 +82,19 @@ class Loading:
                 self._abandon(request)
             else:
                 while request.unstarted:
-                    request.loads.add(*self._submit(transfer, request.unstarted[0]))
+                    request.loads.add(*self._submit(request, request.unstarted[0]))
                     del request.unstarted[0]
         except Exception as error:
             self._abandon(request)
             self._store.counters.warn("errors.load", f"a load could not start: {error!r}")
 
-    def _submit(self, transfer: Transfer, run: Run) -> tuple[LoadRange, Load]:
+    def _submit(self, request: _RequestLoad, run: Run) -> tuple[LoadRange, Load]:
+        transfer = request.transfer
         pages, chain = self._pages[run.group], transfer.chain
         part = self._rank.part(chain.namespace, run.group)
         kept = chain.namespace.parts[part].block_bytes // pages.block_bytes
         sink = self._copier.sink(pages, run.block_ids, run.stop * kept - len(run.block_ids))
+        request.sinks.append(sink)
         hit_blocks = transfer.hit_blocks if part == 0 and self._rank.saves else 0  # a hit counts once
         wanted = LoadRange(chain, part, run.start, run.stop, hit_blocks)
         return wanted, self._store.start_load((transfer.number, run.group), wanted, sink)
@@ -96,3 +111,14 @@ class Loading:
         if request.is_refused or not self._identity.allows(request.transfer.claim, saving=False):
             result = result._replace(first_bad=0)
         return LoadEnd(request.transfer.request_id, *result)
+
+    def _early_end_of(self, request: _RequestLoad) -> LoadEnd | None:
+        lefts = [seconds for sink in request.sinks if (seconds := sink.seconds_left()) is not None]
+        if request.unstarted or not 0 < len(lefts) == len(request.sinks) or max(lefts) > EARLY_SECONDS:
+            return None
+        if request.is_refused or not self._identity.allows(request.transfer.claim, saving=False):
+            return None
+        for sink in request.sinks:
+            sink.hold_up_compute()
+        self._reported.append(request.loads)
+        return LoadEnd(request.transfer.request_id, time.monotonic() - request.began + max(lefts), None, False)

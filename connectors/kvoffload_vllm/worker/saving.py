@@ -32,6 +32,7 @@ class Saving:
         self._has_told_backlog = False
         self._moved_at = self._tried_at = 0.0
         self._page_losses = identity.page_losses
+        self.may_read_late = False  # as in `Copier.gather`
 
     @property
     def has_backlog(self) -> bool:
@@ -121,7 +122,8 @@ class Saving:
         part = self._rank.part(runs[0][0].chain.namespace, group)
         wanted = [run_to_save(self._store, it.chain, part, run.start, run.stop, it.request_id) for it, run in runs]
         sources = [(it, run.block_ids) for it, (_, run) in zip(wanted, runs, strict=True)]
-        ends = save_pages(self._store, self._copier, self._pages[group], sources, self._identity.recheck(claim), spared)
+        pages, is_valid = self._pages[group], self._identity.recheck(claim)
+        ends = save_pages(self._store, self._copier, pages, sources, is_valid, spared, may_read_late=self.may_read_late)
         reached = list(zip(runs, ends, strict=True))
         if any(block > run.start for (_, run), block in reached):
             self._moved_at = self._tried_at

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from kvoffload.client.engine import WorkerStore
+from kvoffload.connector.loading import take_samples
 from kvoffload.connector.refusals import UnsupportedError
 from kvoffload.errors import InputError
 from kvoffload.transfer.copier import Copier
@@ -54,7 +55,15 @@ class WorkerSide:
         self._report = WorkerReport()
         self._computed_steps = 0
         self._is_elastic = False
+        self._is_stream_ordered = False  # all else that touches the pages goes through the engine's stream
+        self._hears_of_reuse_in_time = versions.installed() >= (0, 36)  # earlier runners zero and copy blocks first
         self.has_pages = True
+
+    def before_step(self, step: Step, *, has_peers: bool) -> None:
+        """The step has written to no block yet. `has_peers` says whether other connectors use the pages too."""
+        self._copier.before_reuse(step.reused_blocks)
+        self._is_stream_ordered = not (has_peers or step.is_elastic)
+        self._saving.may_read_late = self._is_stream_ordered and self._hears_of_reuse_in_time
 
     def begin_step(self, step: Step) -> None:
         self._store.note_step(goes_on=True)
@@ -80,7 +89,7 @@ class WorkerSide:
             self._store.retain(order.lease_id, order.chain, part, order.seconds)
 
     def take_ended_loads(self, finished_requests: set[str]) -> list[LoadEnd]:
-        ends = self._loading.take_ended(finished_requests)
+        ends = self._loading.take_ended(finished_requests, may_be_early=self._is_stream_ordered)
         self._report.load_ends += ends
         return ends
 
@@ -97,7 +106,7 @@ class WorkerSide:
 
     def take_report(self) -> WorkerReport | None:
         # In this order, so that no prefetch is said to have ended before its blocks are known to be in RAM.
-        prefetch_ends, samples = self._fetching.take_ended(), self._store.take_samples()
+        prefetch_ends, samples = self._fetching.take_ended(), take_samples(self._store, self._copier)
         report, changes = self._report, self._store.take_changes()
         report.news, report.ram_changes = self._identity.take_updates(), changes if self._rank.saves else []
         report.prefetch_ends, report.audit_ends = prefetch_ends, self._auditing.take_ended()
