@@ -20,11 +20,10 @@ def open_store(arguments: Mapping[str, Any], parallel: Any, rank: Rank | None) -
     try:
         settings = engine_settings(arguments, "kv_connector_extra_config")
         ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
-        engines = max(1, parallel.data_parallel_size_local)
+        # The engines of a dense model are each told that they are alone, but keep their place among the host's.
+        engines = max(1, parallel.data_parallel_size_local, (parallel.data_parallel_rank_local or 0) + 1)
         here = max(1, ranks // parallel.nnodes_within_dp)
-        check_memory(
-            settings.ram_size * engines * here // ranks, settings.staging_size * here * engines, memory_limit()
-        )
+        check_memory(settings.ram_size * here // ranks, settings.staging_size * here, memory_limit(), engines)
         if rank is None:
             return SchedulerStore(arguments)
         share = settings.ram_size * rank.replicas // ranks if rank.saves else 0

@@ -3,6 +3,8 @@
 Until it has measured both the engine and a tier, it loads from that tier.
 """
 
+import itertools
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -53,7 +55,22 @@ class Budget(NamedTuple):
 
 class _Job(NamedTuple):
     nbytes: Mapping[str, int]
-    is_prefetch: bool  # which gives way to loads, and to the prefetches before it
+    number: int  # in the order of their beginning
+
+
+class _TierQueue:
+    """The loads or the prefetches that read from one tier, the oldest first."""
+
+    def __init__(self) -> None:
+        self.jobs: dict[object, tuple[int, int]] = {}  # the number and the bytes of each
+        self.nbytes = 0
+
+    def add(self, name: object, number: int, nbytes: int) -> None:
+        self.jobs[name] = (number, nbytes)
+        self.nbytes += nbytes
+
+    def remove(self, name: object) -> None:
+        self.nbytes -= self.jobs.pop(name, (0, 0))[1]
 
 
 class CostModel:
@@ -69,6 +86,8 @@ class CostModel:
         self.tiers = {tier: TierSpeed(saturating_bytes) for tier in TIERS}
         self._saturating_bytes, self._batch_tokens, self._clock = saturating_bytes, batch_tokens, clock
         self._jobs: dict[object, _Job] = {}
+        self._loads, self._prefetches = ({tier: _TierQueue() for tier in TIERS} for _ in range(2))
+        self._numbers = itertools.count()
         self._served_since = dict.fromkeys(TIERS, 0.0)
         self._next_trial = dict.fromkeys(TIERS, 0.0)
         self._prefill_trials = 0
@@ -87,14 +106,19 @@ class CostModel:
 
     def begin_job(self, name: object, nbytes: Mapping[str, int], *, is_prefetch: bool = False) -> None:
         """Count a load or a prefetch in the tiers' queues, until `end_job`."""
-        for tier in nbytes:
+        self.end_job(name)
+        job = self._jobs[name] = _Job(nbytes, next(self._numbers))
+        for tier, size in nbytes.items():
             if not self._is_busy(tier):
                 self._served_since[tier] = self._clock()
-        self._jobs[name] = _Job(nbytes, is_prefetch)
+            if size:
+                (self._prefetches if is_prefetch else self._loads)[tier].add(name, job.number, size)
 
     def end_job(self, name: object) -> None:
         for tier in self._jobs.pop(name).nbytes if name in self._jobs else ():
             self._served_since[tier] = self._clock()
+            self._loads[tier].remove(name)
+            self._prefetches[tier].remove(name)
 
     def computing_seconds(self, start: int, stop: int) -> float | None:
         """The best estimate that there is for these tokens of a prompt, however rough."""
@@ -178,13 +202,20 @@ class CostModel:
         return tier != "ram"
 
     def _is_busy(self, tier: str) -> bool:
-        return any(job.nbytes.get(tier) for job in self._jobs.values())
+        return bool(self._loads[tier].jobs or self._prefetches[tier].jobs)
 
     def _queued_seconds(self, tier: str, own: object) -> float:
-        sizes, is_behind = [], False
-        for name, job in self._jobs.items():
-            is_behind = is_behind or name == own
-            if job.nbytes.get(tier) and not (name == own or (job.is_prefetch and is_behind)):
-                sizes.append(job.nbytes[tier])
+        """Return the wait for all other loads, and for the prefetches that began before the job `own`."""
+        loads, prefetches = self._loads[tier], self._prefetches[tier]
+        nbytes = loads.nbytes - loads.jobs.get(own, (0, 0))[1]
+        began = self._jobs[own].number if own in self._jobs else math.inf
+        first = [*itertools.islice((job for name, job in loads.jobs.items() if name != own), 1)]
+        first += [job for job in itertools.islice(prefetches.jobs.values(), 1) if job[0] < began]
+        if not first:
+            return 0.0
+        if began == math.inf:
+            nbytes += prefetches.nbytes
+        else:
+            nbytes += sum(size for _, size in itertools.takewhile(lambda job: job[0] < began, prefetches.jobs.values()))
         each = self.tiers[tier].seconds_per_byte
-        return sum(sizes) * each - min(self._clock() - self._served_since[tier], sizes[0] * each) if sizes else 0.0
+        return nbytes * each - min(self._clock() - self._served_since[tier], min(first)[1] * each)

@@ -39,11 +39,14 @@ def log_uncached(cause: str) -> None:
     logger.warning("kvoffload is off and this engine serves uncached: %s.", cause.rstrip("."))
 
 
-def check_memory(ram_size: int, staging: int, limit: int) -> None:
-    if ram_size + staging >= limit:
+def check_memory(ram_size: int, staging: int, limit: int, engines: int = 1) -> None:
+    """Refuse sizes that do not fit the limit, if this many engines on the host each take them."""
+    if engines * (ram_size + staging) >= limit:
+        each = f" in each of {engines} data-parallel engines" if engines > 1 else ""
         raise InputError(
-            f"kvoffload would take {format_size(ram_size)} for its RAM tier and {format_size(staging)} for staging, "
-            f"but memory is limited to {format_size(limit)} here: lower ram_size or staging_size, or raise the limit"
+            f"kvoffload would take {format_size(ram_size)} for its RAM tier and {format_size(staging)} for staging"
+            f"{each}, but memory is limited to {format_size(limit)} here: "
+            "lower ram_size or staging_size, or raise the limit"
         )
 
 

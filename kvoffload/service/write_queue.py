@@ -4,19 +4,23 @@ import itertools
 import math
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvoffload.format.header import PACK_BYTES
+from kvoffload.keys import Chain
 from kvoffload.tiers.disk.commit import Save, Use
 from kvoffload.tiers.disk.io import PackWrite
 from kvoffload.transfer.host import HostBlocks
+from kvoffload.units import MIB
 
 LINGER_SECONDS = 0.1  # each group costs some fifty system calls, and the engine a turn at the GIL for most
 QUIET_SECONDS = 0.005  # after this long without a save or a step, there is nothing to linger for
 GROUP_BYTES = 4 * PACK_BYTES  # this much does not linger
 MAX_QUEUED = 4096
+_LEAST_CHAIN_BYTES = 8 * MIB  # that the chains of all items may take, however small staging is
+_BYTES_PER_HASH = 88  # as an object in a tuple
 _MOST_TAKEN = 128  # each has a file open
 
 
@@ -31,6 +35,10 @@ class Item:
     is_started: bool = False
     write: PackWrite | None = None
     error: Exception | None = None
+    chain: Chain = field(init=False)  # as it was queued, whatever becomes of `change`
+
+    def __post_init__(self) -> None:
+        self.chain = self.change.chain
 
     @property
     def reuse_percentile(self) -> float:
@@ -42,6 +50,21 @@ class Item:
     @property
     def nbytes(self) -> int:
         return self.blocks.nbytes if self.blocks else 0
+
+
+class _HeldChains:
+    """The memory of the chains that items keep alive. The packs of one save share a chain, which counts once."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._holders: Counter[int] = Counter()
+
+    def count(self, chain: Chain, change: int) -> None:
+        before = self._holders.pop(id(chain), 0)
+        if after := before + change:
+            self._holders[id(chain)] = after
+        if not (before and after):
+            self.nbytes += change * (_BYTES_PER_HASH * len(chain) + len(chain.tokens or b""))
 
 
 class WriteQueue:
@@ -56,11 +79,14 @@ class WriteQueue:
         self._queued: deque[Item] = deque()
         self._taken: deque[Item] = deque()
         self._queued_bytes = self._taken_bytes = self._issued = self._hurried = 0
+        self._chains = _HeldChains()
         lock = threading.Lock()
         self._may_take, self._has_started, self._has_finished = (threading.Condition(lock) for _ in range(3))
 
     def is_full(self) -> bool:
-        return len(self._queued) >= MAX_QUEUED
+        """Whether no more items may be put. Their blocks lie within staging, but their chains do not."""
+        most_chain_bytes = max(_LEAST_CHAIN_BYTES, self._most_taken_bytes())
+        return len(self._queued) >= MAX_QUEUED or self._chains.nbytes >= most_chain_bytes
 
     def is_stalled(self, seconds: float) -> bool:
         """Whether writes have been under way for this long, and none has finished."""
@@ -70,6 +96,7 @@ class WriteQueue:
         with self._may_take:
             item.ticket = self._issued = self._issued + 1
             self._queued.append(item)
+            self._chains.count(item.chain, +1)
             self._busy_at = max(self._busy_at, item.queued_at)
             self._queued_bytes += item.nbytes
             if len(self._queued) == 1 or self._is_large_enough():
@@ -169,6 +196,7 @@ class WriteQueue:
             for _ in range(count):
                 item = self._taken.popleft()
                 self._taken_bytes -= item.nbytes
+                self._chains.count(item.chain, -1)
                 item.blocks = item.write = item.error = None  # whoever hears of this finds the memory free
             self.finished, self._moved_at = self.finished + count, time.monotonic()
             self._has_finished.notify_all()
@@ -185,6 +213,7 @@ class WriteQueue:
             self._queued = deque(item for item in self._queued if item not in items)
             for item in removed:
                 self._queued_bytes, item.blocks = self._queued_bytes - item.nbytes, None
+                self._chains.count(item.chain, -1)
             self._has_finished.notify_all()
             return removed
 

@@ -80,5 +80,9 @@ class EngineQueue:
         blocks = bisect.bisect(range(min(len(ours), len(theirs))), False, key=lambda at: ours[at] != theirs[at])
         return int(blocks * self._manager.block_pool.hash_block_size)
 
+    def hashes_in(self, tokens: int) -> int:
+        """How many of the engine's block hashes cover this many leading tokens."""
+        return int(tokens // self._manager.block_pool.hash_block_size)
+
     def _examined(self) -> Iterator[RequestState]:
         return itertools.islice(self._requests.values(), _MOST_EXAMINED)

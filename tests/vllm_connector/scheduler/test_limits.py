@@ -5,6 +5,7 @@ import pytest
 from kvoffload import InputError
 from kvoffload.connector.startup import check_memory, memory_limit
 from kvoffload.units import GIB, MIB
+from kvoffload_vllm import startup
 from kvoffload_vllm.groups import Group
 from kvoffload_vllm.scheduler.checkpoints import checkpoint_runs
 
@@ -30,6 +31,16 @@ def test_ram_and_staging_must_fit_together():
     check_memory(4 * GIB, 2 * GIB, 8 * GIB)
     with pytest.raises(InputError, match=r"7.* for its RAM tier and 2.* for staging, but memory is limited to 8"):
         check_memory(7 * GIB, 2 * GIB, 8 * GIB)
+
+
+def test_the_second_engine_of_a_dense_model_counts_the_first(tmp_path):
+    from vllm.config import ParallelConfig
+
+    parallel = ParallelConfig(data_parallel_size=2, data_parallel_size_local=2)
+    parallel.data_parallel_rank_local = 1
+    parallel.reconfigure_for_independent_dp_rank()
+    with pytest.raises(InputError, match="in each of 2 data-parallel engines, but memory is limited"):
+        startup.open_store({"store": tmp_path, "ram_size": memory_limit() * 6 // 10}, parallel, None)
 
 
 @pytest.mark.parametrize(
