@@ -22,6 +22,7 @@ _IN_SECOND_FILE = ("encryption_key_file", "audit", "load", "eviction", "disk_wri
 ENV_PREFIX = "KVOFFLOAD_"
 MODES = ("on", "read_only", "off")  # from the most lenient to the strictest
 
+_LEAST_WRITE_BUDGET = 10**12  # of the default
 _MAX_FILE_BYTES = MIB
 _MAX_LINE_LENGTH, _MAX_SETTINGS_LENGTH = 4200, 32 * KIB  # besides comments: tomllib is quadratic in a dotted key
 _KEYS = re.compile(r"((0x)?[0-9a-fA-F]{32,}+[\s,;]*+)++|[A-Za-z0-9+/]{43}=")
@@ -174,6 +175,8 @@ def environment_values() -> dict[str, Any]:
     values: dict[str, Any] = {}
     for variable, value in os.environ.items():
         name = variable.removeprefix(ENV_PREFIX).lower()
+        if variable == f"{ENV_PREFIX}ENCRYPTION_KEY_FILE" and not value.strip():  # as from a template that failed
+            raise InputError(f"{variable} is blank: name the file of keys, or unset the variable to store plain KV")
         # Kubernetes sets KVOFFLOAD_SERVICE_HOST and the like for such a service, so only near misses are errors.
         if variable.startswith(ENV_PREFIX) and value and difflib.get_close_matches(name, _PARSERS, cutoff=0.8):
             values |= parse_values({name: value}, variable)
@@ -247,6 +250,7 @@ def combine(given: Mapping[str, Mapping[str, Any]]) -> tuple[Settings, dict[str,
         for name, value in layer.items():
             if name != "mode" or MODES.index(value) >= MODES.index(values.get("mode", "on")):
                 values[name], origins[name] = value, origin
+    values.setdefault("disk_writes_per_day", max(2 * values.get("disk_size", Settings.disk_size), _LEAST_WRITE_BUDGET))
     return Settings(**values), origins
 
 

@@ -12,7 +12,7 @@ from kvoffload.errors import InputError
 from kvoffload.tiers.admin import set_lasting
 from kvoffload.units import format_size
 
-_SIZES = ("disk_size", "min_free", "ram_size", "staging_size")
+_SIZES = ("disk_size", "min_free", "ram_size", "staging_size", "disk_writes_per_day")
 _READ_AT_START = ("ram_size", "staging_size", "weights_id", "shared", "encryption_key_file")
 
 
@@ -26,6 +26,7 @@ def config(
         typer.Argument(metavar="NAME[=VALUE]", help="Settings to show, or to set.", autocompletion=_names),
     ] = None,
     store: common.StoreOption = None,
+    shared: common.SharedOption = None,
     unset: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Go back to the default.", autocompletion=_names)
     ] = None,
@@ -33,11 +34,20 @@ def config(
 ) -> None:
     """Show each setting and where it comes from, or set it in the store, where running engines find it.
 
+    With --shared, it is about the two that a shared tier holds for all its nodes: mode and encrypted.
+
     \b
-    Example:
+    Examples:
       kvoffload config --store /var/cache/kv disk_size=200GiB mode=read_only
+      kvoffload config --shared s3://bucket/kv mode=off
     """
     names, changes = _parse(words or (), unset or ())
+    if shared is not None:
+        from kvoffload.cli import fleet_config
+
+        fleet_config.configure(shared, store, names, changes, as_json)
+        return
+    _check(names, changes)
     if changes or store is not None or "store" in settings.environment_values():
         with common.opened(store, writable=bool(changes)) as catalog:
             if changes:
@@ -69,13 +79,15 @@ def _parse(words: Sequence[str], unset: Sequence[str]) -> tuple[list[str], dict[
     if both := changes.keys() & set(unset):
         raise InputError(f"{both.pop()} is both set and unset")
     changes |= dict.fromkeys(unset)
-    names = [*(name for name, _, _ in parts), *unset]
+    return [*(name for name, _, _ in parts), *unset], changes
+
+
+def _check(names: Sequence[str], changes: dict[str, str | None]) -> None:
     parsed = settings.parse_values(dict.fromkeys(names) | changes)
     if "encryption_key_file" in parsed:  # engines run in other folders
         changes["encryption_key_file"] = str(parsed["encryption_key_file"])
     if "store" in changes:
         raise InputError("store names the folder that holds these settings, so it cannot be set in it")
-    return names, changes
 
 
 def _text(name: str, value: object) -> str:

@@ -57,4 +57,5 @@ def _shared_checks(store: str | None, shared: str | None) -> list[Check]:
 
     values = settings.resolve({"store": store})
     with common.progress("Trying the shared tier"):
-        return examine_shared(url, may_write=values.mode == values.shared_mode == "on")
+        may_write = values.mode == values.shared_mode == "on"
+        return examine_shared(url, may_write=may_write, has_key=values.encryption_key_file is not None)

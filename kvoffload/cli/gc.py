@@ -34,8 +34,9 @@ def gc(
 ) -> None:
     """Reclaim space. It is safe beside running engines, and pinned prefixes stay.
 
-    It always removes leftovers of crashes, unreachable blocks, and whatever is over the store's own limits. In the
-    shared tier, age counts from creation, and the oldest goes first.
+    It always removes leftovers of crashes, unreachable blocks, and whatever is over the store's own limits. A
+    namespace that is removed takes its pins along. In the shared tier, age counts from creation, and the oldest goes
+    first.
 
     \b
     Example:
@@ -69,8 +70,10 @@ def gc(
         if not dry_run:
             with common.progress("Removing") as progress:
                 plan = apply_gc(catalog, plan, progress)
-        pins = sum(chosen is None or pin.namespace in chosen for pin in catalog.records.pins.all().values())
-        _render(plan, pins, dry_run, as_json)
+        kept = (pin for name, pin in catalog.records.pins.all().items() if name not in plan.pins)
+        _render(plan, sum(chosen is None or pin.namespace in chosen for pin in kept), dry_run, as_json)
+        if plan.pins and not as_json:
+            print(f"{'Would remove' if dry_run else 'Removed'} {common.counted(len(plan.pins), 'pin')}.")
         if catalog.stuck_bytes:
             common.print_error(f"{format_size(catalog.stuck_bytes)} lie in files that cannot be deleted")
             raise typer.Exit(common.EXIT_FAILED)

@@ -16,7 +16,7 @@ from kvoffload.inspection.stats import model_of
 from kvoffload.maintenance.purge import Match
 from kvoffload.maintenance.selection import select_namespaces
 from kvoffload.tiers.admin import Catalog, PurgeField, all_usage, ram_records
-from kvoffload.units import format_size
+from kvoffload.units import format_size, parse_duration
 from kvoffload.warmup.chains import Chains
 from kvoffload.warmup.prompt import Prompt
 
@@ -44,7 +44,13 @@ def purge(
         typer.Option(metavar="NAME", help="What import, rehome or bundle wrote, and all on top of it."),
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
-    status: Annotated[bool, typer.Option("--status", help="Show which nodes have applied the purges.")] = False,
+    status: Annotated[
+        bool, typer.Option("--status", help="Show which nodes have applied the purges. Exits with 1 unless all have.")
+    ] = False,
+    wait: Annotated[str | None, typer.Option(metavar="TIME", help="With --status, wait this long for them.")] = None,
+    forget: Annotated[
+        list[str] | None, typer.Option(metavar="NODE", help="With --status, drop a node whose disk is gone.")
+    ] = None,
     dry_run: common.DryRunOption = False,
     as_json: common.JsonOption = False,
 ) -> None:
@@ -61,8 +67,14 @@ def purge(
     if status:
         if any((files, salt, salt_file, tenant, adapter, model, namespace, origin, options.prompt, options.tokens)):
             raise InputError("--status purges nothing, so it takes no selection")
-        purge_scope.print_status(store, shared, as_json)
+        if forget and dry_run:
+            raise InputError("--forget has no dry run")
+        from kvoffload.cli import purge_status
+
+        purge_status.show(store, shared, parse_duration(wait or 0), forget or (), as_json)
         return
+    if wait or forget:
+        raise InputError("--wait and --forget go with --status")
     needs_packs = any((tenant, files, options.prompt, options.tokens))
     with purge_scope.opened(store, shared, writable=not dry_run, needs_packs=needs_packs) as scope:
         catalog = scope.known

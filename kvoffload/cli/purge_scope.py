@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -102,24 +101,3 @@ def opened(store: str | None, shared: str | None, *, writable: bool, needs_packs
         for namespace in local.records.namespaces().values() if local and scope.link else ():
             scope.known.records.add_namespace(namespace)
         yield scope
-
-
-def print_status(store: str | None, shared: str | None, as_json: bool) -> None:
-    from kvoffload.maintenance.shared import inventory
-    from kvoffload.maintenance.shared.purge import late_uploads, node_statuses
-
-    if (url := places(store, shared)[1]) is None:
-        raise InputError("--status is about the nodes of a shared tier: pass --shared URL, or set KVOFFLOAD_SHARED")
-    with inventory.connected(url) as link:
-        tombstones, nodes = node_statuses(link)
-        late = len(late_uploads(link, inventory.objects(link)))
-    if as_json:
-        common.print_json({"tombstones": tombstones, "nodes": nodes, "undeleted": late})
-        return
-    rows = [(common.short(n.id), n.host, n.store, common.format_age(n.reported_at), len(n.pending)) for n in nodes]
-    common.print_table(("node", "host", "store", "silent for", "pending"), rows)
-    done = sum(not node.pending for node in nodes)
-    print(f"{done:,} of {len(nodes):,} nodes have applied all {tombstones:,} tombstones.")
-    if late:
-        objects = common.counted(late, "purged object")
-        print(f"Not all is deleted: the tier has {objects}. To delete them: kvoffload gc --shared {shlex.quote(url)}")

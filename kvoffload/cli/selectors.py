@@ -15,7 +15,7 @@ from kvoffload.errors import InputError
 from kvoffload.format.header import label
 from kvoffload.keys import tenant_digest
 from kvoffload.maintenance.selection import by_short_id
-from kvoffload.tiers.admin import Catalog, Layout, all_usage, read_state
+from kvoffload.tiers.admin import Catalog, all_usage, tier_of
 from kvoffload.units import MIB
 
 _MAX_FILE_BYTES = 16 * MIB
@@ -36,8 +36,7 @@ SaltFileOption = Annotated[
 def places(store: str | None, shared: str | None) -> tuple[Path | None, str | None]:
     """Return the store's folder and its shared tier's URL: the given one, or that which its engines were given."""
     given = settings.resolve({"store": store, "shared": shared})
-    state = read_state(Layout(given.store)) if given.store else None
-    return given.store, given.shared or settings.parse_values({"shared": state and state.url}).get("shared")
+    return given.store, tier_of(given)
 
 
 def read_salts(given: Sequence[str] | None, file: str | None) -> list[str]:

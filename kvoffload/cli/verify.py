@@ -36,7 +36,8 @@ def verify(
 ) -> None:
     """Check every checksum, and the index against the packs. Exits with 1 if damage remains.
 
-    The blocks of an encrypted pack are checked only if encryption_key_file holds its key.
+    The blocks of an encrypted pack are checked only if encryption_key_file holds its key. In an encrypted
+    shared tier, a plain pack counts as damage.
 
     \b
     Example:
@@ -115,6 +116,8 @@ def _render(outcome: _Outcome) -> None:
         )
     if findings.plain_packs and outcome.is_encrypted:
         print(f"Not encrypted, and never served with a key: {common.counted(findings.plain_packs, 'pack')}.")
+        if not is_repaired:
+            print(common.plain(f"If you vouch for them, keep them with: kvoffload migrate encrypt {option}"))
     for damage in findings.damage:
         print(common.plain(f"Damaged: {base}{damage.path}: {damage.problem}"))
     if harmless := [found.size for found in findings.leftovers if not found.damage]:

@@ -23,7 +23,6 @@ from kvoffload.settings import Settings, check_tiers, combine, layers
 from kvoffload.threads import forks
 from kvoffload.tiers import opening
 from kvoffload.tiers.counters import Counters
-from kvoffload.tiers.disk import crashes
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.key_file import read_keyring
 from kvoffload.tiers.load_handle import Load, Sink
@@ -55,12 +54,8 @@ class Store:
                 # The file's mode can change while we run, so only a given one keeps us from ever writing.
                 catalog = opening.open_or_create(self._path, combine({**self._layers, "file": {}})[0].mode)
                 catalog.encryption.keyring = self._keyring
-            if catalog and catalog.writable:
-                crashes.register(catalog)
-            remembered = self._layers["file"].get("disk_size")
-            if catalog and catalog.writable and given.get("disk_size") not in (None, 0, remembered):
-                opening.set_lasting(catalog, {"disk_size": _exact_size(given["disk_size"])})
-                self._layers["file"]["disk_size"] = given["disk_size"]
+            if catalog and catalog.writable and (limit := opening.join(catalog, given.get("disk_size"))):
+                self._layers["file"]["disk_size"] = self._layers["argument"]["disk_size"] = limit
             self._runtime_here: Core | None = Core(catalog, self._layers, shares_ram=shares_ram)
         except OSError as error:
             raise StoreError(f"cannot open the store: {error}") from None
@@ -233,8 +228,3 @@ def _checked_part(chain: Chain, part: int, start: int, stop: int) -> Part:
     if not 0 <= start <= stop <= len(chain):
         raise InputError(f"blocks {start} to {stop} are not within the chain's {len(chain)}")
     return chain.namespace.parts[part]
-
-
-def _exact_size(size: int) -> str | int:
-    units = (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("TB", 10**12), ("GB", 10**9), ("MB", 10**6))
-    return next((f"{size // unit}{name}" for name, unit in units if size % unit == 0), size)

@@ -1,29 +1,54 @@
 """Tries each operation on a shared tier, for `doctor`, and names the permission that is missing."""
 
 import contextlib
+import itertools
 import os
+import shlex
 from collections.abc import Callable, Iterator
 
 from kvoffload.errors import InputError
 from kvoffload.inspection.doctor import Check
-from kvoffload.tiers.admin import DeniedError, Operation, SharedError, Storage, names, open_storage
+from kvoffload.tiers.admin import DeniedError, Link, Operation, SharedError, Storage, controls, names
 
 _CONTENT = b"kvoffload doctor"
+_NAMES_SAMPLED = 10_000
 _READ_ONLY = ", or set shared_mode=read_only"
 
 
-def examine_shared(url: str, *, may_write: bool) -> list[Check]:
+def examine_shared(url: str, *, may_write: bool, has_key: bool) -> list[Check]:
     """Check that a shared tier can be used. With `may_write`, one small object is created and deleted again."""
     try:
-        storage = open_storage(url)
+        link = Link(url)
     except InputError as error:
         return [Check("shared", "failed", str(error), "correct it: engines refuse to start with it")]
     if url.startswith("file://") and not os.path.lexists(url.removeprefix("file://")):
         return [Check("shared", "warning", f"{url} does not exist", "mount it, or let the first engine create it")]
     try:
-        return list(_checks(storage, url, may_write))
+        with contextlib.closing(link):
+            checks = list(_checks(link.storage, url, may_write))
+            can_read = all(check.status == "ok" for check in checks if check.name in ("shared_list", "shared_read"))
+            return [*checks, *(_control_checks(link, has_key) if can_read else ())]
     except SharedError as error:
         return [Check("shared", "failed", f"{url}: {error}", "check the URL, the endpoint and the credentials")]
+
+
+def _control_checks(link: Link, has_key: bool) -> Iterator[Check]:
+    found, option = controls.read(link), f"--shared {shlex.quote(link.url)}"
+    if (mode := controls.value_of(found, controls.MODE)) != "on":
+        yield Check("shared_mode", "warning", f"the fleet's mode is {mode}", f"kvoffload config {option} mode=on")
+    if not controls.is_encrypted(found):
+        if has_key and controls.ENCRYPTED in found:
+            finding = "the tier is set to take plain KV from nodes without a key"
+            yield Check("shared_encryption", "warning", finding, f"kvoffload config {option} encrypted=true")
+        return
+    if not has_key:
+        finding = "the tier is encrypted and encryption_key_file is not set, so an engine here would save nothing"
+        remedy = f"set it; or, to make the tier plain: kvoffload config {option} encrypted=false"
+        yield Check("shared_encryption", "failed", finding, remedy)
+    packs = (item.name for item in itertools.islice(link.list(names.PACKS), _NAMES_SAMPLED))
+    if any(name.endswith(".pack") and (parsed := names.parse(name)) and not parsed.key_id for name in packs):
+        remedy = f"kvoffload migrate encrypt {option} converts it, and kvoffload verify --repair {option} deletes it"
+        yield Check("shared_plain", "failed", "the tier is encrypted, and holds plain KV", remedy)
 
 
 def _checks(storage: Storage, url: str, may_write: bool) -> Iterator[Check]:

@@ -16,9 +16,9 @@ class SharedView:
         purges = FleetPurges(catalog, link)
         purges.refresh()
         self.is_purged = purges.cover
-        self._reader = Reader(link, purges.cover, lambda: False, catalog.encryption.keyring)
-        self._disk = DiskTier(catalog, lasting_settings(catalog), Counters())
-        self._disk.bars = purges.bars
+        self._disk = DiskTier(catalog, settings := lasting_settings(catalog), Counters())
+        self._reader = Reader(link, purges.cover, lambda: False, catalog.encryption.keyring, lambda: settings.ttl)
+        self._disk.bars = purges.cover
 
     def hit(self, chain: Chain, local: int) -> int:
         """Return how many blocks hit in both tiers together, given the `local` ones that do."""

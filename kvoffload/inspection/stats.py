@@ -9,7 +9,7 @@ import msgspec
 
 from kvoffload.keys import KEY_SCHEMA, Lora
 from kvoffload.keys.hashing import HASH_BYTES
-from kvoffload.settings import Settings, file_values
+from kvoffload.settings import Settings, combine, file_values
 from kvoffload.tiers.admin import Catalog, Usage, all_usage, lifetime_counts, ram_records, read_speeds, time_saved
 
 _Key = TypeVar("_Key")
@@ -79,7 +79,7 @@ class Stats(Amount, kw_only=True):
 
 def lasting_settings(catalog: Catalog) -> Settings:
     """Return the settings in a store's own file. This process's environment says nothing about its engines."""
-    return Settings(**file_values(catalog.layout.root))
+    return combine({"file": file_values(catalog.layout.root)})[0]
 
 
 def gather_stats(catalog: Catalog) -> Stats:

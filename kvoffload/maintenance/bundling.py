@@ -34,7 +34,7 @@ def export_bundle(
     progress: Progress = lambda done, total: None,
 ) -> CopyReport:
     """Write the blocks and pins of these namespaces, or of all. Without a stream it only plans."""
-    tier = LocalTier(catalog)
+    tier = LocalTier(catalog, asks_fleet=False)
     described, usage = tier.namespaces(), catalog.read(Tables.usage)
     wanted, left_out = {}, Counter[tuple[str, str, int]]()
     for row in usage:

@@ -10,7 +10,7 @@ from kvoffload.keys import KEY_SCHEMA
 from kvoffload.maintenance.counting import count_blocks
 from kvoffload.maintenance.leftovers import Leftover, find_leftovers, remove_leftovers
 from kvoffload.settings import Settings
-from kvoffload.tiers.admin import Catalog, Entry, LiveTables, Order, Plan, Truncation, space
+from kvoffload.tiers.admin import Catalog, Entry, LiveTables, Order, PinnedBlocks, Plan, Truncation, space
 from kvoffload.units import NS_PER_SECOND
 
 _ANY_FULL_PART = -1
@@ -20,6 +20,7 @@ _ANY_FULL_PART = -1
 class GcPlan:
     cuts: list[Truncation]
     leftovers: list[Leftover]
+    pins: Collection[str] = ()  # the ids of those that go with their namespace
 
     def totals(self) -> dict[str, int]:
         """The `blocks` and `bytes` that go, and the `packs` that go whole."""
@@ -48,9 +49,12 @@ def plan_gc(
 ) -> GcPlan:
     """Always takes leftovers, unreachable and purged blocks, and whatever is over the store's own limits.
 
-    `namespaces` go whole, or with `older_than` only their blocks that were unused for so many seconds.
+    `namespaces` go whole with their pins, or with `older_than` only their blocks that were unused for so many seconds.
     """
-    tables, plan = LiveTables(catalog.read), Plan(Order(catalog.records.pins.summary()))
+    removed = (namespaces or ()) if older_than is None else ()
+    pins = catalog.records.pins.all()
+    kept = {name: pin for name, pin in pins.items() if pin.namespace not in removed}
+    tables, plan = LiveTables(catalog.read), Plan(Order(PinnedBlocks(kept.values())))
     purges = catalog.records.tombstones.summary()
     for entry in tables.entries():
         if purges.cover(entry.header):
@@ -69,18 +73,20 @@ def plan_gc(
     if max_size is not None:
         allocated = tables.totals.disk_bytes + catalog.overhead_bytes() - plan.disk_bytes
         plan.free(allocated - max_size, plan.order.stale_first(tables), "size")
-    return GcPlan(plan.cuts, find_leftovers(catalog))
+    return GcPlan(plan.cuts, find_leftovers(catalog), pins.keys() - kept.keys())
 
 
 def apply_gc(catalog: Catalog, plan: GcPlan, progress: Callable[[int, int], None] = lambda done, total: None) -> GcPlan:
     """Returns what was done. Blocks that were used since the plan was made stay."""
     remove_leftovers(catalog, plan.leftovers)
+    for pin_id in plan.pins:
+        catalog.records.pins.remove(pin_id)
     made = []
     for start in range(0, len(plan.cuts), space.CUTS_PER_CHANGE):
         progress(start, len(plan.cuts))
         made += space.apply_cuts(catalog, plan.cuts[start : start + space.CUTS_PER_CHANGE])
     catalog.compact()
-    return GcPlan(made, plan.leftovers)
+    return GcPlan(made, plan.leftovers, plan.pins)
 
 
 def unreachable_entries(catalog: Catalog) -> Iterator[Entry]:

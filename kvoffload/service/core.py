@@ -70,6 +70,7 @@ class Core:
         self.audits = Audits(self.ram, disk, self.saves, self.loads, self.counters)
         self.depth, self.probes = depth, LocalProbes(self.find, self.counters)
         self.shared = self._open_shared()
+        self._follow(settings)
         self._closing = threading.Event()
         self.preload = Preload(disk, self.ram, self.loads.is_busy, self._closing) if disk else None
         policies = [self.ram.policy, *([self.behind.policy] if self.behind else [])]
@@ -173,16 +174,21 @@ class Core:
 
         shared = tier.SharedTier(settings.shared, folder, self.local, self.ram, self.saves)
         self.saves.share_with(shared.uploads.offer)
-        self.loads.extend, self.ram.rules.fleet_purges = shared.downloads.extend, lambda: shared.purges.summary
+        self.loads.extend, self.ram.rules.fleet_purges = shared.downloads.extend, shared.purges.in_force
         return shared
 
     def _combine(self, from_file: Mapping[str, Any]) -> Settings:
-        settings = combine({**self._layers, "file": from_file})[0]
-        if settings.disk_size:  # a store has one size limit, the last one that anybody gave
-            settings = dataclasses.replace(settings, disk_size=from_file.get("disk_size", settings.disk_size))
+        settings = combine(given := {**self._layers, "file": from_file})[0]
+        if settings.disk_size and "disk_size" in from_file:  # a store has one size limit, for all its processes
+            settings = combine({**given, "limit": {"disk_size": from_file["disk_size"]}})[0]
         catalog = self.catalog
         is_demoted = settings.mode == "on" and catalog and (not catalog.writable or catalog.encryption.is_locked())
         return dataclasses.replace(settings, mode="read_only") if is_demoted else settings
+
+    def _follow(self, own: Settings) -> None:
+        """Put this process's settings in force, as far as the fleet's controls allow."""
+        if self._folder:
+            self.settings, self._folder.settings = self.shared.restrict(own) if self.shared else (own, own)
 
     def _keep_house(self) -> None:
         refreshes = 0
@@ -205,7 +211,7 @@ class Core:
     def _read_settings(self) -> None:
         try:
             if self._folder:
-                self.settings = self._folder.settings = self._combine(file_values(self._folder.catalog.layout.root))
+                self._follow(self._combine(file_values(self._folder.catalog.layout.root)))
         except (OSError, KVOffloadError) as error:
             self.counters.warn("errors.settings", f"the settings stay as they were: {error}")
 

@@ -1,5 +1,6 @@
 """Applies the write budget to saves, and remembers what is only in RAM, for a clean shutdown to write."""
 
+import logging
 import threading
 import time
 from collections import OrderedDict
@@ -10,8 +11,10 @@ from kvoffload.policy.verdict import ALL_BLOCKS, Verdict
 from kvoffload.tiers.disk.commit import BlockKey, Save, block_key
 from kvoffload.tiers.disk.tier import DiskTier
 from kvoffload.tiers.ram.tier import RamTier
+from kvoffload.units import format_size
 
 _MOST_UNWRITTEN = 1024
+_log = logging.getLogger("kvoffload")
 
 
 class WriteBudget:
@@ -19,6 +22,7 @@ class WriteBudget:
         self._disk, self._ram = disk, ram
         self._unwritten: OrderedDict[BlockKey, Save] = OrderedDict()  # by their last blocks, the oldest first
         self._lock = threading.Lock()
+        self._has_held_back = False
 
     def wear(self) -> Wear | None:
         """Return the store's recent writes, or None without a write budget."""
@@ -33,6 +37,13 @@ class WriteBudget:
         share = wear.share(budget, time.time_ns(), more_bytes)
         if (blocks := blocks_worth_writing(verdict, share)) < len(chain):
             blocks = max(blocks, self._disk.catalog.records.pins.summary().depth_of(chain))
+        if blocks < len(chain) and not self._has_held_back:
+            self._has_held_back = True
+            _log.warning(
+                "kvoffload now holds back writes that are unlikely to be reused, to stay within disk_writes_per_day "
+                "(%s). Raise that if the drive is rated for more.",
+                format_size(budget),
+            )
         return blocks, "unlikely_reuse" if share else "budget_spent"
 
     def parent(self, save: Save) -> Save | None:

@@ -47,12 +47,12 @@ from kvoffload.tiers.records import (
 if TYPE_CHECKING:
     from kvoffload.tiers.disk.commit import SaveDroppedError
     from kvoffload.tiers.disk.tier import DiskTier
-    from kvoffload.tiers.shared import hot, key_ids, names
+    from kvoffload.tiers.shared import controls, hot, key_ids, names, reports
     from kvoffload.tiers.shared import records as shared_records
     from kvoffload.tiers.shared.durability import sync_filesystem
     from kvoffload.tiers.shared.finding import Finding
     from kvoffload.tiers.shared.link import Link
-    from kvoffload.tiers.shared.node import edit_state, read_state
+    from kvoffload.tiers.shared.node import remembered, tier_of
     from kvoffload.tiers.shared.opening import open_storage
     from kvoffload.tiers.shared.purges import FleetPurges
     from kvoffload.tiers.shared.reading import (
@@ -60,6 +60,7 @@ if TYPE_CHECKING:
         Reader,
         head_bytes,
         is_current,
+        is_expired,
         read_blocks,
         read_entry,
         read_header,
@@ -115,12 +116,12 @@ __all__ = [
     "all_usage",
     "allocated_bytes",
     "configured_keyring",
+    "controls",
     "copy_of_index",
     "dated",
     "deepest_first",
     "delete_entries",
     "doubt_about_filesystem",
-    "edit_state",
     "entry_key",
     "filesystem_type",
     "find_purged",
@@ -130,6 +131,7 @@ __all__ = [
     "hot",
     "is_current",
     "is_damage",
+    "is_expired",
     "key_ids",
     "lifetime_counts",
     "mark_content",
@@ -148,18 +150,22 @@ __all__ = [
     "read_ranks",
     "read_small_file",
     "read_speeds",
-    "read_state",
+    "remembered",
+    "reports",
     "required_path",
     "set_lasting",
     "shared_records",
     "space",
     "sync_filesystem",
+    "tier_of",
     "time_saved",
 ]
 
 # Imported on first use, so that commands which only read the index start without numpy.
 _LAZY_MODULES = {
     "shared_records": "shared.records",
+    "controls": "shared.controls",
+    "reports": "shared.reports",
     "hot": "shared.hot",
     "key_ids": "shared.key_ids",
     "names": "shared.names",
@@ -172,9 +178,18 @@ _LAZY_NAMES = {
     "shared.durability": ("sync_filesystem",),
     "shared.finding": ("Finding",),
     "shared.link": ("Link",),
-    "shared.node": ("edit_state", "read_state"),
+    "shared.node": ("remembered", "tier_of"),
     "shared.purges": ("FleetPurges",),
-    "shared.reading": ("Piece", "Reader", "head_bytes", "is_current", "read_blocks", "read_entry", "read_header"),
+    "shared.reading": (
+        "Piece",
+        "Reader",
+        "head_bytes",
+        "is_current",
+        "is_expired",
+        "read_blocks",
+        "read_entry",
+        "read_header",
+    ),
     "shared.storage": ("Listed", "ROOT", "SharedError", "DeniedError", "Operation", "Storage"),
     "shared.writing": ("Writer", "mark_content"),
     "simulated": ("SimulatedTiers",),

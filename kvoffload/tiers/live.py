@@ -48,7 +48,7 @@ class LiveFile:
 
     def _create(self) -> int:
         self._layout.make_folder(self._layout.live)
-        for path, descriptor in _files(self._layout):
+        for path, descriptor in live_files(self._layout, "*.ram"):
             if locks.try_lock(descriptor, shared=True):
                 path.unlink(missing_ok=True)
         return locks.create_locked(self._layout, self._path)
@@ -56,7 +56,8 @@ class LiveFile:
 
 def ram_records(layout: Layout) -> list[RamRecord]:
     """One for each running process that holds blocks in RAM, at most about a second old."""
-    live = (descriptor for _, descriptor in _files(layout) if not locks.try_lock(descriptor, shared=True))
+    files = live_files(layout, "*.ram")
+    live = (descriptor for _, descriptor in files if not locks.try_lock(descriptor, shared=True))
     return [record for record in map(_read, live) if record]
 
 
@@ -69,8 +70,9 @@ def all_usage(catalog: Catalog) -> list[Usage]:
     return [*LiveTables(catalog.read).usage(), *ram_usage(catalog.layout)]
 
 
-def _files(layout: Layout) -> Iterator[tuple[Path, int]]:
-    for path in [] if layout.live.is_symlink() else layout.live.glob("*.ram"):
+def live_files(layout: Layout, pattern: str) -> Iterator[tuple[Path, int]]:
+    """Yield processes' files, each with a descriptor that is closed before the next."""
+    for path in [] if layout.live.is_symlink() else layout.live.glob(pattern):
         try:
             descriptor = open_regular(path)
         except (OSError, DamageError):

@@ -3,16 +3,17 @@
 import contextlib
 import logging
 import os
-import time
-from collections.abc import Iterator, Mapping
+import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
 from kvoffload import settings as settings_module
 from kvoffload.errors import InputError, StoreError
-from kvoffload.settings import ENV_PREFIX, SECOND_SETTINGS_FILE, SETTINGS_FILE
+from kvoffload.settings import ENV_PREFIX, SECOND_SETTINGS_FILE, SETTINGS_FILE, Settings
 from kvoffload.tiers.disk import crashes, locks
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.layout import Layout, doubt_about_filesystem
+from kvoffload.units import format_size
 
 _EDITOR_SECONDS = 1.0
 _log = logging.getLogger("kvoffload")
@@ -57,25 +58,47 @@ def open_or_create(root: Path, mode: str) -> Catalog:
     return _open_writable(layout)
 
 
+def join(catalog: Catalog, disk_size: int | None) -> int | None:
+    """Count this process among the store's users. If it gives a `disk_size`, return the limit that then holds.
+
+    Its size becomes the store's, unless that would lower the limit under others that are running.
+    """
+    root = catalog.layout.root
+    with locks.turn_at(root, _EDITOR_SECONDS) if disk_size else contextlib.nullcontext():
+        has_company = bool(disk_size) and crashes.is_in_use(catalog.layout)
+        crashes.register(catalog)
+        if not disk_size:
+            return None
+        remembered: int | None = settings_module.file_values(root).get("disk_size")
+        if has_company and disk_size < (limit := remembered or Settings.disk_size):
+            _log.warning(
+                "disk_size stays %s, since other processes use the store. To lower it: kvoffload config --store %s "
+                "disk_size=%s",
+                *(format_size(limit), shlex.quote(str(root)), _exact_size(disk_size)),
+            )
+            return limit
+        if disk_size != remembered:
+            _edit(catalog, {"disk_size": _exact_size(disk_size)})
+    return disk_size
+
+
 def set_lasting(catalog: Catalog, changes: Mapping[str, object]) -> None:
     """Write settings into the store's own file, which live engines follow. None unsets one."""
+    # Editors take turns, so that none undoes another's change. One that is frozen holds up no off switch.
+    with locks.turn_at(catalog.layout.root, _EDITOR_SECONDS):
+        _edit(catalog, changes)
+
+
+def _edit(catalog: Catalog, changes: Mapping[str, object]) -> None:
     root = catalog.layout.root
-    with _turn_to_edit(root):
-        if (text := settings_module.edited_file(root, changes)) is not None:
-            catalog.layout.replace_file(root / SETTINGS_FILE, text.encode())
-        (root / SECOND_SETTINGS_FILE).unlink(missing_ok=True)
+    if (text := settings_module.edited_file(root, changes)) is not None:
+        catalog.layout.replace_file(root / SETTINGS_FILE, text.encode())
+    (root / SECOND_SETTINGS_FILE).unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def _turn_to_edit(root: Path) -> Iterator[None]:
-    """Editors take turns, so that none undoes another's change. One that is frozen holds up no off switch."""
-    descriptor, deadline = os.open(root, os.O_RDONLY | os.O_DIRECTORY), time.monotonic() + _EDITOR_SECONDS
-    locks.keep_from_children(descriptor)
-    try:
-        locks.try_lock_until(descriptor, deadline)
-        yield
-    finally:
-        locks.release(descriptor)
+def _exact_size(size: int) -> str | int:
+    units = (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("TB", 10**12), ("GB", 10**9), ("MB", 10**6))
+    return next((f"{size // unit}{name}" for name, unit in units if size % unit == 0), size)
 
 
 def _open_writable(layout: Layout) -> Catalog:

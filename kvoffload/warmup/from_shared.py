@@ -23,11 +23,11 @@ from kvoffload.tiers.admin import (
     Reader,
     SaveDroppedError,
     dated,
-    edit_state,
     head_bytes,
     names,
     open_or_create,
     read_ranks,
+    reports,
     required_path,
 )
 from kvoffload.warmup.budget import Budget
@@ -55,20 +55,20 @@ def warm_from_shared(
         with contextlib.closing(open_or_create(path, "off" if report.summary.dry_run else "on")) as catalog:
             if not (catalog.writable or report.summary.dry_run):
                 raise StoreError(f"the store at {path} cannot be written")
-            _Filling(catalog, link, report, clock).run(Heat(link).stages(namespaces), budget)
+            _Filling(catalog, link, settings.ttl or reports.fleet_ttl(link), report, clock).run(
+                Heat(link).stages(namespaces), budget
+            )
 
 
 class _Filling:
-    def __init__(self, catalog: Catalog, link: Link, report: WarmupProgress, clock: Clock) -> None:
+    def __init__(self, catalog: Catalog, link: Link, ttl: float, report: WarmupProgress, clock: Clock) -> None:
         self._link, self._report, self._clock = link, report, clock
-        self._tier, purges = LocalTier(catalog), FleetPurges(catalog, link)
-        tombstones = purges.refresh()
-        if catalog.writable:
-            purges.write_tombstones(tombstones, were_served=False)
-            edit_state(catalog, link)  # so that a purge of this store reaches the tier, before any engine has run
+        self._tier, purges = LocalTier(catalog, asks_fleet=False), FleetPurges(catalog, link)
+        self._catch_up = purges.catch_up
+        self._catch_up()
         self._disk = DiskTier(catalog, self._tier.settings, Counters())
-        self._disk.bars = purges.bars
-        self._reader = Reader(link, purges.cover, lambda: False, self._disk.keyring)
+        self._disk.bars = purges.cover
+        self._reader = Reader(link, purges.cover, lambda: False, self._disk.keyring, lambda: ttl)
         self._gone: set[tuple[Namespace, bytes]] = set()
         self._filled: list[Chain] = []
         self._ranks = read_ranks(catalog.layout)
@@ -76,6 +76,7 @@ class _Filling:
     def run(self, stages: Iterator[Stage], budget: Budget) -> None:
         left, room, ends_at = budget.bytes, self._tier.room(), time.monotonic() + budget.seconds
         for stage in self._for_this_host(stages):
+            self._catch_up()
             chain, specs = stage.chain, [stage.chain.namespace.parts[part] for part in stage.parts]
             if (
                 specs[0].window is None

@@ -130,8 +130,9 @@ def test_the_last_size_given_is_remembered_and_comments_stay(path, encoding):
     (path / "kvoffload.toml").write_bytes('# ours\r\ndisk_size = "3GiB"\r\nttl = "1d"\r\n'.encode(encoding))
     with open_store(path) as first:
         assert first.settings.disk_size == 3 << 30
-        open_store(path, disk_size="2GiB").close()
-        wait_for(lambda: first.settings.disk_size == 2 << 30)
+        open_store(path, disk_size="4GiB").close()
+        wait_for(lambda: first.settings.disk_size == 4 << 30)
+    open_store(path, disk_size="2GiB").close()
     assert (path / "kvoffload.toml").read_text() == '# ours\ndisk_size = "2GiB"\nttl = "1d"\n'
 
 

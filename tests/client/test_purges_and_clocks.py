@@ -94,11 +94,11 @@ def test_the_late_upload_of_a_node_that_died_is_reported_and_deleted(folder, run
         kit.die()
 
     def undeleted():
-        return run("purge", "--status", "--shared", folder.url)["undeleted"]
+        return run("purge", "--status", "--shared", folder.url, code=None)["undeleted"]
 
     assert kit.join(kit.fork(upload_and_die)) == -9
     assert undeleted() == 1
-    assert "kvoffload gc --shared" in run("purge", "--status", "--shared", folder.url, text=True).out
+    assert "kvoffload gc --shared" in run("purge", "--status", "--shared", folder.url, code=1, text=True).out
     run("gc", "--shared", folder.url) if remedy == "gc" else folder.node("dead").close()
     assert (undeleted(), [header.tenant for header in folder.headers()]) == (0, [None])
 

@@ -12,6 +12,7 @@ from kvoffload.format.buffers import Bytes
 from kvoffload.format.header import Header
 from kvoffload.keys import Chain, Namespace
 from kvoffload.maintenance.copy.ends import Reading, Segment
+from kvoffload.maintenance.shared.catching_up import catch_up
 from kvoffload.tiers.admin import (
     Catalog,
     Change,
@@ -24,6 +25,7 @@ from kvoffload.tiers.admin import (
     is_damage,
     space,
     sync_filesystem,
+    tier_of,
 )
 from kvoffload.units import KIB
 
@@ -31,7 +33,8 @@ _NOTHING = np.empty((0, 0), np.uint8)
 
 
 class LocalTier:
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, *, asks_fleet: bool = True) -> None:
+        """Unless `asks_fleet` is false, the purges and the encryption of the store's shared tier hold here too."""
         layers = settings.layers({"store": catalog.layout.root})
         combined = settings.combine(layers)[0]
         # The store's own limits: a variable in the operator's shell must not delete anything.
@@ -42,6 +45,7 @@ class LocalTier:
             raise InputError(f"the store's mode is {self.settings.mode}, so nothing may be added to it")
         catalog.encryption.require_key()
         self._disk = DiskTier(catalog, self.settings, Counters())
+        self._fleet_bars = catch_up(catalog, url) if asks_fleet and (url := tier_of(combined)) else None
 
     def namespaces(self) -> dict[str, Namespace]:
         return self.catalog.records.namespaces()
@@ -87,7 +91,8 @@ class LocalTier:
         return self.settings.keep_tokens
 
     def bars(self, header: Header) -> bool:
-        return self.catalog.records.tombstones.summary().cover(header)
+        is_purged_here = self.catalog.records.tombstones.summary().cover(header)
+        return is_purged_here or bool(self._fleet_bars and self._fleet_bars(header))
 
     def put(self, chain: Chain, part: int, start: int, blocks: Bytes, wait_for_turn: Callable[[], None]) -> None:
         self._disk.put(chain, part, start, blocks, wait_for_turn)

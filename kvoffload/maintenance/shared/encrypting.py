@@ -9,12 +9,26 @@ from kvoffload.format.pack import repack
 from kvoffload.maintenance.copy.ends import Progress
 from kvoffload.maintenance.encrypting import Conversion, batches
 from kvoffload.maintenance.shared import inventory
-from kvoffload.tiers.admin import Entry, Link, SharedTombstones, is_current, key_ids, mark_content, names, read_blocks
+from kvoffload.tiers.admin import (
+    Entry,
+    Link,
+    SharedTombstones,
+    controls,
+    is_current,
+    key_ids,
+    mark_content,
+    names,
+    read_blocks,
+    reports,
+)
 
 
 def convert(link: Link, keyring: Keyring, *, trusts_plain: bool, dry_run: bool, progress: Progress) -> Conversion:
     keyring = keyring.with_plain() if trusts_plain else keyring
     report, tombstones = Conversion.under(keyring), SharedTombstones(link)
+    link.storage.ttl = reports.fleet_ttl(link)
+    if trusts_plain and not dry_run and not controls.is_encrypted(controls.read(link)):
+        controls.change(link, {controls.ENCRYPTED: "true"})  # first, so that no node adds more plain packs
     objects, converted = list(inventory.objects(link)), set[str]()
 
     def wanted() -> Iterator[Entry]:

@@ -16,9 +16,12 @@ from kvoffload.tiers.admin import (
     SharedTombstones,
     Stretch,
     Writer,
+    controls,
     is_current,
+    is_expired,
     names,
     read_blocks,
+    reports,
 )
 from kvoffload.tiers.admin import shared_records as records
 
@@ -27,14 +30,18 @@ class SharedEnd:
     def __init__(self, link: Link, compression: str, keyring: Keyring) -> None:
         self._link, self._keyring = link, keyring
         self._tombstones = SharedTombstones(link)
-        self._writer = Writer(Reader(link, self.bars, lambda: True, keyring), lambda: compression)
+        controls.require_key(controls.read(link), keyring, link.url)
+        self._ttl = link.storage.ttl = reports.fleet_ttl(link)
+        self._writer = Writer(Reader(link, self.bars, lambda: True, keyring, lambda: self._ttl), lambda: compression)
 
     def namespaces(self) -> dict[str, Namespace]:
         return records.read_namespaces(self._link)
 
     def segments(self, *namespace_ids: str) -> Iterator[Segment]:
         for entry in inventory.packs(inventory.scan(self._link, set(namespace_ids))):
-            if self._keyring.trusts(entry.header) and not self.bars(entry.header):
+            if self._keyring.trusts(entry.header) and not (
+                self.bars(entry.header) or is_expired(entry.header, self._ttl)
+            ):
                 yield Segment(
                     entry.header, entry.blocks, ((entry.blocks, entry.header.created_at),), entry.payload_offset
                 )

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from kvoffload.keys import KEY_SCHEMA
 from kvoffload.maintenance.shared import inventory
-from kvoffload.maintenance.shared.purge import late_uploads
-from kvoffload.tiers.admin import Link, Listed, names
+from kvoffload.maintenance.shared.purge import is_near_a_purge, undeleted
+from kvoffload.tiers.admin import Link, Listed, names, reports
 from kvoffload.tiers.admin import shared_records as records
 
 UPLOAD_SECONDS = 3600  # what has lain in `incoming` for longer belongs to a dead writer
@@ -38,23 +38,27 @@ def plan_gc(
     namespaces: Collection[str] | None = None,
     stale: bool = False,
 ) -> GcPlan:
-    """Without `older_than`, the `namespaces` go whole. Tombstones and files that are not ours always stay."""
+    """Without `older_than`, the `namespaces` go whole. So does what has outlived the `ttl` of all nodes that upload.
+
+    Tombstones and files that are not ours always stay.
+    """
     plan: defaultdict[str, list[Listed]] = defaultdict(list)
-    now = time.time()
+    now, ttl = time.time(), reports.fleet_ttl(link)
     described = records.read_namespaces(link).values() if stale else ()
     stale_ids = {namespace.id for namespace in described if namespace.key_schema != KEY_SCHEMA}
     kept: list[tuple[int, int, Listed]] = []
     objects = list(inventory.objects(link))
-    purged = set(late_uploads(link, objects))
+    purged = set(undeleted(link, filter(is_near_a_purge(link), objects)))
     for item in objects:
         parsed = names.parse(item.name)
         assert parsed is not None
         is_chosen = namespaces is None or parsed.namespace in namespaces
+        ages = [*([ttl] if ttl else []), *([older_than] if is_chosen and older_than is not None else [])]
         if item in purged:
             plan["purged"].append(item)
         elif parsed.namespace in stale_ids:
             plan["stale"].append(item)
-        elif is_chosen and older_than is not None and item.created_at <= now - older_than:
+        elif ages and item.created_at <= now - min(ages):
             plan["expired"].append(item)
         elif is_chosen and older_than is None and namespaces is not None:
             plan["namespace"].append(item)

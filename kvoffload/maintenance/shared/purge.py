@@ -26,6 +26,7 @@ from kvoffload.tiers.admin import (
     hot,
     names,
     of_any_date,
+    reports,
 )
 from kvoffload.tiers.admin import shared_records as records
 from kvoffload.units import NS_PER_SECOND
@@ -85,6 +86,7 @@ def apply_purge(link: Link, tombstones: Sequence[Tombstone], progress: Callable[
     for node, runs in hot.published(link) if roots else ():
         if len(kept := [run for run in runs if (run.namespace, run.root) not in roots]) < len(runs):
             hot.publish(link, node, kept)
+    link.storage.make_durable()  # last, so that a server's snapshot no longer holds the packs
     return purge
 
 
@@ -101,18 +103,22 @@ def _clock_correction(link: Link) -> int:
     return most
 
 
-def late_uploads(link: Link, objects: Iterable[Listed]) -> list[Listed]:
-    """Those of the objects that a node uploaded after a purge had deleted, and before it heard of that."""
+def is_near_a_purge(link: Link) -> Callable[[Listed], bool]:
+    """Return a test of whether a node may have uploaded an object after a purge had deleted, and before it heard."""
     times = sorted(item.created_at for item in records.listed(link, names.TOMBSTONES).values())
 
-    def is_near_a_purge(item: Listed) -> bool:
+    def is_near(item: Listed) -> bool:
         after = bisect.bisect_left(times, item.created_at - LATE_UPLOAD_NS / NS_PER_SECOND)
         return after < len(times) and times[after] <= item.created_at + 60
 
-    if not (suspects := list(filter(is_near_a_purge, objects)) if times else []):
+    return is_near
+
+
+def undeleted(link: Link, objects: Iterable[Listed]) -> list[Listed]:
+    """Return those of the objects that a purge covers. If there was any purge, that takes a small read for each."""
+    if not (tombstones := SharedTombstones(link)).refresh():
         return []
-    tombstones = SharedTombstones(link)
-    headers = ((item, getattr(found, "header", found)) for item, found in inventory.read_heads(link, suspects))
+    headers = ((item, getattr(found, "header", found)) for item, found in inventory.read_heads(link, objects))
     return [item for item, header in headers if isinstance(header, Header) and tombstones.cover_now(header)]
 
 
@@ -126,8 +132,9 @@ def node_statuses(link: Link) -> tuple[int, list[NodeStatus]]:
     """The number of tombstones, and the nodes that have reported, those that lag first."""
     tombstones, nodes = records.listed(link, names.TOMBSTONES).keys(), records.listed(link, names.NODES)
     statuses = []
-    for node, data in link.stream(lambda node: records.read_whole(link, nodes[node].name), nodes):
-        report = records.decoded(data, records.NodeReport) or records.NodeReport("?", "?", [])
+    for node, report in link.stream(lambda node: reports.read(link, node), nodes):
+        if report is None:
+            continue
         reported_at = datetime.fromtimestamp(nodes[node].created_at, UTC)
         statuses.append(NodeStatus(node, report.host, report.store, reported_at, sorted(tombstones - report.applied)))
     return len(tombstones), sorted(statuses, key=lambda status: (not status.pending, status.host, status.store))

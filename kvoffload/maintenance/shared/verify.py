@@ -8,7 +8,7 @@ from kvoffload.format.keyring import Keyring
 from kvoffload.maintenance.checking import Damage, Findings, check_packs
 from kvoffload.maintenance.leftovers import Leftover
 from kvoffload.maintenance.shared import inventory
-from kvoffload.tiers.admin import Entry, Link, SharedTombstones, is_current, names, read_blocks
+from kvoffload.tiers.admin import Entry, Link, SharedTombstones, controls, is_current, names, read_blocks
 from kvoffload.tiers.admin import shared_records as records
 
 
@@ -43,11 +43,15 @@ def verify(link: Link, keyring: Keyring, sample: float, progress: Callable[[int,
     for name in records.listed(link, names.NAMESPACES).keys() - records.read_namespaces(link).keys():
         path = Path(names.record(names.NAMESPACES, name))
         findings.damage.append(Damage(path, "it does not describe its namespace"))
+    is_encrypted = controls.is_encrypted(controls.read(link))
     for item, found in inventory.scan(link):
         if isinstance(found, DamageError):
             findings.damage.append(Damage(Path(item.name), str(found)))
         elif tombstones.summary.cover(found.header if isinstance(found, Entry) else found):
             findings.leftovers.append(Leftover(Path(item.name), item.size))
+        elif isinstance(found, Entry) and is_encrypted and found.header.key_id is None:
+            findings.damage.append(Damage(Path(item.name), "it is plain KV in an encrypted tier"))
+            findings.plain_packs += 1
         elif isinstance(found, Entry):
             entries.append(found)
             continue
@@ -57,7 +61,7 @@ def verify(link: Link, keyring: Keyring, sample: float, progress: Callable[[int,
 
 
 def repair(link: Link, findings: Findings) -> None:
-    """Deletes what is damaged or purged. A valid tombstone first takes the place of each damaged one."""
+    """Deletes what is damaged, purged or wrongly plain. A valid tombstone first takes the place of each damaged one."""
     (tombstones := SharedTombstones(link)).refresh()
     records.add_tombstones(link, tombstones.damaged().values())
     paths = [*(damage.path for damage in findings.damage), *(leftover.path for leftover in findings.leftovers)]

@@ -21,6 +21,7 @@ from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.index import Index
 from kvoffload.tiers.disk.layout import Layout, allocated_bytes, open_regular
 from kvoffload.tiers.disk.recovery import STOP_SECONDS, run_apart
+from kvoffload.tiers.live import live_files
 from kvoffload.units import MIB
 
 SMALL_INDEX_BYTES = 8 * MIB  # checked before the store opens, and a larger one meanwhile
@@ -36,6 +37,11 @@ def register(catalog: Catalog) -> None:
         path = layout.live / f"{os.urandom(16).hex()}.open"
         leave = weakref.finalize(catalog, _leave, path, locks.create_locked(layout, path), forks())
         catalog.on_close.append(leave)
+
+
+def is_in_use(layout: Layout) -> bool:
+    """Return whether a process that has registered is running."""
+    return any(not locks.try_lock(descriptor, shared=True) for _, descriptor in live_files(layout, "*.open"))
 
 
 def check_after_crashes(catalog: Catalog) -> None:

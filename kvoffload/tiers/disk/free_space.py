@@ -9,6 +9,7 @@ from pathlib import Path
 from kvoffload.units import GIB
 
 _SPARE_FILES = 4096
+_PERCENT_FREE_IN_A_POD = 15  # by default, the kubelet evicts pods below 10% of its own filesystem or 15% of the images'
 
 
 def floor_bytes(root: Path, min_free: int | None) -> int:
@@ -36,4 +37,7 @@ def is_full(error: BaseException | None, root: Path) -> bool:
 
 
 def _floor(total_bytes: int, min_free: int | None) -> int:
-    return min(GIB, total_bytes // 20) if min_free is None else min_free
+    if min_free is not None:
+        return min_free
+    is_in_pod = "KUBERNETES_SERVICE_HOST" in os.environ
+    return total_bytes * _PERCENT_FREE_IN_A_POD // 100 if is_in_pod else min(GIB, total_bytes // 20)

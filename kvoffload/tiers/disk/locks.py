@@ -135,6 +135,16 @@ class FairLock:
         self._queue.close()
 
 
+@contextlib.contextmanager
+def turn_at(folder: Path, seconds: float) -> Iterator[bool]:
+    """Lock a folder, for work that processes do in turns. Yield False if the turn has not come within this time."""
+    keep_from_children(descriptor := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+    try:
+        yield try_lock_until(descriptor, time.monotonic() + seconds)
+    finally:
+        release(descriptor)
+
+
 def try_lock_until(descriptor: int, deadline: float, *, shared: bool = False) -> bool:
     pause = 0.0001
     while not try_lock(descriptor, shared=shared):

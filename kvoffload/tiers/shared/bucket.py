@@ -59,7 +59,7 @@ class Bucket(Storage):
         with self._explained():
             try:
                 self._put_if_absent(name, data)
-            except AlreadyExistsError:  # 412, or 409 while another write is under way
+            except AlreadyExistsError:
                 return False
         return True
 

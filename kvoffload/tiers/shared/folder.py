@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import ClassVar
 
 from kvoffload.errors import DamageError
-from kvoffload.tiers.disk.layout import Layout, open_regular
+from kvoffload.tiers.disk.layout import Layout, open_folder, open_regular
 from kvoffload.tiers.shared.durability import sync_filesystem
-from kvoffload.tiers.shared.names import INCOMING
+from kvoffload.tiers.shared.names import CONTROLS, INCOMING, TOMBSTONES
 from kvoffload.tiers.shared.storage import ROOT, DeniedError, Listed, Operation, SharedError, Slice, Storage
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
@@ -75,6 +75,13 @@ class Folder(Storage):
     def sync(self) -> None:
         with self._explained():
             sync_filesystem(self._root)
+
+    def make_durable(self) -> None:
+        """The files are synced as they are written, and their names here."""
+        with self._explained():
+            for folder in (self._root / TOMBSTONES, self._root / CONTROLS, self._root, self._base.resolve()):
+                with contextlib.suppress(FileNotFoundError), open_folder(folder) as descriptor:
+                    os.fsync(descriptor)
 
     def _walk(self, folder: str) -> Iterator[Listed]:
         with contextlib.suppress(FileNotFoundError), os.scandir(self._root / folder) as entries:

@@ -1,7 +1,7 @@
 """Which keys a namespace's packs were written under, so that a node can say why it misses them.
 
-Objects under another key have other names, and a lookup never sees them. The record is a hint that nothing else relies
-on, and a tier in which no node has a key has none.
+Objects under another key have other names, and a lookup never sees them. A tier in which no node has a key has no
+such record.
 """
 
 import contextlib
@@ -35,6 +35,12 @@ def announce(link: Link, namespace_id: str, key_id: str | None, retired: Collect
         after[key_id or _PLAIN] = now
     if after != before:
         link.replace(names.record(names.KEYS, namespace_id), msgspec.json.encode(after))
+
+
+def has_any(link: Link) -> bool:
+    """Return whether any namespace was written under a key."""
+    found = link.stream(lambda namespace_id: _read(link, namespace_id), records.listed(link, names.KEYS))
+    return any(record.keys() - {_PLAIN} for _, record in found)
 
 
 class Mismatches:

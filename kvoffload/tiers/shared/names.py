@@ -4,7 +4,9 @@
     packs/<namespace>/<hh>/<hash>.<depth>.<span>.mark   a checkpoint lies within `span` blocks from here
     namespaces/<id>.json, tombstones/<id>.json          as in a local store
     keys/<namespace>.json                               the ids of the keys that it was lately written under
-    purges                                              changes with every purge, so that nodes need not list
+    purges                                              changes with every purge or control, so nodes need not list
+    controls/<name>.json                                the fleet's mode, and whether the tier is encrypted
+    id                                                  random, so that nodes notice a tier that was emptied
     nodes/<id>.json, hot/<id>                           each node's applied purges, and its hottest prefixes
 
 A chain is divided into cells of `stride` blocks, and no pack crosses from one cell into the next. So a pack begins at
@@ -18,7 +20,7 @@ from kvoffload.format.header import KEY_ID_PATTERN, PACK_BLOCKS, PACK_BYTES, Hea
 from kvoffload.keys import Chain, Namespace, Part
 
 PACKS, NAMESPACES, TOMBSTONES, NODES, HOT, INCOMING = "packs", "namespaces", "tombstones", "nodes", "hot", "incoming"
-PURGES, KEYS = "purges", "keys"
+PURGES, KEYS, CONTROLS, TIER_ID = "purges", "keys", "controls", "id"
 MARK_SPANS = (512, 64, 8)
 
 _NAME = re.compile(

@@ -1,6 +1,7 @@
 """Finds and reads a chain's packs in the shared tier. Every call blocks."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from kvoffload.tiers.shared import names
 from kvoffload.tiers.shared.link import Link
 from kvoffload.tiers.shared.recent import Recent
 from kvoffload.tiers.shared.storage import SharedError, Slice
+from kvoffload.units import NS_PER_SECOND
 
 REMEMBER_SECONDS = 300.0
 _REMEMBERED_PACKS = 8192
@@ -59,6 +61,11 @@ def read_entry(link: Link, name: str, first_bytes: Slice) -> Entry:
     return Entry(header, length, (Stretch(blocks, header.created_at, 0),))
 
 
+def is_expired(header: Header, ttl: float) -> bool:
+    """Return whether a shared pack has outlived a `ttl`. That counts from its upload, since reads leave no trace."""
+    return bool(ttl) and header.created_at <= time.time_ns() - int(ttl * NS_PER_SECOND)
+
+
 def is_current(link: Link, entry: Entry) -> bool:
     """Whether this very pack is still there. If not, a read of it that fell short was no damage."""
     name = names.pack_of(entry.header)
@@ -83,8 +90,14 @@ def read_blocks(
 
 class Reader:
     def __init__(
-        self, link: Link, is_purged: Callable[[Header], bool], may_write: Callable[[], bool], keyring: Keyring
+        self,
+        link: Link,
+        is_purged: Callable[[Header], bool],
+        may_write: Callable[[], bool],
+        keyring: Keyring,
+        ttl: Callable[[], float],
     ) -> None:
+        self._ttl = ttl
         self.link, self.is_purged, self.may_write, self.keyring = link, is_purged, may_write, keyring
         # These only lead the way past blocks that are not asked for. What is asked for is always read afresh.
         self.seen: Recent[Entry] = Recent(_REMEMBERED_PACKS, REMEMBER_SECONDS)
@@ -144,7 +157,7 @@ class Reader:
             position = end
 
     def clear_way(self, chain: Chain, part: int, depth: int) -> None:
-        """Deletes the pack that begins at this block, if it was seen to be purged or damaged."""
+        """Deletes the pack that begins at this block, if it was seen to be purged, expired or damaged."""
         entry = self.seen.get(names.pack_at(chain, part, depth, self.keyring.writing_id))
         if entry and self._run(chain, part, entry) is None:
             self.remove(entry)
@@ -183,7 +196,8 @@ class Reader:
     def _run(self, chain: Chain, part: int, entry: Entry | None) -> Run | None:
         if entry is None or self.is_purged(entry.header) or self._damaged.get(entry.header.id):
             return None
-        header = entry.header
+        if is_expired(header := entry.header, self._ttl()):
+            return None
         blocks = entry.matching(chain.hashes) if header.block_bytes == chain.namespace.parts[part].block_bytes else 0
         return Run(entry, header.depth, header.depth + blocks) if blocks else None
 

@@ -1,4 +1,4 @@
-"""The small objects beside the packs: namespaces, tombstones, and what each node has applied."""
+"""The small objects beside the packs: namespaces, tombstones, and the stamp that nodes poll."""
 
 import contextlib
 import json
@@ -19,12 +19,6 @@ from kvoffload.units import NS_PER_SECOND
 _Record = TypeVar("_Record")
 _TICK_NS = NS_PER_SECOND // 100  # of a filesystem's clock
 _MALFORMED = (ValueError, msgspec.MsgspecError, RecursionError)
-
-
-class NodeReport(msgspec.Struct):
-    host: str
-    store: str
-    applied: list[str]  # the tombstones whose KV is gone from its disk
 
 
 def read_whole(link: Link, name: str) -> bytes | None:
@@ -86,4 +80,18 @@ def add_tombstones(link: Link, tombstones: Iterable[Tombstone]) -> None:
         link.replace(names.record(names.TOMBSTONES, tombstone.id), msgspec.json.encode(tombstone))
 
     if link.each(write, list(tombstones)):
-        link.replace(names.PURGES, os.urandom(16).hex().encode())
+        wake_nodes(link)
+
+
+def wake_nodes(link: Link) -> None:
+    """Have each node read the tombstones and the controls at its next poll."""
+    link.replace(names.PURGES, os.urandom(16).hex().encode())
+
+
+def read_token(link: Link, name: str, *, may_create: bool) -> str | None:
+    """Return an object of random text, which the first node that may write creates."""
+    if (token := read_whole(link, name)) is None and may_create:
+        with contextlib.suppress(SharedError):
+            link.create(name, os.urandom(16).hex().encode())
+            token = read_whole(link, name)
+    return None if token is None else token.decode(errors="replace")

@@ -3,16 +3,17 @@
 import logging
 import os
 import re
+import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar, cast
 
-from obstore.exceptions import BaseError, GenericError
+from obstore.exceptions import AlreadyExistsError, BaseError, GenericError
 from obstore.store import S3Store
 
 from kvoffload.errors import InputError
-from kvoffload.tiers.shared.bucket import RETRY_CONFIG, Bucket, root_under, status_of
+from kvoffload.tiers.shared.bucket import RETRIES, RETRY_CONFIG, Bucket, root_under, status_of
 from kvoffload.tiers.shared.certificates import read_pem
-from kvoffload.tiers.shared.storage import Operation
+from kvoffload.tiers.shared.storage import Operation, SharedError
 
 if TYPE_CHECKING:
     from obstore.store import ClientConfig
@@ -28,6 +29,7 @@ _OPTIONS = """allow_http allow_invalid_certificates connect_timeout default_cont
     http2_keep_alive_interval http2_keep_alive_timeout http2_keep_alive_while_idle pool_idle_timeout
     pool_max_idle_per_host proxy_url proxy_ca_certificate proxy_excludes randomize_addresses read_timeout timeout
     user_agent"""
+_CONFLICT_PAUSE_SECONDS = 0.05
 _log = logging.getLogger("kvoffload")
 
 
@@ -66,7 +68,7 @@ class S3(Bucket):
         """Create an object, with a plain put if the server has no conditions. A race then costs the loser's blocks."""
         if self._has_conditions:
             try:
-                return super()._put_if_absent(name, data)
+                return self._put_unless_taken(name, data)
             except GenericError as error:
                 if status_of(error) != "501":
                     raise
@@ -75,6 +77,17 @@ class S3(Bucket):
             self._has_conditions = False
             _log.info("the S3 server does not implement If-None-Match, so uploads are plain puts")
         return None
+
+    def _put_unless_taken(self, name: str, data: bytes) -> None:
+        """Only 412 says that the object exists. obstore raises the same for 409, a race that nobody may have won."""
+        for attempt in range(RETRIES + 1):
+            time.sleep(attempt * _CONFLICT_PAUSE_SECONDS)
+            try:
+                return super()._put_if_absent(name, data)
+            except AlreadyExistsError as error:
+                if status_of(error) != "409":
+                    raise
+        raise SharedError("the server answered 409, since other requests for the same object are under way")
 
 
 def _client_options() -> "ClientConfig | None":

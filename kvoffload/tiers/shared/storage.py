@@ -44,6 +44,7 @@ class Storage(ABC):
 
     PERMISSIONS: ClassVar[Mapping[Operation, str]]  # what each operation needs, in the storage's own terms
     mount: str | None = None  # where a folder's filesystem is mounted, once that is known
+    ttl = 0.0  # after which new packs expire, in a storage that expires objects one by one
 
     @abstractmethod
     def read(self, name: str, start: int, stop: int) -> Slice | None:
@@ -51,7 +52,7 @@ class Storage(ABC):
 
     @abstractmethod
     def create(self, name: str, data: bytes) -> bool:
-        """Create an object. Return False when the name is taken, or another writer is taking it just now."""
+        """Create an object. Return False only when another object has the name."""
 
     @abstractmethod
     def replace(self, name: str, data: bytes) -> None: ...
@@ -67,6 +68,10 @@ class Storage(ABC):
     @abstractmethod
     def sync(self) -> None:
         """Makes all that was created survive a loss of power."""
+
+    def make_durable(self) -> None:
+        """Return once tombstones and controls would survive a crash of the storage, as far as it can see to that."""
+        self.sync()
 
     def hazards(self) -> Sequence[Hazard]:
         return ()

@@ -1,7 +1,5 @@
 """The shared tier's tombstones as they were last read, for nodes and commands alike."""
 
-import contextlib
-import os
 import threading
 import time
 from collections.abc import Mapping
@@ -10,7 +8,7 @@ from kvoffload.format.header import Header
 from kvoffload.tiers.records import Purges, Tombstone
 from kvoffload.tiers.shared import names, records
 from kvoffload.tiers.shared.link import Link
-from kvoffload.tiers.shared.storage import Listed, SharedError
+from kvoffload.tiers.shared.storage import Listed
 from kvoffload.units import NS_PER_SECOND
 
 POLL_SECONDS = 10.0
@@ -25,20 +23,26 @@ class SharedTombstones:
         self.listed: dict[str, Listed] = {}  # those that the tier still had when it was last listed
         self.seen_ahead: dict[str, int] = {}  # when they were written by the tier's clock, if they are dated later
         self.summary = Purges(())
-        self.stamp: bytes | None = None  # changes with a purge, and when the tier is emptied
-        self.is_known = False
+        self.stamp: str | None = None  # changes with a purge, and when the tier is emptied
+        self.listings = 0
         self._list_again_at = self._poll_again_at = 0.0
         self._polling = threading.Lock()
 
     def refresh(self, *, may_stamp: bool = False) -> list[Tombstone]:
         """One small read, unless there was a purge. Returns the new tombstones, which hold from now on."""
-        stamp = records.read_whole(self._link, names.PURGES)
-        if stamp is None and may_stamp:
-            with contextlib.suppress(SharedError):
-                self._link.create(names.PURGES, os.urandom(16).hex().encode())
-                stamp = records.read_whole(self._link, names.PURGES)
+        stamp = records.read_token(self._link, names.PURGES, may_create=may_stamp)
         if stamp == self.stamp and time.monotonic() < self._list_again_at:
             return []
+        new = self._list(may_stamp)
+        self.stamp, self._list_again_at = stamp, time.monotonic() + SECONDS_BETWEEN_LISTINGS
+        self.listings += 1
+        return new
+
+    def distrust_stamp(self) -> None:
+        """List at the next refresh in any case, since a tier that was rolled back may have the same stamp."""
+        self._list_again_at = 0.0
+
+    def _list(self, may_stamp: bool) -> list[Tombstone]:
         items = records.listed(self._link, names.TOMBSTONES)
         found = self._read(items)
         written = {name: records.end_of_second(items[name]) for name in found}
@@ -46,16 +50,19 @@ class SharedTombstones:
         new = [tombstone for name, tombstone in found.items() if self.tombstones.get(name) != tombstone]
         self.tombstones, self.seen_ahead = self.tombstones | found, ahead | self.seen_ahead
         self.listed, self.summary = {name: items[name] for name in found}, Purges.of(self.tombstones, self.seen_ahead)
-        self.stamp, self._list_again_at = stamp, time.monotonic() + SECONDS_BETWEEN_LISTINGS
-        self.is_known = True
         return new
 
-    def cover_now(self, header: Header) -> bool:
-        """Return whether a pack is purged, for a command. A new purge counts as soon as it would on a node."""
+    def refresh_if_due(self) -> list[Tombstone]:
+        """As `refresh`, for a command that runs long: a new purge counts as soon as it would on a node."""
         with self._polling:
-            if time.monotonic() >= self._poll_again_at:
-                self.refresh()
-                self._poll_again_at = time.monotonic() + POLL_SECONDS
+            if time.monotonic() < self._poll_again_at:
+                return []
+            new, self._poll_again_at = self.refresh(), time.monotonic() + POLL_SECONDS
+            return new
+
+    def cover_now(self, header: Header) -> bool:
+        """Return whether a pack is purged, for a command."""
+        self.refresh_if_due()
         return self.summary.cover(header)
 
     def damaged(self) -> dict[str, Tombstone]:

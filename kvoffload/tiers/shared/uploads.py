@@ -22,21 +22,33 @@ from kvoffload.tiers.shared.reading import REMEMBER_SECONDS
 from kvoffload.tiers.shared.recent import Recent
 from kvoffload.tiers.shared.storage import SharedError
 from kvoffload.tiers.shared.writing import Writer
+from kvoffload.units import MIB
 
 UPLOADERS = 4
 MAX_QUEUED_CELLS = 4096
+MAX_QUEUED_BYTES = 64 * MIB  # of their prompts' hashes
 LINGER_SECONDS = 1.0  # a cell that is not full waits this long for the next blocks, and goes as one object with them
 _ATTEMPTS = 3
+_BYTES_PER_HASH = 88  # as Python holds it
 _MAX_PAUSE_SECONDS = 30.0
 
 _Key = tuple[str, int, bytes]  # namespace, part, and the hash of a block
 
 
 @dataclass
+class _Prompt:
+    """The hashes that all jobs of one prompt share. They grow as it does."""
+
+    hashes: tuple[bytes, ...]
+    queued_jobs: int = 0
+
+
+@dataclass
 class _Job:
     """Blocks [start, stop) of one cell."""
 
-    chain: Chain
+    labels: Chain  # which has no hashes
+    prompt: _Prompt
     part: int
     start: int
     stop: int
@@ -45,11 +57,11 @@ class _Job:
     failures: int = 0
 
     def key(self, position: int) -> _Key:
-        return self.chain.namespace.id, self.part, self.chain.hashes[position]
+        return self.labels.namespace.id, self.part, self.prompt.hashes[position]
 
     @functools.cached_property
     def cell(self) -> _Key:
-        return self.key(self.start - self.start % names.stride(self.chain.namespace.parts[self.part]))
+        return self.key(self.start - self.start % names.stride(self.labels.namespace.parts[self.part]))
 
 
 class Uploads:
@@ -63,7 +75,7 @@ class Uploads:
         self._running: dict[_Key, _Job] = {}  # by their first block
         self._changed = threading.Condition()
         self._pool = ThreadPool("upload", UPLOADERS)
-        self._workers = self._finished = 0
+        self._workers = self._finished = self._queued_hashes = 0
         self._pause_seconds = self._paused_until = 0.0
 
     def offer(self, chain: Chain, part: int, start: int, stop: int) -> None:
@@ -71,7 +83,7 @@ class Uploads:
         if not self._may_write():
             return
         spec, now = chain.namespace.parts[part], time.monotonic()
-        chain = replace(chain, hashes=chain.hashes[:stop], tokens=None)
+        labels = replace(chain, hashes=(), tokens=None)
         with self._changed:
             running = {job.key(job.stop - 1) for job in self._running.values()}
 
@@ -83,15 +95,16 @@ class Uploads:
             step = names.stride(spec)
             cell = start - start % step
             begin = start if spec.window else cell if cell and is_seen_to(step) and is_seen_to(cell) else 0
+            begin, prompt = max(begin, cell) if self._is_full() else begin, self._prompt_of(chain, part, start, stop)
             for first, end in names.cells(spec, begin, stop):
                 key = (chain.namespace.id, part, chain.hashes[end - 1])
-                if end <= start and is_seen_to(end):
+                if end <= start and (self._is_full() or is_seen_to(end)):
                     continue
                 is_full = end % names.stride(spec) == 0
-                job = _Job(chain, part, first, end, now if is_full else now + LINGER_SECONDS, now)
+                job = _Job(labels, prompt, part, first, end, now if is_full else now + LINGER_SECONDS, now)
                 is_extension = first <= start < end and start % names.stride(spec) > 0
                 for replaced in (key, job.key(start - 1)) if is_extension else (key,):
-                    earlier = self._queued.pop(replaced, job)
+                    earlier = self._dequeue(replaced) if replaced in self._queued else job
                     job.start, job.offered_at = min(job.start, earlier.start), min(job.offered_at, earlier.offered_at)
                 self._enqueue(job)
             self._changed.notify_all()
@@ -131,16 +144,41 @@ class Uploads:
         with self._changed:
             self._disk.counters.add("dropped_uploads.closed", len(self._queued))
             self._queued.clear()
+            self._queued_hashes = 0
             self._may_write = lambda: False
             self._changed.notify_all()
         self._pool.close()
 
+    def _prompt_of(self, chain: Chain, part: int, start: int, stop: int) -> _Prompt:
+        """Return the hashes of a queued job of the same prompt, since each of its saves may bring a copy of them."""
+        hashes = chain.hashes
+        for position in (stop - 1, max(0, start - 1)):
+            if job := self._queued.get((chain.namespace.id, part, hashes[position])):
+                prompt = job.prompt
+                if prompt.hashes[stop - 1 : stop] == hashes[stop - 1 : stop]:
+                    return prompt
+                known = len(prompt.hashes)
+                if known < stop and prompt.hashes[-1] == hashes[known - 1] and not self._is_full():
+                    prompt.hashes, self._queued_hashes = hashes, self._queued_hashes + len(hashes) - known
+                    return prompt
+        return _Prompt(hashes)
+
+    def _is_full(self) -> bool:
+        return len(self._queued) >= MAX_QUEUED_CELLS or self._queued_hashes * _BYTES_PER_HASH >= MAX_QUEUED_BYTES
+
     def _enqueue(self, job: _Job) -> None:
-        if len(self._queued) >= MAX_QUEUED_CELLS:
+        if self._is_full():
             self._disk.counters.warn("dropped_uploads.queue_full", "the shared tier does not keep up with the saves")
-            return
-        self._queued.setdefault(job.key(job.stop - 1), job)
-        self.resume()
+        elif self._queued.setdefault(job.key(job.stop - 1), job) is job:
+            self._queued_hashes += 0 if job.prompt.queued_jobs else len(job.prompt.hashes)
+            job.prompt.queued_jobs += 1
+            self.resume()
+
+    def _dequeue(self, key: _Key) -> _Job:
+        job = self._queued.pop(key)
+        job.prompt.queued_jobs -= 1
+        self._queued_hashes -= 0 if job.prompt.queued_jobs else len(job.prompt.hashes)
+        return job
 
     def _work(self) -> None:
         while job := self._take():
@@ -161,17 +199,18 @@ class Uploads:
                 for key, job in self._queued.items() if self._is_up() and now >= self._paused_until else ():
                     if job.due_at <= now and job.cell not in self._running:
                         self._running[job.cell] = job
-                        return self._queued.pop(key)
+                        return self._dequeue(key)
                 self._changed.wait(0.1)
             self._workers -= 1
             return None
 
     def _upload(self, job: _Job) -> None:
-        source = functools.partial(self._from_local, job.chain, job.part)
+        chain = replace(job.labels, hashes=job.prompt.hashes)
+        source = functools.partial(self._from_local, chain, job.part)
         if not self._may_write():
             self._disk.counters.add("dropped_uploads.mode")
-        elif self._writer.write(job.chain, job.part, job.start, job.stop, source):
-            self.confirm(job.chain, job.part, job.stop)
+        elif self._writer.write(chain, job.part, job.start, job.stop, source):
+            self.confirm(chain, job.part, job.stop)
         else:
             self._disk.counters.add("dropped_uploads.evicted")
 

@@ -5,6 +5,7 @@ only a few. A large object is written under a name in `incoming`, and renamed on
 """
 
 import itertools
+import math
 import os
 import struct
 import time
@@ -17,6 +18,7 @@ import numpy as np
 from kvoffload.tiers.shared import names
 from kvoffload.tiers.shared.storage import ROOT, Hazard, Listed, Operation, SharedError, Slice, Storage
 from kvoffload.tiers.shared.valkey_client import Client, Command, NoSuchKeyError, OutOfMemoryError
+from kvoffload.tiers.shared.valkey_durability import persist
 from kvoffload.units import KIB, MIB
 
 EXPIRY_SECONDS = 30 * 86400
@@ -29,6 +31,7 @@ _EXPIRING = (names.PACKS, names.HOT, names.INCOMING)
 # Nodes list these all the time, and a SCAN would go through every key of the server. So a set holds their names.
 _INDEXED = (names.TOMBSTONES, names.NAMESPACES, names.NODES)
 _ATTEMPTS = 3
+_LONGEST_EXPIRY_SECONDS = 2**31
 _META, _META_FIELD = struct.Struct("<8sQd"), "meta"
 
 
@@ -77,7 +80,10 @@ class Valkey(Storage):
             yield from (Listed(name, meta.size, meta.created_at) for name, meta in metas)
 
     def sync(self) -> None:
-        """What outlasts a loss of power is up to the server's own settings, which no client can change."""
+        """The server keeps writes in order, so no deletion outlasts what was created before it."""
+
+    def make_durable(self) -> None:
+        persist(self._client)
 
     def hazards(self) -> Sequence[Hazard]:
         return tuple(dict.fromkeys(filter(None, map(_memory_hazard, self._client.info("memory")))))
@@ -88,6 +94,11 @@ class Valkey(Storage):
     def _names(self, folder: str) -> Iterator[Sequence[str]]:
         if folder in _INDEXED:
             yield [name.decode(errors="replace") for name in self._client.call("SMEMBERS", self._key(folder))]
+            return
+        if folder == names.KEYS:  # a namespace has at most one
+            yield from (
+                [it.replace(names.NAMESPACES, folder, 1) for it in page] for page in self._names(names.NAMESPACES)
+            )
             return
         for keys in self._client.scan(f"{self._root}{folder}/*}}"):
             yield [key.decode(errors="replace").removeprefix(self._root).rpartition("{")[0] for key in keys]
@@ -131,7 +142,8 @@ class Valkey(Storage):
 
     def _publish(self, name: str, aside: str, fields: Sequence[Command], rename: str) -> bool:
         # With a shorter expiry than the packs', volatile-ttl would evict every upload before it is complete.
-        expire, folder = ("EXPIRE", aside, str(EXPIRY_SECONDS)), _folder(name)
+        folder, ttl = _folder(name), math.ceil(min(self.ttl, _LONGEST_EXPIRY_SECONDS))
+        expire = ("EXPIRE", aside, str(max(ttl, EXPIRY_SECONDS)))
         groups = (fields[at : at + VALUES_PER_COMMAND] for at in range(0, len(fields), VALUES_PER_COMMAND))
         steps: list[Command] = [("HSET", aside, *itertools.chain(*group)) for group in groups]
         if len(steps) > 1:
@@ -140,6 +152,8 @@ class Valkey(Storage):
                 self._client.call("UNLINK", aside)
                 raise NoSuchKeyError
             steps.clear()
+        if ttl and folder == names.PACKS:
+            expire = ("EXPIRE", aside, str(ttl))
         steps.append(expire if folder in _EXPIRING else ("PERSIST", aside))
         steps += [("SADD", self._key(folder), name)] if folder in _INDEXED else []
         steps += [(rename, aside, self._key(name)), ("UNLINK", aside)]

@@ -1,11 +1,12 @@
 """A connection to a Valkey or Redis server or cluster, with its credentials from the environment."""
 
 import contextlib
+import functools
 import os
 import re
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -46,6 +47,10 @@ class NoSuchKeyError(SharedError):
 
 class OutOfMemoryError(SharedError):
     """The server is full, and evicts nothing."""
+
+
+class UnknownCommandError(SharedError):
+    """The server lacks the command, as an old or a managed one may."""
 
 
 class Client:
@@ -111,8 +116,21 @@ class Client:
 
     def info(self, section: str) -> list[dict[str, str]]:
         """Return a section of INFO from each primary."""
-        reply = self.call("INFO", section)
-        return [_fields(text) for text in (reply.values() if isinstance(reply, dict) else [reply])]
+        return [info_fields(call("INFO", section)) for call in self.primaries()]
+
+    def primaries(self) -> list[Callable[..., Any]]:
+        """Return, for each primary, a function that sends it a command."""
+
+        def call(route: Mapping[str, Any], *command: str) -> Any:
+            with _explained():
+                return self._client().custom_command(list(command), **route)
+
+        with _explained():
+            if not isinstance(self._client(), glide.GlideClusterClient):
+                return [functools.partial(call, {})]
+        addresses = call({"route": glide.AllPrimaries()}, "INFO", "cluster")
+        places = (address.decode().rpartition(":") for address in addresses)
+        return [functools.partial(call, {"route": glide.ByAddressRoute(host, int(port))}) for host, _, port in places]
 
     def _client(self) -> Any:
         with self._connecting:
@@ -132,7 +150,7 @@ class Client:
         try:
             with contextlib.ExitStack() as stack:
                 client = stack.enter_context(contextlib.closing(_created(glide.GlideClient, alone)))
-                if _fields(client.custom_command(["INFO", "cluster"])).get("cluster_enabled") != "1":
+                if info_fields(client.custom_command(["INFO", "cluster"])).get("cluster_enabled") != "1":
                     stack.pop_all()
                     return client
         except glide.ClosingError as error:
@@ -158,7 +176,7 @@ def _variable(name: str) -> str | None:
     return os.environ.get(f"VALKEY_{name}") or os.environ.get(f"REDIS_{name}") or None
 
 
-def _fields(info: bytes) -> dict[str, str]:
+def info_fields(info: bytes) -> dict[str, str]:
     return dict(re.findall(r"^(\w+):(\S*)", info.decode(errors="replace"), re.MULTILINE))
 
 
@@ -170,6 +188,8 @@ def _explained() -> Iterator[None]:
         text = str(error).lower()
         if "no such key" in text:
             raise NoSuchKeyError("a key is gone") from None
+        if "unknown command" in text:
+            raise UnknownCommandError("the server lacks a command that is needed") from None
         if "maxmemory" in text:
             raise OutOfMemoryError("the server is out of memory, and its maxmemory-policy frees none") from None
         if _DENIED.search(text):

@@ -1,5 +1,7 @@
 """Adds blocks to the shared tier, sending only those that it lacks. Every call blocks."""
 
+import time
+from collections import deque
 from collections.abc import Callable
 
 import msgspec
@@ -17,6 +19,7 @@ from kvoffload.tiers.shared.storage import SharedError
 
 _LOST_RACES = 3
 _NAMESPACES = 16
+_LATEST_UPLOADS = 8192
 
 Source = Callable[[int, int], tuple[Chain, Bytes] | None]
 """Gives leading blocks of [start, stop), under a chain that says when and by what they were computed."""
@@ -34,6 +37,7 @@ class Writer:
         self._trials = CodecTrials(is_remote=True)
         self.announced: Recent[bool] = Recent(8192, REMEMBER_SECONDS)  # namespaces and marks
         self.namespaces: Recent[Namespace] = Recent(_NAMESPACES, REMEMBER_SECONDS)
+        self._landed: deque[tuple[float, Entry]] = deque(maxlen=_LATEST_UPLOADS)
 
     def write(self, chain: Chain, part: int, start: int, stop: int, source: Source) -> bool:
         """Completes blocks [start, stop) of one cell. False if the source runs out, or its blocks are purged."""
@@ -51,6 +55,10 @@ class Writer:
             if entry and part == names.marked_part(chain.namespace):
                 self._mark(chain, entry, min(position, stop))
         return True
+
+    def uploaded_since(self, moment: float) -> list[Entry]:
+        """Return the latest packs whose upload ended after this time of the monotonic clock."""
+        return [entry for landed_at, entry in self._landed.copy() if landed_at >= moment]
 
     def announce(self, namespace: Namespace) -> None:
         if not self.announced.get(namespace.id):
@@ -76,6 +84,7 @@ class Writer:
             return None
         entry = Entry(pack.header, len(pack.head), (Stretch(pack.header.blocks, pack.header.created_at, 0),))
         self._reader.seen.put(name, entry)
+        self._landed.append((time.monotonic(), entry))
         self._link.counters.add("uploaded.blocks", pack.header.blocks)
         if self._reader.is_purged(pack.header):  # since the upload began
             self._link.delete([name])

@@ -153,12 +153,15 @@ def quick_polls(monkeypatch):
 
 @pytest.fixture
 def run(monkeypatch, capsys):
-    """Runs a command in this process. It gives what was printed as JSON, or with `text` the whole outcome."""
+    """Runs a command in this process. It gives what was printed as JSON, or with `text` the whole outcome.
+
+    With `code=None`, it may exit with 0 or 1.
+    """
     cli = Cli(None, monkeypatch, capsys)
 
     def run(*arguments, code=0, text=False, **options):
         done = cli.bare(*arguments, *(() if text else ("--json",)), **options)
-        assert done.code == code, done
+        assert done.code in ((0, 1) if code is None else (code,)), done
         return done if text else json.loads(done.out.splitlines()[-1] if arguments[0] == "warm" else done.out)
 
     return run

@@ -4,6 +4,8 @@ import contextlib
 import itertools
 
 from kvoffload.format.header import decode_head
+from kvoffload.tiers.shared import controls
+from kvoffload.tiers.shared.link import Link
 from kvoffload.tiers.shared.opening import open_storage
 from tests.tiers import kit
 
@@ -31,6 +33,11 @@ class Fleet:
             for chain in chains:
                 for part in range(len(chain.namespace.parts)):
                     assert kit.save(store, chain, part)
+
+    def admit_plain_nodes(self):
+        """As `kvoffload config --shared URL encrypted=false` does."""
+        with contextlib.closing(Link(self.url, create=True)) as link:
+            controls.change(link, {controls.ENCRYPTED: "false"})
 
     def names(self, ending=".pack", folder="packs"):
         """In order of depth."""

@@ -42,10 +42,12 @@ def test_the_commands_run_and_need_exactly_what_the_policy_allows(proxied, proxy
         assert kit.save(replica, kit.chain((1, 6))) and kit.save(replica, kit.chain((1, 4), cache_salt="acme"))
     monkeypatch.chdir(proxied.folder)
     Path("departed.txt").write_text("acme\n")
-    stats, prefixes, verified, collected, purged, status = (
-        run(*shlex.split(placed(line, "replica"))[1:]) for line in "".join(commands).splitlines()
+    stats, prefixes, verified, collected, purged, status, off, on = (
+        run(*shlex.split(placed(line, "replica").replace("5m", "0"))[1:], code=int("--status" in line))
+        for line in "".join(commands).splitlines()
     )
     assert (stats["blocks"], len(prefixes), verified["packs_read"], collected["packs"]) == (10, 2, 1, 0)
+    assert (off["mode"]["value"], on["mode"]["value"]) == ("off", "on")
     assert purged["blocks"] == 4 and [len(node["pending"]) for node in status["nodes"]] == [1]
 
     assert run(*shlex.split(placed(*examples("sh", STORAGE_PAGE), "replica"))[1:])["ok"]

@@ -36,6 +36,7 @@ def key_ids(fleet):
 
 
 def test_each_key_has_objects_of_its_own_and_a_purge_without_any_reaches_all(fleet, keys, run, quick_polls):
+    fleet.admit_plain_nodes()
     salted, nodes = prompt(6, cache_salt="acme"), [fleet.node(**keys(*it)) for it in ((), (OLD,), (NEW,))]
     for node in nodes:
         assert load(node, salted) == 0 and save(node, salted)
@@ -57,6 +58,7 @@ def test_each_key_has_objects_of_its_own_and_a_purge_without_any_reaches_all(fle
     [((NEW,), (), "is not set"), ((NEW,), (OLD,), f"under key {IDS[NEW]}, which"), ((), (NEW,), "not encrypted")],
 )
 def test_a_node_says_once_why_it_misses(folder, keys, caplog, writer, reader, why):
+    folder.admit_plain_nodes()
     folder.seed(PROMPT, other := chain((1, 2), ns=kit.namespace(weights="cd")), **keys(*writer))
     with folder.node(shared_mode="read_only", **keys(*reader)) as node:
         assert node.lookup(PROMPT) == 0
@@ -69,6 +71,7 @@ def test_a_fleet_with_one_key_or_none_is_told_nothing_and_a_plain_tier_gets_no_n
     folder.seed(PROMPT)
     assert folder.names("", "keys") == []
     other = chain((1, 2), ns=kit.namespace(weights="cd"))
+    folder.admit_plain_nodes()
     folder.seed(other, **keys(NEW))
     for settings, missing in ((keys(), prompt(9)), (keys(OLD, NEW), chain((2, 2), ns=other.namespace))):
         with folder.node(**settings) as node:
@@ -92,6 +95,7 @@ def test_checkpoints_are_found_and_their_marks_tell_nothing(folder, keys):
 
 
 def plain_pack(fleet, name):
+    fleet.admit_plain_nodes()
     with fleet.node() as forger:
         forger.save(PROMPT, bytes(6 * kit.BLOCK_BYTES))
     return fleet.read(names.pack_at(PROMPT, 0, 0))

@@ -173,7 +173,7 @@ def test_a_tier_that_was_emptied_fills_again(folder):
     folder.seed(chain((1, 4)), name="node")
     shutil.rmtree(folder.folder / "shared")
     node = folder.node("node")
-    assert node.lookup(chain((1, 4))) == 4 and save(node, chain((1, 6)), start=4)
+    assert node.lookup(chain((1, 4))) == 0 and save(node, chain((1, 6)))
     assert load(folder.node(), chain((1, 6))) == 6
 
 

@@ -32,7 +32,8 @@ def tenants_on_disk(node):
 
 
 def pending(run, fleet):
-    return {node["store"]: len(node["pending"]) for node in run("purge", "--status", "--shared", fleet.url)["nodes"]}
+    status = run("purge", "--status", "--shared", fleet.url, code=None)
+    return {node["store"]: len(node["pending"]) for node in status["nodes"]}
 
 
 def test_a_running_node_applies_it_and_later_requests_store_anew(fleet, run, quick_polls):
@@ -55,7 +56,7 @@ def test_a_node_that_was_down_applies_it_before_it_serves(fleet, run):
         save(node, public())
     purge(run, fleet)
     assert pending(run, fleet) == {str(node.path): 1}
-    assert "0 of 1 nodes" in run("purge", "--status", "--shared", fleet.url, text=True).out
+    assert "0 of 1 nodes" in run("purge", "--status", "--shared", fleet.url, code=1, text=True).out
     for settings in ({"mode": "read_only"}, {"shared_mode": "read_only"}, {}):
         with fleet.node("away", **settings) as node:
             assert (node.lookup(secret()), load(node, secret()), node.lookup(public())) == (0, 0, 6)
@@ -100,6 +101,21 @@ def test_an_upload_that_lands_after_the_purge_is_deleted_by_its_node(folder, run
     may_end.set()
     wait_for(lambda: counts(node)["uploaded.blocks"] == 12)
     wait_for(lambda: len(folder.names()) == 1)
+
+
+def test_a_node_that_hears_of_a_purge_amid_it_leaves_the_deleting_and_the_count_to_it(folder, run, monkeypatch):
+    node, add = folder.node(), records.add_tombstones
+    assert save(node, secret())
+    node._runtime.shared._check()
+
+    def add_and_let_the_node_apply(link, tombstones):
+        add(link, tombstones)
+        if threading.current_thread() is threading.main_thread():
+            node._runtime.shared._check()
+            wait_for(lambda: not tenants_on_disk(node))
+
+    monkeypatch.setattr(records, "add_tombstones", add_and_let_the_node_apply)
+    assert purge(run, folder)["packs"] == 1 and folder.names() == []
 
 
 def test_a_purged_object_that_is_still_there_is_neither_served_nor_in_the_way(fleet, run):

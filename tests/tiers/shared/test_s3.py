@@ -12,6 +12,7 @@ from kvoffload.tiers.shared.link import Link
 from kvoffload.tiers.shared.opening import open_storage
 from kvoffload.tiers.shared.storage import SharedError
 from tests.tiers import kit
+from tests.tiers.encryption.support import NEW, VARIABLE, key_file
 from tests.tiers.kit import chain, load, save
 from tests.tiers.shared import certificates
 from tests.tiers.shared.fleet import WIDE, counts, probe
@@ -104,6 +105,31 @@ def test_an_upload_is_retried(proxied, proxy, answer):
 
 
 @slow
+def test_a_conflict_is_not_taken_for_an_object_that_makes_another_needless(proxied, proxy, run, monkeypatch):
+    proxied.seed(chain((1, 4)))
+    plain = proxied.names()
+    monkeypatch.setenv(VARIABLE, str(key_file(proxied.folder, NEW)))
+    failing(proxy, "PUT", 100, s3_error(409, "ConditionalRequestConflict"))
+    assert "409" in run("migrate", "encrypt", "--shared", proxied.url, code=1, text=True).err
+    assert proxied.names() == plain
+    failing(proxy, "PUT", 1, s3_error(409, "ConditionalRequestConflict"))
+    run("migrate", "encrypt", "--shared", proxied.url)
+    assert load(proxied.node(), chain((1, 4))) == 4
+
+
+@slow
+def test_a_replica_whose_credentials_only_read_obeys_quietly_and_is_not_listed(bucket, seaweed, variables, run):
+    bucket.seed(chain((1, 4), cache_salt="acme"))
+    run("purge", "--shared", bucket.url, "--salt", "acme", "--yes")
+    variables(s3_environment(seaweed.endpoint, READER))
+    with bucket.node(shared_mode="read_only") as node:
+        assert node.lookup(chain((1, 4), cache_salt="acme")) == 0
+    assert not [name for name in counts(node) if name.startswith("errors.")]
+    status = run("purge", "--status", "--shared", bucket.url, code=1)
+    assert len(status["nodes"]) == 1 and "read-only credentials" in status["cannot_know"]
+
+
+@slow
 @pytest.mark.parametrize("answer", [(503, "SlowDown"), (429, "TooManyRequests")])
 def test_throttled_reads_are_retried(proxied, proxy, answer):
     proxied.seed(chain((1, 4)))
@@ -182,8 +208,8 @@ def test_credentials_reach_no_log_file_or_output(proxied, proxy, monkeypatch, ca
     # S3 echoes the key id and the signed headers when it does not like a signature.
     echo = f"<AWSAccessKeyId>{WRITER[0]}</AWSAccessKeyId><CanonicalRequest>x-amz-security-token:{secrets[2]}"
     proxy.intercept = lambda request: s3_error(403, "SignatureDoesNotMatch", echo + "</CanonicalRequest>")
-    with proxied.node() as node:
-        assert save(node, chain((1, 4))) and load(node, chain((1, 6))) == 4
+    with proxied.node(ram_size="8MiB") as node:
+        assert not save(node, chain((1, 4))) and load(node, chain((1, 6))) == 4
     failed = kit.run_cli("stats", "--shared", proxied.url)
     assert (failed.returncode, len(failed.stderr.splitlines())) == (1, 1)
     assert "SignatureDoesNotMatch" in caplog.text and "SignatureDoesNotMatch" in failed.stderr

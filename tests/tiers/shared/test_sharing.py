@@ -186,7 +186,7 @@ def test_a_miss_in_a_model_with_only_checkpoints_takes_few_requests(folder):
 
 
 @pytest.mark.parametrize("settings", [{"shared_mode": "read_only"}, {"mode": "read_only"}])
-def test_a_read_only_node_loads_and_changes_nothing(folder, settings):
+def test_a_read_only_node_loads_and_writes_only_its_report(folder, settings):
     sound, damaged = chain((1, 6)), chain((2, 6))
     folder.seed(damaged)
     folder.flip(folder.names()[0], -1)
@@ -196,7 +196,8 @@ def test_a_read_only_node_loads_and_changes_nothing(folder, settings):
     with folder.node("reader", **settings) as node:
         assert (load(node, sound), load(node, damaged)) == (6, 5)
         save(node, chain((3, 4)))
-    assert kit.snapshot(folder.folder / "shared") == before
+    changed = {path for path, _ in kit.snapshot(folder.folder / "shared").items() ^ before.items() if path.is_file()}
+    assert [path.parent.name for path in changed] == ["nodes"]
 
 
 def test_mode_off_serves_nothing(folder):

@@ -9,6 +9,7 @@ import re
 import pytest
 
 import kvoffload as kv
+from kvoffload.tiers.shared import valkey_durability
 from kvoffload.tiers.shared.opening import open_storage
 from kvoffload.tiers.shared.storage import SharedError
 from kvoffload.tiers.shared.valkey_client import Client
@@ -171,16 +172,82 @@ def test_a_node_outlasts_a_restart_and_puts_the_records_back(start, fleet_at, ru
     node = fleet.node()
     assert save(node, chain((1, 4)))
     run("purge", "--shared", fleet.url, "--salt", "acme", "--yes")
-    kit.wait_for(lambda: not run("purge", "--status", "--shared", fleet.url)["nodes"][0]["pending"])
+    run("purge", "--status", "--shared", fleet.url, "--wait", "60s")
     tombstones = fleet.names(".json", "tombstones")
     server.kill()
     kit.wait_for(lambda: counts(node)["errors.shared_outage"])
     assert load(node, chain((1, 6))) == 4
     server = start(port=server.port)
     kit.wait_for(lambda: tombstones[0] in server.call("KEYS", "*"))
+    assert node.lookup(chain((1, 4))) == 0
     assert save(node, chain((2, 4)))
     other = fleet.node()
     kit.wait_for(lambda: other.lookup(chain((2, 4))) == 4)
+
+
+@pytest.mark.parametrize(
+    "persistence",
+    [{"save": "3600 1"}, {"appendonly": "yes"}, {"appendonly": "yes", "appendfsync": "no"}],
+    ids=["snapshots", "log", "log that is never synced"],
+)
+def test_a_purge_and_the_off_switch_survive_a_crash(start, fleet_at, run, persistence):
+    fleet = fleet_at((server := start(**persistence)).url, ENVIRONMENT)
+    fleet.seed(chain((1, 4), cache_salt="acme"), chain((1, 4)), name="down")
+    run("config", "--shared", fleet.url, "mode=read_only")
+    run("purge", "--shared", fleet.url, "--salt", "acme", "--yes")
+    used = server.info("commandstats").keys() & {"cmdstat_bgsave", "cmdstat_waitaof", "cmdstat_bgrewriteaof"}
+    assert len(used) == 1
+    server.kill()
+    start(port=server.port, **persistence)
+    node = fleet.node("down")
+    assert (load(node, chain((1, 4), cache_salt="acme")), load(node, chain((1, 4)))) == (0, 4)
+    assert node.mode == "read_only"
+
+
+def test_after_a_crash_without_persistence_a_node_that_was_down_serves_nothing_old(own, start, run):
+    own.seed(chain((1, 4), cache_salt="acme"), name="down")
+    run("purge", "--shared", own.url, "--salt", "acme", "--yes")
+    assert not list(own.folder.glob("*.rdb"))
+    own.server.kill()
+    start(port=own.server.port)
+    own.seed(chain((2, 4)))
+    with own.node("down") as node:
+        assert load(node, chain((1, 4), cache_salt="acme")) == 0
+    assert kit.entries(node.path) == []
+
+
+def test_a_purge_waits_for_the_replica(own, tmp_path, run):
+    own.server.call("CONFIG", "SET", "repl-diskless-sync-delay", 0)
+    (home := tmp_path / "replica").mkdir()
+    with contextlib.closing(Valkey(home, primaryauth=PASSWORD)) as replica:
+        replica.call("REPLICAOF", "127.0.0.1", own.server.port)
+        own.seed(chain((1, 4), cache_salt="acme"))
+        kit.wait_for(lambda: replica.call("KEYS", "*.pack*"))
+        with replica.frozen(), pytest.MonkeyPatch.context() as patch:
+            patch.setattr(valkey_durability, "_WAIT_MS", "100")
+            assert "replica" in run("purge", "--shared", own.url, "--salt", "acme", "--yes", code=1, text=True).err
+        run("purge", "--shared", own.url, "--salt", "acme", "--yes")
+        assert replica.call("KEYS", "*.pack*") == "" and replica.call("KEYS", "*tombstones/*")
+
+
+def test_a_purge_takes_a_snapshot_on_each_primary_of_a_cluster(valkey_cluster, run):
+    valkey_cluster.seed(chain((1, 4)))
+    nodes = valkey_cluster.server.nodes
+    try:
+        for node in nodes:
+            node.call("CONFIG", "SET", "save", "3600 1")
+        run("purge", "--shared", valkey_cluster.url, "--salt", "acme", "--yes")
+        assert [node.info("persistence")["rdb_changes_since_last_save"] for node in nodes] == ["0"] * 3
+        assert all((node.folder / "dump.rdb").exists() for node in nodes)
+    finally:
+        for node in nodes:
+            node.call("CONFIG", "SET", "save", "")
+
+
+def test_packs_expire_with_the_ttl(valkey):
+    valkey.seed(chain((1, 4)), ttl="2h")
+    key = valkey.server.call("KEYS", f"{valkey.url.split('/', 3)[3]}/*.pack*")
+    assert 7000 < int(valkey.server.call("TTL", key)) <= 7200
 
 
 def test_a_replica_and_a_closed_port_are_named(own, run):
@@ -220,8 +287,8 @@ def test_a_wrong_password_is_named_and_no_password_is_shown(valkey, variables, c
     caplog.set_level(logging.DEBUG)
     for environment in ({"VALKEY_PASSWORD": "hunter2"}, {}):
         variables(environment)
-        with valkey.node() as node:
-            assert save(node, chain((1, 4))) and load(node, chain((1, 6))) == 4
+        with valkey.node(ram_size="8MiB") as node:
+            assert not save(node, chain((1, 4))) and load(node, chain((1, 6))) == 4
         failed = kit.run_cli("stats", "--json", "--shared", valkey.url)
         assert (failed.returncode, failed.stdout, len(failed.stderr.splitlines())) == (1, "", 1)
         assert "VALKEY_PASSWORD" in failed.stderr and "VALKEY_PASSWORD" in caplog.text
@@ -244,7 +311,16 @@ def user(own, variables):
     return user
 
 
+def test_a_purge_that_the_acl_keeps_from_the_disk_holds_and_fails(own, user, run):
+    own.server.call("CONFIG", "SET", "save", "3600 1")
+    user("-bgsave")
+    own.seed(chain((2, 4), cache_salt="acme"))
+    assert "+bgsave" in run("purge", "--shared", own.url, "--salt", "acme", "--yes", code=1, text=True).err
+    assert own.names() == []
+
+
 def test_the_manuals_acl_is_enough_for_engines_and_commands(own, user, run):
+    own.server.call("CONFIG", "SET", "save", "3600 1")
     user()
     own.seed(chain((1, 300)), chain((2, 4), cache_salt="acme"))
     assert load(own.node(), chain((1, 300))) == 300
