@@ -6,6 +6,7 @@ KV tensors, the host region's rows, and `FileSystemTierManager` with its `FileMa
 
 import copy
 import tempfile
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -64,7 +65,7 @@ def _write(root, config, files, pages_by_rank):
     from vllm.utils.math_utils import round_up
     from vllm.v1.kv_offload.base import ReqContext, make_offload_key
     from vllm.v1.kv_offload.cpu.shared_offload_region import SharedOffloadRegion
-    from vllm.v1.kv_offload.tiering.base import TransferJob
+    from vllm.v1.kv_offload.tiering import base, manager
     from vllm.v1.kv_offload.tiering.fs.manager import FileSystemTierManager
 
     slot = config.worker_kv_bytes_per_block * config.cache.blocks_per_chunk
@@ -75,9 +76,14 @@ def _write(root, config, files, pages_by_rank):
             for tensor in pages:
                 region.create_next_worker_view(tensor.shape[1]).copy_(torch.from_numpy(tensor))
         spec = SimpleNamespace(config=config, blocks_per_chunk=config.cache.blocks_per_chunk)
-        tier = FileSystemTierManager(spec, region.create_kv_memoryview(), "fs", str(root), 1, 1)
-        keys = [make_offload_key(name, group) for name, group in files]
-        tier.submit_store(TransferJob(0, keys, np.arange(len(keys)), False, ReqContext("old")))
+        keys, rows = [make_offload_key(name, group) for name, group in files], region.create_kv_memoryview()
+        if hasattr(base, "ParentContext"):  # from 0.36
+            rows = base.ParentContext(threading.Lock(), rows)
+            job = manager.TieringTransferJob(0, ReqContext("old"), keys, False, chunk_ids=np.arange(len(keys)))
+        else:
+            job = base.TransferJob(0, keys, np.arange(len(keys)), False, ReqContext("old"))
+        tier = FileSystemTierManager(spec, rows, "fs", str(root), 1, 1)
+        tier.submit_store(job)
         tier.drain_jobs()
         assert [job.success for job in tier.get_finished_jobs()] == [True]
         tier.shutdown()

@@ -69,9 +69,10 @@ def test_text_chats_tools_adapters_and_salts_get_vllms_keys(tmp_path):
 def test_an_image_gets_vllms_keys(tmp_path):
     with Server(tiny_model("llava"), tmp_path, served_model_name="eyes", dtype="bfloat16") as server:
         blocks = request(server, {"messages": pictured(0)})[0] // BLOCK
-    records = [{"messages": pictured(0)}, {"messages": pictured(1)}]
+    with_options = {"messages": pictured(0), "mm_processor_kwargs": {"do_rescale": True}}  # as it is by default
+    records = [{"messages": pictured(0)}, {"messages": pictured(1)}, with_options]
     found = run_forked(look_up, tmp_path, records, tokenizer=str(tiny_model("llava")))
-    assert found == [[(blocks, blocks)], [(2, blocks)]] and blocks > 5
+    assert found == [[(blocks, blocks)], [(2, blocks)], [(blocks, blocks)]] and blocks > 5
     with pytest.raises(RuntimeError, match="--tokenizer"):
         run_forked(look_up, tmp_path, records)
 

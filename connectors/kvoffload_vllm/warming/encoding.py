@@ -52,6 +52,7 @@ class _FrontEnd:
         from vllm.entrypoints.launchers.render.app_state import init_render_app_state
 
         flags = _parse_flags(model, arguments, namespace)
+        flags.trust_request_mm_kwargs = True  # a server has accepted these requests, and their options decide the keys
         engine = AsyncEngineArgs.from_cli_args(flags)
         model_config = engine.create_model_config()
         model_config.quantization = None  # or it is checked against this machine's hardware
@@ -63,7 +64,7 @@ class _FrontEnd:
         self._loop.run_until_complete(init_render_app_state(config, state, flags))
         self._renderer, self._routes = state.online_renderer, state.serving_render
         # A request with tools was accepted by a server with a tool parser, which only reads the model's output.
-        self._renderer.enable_auto_tools = self._renderer.trust_request_mm_kwargs = True
+        self._renderer.enable_auto_tools = True
 
     def encode(self, prompt: Prompt) -> Encoded:
         with _quietly(), as_input_error():
