@@ -147,6 +147,9 @@ class Settings:
         default=None, metadata=_about(_write_budget, "the most that saves write to the disk in a day")
     )
     save_generated: bool = field(default=True, metadata=_about(parse_flag, "false saves the KV of prompts only"))
+    persist_weight_versions: bool = field(
+        default=False, metadata=_about(parse_flag, "write the KV of updated weights to the disk and the shared tier")
+    )
     encryption_key_file: Path | None = field(
         default=None, metadata=_about(_key_file, "a file of keys: the first encrypts, and all decrypt")
     )

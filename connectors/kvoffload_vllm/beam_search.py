@@ -1,8 +1,10 @@
 """Makes a request's `"kvoffload": "off"` hold in a beam search, whose steps vLLM sends without `kv_transfer_params`."""
 
 import copy
-import functools
 from typing import Any
+
+from kvoffload_vllm import hooks
+from kvoffload_vllm.hooks import Around
 
 _NOTE = "kvoffload_parameters"
 
@@ -23,33 +25,20 @@ class _Client:
 
 def pass_mode_to_beams() -> None:
     """Call it in the API server's process."""
-    from vllm.entrypoints.generate.beam_search.online import BeamSearchOnlineMixin
-    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-    from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-
-    search = BeamSearchOnlineMixin.beam_search
-    if hasattr(search, _NOTE):
-        return
-
-    @functools.wraps(search)
-    def search_in_mode(server: Any, prompt: Any, request_id: str, params: Any, *args: Any, **kwargs: Any) -> Any:
-        if parameters := getattr(params, _NOTE, None):
-            server = copy.copy(server)
-            server.engine_client = _Client(server.engine_client, parameters)
-        return search(server, prompt, request_id, params, *args, **kwargs)
-
-    setattr(search_in_mode, _NOTE, True)
-    BeamSearchOnlineMixin.beam_search = search_in_mode
-    for kind in (ChatCompletionRequest, CompletionRequest):
-        kind.to_beam_search_params = _noting_mode(kind.to_beam_search_params)
+    hooks.wrap("BeamSearchOnlineMixin.beam_search", _search_in_mode)
+    hooks.wrap("ChatCompletionRequest.to_beam_search_params", _convert_and_note)
+    hooks.wrap("CompletionRequest.to_beam_search_params", _convert_and_note)
 
 
-def _noting_mode(convert: Any) -> Any:
-    @functools.wraps(convert)
-    def convert_and_note(request: Any, *args: Any, **kwargs: Any) -> Any:
-        params, given = convert(request, *args, **kwargs), request.kv_transfer_params or {}
-        if "kvoffload" in given:  # the rest are other connectors', and mean one request each
-            setattr(params, _NOTE, {"kvoffload": given["kvoffload"]})
-        return params
+def _search_in_mode(search: Around, server: Any, *args: Any, **kwargs: Any) -> Any:
+    if parameters := next((getattr(it, _NOTE) for it in (*args, *kwargs.values()) if hasattr(it, _NOTE)), None):
+        server = copy.copy(server)
+        server.engine_client = _Client(server.engine_client, parameters)
+    return search(server, *args, **kwargs)
 
-    return convert_and_note
+
+def _convert_and_note(convert: Around, request: Any, *args: Any, **kwargs: Any) -> Any:
+    params, given = convert(request, *args, **kwargs), request.kv_transfer_params or {}
+    if "kvoffload" in given:  # the rest are other connectors', and mean one request each
+        setattr(params, _NOTE, {"kvoffload": given["kvoffload"]})
+    return params

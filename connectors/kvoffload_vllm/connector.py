@@ -56,6 +56,8 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self.is_member = False  # of a MultiConnector
         multi_connector.note_creation(self)
         self._problem: str | None = None
+        self._executor: Any = None
+        self._told_stop: str | None = None
         self._step = Step()
         self._callers_error: BaseException | None = None
         arguments = self._kv_transfer_config.kv_connector_extra_config
@@ -94,8 +96,12 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         if self.role == KVConnectorRole.SCHEDULER:
             if self.scheduler:
                 self.scheduler.publish()
-            if reason := self.scheduler.why_stopped if self.scheduler else "unsupported":
+            reason = self.scheduler.why_stopped if self.scheduler else "unsupported"
+            if self._told_stop and self._told_stop != reason:  # as when unknown weights have been replaced
+                self._tap.set(f"stopped.{self._told_stop}", 0)
+            if reason:
                 self._tap.set(f"stopped.{reason}", 1)
+            self._told_stop = reason
         return Stats(taken) if (taken := self._tap.take()) else None
 
     def shutdown(self) -> None:
@@ -116,10 +122,18 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         if not self.is_member:  # which may be given another member's
             self.meet_workers(it for it in metadata.values() if isinstance(it, Handshake))
 
+    def meet_executor(self, executor: Any) -> None:
+        """The executor is about to collect the workers' handshakes, as it does again after each sleep."""
+        if self._executor is None:
+            self._executor = executor
+            if self.is_member:
+                self.meet_workers(executor.collective_rpc(multi_connector.handshake))
+
     def meet_workers(self, handshakes: Iterable[Handshake]) -> None:
         if versions.installed() > versions.NEWEST:
             logger.warning(
-                "kvoffload has been tested up to vLLM %s. This release, %s, shares no stored KV with any other.",
+                "kvoffload has been tested up to vLLM %s. This release, %s, shares no stored KV with any other, "
+                "and has every hit audited until a hundred have passed.",
                 versions.name(versions.NEWEST),
                 versions.name(versions.installed()),
             )
@@ -130,6 +144,7 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
                     self._vllm_config,
                     self._kv_cache_config,
                     self._kv_cache_manager,
+                    self._executor,
                     self.store,
                     self._tap,
                     in_order,
@@ -195,7 +210,7 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return bool(self.scheduler and self.scheduler.needs_steps)
 
     def reset_cache(self) -> bool:
-        """Sleep asks for this too, so the store is kept. Workers notice a change of weights by themselves."""
+        """Sleep asks for this too, so the store is kept. The reset itself has had the model digested."""
         return True
 
     # In each worker.

@@ -9,6 +9,9 @@ from typing import Any
 
 import torch
 
+from kvoffload_vllm import hooks
+from kvoffload_vllm.hooks import Around
+
 
 def is_elastic(pool: Any) -> bool:
     return type(pool).__name__ == "ElasticBlockPool"
@@ -16,14 +19,12 @@ def is_elastic(pool: Any) -> bool:
 
 def watch_releases(pool: Any, on_release: Callable[[Sequence[int]], None]) -> None:
     """Every eviction, reset and freeing of an uncached block ends in this one call of kvcached's allocator."""
-    allocator = pool.kv_cache_manager
-    free = allocator.free
 
-    def note_and_free(block_ids: Sequence[int]) -> Any:
+    def note_and_free(free: Around, block_ids: Sequence[int]) -> Any:
         on_release(block_ids)
         return free(block_ids)
 
-    allocator.free = note_and_free
+    hooks.wrap("ElasticAllocator.free", note_and_free, pool.kv_cache_manager)
 
 
 def await_gathers(device: torch.device) -> None:

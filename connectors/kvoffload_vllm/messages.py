@@ -130,6 +130,7 @@ class Step(KVConnectorMetadata):  # type: ignore[misc]
     open_audits: frozenset[int] = frozenset()
     failed_audits: list[int] = field(default_factory=list)  # since the last step
     leases: list[Retain | Release] = field(default_factory=list)
+    superseded: list[str] = field(default_factory=list)  # the namespaces of weights that the engine has left
     hosts: HostOrders | None = None
     is_elastic: bool = False  # blocks lose their memory between steps, as under kvcached
     awaits_gathers: bool = False  # since nothing else would before that happens

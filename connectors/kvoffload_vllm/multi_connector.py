@@ -1,13 +1,11 @@
 """The connector as one of several, in vLLM's `MultiConnector` or a subclass of it."""
 
-import functools
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 CONNECTOR_NAME = "KVOffloadConnector"
 
-_HANDSHAKE_CALL = "kvoffload_handshake"
 _members: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()  # this process's newest, by role
 
 
@@ -35,21 +33,14 @@ def mark_member(config: Any, role: Any) -> None:
         connector.is_member = True
 
 
-def shake_hands_apart() -> None:
-    """Some subclasses pass on one member's handshake to all, so a member's goes by a call of its own."""
-    from vllm.v1.executor.abstract import Executor
-    from vllm.v1.worker.worker_base import WorkerBase
+def newest(role: str) -> Any:
+    """This process's latest connector in the role "SCHEDULER" or "WORKER", or None."""
+    return _members.get(role)
 
-    collect = Executor.get_kv_connector_handshake_metadata
 
-    @functools.wraps(collect)
-    def collect_ours_too(executor: Any) -> Any:
-        if is_member(executor.vllm_config) and (connector := _members.get("SCHEDULER")):
-            connector.meet_workers(executor.collective_rpc(_HANDSHAKE_CALL))
-        return collect(executor)
-
-    Executor.get_kv_connector_handshake_metadata = collect_ours_too
-    setattr(WorkerBase, _HANDSHAKE_CALL, lambda worker: _members["WORKER"].handshake())
+def handshake(worker: Any) -> Any:
+    """Runs in each worker. Some subclasses pass on one member's handshake to all, so a member's goes by itself."""
+    return _members["WORKER"].handshake()
 
 
 def tokens_ready_elsewhere(request: Any) -> int:

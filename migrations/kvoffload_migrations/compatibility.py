@@ -13,9 +13,9 @@ from kvoffload_migrations.pages import conversions_between, shares_of
 # proof on one prompt cannot see what a setting does to a longer one.
 _ARRANGEMENT = re.compile(
     r"""(other_ranks\.[0-9]+\.)?(
-        engine | engine_version | torch_version | device | matmul_precision | geometry | layout | layers | backends
-        | kernel | attention | mamba\..*(backend|algorithm) | parallel\.(tensor|pipeline)_parallel_size
-        | variables\..*(LAYOUT|PARTITION|ATTN|ATTENTION).*
+        engine | engine_version | torch_version | transformers | device | matmul_precision | geometry | layout | layers
+        | backends | kernel | attention | mamba\..*(backend|algorithm)
+        | parallel\.(tensor|pipeline)_parallel_size | variables\..*(LAYOUT|PARTITION|ATTN|ATTENTION).*
         | cache\.(kv_cache_layout|effective_attention_block_size|.*page_size_padded)
     )""",
     re.VERBOSE,
@@ -24,6 +24,8 @@ _ARRANGEMENT = re.compile(
 _ENGINE_FIELD = re.compile(r"(other_ranks\.[0-9]+\.)?(model|model\.model_arch_config|cache|mamba)\.[^.]*")
 # Older namespaces do not list a model's copies of its configs, and only Llama 4's say more than the checkpoint does.
 _COPIED_CONFIG = re.compile(r"(other_ranks\.[0-9]+\.)?loaded_configs\.(?!Llama4)[^.]*")
+# Version 0.1.0 did not note these, so the proof alone says whether they were the same.
+_NOTED_SINCE = re.compile(r"(other_ranks\.[0-9]+\.)?(tokenizer|weights_digest)")
 _ABSENT = object()
 
 
@@ -43,7 +45,9 @@ def route_between(old: Namespace, new: Namespace) -> Route:
     is_upgrade = before.get("engine") != after.get("engine")
     for path, first, second in _differences(before, after, ""):
         may_be_absent = _COPIED_CONFIG.fullmatch(path) or (is_upgrade and _ENGINE_FIELD.fullmatch(path))
-        if not (may_be_absent and _ABSENT in (first, second)):
+        if not (may_be_absent and _ABSENT in (first, second)) and not (
+            first is _ABSENT and _NOTED_SINCE.fullmatch(path)
+        ):
             raise InputError(f"their model configs differ in {path} ({_brief(first)} and {_brief(second)})")
     windows = {part.group: part.window for part in new.parts}
     if windows != {part.group: part.window for part in old.parts}:

@@ -19,6 +19,8 @@ from kvoffload.connector.files import Reading, in_background
 from kvoffload.connector.refusals import Refusal
 from kvoffload.keys.encoding import field
 from kvoffload.keys.fingerprint import fingerprint
+from kvoffload_vllm import hooks
+from kvoffload_vllm.hooks import Around
 
 
 class AdapterName(NamedTuple):
@@ -67,16 +69,15 @@ class Adapters:
 
     def watch(self, manager: Any) -> None:
         """Hook vLLM's `WorkerLoRAManager`."""
-        load, activate = manager._load_adapter, manager.set_active_adapters
 
-        def activate_and_bind(requests: Iterable[Any], *args: Any, **kwargs: Any) -> None:
+        def activate_and_bind(activate: Around, requests: Iterable[Any], *args: Any, **kwargs: Any) -> None:
             activate(requests, *args, **kwargs)
             for request in filter(None, requests):
                 self._bind_loaded(AdapterName.of(request), request.lora_int_id)
 
-        manager._load_adapter = lambda request: self._load(load, request)
-        manager.set_active_adapters = activate_and_bind
-        self._list_loaded = manager.list_adapters
+        hooks.wrap("WorkerLoRAManager._load_adapter", self._load, manager)
+        hooks.wrap("WorkerLoRAManager.set_active_adapters", activate_and_bind, manager)
+        self._list_loaded = lambda: manager.list_adapters()
 
     def is_pending(self, claim: Claim) -> bool:
         """Whether `check` must wait for a digest. The first request's KV is loaded before its adapter is."""

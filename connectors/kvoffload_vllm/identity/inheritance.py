@@ -2,6 +2,9 @@
 
 The release took a model's whole folder, variables by a pattern, no copies of configs, and each rank's own sample.
 For most engines it came to the same namespace as today's rules do.
+
+Under a `weights_id`, no release before 0.2.0 digested every value. Such a namespace goes to the weights of the first
+engine that finds it in a store.
 """
 
 import contextlib
@@ -11,12 +14,13 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from kvoffload.connector.traits import digest_of
 from kvoffload.errors import KVOffloadError
 from kvoffload.keys import Namespace
 from kvoffload.keys.fingerprint import fingerprint_checkpoint, fingerprint_since, model_label
 from kvoffload.tiers.admin import Layout, read_small_file
 from kvoffload_vllm.identity import loaded_configs
-from kvoffload_vllm.identity.variables import deciding_variables
+from kvoffload_vllm.identity.variables import by_todays_lists
 from kvoffload_vllm.identity.worker import IdentityReport
 
 _Traits = dict[str, Any]
@@ -33,11 +37,13 @@ class Inheritance:
         """The stored namespace that this engine's KV belongs in, under the engine's own label."""
         ranks = len(self._reports)
         ours = traits_by_rank(namespace, ranks)
+        values = digest_of([it.get("weights_digest") for it in ours])
 
         def fits(other: Namespace) -> bool:
             theirs = traits_by_rank(other, ranks)
             is_alike = _shape(other) == _shape(namespace) and len(theirs) == ranks
-            return is_alike and all(map(self.is_same_rank, ours, theirs, self._reports))
+            is_free = self._recall(f"weights-{other.id}") in ("", values)
+            return is_alike and is_free and all(map(self.is_same_rank, ours, theirs, self._reports))
 
         def preference(other: Namespace) -> tuple[object, ...]:
             has_these_variables = other.traits.get("variables", {}) == _variables_of_the_release()
@@ -48,6 +54,8 @@ class Inheritance:
             return None
         if found.id not in (chosen, namespace.id):
             self._remember(f"namespace-{namespace.id}", found.id)
+        if "weights_digest" in namespace.traits.keys() - found.traits.keys():
+            self._remember(f"weights-{found.id}", values)
         return Namespace.from_dict(found.to_dict() | {"model": namespace.model})
 
     def with_stored_weights(self, namespace: Namespace, stored: Collection[Namespace]) -> Namespace:
@@ -61,10 +69,12 @@ class Inheritance:
         """Whether one rank's stored traits are its own, by today's rules or by the release's."""
         ours, theirs = dict(ours), dict(theirs)
         if theirs.get("variables") != ours.get("variables"):
-            theirs["variables"] = deciding_variables(theirs.get("variables") or {})
+            theirs["variables"] = by_todays_lists(theirs.get("variables") or {}, ours.get("variables") or {})
         copies = ours.get(loaded_configs.TRAIT)
         if copies and not theirs.get(loaded_configs.TRAIT) and not loaded_configs.depends_on_the_engine(copies):
             del ours[loaded_configs.TRAIT]
+        if not theirs.get("weights_digest"):
+            ours.pop("weights_digest", None)
         if report.own_sample and theirs.get("weights_sample") == report.own_sample:
             ours["weights_sample"] = report.own_sample
         digests, stored = ([it.pop("weights"), *(it.pop("other_weights", None) or ())] for it in (ours, theirs))

@@ -11,9 +11,12 @@ from kvoffload.keys.tags import Lora, Media
 from kvoffload_vllm.identity.adapter_digests import AdapterDigests
 from kvoffload_vllm.identity.adapters import Claim, reads_fused_experts
 from kvoffload_vllm.identity.embeds import EmbedsDigests
+from kvoffload_vllm.identity.encoder_outputs import EncoderOutputs
+from kvoffload_vllm.identity.fields import unlisted_field
 from kvoffload_vllm.identity.media import MediaDigests
 
 _AMBIGUOUS = Refusal("embeds_ambiguous", "the engine's own cache cannot tell a token from an embedding in this prompt")
+_STALE_MEDIA = Refusal("media_stale", "the engine holds what its encoder made of a media item before an update")
 _EARLY_CHAIN = "kvoffload_chain"
 _STREAMING = Refusal("streaming_input", "a streamed prompt is cut and extended while it runs")
 
@@ -24,6 +27,8 @@ class EngineIdentity(Protocol):
     lookahead: int
     current: Namespace | None
     refusal: Refusal | None
+    rope_limit: int | None
+    encoder_outputs: EncoderOutputs
     refusals: Refusals
     adapters: AdapterDigests
     media: MediaDigests
@@ -33,11 +38,26 @@ class EngineIdentity(Protocol):
 def early_chain(engine: EngineIdentity, request: Any) -> Chain | None:
     """The prompt's keys, if tokens and salt alone decide them. Any thread may ask; `RequestIdentity` reuses them."""
     is_plain = not (request.lora_request or request.mm_features or getattr(request, "resumable", False))
-    if engine.current is None or engine.refusal or request.prompt_embeds is not None or not is_plain:
+    if (namespace := engine.current) is None or engine.refusal or request.prompt_embeds is not None or not is_plain:
         return None
-    chain = engine.current.chain(request.prompt_token_ids, cache_salt=request.cache_salt, lookahead=engine.lookahead)
-    setattr(request, _EARLY_CHAIN, chain)
+    salt = request.cache_salt
+    chain = namespace.chain(request.prompt_token_ids, cache_salt=salt, lookahead=engine.lookahead)
+    setattr(request, _EARLY_CHAIN, (chain, salt))
     return chain
+
+
+def _why_bypassed(engine: EngineIdentity, request: Any) -> Refusal | None:
+    if name := unlisted_field(request):
+        return Refusal("unknown_field", f"a request uses a field that may change its KV: {name[:100]!r}")
+    if engine.rope_limit is not None and request.num_prompt_tokens >= engine.rope_limit:
+        return _rescaled(engine.rope_limit)
+    return _STREAMING if getattr(request, "resumable", False) else None
+
+
+def _rescaled(limit: int) -> Refusal:
+    return Refusal(
+        "dynamic_rope", f"a sequence of {limit} tokens or more rescales this model's RoPE for its whole step"
+    )
 
 
 class RequestIdentity:
@@ -46,7 +66,12 @@ class RequestIdentity:
         self._engine = engine
         self._request = request
         self._deadline = deadline
-        self._chain: Chain | None = vars(request).pop(_EARLY_CHAIN, None)
+        self._namespace = engine.current
+        # Since it arrived, the weights may have changed, and a scheduler may have salted it.
+        early, salt = vars(request).pop(_EARLY_CHAIN, (None, None))
+        is_current = early is not None and (early.namespace, salt) == (engine.current, request.cache_salt)
+        self._chain: Chain | None = early if is_current else None
+        self._bypass = _why_bypassed(engine, request)
         self._tokens = array("I")  # so that each new block does not convert the whole prompt again
         self._counted: set[str] = set()
         self._noted_media = 0
@@ -80,10 +105,10 @@ class RequestIdentity:
         engine, request = self._engine, self._request
         if engine.refusal:
             self._refuse(engine.refusal)
-        if engine.refusal or engine.current is None:
+        if engine.refusal or engine.current is None or engine.current != self._namespace:
             return None
-        if getattr(request, "resumable", False):
-            self._refuse(_STREAMING)
+        if self._bypass:
+            self._refuse(self._bypass)
             return None
         if self._adapter is not None and not self._claim_adapter(saving):
             return None
@@ -106,6 +131,20 @@ class RequestIdentity:
         if self._embeds is not None or media_end < known:  # embeddings are digested by whole blocks
             return None
         return with_partial_block(chain, self._request.all_token_ids[start:known], media, self._engine.lookahead)
+
+    def computes_by_its_keys(self) -> bool:
+        """As it starts: whether the KV that it computes may be saved, and built on by other requests."""
+        if is_stale := self._engine.encoder_outputs.any_stale(self._request.mm_features):
+            self._refuse(_STALE_MEDIA)
+        return not (is_stale or self._bypass)
+
+    def is_sound_beside(self, longest: int) -> bool:
+        """Return whether its KV is still a function of its prefix, in a step whose longest sequence is this."""
+        limit = self._engine.rope_limit
+        if limit is not None and longest >= limit:
+            self._refuse(_rescaled(limit))
+            return False
+        return True
 
     def note_media(self) -> bool:
         """Have the media items that are new hashed. Returns whether more may come."""

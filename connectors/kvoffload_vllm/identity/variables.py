@@ -35,10 +35,16 @@ DECIDING, HARMLESS = _listed("deciding"), _listed("harmless")
 def deciding_variables(environment: Mapping[str, str]) -> dict[str, str]:
     """One that is in neither list may be a secret, so a digest stands for its value."""
     return {
-        name: value if name in DECIDING else blake3(os.fsencode(value)).hexdigest(16)
+        name: value if name in DECIDING else _digest(value)
         for name, value in environment.items()
         if _decides(name) and value != _DEFAULTS.get(name)
     }
+
+
+def by_todays_lists(stored: Mapping[str, str], ours: Mapping[str, str]) -> dict[str, str]:
+    """Stored variables, for comparing with ours. Those that their release did not list are digests."""
+    same = {name: value for name, value in ours.items() if stored.get(name) in (value, _digest(value))}
+    return deciding_variables(stored) | same
 
 
 @functools.cache
@@ -49,6 +55,10 @@ def read_by_vllm() -> frozenset[str]:
     sources = (path.read_bytes() for path in Path(vllm.__file__).parent.rglob("*.py"))
     found = (pair for text in sources if b"environ" in text or b"getenv" in text for pair in _READ.findall(text))
     return frozenset({b"".join(pair).decode() for pair in found} | vllm.envs.environment_variables.keys())
+
+
+def _digest(value: str) -> str:
+    return blake3(os.fsencode(value)).hexdigest(16)
 
 
 def _decides(name: str) -> bool:

@@ -7,22 +7,23 @@ from typing import Any, ClassVar, NamedTuple
 
 from kvoffload.connector.files import Checkpoint
 from kvoffload.connector.refusals import Count, Refusal, Refusals
+from kvoffload.connector.rope import rope_limit
 from kvoffload.connector.startup import fingerprint_memos
+from kvoffload_vllm import hooks
 from kvoffload_vllm.identity.adapters import AdapterName, Adapters, Claim
 from kvoffload_vllm.identity.loaded_configs import loaded_config_traits
+from kvoffload_vllm.identity.model_state import UNCONFIRMED, RunningModel
 from kvoffload_vllm.identity.traits import engine_traits, why_not_causal
 from kvoffload_vllm.identity.weights import Weights
 
 _UNWATCHED = Refusal(
     "weights_unknown", "kvoffload's plugin did not see the model load (if VLLM_PLUGINS is set, add kvoffload to it)"
 )
-_UNCONFIRMED = Refusal("unconfirmed", "a call to the workers may have changed another rank's weights")
 _STEP_FAILED = Refusal("step_failed", "a step of the engine did not run to its end")
-_STEPS_FOR_NEWS = 12  # more than an engine schedules ahead of the results that it has seen
 
 
 class IdentityReport(NamedTuple):
-    """One rank's share of the namespace, or why there is none."""
+    """One rank's share of the namespace. With a refusal, it has traits only if an update may lift that."""
 
     traits: dict[str, Any]
     refusal: Refusal | None = None
@@ -37,7 +38,7 @@ class IdentityUpdate(NamedTuple):
 
     rank: int
     adapter: AdapterName | None
-    found: str | Refusal
+    found: str | Refusal  # `UNCONFIRMED` asks the scheduler to have the model digested
 
 
 class WorkerIdentity:
@@ -48,6 +49,7 @@ class WorkerIdentity:
         self.loaded = False
         self.page_losses = 0  # times that the KV cache may have changed with no word from the scheduler
         self.weights = Weights(worker, weights_id, memo_dir)
+        self.model = RunningModel(worker, self.weights)
         self._worker = worker
         self._memo_dir = memo_dir
         self.has_peers = worker is not None and worker.parallel_config.world_size > 1
@@ -57,12 +59,17 @@ class WorkerIdentity:
         self._report: IdentityReport | None = None
         self._failure: Refusal | None = None
         self._has_told_refusal = False
-        self._unconfirmed_steps = 0
 
     @classmethod
     def begin(cls, worker: Any, settings: Any) -> "WorkerIdentity":
         identity = cls(worker, settings.weights_id, fingerprint_memos(settings))
         cls._current = weakref.ref(identity)  # the worker's hooks keep it alive, and must not be kept alive by it
+        worker.kvoffload_identity = cls._current
+        return identity
+
+    @staticmethod
+    def of(worker: Any) -> "WorkerIdentity":
+        identity: WorkerIdentity = worker.kvoffload_identity()
         return identity
 
     @classmethod
@@ -71,7 +78,7 @@ class WorkerIdentity:
         identity = cls._current() if cls._current else None
         if identity is None or not identity.loaded:
             identity = cls(None, None, None)
-            identity.weights.stop = _UNWATCHED
+            identity.weights.stop = hooks.check() or _UNWATCHED
         return identity
 
     def note_loaded(self) -> None:
@@ -81,24 +88,19 @@ class WorkerIdentity:
         if manager := getattr(self._worker.model_runner, "lora_manager", None):
             self._adapters.watch(manager)
 
-    def suspect(self, call: str) -> None:
-        """Note that `call` may change the weights, perhaps only on other ranks, on which this rank's KV depends."""
-        if not self.loaded:
-            return
-        self.weights.suspect(call)
-        if self._worker.parallel_config.world_size > 1:
-            self._unconfirmed_steps = _STEPS_FOR_NEWS + 2 * self._worker.parallel_config.pipeline_parallel_size
+    def note_write(self, call: str) -> None:
+        if self.loaded:
+            self.model.note_write(call)
+
+    def check_for_peers(self) -> None:
+        """An engine with no request is not asked for a digest, and its experts compute for the other engines."""
+        if self.weights.peers:
+            self.model.check()
 
     def note_step(self, *, has_failed: bool) -> None:
         """Call it after each forward pass, before its saves."""
-        self._unconfirmed_steps = max(0, self._unconfirmed_steps - 1)
         if has_failed:
             self._failure = _STEP_FAILED
-
-    @property
-    def is_unconfirmed(self) -> bool:
-        """Whether saves must wait a few steps for what the other ranks have to say."""
-        return self._unconfirmed_steps > 0
 
     def report(self, vllm_config: Any) -> IdentityReport:
         """Return this worker's report for the handshake. The first call waits for the fingerprint."""
@@ -125,32 +127,37 @@ class WorkerIdentity:
 
     def allows(self, claim: Claim | None, *, saving: bool) -> bool:
         """Whether KV under the scheduler's keys is what this worker computes, as of now."""
-        refusal = self._failure or self.weights.check() or (self._adapters.check(claim, saving) if claim else None)
-        if saving and self._unconfirmed_steps:
-            refusal = refusal or _UNCONFIRMED
+        refusal = self._failure or self.weights.stop or (None if self.model.is_as_told else UNCONFIRMED)
+        refusal = refusal or (self._adapters.check(claim, saving) if claim else None)
         if refusal:
             self._refusals.add(refusal)
         return refusal is None
 
     def take_updates(self) -> list[IdentityUpdate]:
-        """Return the changes of identity for `SchedulerIdentity.apply_news`. Call it in every step."""
+        """Return the changes of identity for `SchedulerIdentity.apply_updates`. Call it in every step."""
         news: dict[AdapterName | None, str | Refusal] = dict(self._adapters.take_updates().items())
-        if (refusal := self._failure or self.weights.check()) and not self._has_told_refusal:
+        if (refusal := self._failure or self.weights.stop) and not self._has_told_refusal:
             self._has_told_refusal = True
             news[None] = refusal
+        elif self.model.is_untold:
+            news[None] = UNCONFIRMED
         return [IdentityUpdate(getattr(self._worker, "rank", 0), adapter, found) for adapter, found in news.items()]
 
     def _make_report(self, vllm_config: Any) -> IdentityReport:
-        if not self.loaded:
-            return IdentityReport({}, _UNWATCHED)
+        weights = self.weights
+        if refusal := hooks.check() or weights.stop or (None if self.loaded else _UNWATCHED):
+            return IdentityReport({}, refusal)
         try:
             if cause := why_not_causal(vllm_config):
                 return IdentityReport({}, Refusal("not_causal", cause))
-            traits = self.weights.describe() | engine_traits(vllm_config, self._max_model_len)
-            traits |= loaded_config_traits(vllm_config, self.weights.models())
-            self.weights.start_watch(("vllm", "transformers"))
+            traits = weights.traits() | engine_traits(vllm_config, self._max_model_len)
+            traits |= loaded_config_traits(vllm_config, weights.models())
+            traits |= weights.sources.traits(vllm_config, weights.models())
+            if (limit := rope_limit(weights.models())) is not None and limit < self._max_model_len:
+                traits["rope_limit"] = limit
+            self.model.start()
         except Exception as error:  # a newer vLLM must still start
             return IdentityReport({}, Refusal("weights_unknown", f"the engine's config cannot be described: {error!r}"))
-        return IdentityReport(
-            traits, self.weights.check(), self._memo_dir, self.weights.checkpoints, self.weights.own_sample
-        )
+        if weights.stop:
+            return IdentityReport({}, weights.stop)
+        return IdentityReport(traits, weights.refusal, self._memo_dir, weights.checkpoints, weights.own_sample)

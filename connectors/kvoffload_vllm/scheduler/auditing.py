@@ -17,6 +17,7 @@ from kvoffload.connector.geometry import block_layout
 from kvoffload.format.comparison import Finding
 from kvoffload.keys import Chain, Namespace
 from kvoffload.settings import tier_options
+from kvoffload_vllm import versions
 from kvoffload_vllm.groups import Group, with_tables
 from kvoffload_vllm.messages import Run, Step, Transfer
 from kvoffload_vllm.scheduler.hosts import OtherHosts
@@ -51,7 +52,8 @@ class Auditing:
         self._hosts = hosts
         self._provenance = provenance
         self._store, self._groups, self._manager = store, groups, manager
-        self.auditor = Auditor(lambda: store.settings.audit, store.counters.add, tier_options(store.settings))
+        places, is_untested = tier_options(store.settings), versions.installed() > versions.NEWEST
+        self.auditor = Auditor(lambda: store.settings.audit, store.counters.add, places, is_untested=is_untested)
         self._block_tokens, self._ranks = namespace.block_tokens, len({part.rank for part in namespace.parts})
         geometry = namespace.traits.get("geometry", {}).values()
         self._is_comparable = not replays and any(block_layout(namespace, pages).is_readable for pages in geometry)

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvoffload.connector.purges import Labels, Purged
-from kvoffload_vllm import elastic
+from kvoffload.connector.purges import EVERYTHING, Labels, Purged
+from kvoffload_vllm import elastic, hooks
 from kvoffload_vllm.groups import Group, with_tables
+from kvoffload_vllm.hooks import Around
 
 
 def owner_of(request: Any) -> tuple[object, ...]:
@@ -44,20 +45,20 @@ class Provenance:
         self._producers: dict[int, Producer] = {}
         self._pool = pool
         self._reused: list[int] | None = []
-        allocate, reset = pool.get_new_blocks, pool.reset_prefix_cache
 
         # No connector hook reports an allocation, and a block that was freed, evicted or reset is used only after one.
-        def allocate_and_forget(*args: Any, **kwargs: Any) -> Any:
+        def allocate_and_forget(allocate: Around, *args: Any, **kwargs: Any) -> Any:
             blocks = allocate(*args, **kwargs)
             self._forget([block.block_id for block in blocks])
             return blocks
 
-        def reset_and_note(*args: Any, **kwargs: Any) -> Any:
+        def reset_and_note(reset: Around, *args: Any, **kwargs: Any) -> Any:
             if is_reset := reset(*args, **kwargs):
                 self.distrust_all()
             return is_reset
 
-        pool.get_new_blocks, pool.reset_prefix_cache = allocate_and_forget, reset_and_note
+        hooks.wrap("BlockPool.get_new_blocks", allocate_and_forget, pool)
+        hooks.wrap("BlockPool.reset_prefix_cache", reset_and_note, pool)
         if elastic.is_elastic(pool):
             elastic.watch_releases(pool, self._forget)
 
@@ -103,6 +104,18 @@ class Provenance:
         kept = {block_id for block_id, producer in self._producers.items() if not producer.is_purged}
         cached = {block.block_id for block in self._pool.blocks if block.block_hash is not None}
         self._pool.evict_blocks(cached - kept)
+
+    def disown(self, block_ids: Iterable[int]) -> None:
+        """These blocks are written by a request whose KV is not to be built on."""
+        for block_id in block_ids:
+            self._producers.pop(block_id, None)
+
+    def disown_all(self) -> None:
+        """The weights have changed: no KV so far, nor what running requests add to it, is any later request's own."""
+        self.evict(EVERYTHING)
+        self.distrust_all()
+        for producer in self._producers.values():
+            producer.owner = ()
 
     def oldest(
         self, tables: Sequence[Sequence[Any]], groups: Sequence[Group], tokens: int, owner: tuple[object, ...]

@@ -53,6 +53,8 @@ class Running:
         is_leaking = self._leaks_adapters and any(
             self._requests[request_id].request.lora_request for request_id in output.num_scheduled_tokens
         )
+        steps = output.num_scheduled_tokens.items()
+        longest = max((self._requests[it].request.num_computed_tokens + tokens for it, tokens in steps), default=0)
         # In the order of scheduling, since a request may start from blocks that this step fills for an earlier one.
         for request_id, scheduled in output.num_scheduled_tokens.items():
             state = self._requests[request_id]
@@ -63,6 +65,8 @@ class Running:
             if is_leaking and attempt.producer and not state.request.lora_request:
                 attempt.producer, attempt.cursors = None, {}
                 self._count("bypass.adapter_leak")
+            if attempt.producer and not state.identity.is_sound_beside(longest):
+                attempt.producer, attempt.cursors = None, {}
             if attempt.producer:
                 attempt.producer.filled_tokens = state.request.num_computed_tokens + scheduled
             if request_id in offers:
@@ -104,6 +108,9 @@ class Running:
         computed_at = self._provenance.oldest(tables, self._groups, cached, owner)
         if computed_at is None:
             self._count("bypass.foreign_prefix")
+        if computed_at is None or not state.identity.computes_by_its_keys():
+            for group, table in with_tables(self._groups, tables):  # the first may be a copy of another's
+                self._provenance.disown(block.block_id for block in table[cached // group.engine_tokens :])
             return
         attempt.producer = Producer(attempt.began_at, cached, state.labels, owner)
         # A load that was under way at a purge or a mismatch has put its blocks into the engine's cache since.

@@ -20,7 +20,7 @@ from kvoffload.connector.stats import StatsTap
 from kvoffload.keys import Chain, Namespace
 from kvoffload.tiers.admin import Tombstone
 from kvoffload.tiers.ram.tier import warn_of_small_ram
-from kvoffload_vllm import elastic, multi_connector
+from kvoffload_vllm import elastic, hooks, multi_connector
 from kvoffload_vllm.geometry import parts_and_geometry
 from kvoffload_vllm.groups import partial_unit, read_groups, replayed_tokens
 from kvoffload_vllm.identity.requests import early_chain
@@ -34,6 +34,7 @@ from kvoffload_vllm.scheduler.hosts import OtherHosts
 from kvoffload_vllm.scheduler.limits import read_limits
 from kvoffload_vllm.scheduler.loading import Loading
 from kvoffload_vllm.scheduler.lookups import Lookups
+from kvoffload_vllm.scheduler.model_changes import ModelChanges
 from kvoffload_vllm.scheduler.namespaces import resolve_namespace
 from kvoffload_vllm.scheduler.outcomes import count_outcome, watch_for_silence
 from kvoffload_vllm.scheduler.provenance import Provenance
@@ -60,6 +61,7 @@ class SchedulerSide:
         config: Any,
         cache_config: Any,
         manager: Any,
+        executor: Any,
         store: SchedulerStore,
         tap: StatsTap,
         handshakes: Sequence[Handshake],
@@ -74,11 +76,15 @@ class SchedulerSide:
         self._store = store
         self._count = store.counters.add
         self._manager = manager
-        self._identity = SchedulerIdentity(config, self._count)
+        self._identity = SchedulerIdentity(
+            config, self._count, persists_versions=store.settings.persist_weight_versions
+        )
         reports = [handshake.identity for handshake in handshakes]
-        self.namespace = self._identity.namespace(reports, self._block_tokens, parts, {"geometry": geometry})
-        if self.namespace:
-            self.namespace = self._identity.current = resolve_namespace(self.namespace, reports, store)
+        if loaded := self._identity.namespace(reports, self._block_tokens, parts, {"geometry": geometry}):
+            self._identity.current = self._identity.loaded = resolve_namespace(loaded, reports, store)
+        # Weights that are unknown may yet be replaced. An engine that is refused for good has its sizes all the same.
+        self._first = self.namespace or self._identity.template
+        sizes = self._first or Namespace("", "00", self._block_tokens, parts=parts)
         self.hosts = self._join_hosts(handshakes)
         self.announcer = self._start_announcer(config)
         self._is_elastic, self._has_peers = elastic.is_elastic(manager.block_pool), has_peers
@@ -88,8 +94,6 @@ class SchedulerSide:
         replayed = replayed_tokens(cache_config)
         self._provenance = Provenance(manager.block_pool)
         self._requests: dict[str, RequestState] = {}
-        # An engine that is refused has no namespace, and its requests no keys. Its sizes serve all the same.
-        sizes = self.namespace or Namespace("", "00", self._block_tokens, parts=parts)
         self._model = new_cost_model(store, sizes, config.scheduler_config.max_num_batched_tokens)
         self._queue = EngineQueue(config, manager, self._requests, self._model)
         self._auditing = auditing = Auditing(
@@ -139,19 +143,28 @@ class SchedulerSide:
         self._holds_all = False  # until the end of this step's scheduling
         self._engine_thread = threading.get_ident()
         arrivals.listen(manager, self._on_arrival)
+        self._changes = ModelChanges(
+            executor, manager, self._identity, self._provenance, self._requests, self._guard, auditing.withdraw
+        )
+        if refusal := hooks.check():
+            self._identity.refuse_all(refusal)
+
+    @property
+    def namespace(self) -> Namespace | None:
+        return None if self._identity.refusal else self._identity.current
 
     def _join_hosts(self, handshakes: Sequence[Handshake]) -> OtherHosts | None:
-        if not self.namespace:
+        if not self._first:
             return None
         if hosts := OtherHosts.among(handshakes, place_of(self._store.path)):
             logger.info("kvoffload keeps ranks %s in the stores of other hosts.", ", ".join(map(str, hosts)))
-            return OtherHosts(self._store, self.namespace, hosts, arrivals.waker(self._manager))
-        self._store.note_all_ranks(self.namespace)
+            return OtherHosts(self._store, self._first, hosts, arrivals.waker(self._manager))
+        self._store.note_all_ranks(self._first)
         return None
 
     def _start_announcer(self, config: Any) -> Announcer | None:
         store, manager = self._store, self._manager
-        if not (self.namespace and manager.block_pool.enable_kv_cache_events):
+        if not (self._first and manager.block_pool.enable_kv_cache_events):
             return None
         if store.settings.disk_size and not store.settings.keep_tokens:
             logger.warning(
@@ -160,10 +173,10 @@ class SchedulerSide:
             )
 
         def lookup(chain: Chain) -> int:
-            return 0 if self._identity.refusal or store.mode == "off" else store.lookup(chain)
+            return 0 if chain.namespace != self.namespace or store.mode == "off" else store.lookup(chain)
 
-        inventory = Inventory(config, manager, self.namespace, store)
-        return Announcer(manager, self.namespace, lookup, inventory, arrivals.waker(manager))
+        inventory = Inventory(config, manager, self._first, store)
+        return Announcer(manager, self._first, lookup, inventory, arrivals.waker(manager))
 
     @property
     def why_stopped(self) -> str | None:
@@ -232,6 +245,7 @@ class SchedulerSide:
             return 0
         with self._guard:
             state = self._requests[request.request_id]
+            self._holds_all |= self._changes.follow()  # since the engine's own hit may be gone
             # Requests that reach an idle engine together start together, for a delay of well under a step.
             if self._holds_all or (1 < len(self._unasked) == len(self._requests) and self._store.is_about_to_answer()):
                 self._holds_all = True
@@ -251,9 +265,9 @@ class SchedulerSide:
         return 0
 
     def allocated(self, request: Any, blocks: Any, tokens: int) -> None:
-        if tokens and self.namespace:
+        if tokens and self._first:
             # The request now waits for a report, so after a fault the workers get a load that fails.
-            load = Transfer(request.request_id, Chain(self.namespace, ()), None, [])
+            load = Transfer(request.request_id, Chain(self._first, ()), None, [])
             with self._guard:
                 load = self._loading.begin(self._requests[request.request_id], blocks.blocks, tokens)
             self._loads.append(load)
@@ -270,6 +284,8 @@ class SchedulerSide:
         saves: list[Transfer] = []
         if not self._guard.is_broken:
             with self._guard:
+                if output.num_scheduled_tokens:
+                    self._changes.follow()
                 self._queue.begin_step(output.num_scheduled_tokens)
                 saves = self._plan_saves(output)
                 self._look_ahead()
@@ -287,6 +303,7 @@ class SchedulerSide:
             step.hosts = self.hosts.take_orders() if self.hosts else None
         step.is_elastic, step.awaits_gathers = self._is_elastic, self._is_elastic and not self._queues_steps
         step.fetches, step.cancelled = self._loading.prefetching.take_orders()
+        step.superseded = self._changes.take_superseded()
         step.leases = self._hints.take_orders()
         step.reused_blocks = self._provenance.take_reused()
         self._computed_steps, self._holds_all = self._computed_steps + (not is_idle), False
@@ -319,8 +336,12 @@ class SchedulerSide:
                 self._loading.lookups.expect(state)
 
     def _plan_saves(self, output: Any) -> list[Transfer]:
+        for request_id, items in output.scheduled_encoder_inputs.items():
+            features = self._requests[request_id].request.mm_features
+            self._identity.encoder_outputs.note_encoded(features[item] for item in items)
         saves = self._running.plan_saves(output, self._note_start)
         if self.announcer:
+            self.announcer.namespace = self.namespace or self.announcer.namespace
             for state, save in saves:
                 if not save.is_partial:
                     self.announcer.offer(state.request, save.chain)

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 from vllm.distributed.kv_events import AllBlocksCleared
 
 from kvoffload.keys import Chain, Namespace
+from kvoffload_vllm import hooks
+from kvoffload_vllm.hooks import Around
 from kvoffload_vllm.telemetry.announced import Announced, Block
 from kvoffload_vllm.telemetry.event_shapes import EventShapes
 from kvoffload_vllm.telemetry.inventory import Inventory
@@ -58,7 +60,7 @@ class Announcer:
         self._listed_epoch: int | None = None
         self._listed_blocks = 0
         self._shapes = EventShapes(manager, namespace.block_tokens)
-        self._namespace = namespace
+        self.namespace = namespace  # which follows the engine's weights
         self._lookup = lookup
         self._announced = Announced()
         self._epoch = 0
@@ -98,14 +100,13 @@ class Announcer:
 
     def _notice_resets(self, manager: Any) -> None:
         """A router forgets every medium at `AllBlocksCleared`, so blocks are announced again."""
-        take_events = manager.take_events
 
-        def take_and_notice() -> Any:
+        def take_and_notice(take_events: Around) -> Any:
             events = take_events()
             self._epoch += any(isinstance(event, AllBlocksCleared) for event in events)
             return events
 
-        manager.take_events = take_and_notice
+        hooks.wrap("KVCacheManager.take_events", take_and_notice, manager)
 
     def _run(self) -> None:
         has_failed = False
@@ -180,7 +181,7 @@ class Announcer:
             self._unswept, self._next_sweep = self._announced.leaves(), began + SWEEP_SECONDS
         while self._unswept and time.monotonic() < began + SWEEP_SECONDS_PER_TICK:
             if path := self._announced.path(self._unswept.pop()):
-                self._withdraw(path, self._lookup(Chain(self._namespace, tuple(block.our_hash for block in path))))
+                self._withdraw(path, self._lookup(Chain(self.namespace, tuple(block.our_hash for block in path))))
 
     def _withdraw(self, path: list[Block], keep: int) -> None:
         if hashes := self._announced.cut(path, keep):

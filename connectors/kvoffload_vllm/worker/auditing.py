@@ -31,7 +31,7 @@ class Auditing:
         for audit in audits if self._rank.saves else ():
             namespace, parts = audit.chain.namespace, []
             try:
-                if has_pages and not self._identity.is_unconfirmed and self._identity.allows(audit.claim, saving=False):
+                if has_pages and self._identity.allows(audit.claim, saving=False):
                     parts = [self._computed(namespace, run) for run in audit.runs if run.group in self._pages]
                 self._comparisons.start(audit.number, audit.chain, parts)
             except Exception as error:

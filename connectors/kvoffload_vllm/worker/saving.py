@@ -74,7 +74,7 @@ class Saving:
             fresh = set(map(id, transfers))
             put_off = [(transfer, run) for transfer, run in self._backlog if id(transfer) in fresh]
             crowded_out = sum(not self._is_held(transfer) for transfer, _ in put_off)
-            self._store.counters.add("dropped_saves.queue_full", 0 if self._identity.is_unconfirmed else crowded_out)
+            self._store.counters.add("dropped_saves.queue_full", crowded_out)
             if all(self._is_held(transfer) for transfer, _ in self._backlog):
                 self._moved_at = now
             elif now > self._moved_at + STALL_SECONDS:
@@ -88,7 +88,7 @@ class Saving:
     def finish(self, deadline: float, passed_audits: Collection[int]) -> None:
         """Copy the backlog of an engine that will take no more steps. It waits for room."""
         self.follow_audits(frozenset(), self._open_audits.difference(passed_audits))
-        while self._backlog and not self._identity.is_unconfirmed and time.monotonic() < deadline:
+        while self._backlog and time.monotonic() < deadline:
             self.save([])
             time.sleep(_RETRY_SECONDS)
 
@@ -97,8 +97,6 @@ class Saving:
 
     def _copy(self, runs: _Runs) -> _Runs:
         """Return what is left."""
-        if self._identity.is_unconfirmed:
-            return runs
         held = [(transfer, run) for transfer, run in runs if self._is_held(transfer)]
         runs = [(transfer, run) for transfer, run in runs if not self._is_held(transfer)]
         claims = {claim for claim in {it.claim for it, _ in runs} if self._identity.allows(claim, saving=True)}

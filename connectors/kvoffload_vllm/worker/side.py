@@ -73,6 +73,8 @@ class WorkerSide:
             self._remote_lookups.follow(step.hosts)
         self._saving.follow_audits(step.open_audits, step.failed_audits)
         self._auditing.forget_closed(step.open_audits)
+        for namespace_id in step.superseded:
+            self._store.supersede(namespace_id)
         for transfer in step.loads:
             self._loading.start(transfer, has_pages=self.has_pages)
         self._fetching.follow(step.cancelled, step.fetches)
@@ -129,6 +131,10 @@ class WorkerSide:
     def release_pages(self) -> None:
         """The engine is about to unmap or free its KV memory. Queued saves have their own copies and go on."""
         self._saving.forget_reused(None)
+        self.cancel_loads()
+        self.has_pages = False
+
+    def cancel_loads(self) -> None:
+        """Return once nothing writes to the engine's blocks. Each load is still reported, as failed."""
         self._loading.cancel_all()
         self._copier.drain()
-        self.has_pages = False

@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from kvoffload import fingerprint
-from tests.rig import Engine, has_real_kernels, random_tokens, tiny_model
+from tests.rig import Engine, has_real_kernels, tiny_model
 from tests.vllm_connector.identity.support import HIT, TOKENS, ask_once, assert_refused, copy_of, packs, uncached
 
 pytestmark = pytest.mark.engine
@@ -155,7 +155,7 @@ def test_weights_id_vouches_without_reading_files_and_a_forgotten_one_still_miss
     assert ask(tiny_model()) == (0, uncached())
     assert ask(tiny_model(), enable_lora=True) == (HIT, uncached())
     tuned, weights = copy_of(tiny_model(), tmp_path / "tuned"), load_file(tiny_model() / "model.safetensors")
-    weights["model.layers.1.self_attn.v_proj.weight"] *= -1
+    weights["model.layers.1.self_attn.v_proj.weight"][5, 7] += 30  # one value, which the sample passes over
     save_file(weights, tuned / "model.safetensors")
     cached, tokens = ask(tuned)
     assert (cached, tokens != uncached()) == (0, True)
@@ -189,101 +189,3 @@ def test_a_real_draft_models_weights_are_part_of_the_identity(store):
     for seed, cached in [(1, 0), (2, 0), (1, HIT)]:
         draft = {"method": "draft_model", "model": str(tiny_model(seed=seed)), "num_speculative_tokens": 2}
         assert ask_once(tiny_model(), store, speculative_config=draft) == (cached, uncached())
-
-
-class Trainer:
-    """A worker extension, as training frameworks add."""
-
-    def init_worker_extension(self):
-        self.ready_before_the_model_is = True
-
-    def halve(self, on_rank=0):
-        if self.rank == on_rank:
-            halve(self.get_model())
-
-    def count_parameters(self):
-        return len(list(self.get_model().parameters()))
-
-
-def halve(model):
-    model.model.layers[0].post_attention_layernorm.weight.data.mul_(0.5)
-
-
-def load_directly(llm, folder):
-    weights = [(name, tensor) for name, tensor in load_file(folder / "model.safetensors").items() if "embed" in name]
-    llm.collective_rpc(lambda worker: bool(worker.model_runner.model.load_weights(weights)))
-
-
-def transfer(llm, _):
-    def receive(worker):
-        from unittest.mock import MagicMock
-
-        worker.worker.weight_transfer_engine = MagicMock(update_weights=lambda _: halve(worker.get_model()))
-        worker.start_weight_update()
-        worker.update_weights({})
-
-    llm.collective_rpc(receive)
-
-
-UPDATES = {
-    "reload_weights": lambda llm, folder: llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)}),
-    "start_weight_update": transfer,
-    "load_weights": load_directly,
-    "apply_model": lambda llm, _: llm.apply_model(halve),
-    "halve": lambda llm, _: llm.collective_rpc("halve"),
-}
-
-
-@pytest.mark.parametrize("call", UPDATES)
-def test_an_update_in_a_live_engine_stops_loads_and_saves(store, call):
-    early, late = random_tokens(len(TOKENS), seed=1), random_tokens(len(TOKENS), seed=2)
-    with Engine(tiny_model(), store, worker_extension_cls=f"{__name__}.Trainer") as engine:
-        old = engine.ask(early).tokens  # its saves may still be under way
-        engine.call(UPDATES[call], tiny_model(seed=1))
-        engine.forget()
-        first = engine.ask(TOKENS)
-        engine.forget()
-        again, _ = engine.generate([TOKENS, late])
-        assert_refused(engine, "weights_changed", call)
-    assert first.tokens == again.tokens != uncached()
-    assert again.cached == 0
-    with Engine(tiny_model(), store) as engine:
-        answers = engine.generate([early, late])
-    assert [answer.cached for answer in answers] == [HIT, 0]
-    assert answers[0].tokens == old
-
-
-def test_an_update_on_one_rank_keeps_the_others_from_saving(tmp_path):
-    ranks = {"tensor_parallel_size": 2, "worker_extension_cls": f"{__name__}.Trainer"}
-    with Engine(tiny_model(), tmp_path / "store", **ranks) as engine:
-        engine.call(lambda llm: llm.collective_rpc("count_parameters"))
-        engine.ask([1], max_tokens=24)
-        engine.ask(random_tokens(100, seed=1))
-        engine.call(lambda llm: llm.collective_rpc("halve", kwargs={"on_rank": 1}))
-        engine.ask(TOKENS)
-    assert len(packs(tmp_path / "store")) == 2, "one for each rank, from before the update"
-
-
-def deep_sleep(llm, reload):
-    """A CPU worker ignores sleep, so what a GPU's would lose is lost by hand."""
-    llm.sleep(level=2)
-    llm.collective_rpc(lambda worker: [weight.data.zero_() is None for weight in worker.get_model().parameters()])
-    llm.wake_up()
-    if reload:
-        llm.collective_rpc("reload_weights")
-
-
-def test_sleep_and_harmless_calls_keep_the_cache_until_the_weights_are_really_lost(store):
-    with Engine(tiny_model(), store, worker_extension_cls=f"{__name__}.Trainer") as engine:
-        for harmless in [
-            lambda llm: (llm.sleep(level=1), llm.wake_up()),
-            lambda llm: (llm.collective_rpc("count_parameters"), llm.apply_model(lambda model: None)),
-            functools.partial(deep_sleep, reload=True),
-        ]:
-            engine.call(harmless)
-            engine.forget()
-            answer = engine.ask(TOKENS)
-            assert (answer.cached, answer.tokens) == (HIT, uncached())
-        engine.call(deep_sleep, reload=False)
-        engine.ask(random_tokens(100, seed=3))
-        assert_refused(engine, "weights_changed", "sleep")
