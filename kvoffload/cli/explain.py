@@ -2,6 +2,9 @@
 
 import contextlib
 import itertools
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,7 +14,7 @@ from kvoffload.cli.common import plain, short
 from kvoffload.cli.selectors import places
 from kvoffload.errors import InputError, KVOffloadError
 from kvoffload.inspection.explain import Explainer, Explanation
-from kvoffload.tiers.admin import Catalog
+from kvoffload.tiers.admin import Catalog, Layout
 from kvoffload.warmup.prompt import Problem
 from kvoffload.warmup.reading import read_prompts
 
@@ -32,20 +35,26 @@ def explain(
 ) -> None:
     """Say how many tokens of a prompt would hit, and why no more.
 
-    It answers for each namespace, or for those of --namespace and --model. It also looks in the store's shared tier.
-    It does not count as a use. A line that cannot be read is reported, and the rest are answered.
+    It answers for each namespace, or for those of --namespace and --model. It also looks in the store's shared tier,
+    or with --shared and no store, in that tier alone. It does not count as a use.
+    A line that cannot be read is reported, and the rest are answered.
 
     \b
     Example:
       kvoffload explain request.json --store /var/cache/kv --server http://localhost:8000
     """
-    with common.opened(store) as catalog, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        folder, url = places(store, shared)
+        is_shared_alone = folder is None and url is not None
+        catalog = stack.enter_context(_empty_store() if is_shared_alone else common.opened(store))
         if not (sources := request.sources(files, image)):
             raise InputError("give a prompt: a file, - for standard input, --prompt or --tokens")
         read, override = read_prompts(sources, prompts.field_roles(request.field)), request.overrides()
         first = list(itertools.islice(read, 2))
         is_alone = len(first) == 1
         view, known, failure = _shared_tier(stack, catalog, shared)
+        if failure and is_shared_alone:
+            raise KVOffloadError(failure)
         explainer = Explainer(catalog, request.chains(catalog, stack), request.namespaces(known), view)
         answered = unanswered = 0
         for item in itertools.chain(first, read):
@@ -67,6 +76,15 @@ def explain(
         common.print_error(failure)
     if failure or unanswered:
         raise typer.Exit(common.EXIT_FAILED if answered else common.EXIT_BAD_INPUT)
+
+
+@contextlib.contextmanager
+def _empty_store() -> Iterator[Catalog]:
+    """The store of a new node, which finds in the shared tier all that it finds."""
+    with tempfile.TemporaryDirectory(prefix="kvoffload-") as folder:
+        Layout(Path(folder)).create()
+        with common.opened(folder) as catalog:
+            yield catalog
 
 
 def _shared_tier(
@@ -92,7 +110,7 @@ def _shared_tier(
 
 def _print(explanation: Explanation, where: str) -> None:
     if not explanation.outcomes:
-        print(plain(f"{where}Nothing would hit: nothing was ever saved in this store."))
+        print(plain(f"{where}Nothing would hit: nothing was ever saved here."))
     for outcome in explanation.outcomes:
         tiers = ", ".join(f"{count:,} from {tier}" for tier, count in outcome.tiers.items())
         lora = outcome.adapter

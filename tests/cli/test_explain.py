@@ -198,14 +198,19 @@ def test_the_shared_tier_counts_too(path, cli, tmp_path, explain):
     assert explain(*prompt)[0] == 8 and explain(*prompt, "--shared", url) == (20, {"absent": {}})
     found = cli.json("explain", "--tokens", ids((1, 7)), "--shared", url)["outcomes"]
     assert [outcome["tiers"] for outcome in found] == [{"disk": 8, "shared": 12}, {}]
+    alone = ("explain", "--tokens", *prompt, "--shared", url, "--json")
+    assert [outcome["tiers"] for outcome in json.loads(cli.bare(*alone).out)["outcomes"]] == [{"shared": 20}]
     assert snapshot(tmp_path) == before
 
     cli("config", f"shared={url}")
     assert cli.bare("purge", "--shared", url, "--namespace", NS.id, "--yes").code == 0
     assert explain(*prompt) == (0, {"purged": {}})  # which this node has yet to apply
+    assert json.loads(cli.bare(*alone).out)["hit_tokens"] == 0
     (tmp_path / "tier").rename(tmp_path / "unmounted")
     done = cli("explain", "--tokens", *prompt, code=1)
     assert "8 of 28" in done.out and "was not looked at" in done.err
+    done = cli.bare(*alone)
+    assert done.code and not done.out and "tier" in done.err
 
 
 @pytest.mark.parametrize(
