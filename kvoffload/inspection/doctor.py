@@ -42,7 +42,7 @@ def examine(root: Path, model: str | None) -> list[Check]:
         exists = layout.holds_store()
     except StoreError as error:
         remedy = "use a local folder that the engine's user owns" if os.access(root, os.R_OK) else _give_access(root)
-        return [Check("store", "failed", str(error), remedy), *_engines()]
+        return [Check("store", "failed", str(error), remedy), _routines(), *_engines()]
     with contextlib.closing(Catalog(layout, writable=False)) as catalog:
         permissions = _permissions(layout)
         is_readable = exists and permissions.status != "failed"
@@ -62,7 +62,7 @@ def examine(root: Path, model: str | None) -> list[Check]:
             checks.append(
                 Check("index", "failed", str(error), "end the process that is stuck, or run kvoffload verify")
             )
-        return [*checks, *_speed(root, values, size), *_measured(catalog.layout), *_engines()]
+        return [*checks, *_speed(root, values, size), *_measured(catalog.layout), _routines(), *_engines()]
 
 
 def _filesystem(root: Path) -> Check:
@@ -184,6 +184,15 @@ def _measured(layout: Layout) -> Iterator[Check]:
         figures = {"disk_tokens_per_second": int(rate), "prefill_tokens_per_second": int(last.break_even)}
         verdict = "" if rate > last.break_even else ", so the disk pays only while requests queue"
         yield Check("measured", "ok", finding + verdict, None, figures)
+
+
+def _routines() -> Check:
+    from kvoffload import native  # which needs numpy
+
+    if cause := native.why_missing():
+        finding = f"kvoffload runs without them, since {cause}, so copies and disk I/O are slower"
+        return Check("c_routines", "warning", finding, native.REMEDY)
+    return Check("c_routines", "ok", "installed")
 
 
 def _engines() -> Iterator[Check]:

@@ -2,7 +2,9 @@
 
 import array
 import ctypes
+import functools
 import itertools
+import logging
 import sys
 from collections.abc import Sequence
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
@@ -28,17 +30,20 @@ _SIGNATURES = {  # the result, then the arguments
     "pool_stuck_for": (c_int64, c_void_p),
 }
 _XXH3_NAMES = ("XXH3_64bits_withSeed_dispatch", "XXH3_64bits_withSeed")  # the first picks the CPU's widest vectors
+_LIBRARY = Path(__file__).with_name("libroutines.so")
+REMEDY = "install a release's wheel, or install again where there is a C compiler"
 
 
-def _load(kind: type[ctypes.CDLL]) -> ctypes.CDLL | None:
+def _load(kind: type[ctypes.CDLL]) -> tuple[ctypes.CDLL | None, str | None]:
+    """Return the library, or why there is none."""
     try:
-        library = kind(str(Path(__file__).with_name("libroutines.so")))
+        library = kind(str(_LIBRARY))
         for name, (result, *arguments) in _SIGNATURES.items():
             routine = getattr(library, name)
             routine.argtypes, routine.restype = arguments, result
-    except (OSError, AttributeError):
-        return None
-    return library
+    except (OSError, AttributeError) as error:
+        return None, f"they cannot be loaded ({error})" if _LIBRARY.exists() else "it was installed without a compiler"
+    return library, None
 
 
 def _find_xxh3() -> int | None:
@@ -50,7 +55,7 @@ def _find_xxh3() -> int | None:
     return next((ctypes.cast(getattr(library, n), c_void_p).value for n in _XXH3_NAMES if hasattr(library, n)), None)
 
 
-_releasing_gil, _holding_gil, _xxh3 = _load(ctypes.CDLL), _load(ctypes.PyDLL), _find_xxh3()
+(_releasing_gil, _load_failure), (_holding_gil, _), _xxh3 = _load(ctypes.CDLL), _load(ctypes.PyDLL), _find_xxh3()
 
 
 def is_built() -> bool:
@@ -59,6 +64,22 @@ def is_built() -> bool:
 
 def can_hash() -> bool:
     return is_built() and bool(_xxh3)
+
+
+def why_missing() -> str | None:
+    """Why this install moves blocks without the C threads, or None if it has them."""
+    return _load_failure or (None if _xxh3 else "this build of xxhash does not export the hash that they call")
+
+
+@functools.cache
+def warn_if_missing() -> None:
+    """Say once in a process that it runs without the C routines."""
+    if cause := why_missing():
+        logging.getLogger("kvoffload").warning(
+            "kvoffload runs without its C routines, since %s. Copies and disk I/O are slower, and slow the engine: %s.",
+            cause,
+            REMEDY,
+        )
 
 
 def routines(*, may_take_long: bool) -> Any:

@@ -62,6 +62,7 @@ class Workers:
     """Starts tasks in the order given, at most `threads` at once."""
 
     def __init__(self, name: str, threads: int) -> None:
+        native.warn_if_missing()
         self.threads = threads
         self._python = ThreadPool(name, threads)
         self._pool: int | None = None

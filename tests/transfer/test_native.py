@@ -17,6 +17,15 @@ from tests.rig.environment import ROOT
 from tests.transfer.support import noise
 
 STREAMED = 1 << 20
+SAVE_AND_EXAMINE = """
+import pathlib, numpy, kvoffload as kv
+from kvoffload.inspection import doctor
+namespace = kv.Namespace(model="m", weights="00", block_tokens=1, block_shape=(8,), dtype="uint8")
+with kv.Store("store", min_free=0) as store:
+    store.save(namespace.chain([1]), numpy.ones((1, 8), "uint8"))
+doctor._engines = doctor._speed = lambda *_: ()  # which take seconds
+print(*(check.status for check in doctor.examine(pathlib.Path("store"), None) if check.name == "c_routines"))
+"""
 
 
 @pytest.mark.skipif(not (os.environ.get("CI") or shutil.which("cc")), reason="no C compiler")
@@ -94,7 +103,19 @@ def test_a_wheel_has_them_if_they_compile_and_is_pure_otherwise(tmp_path, compil
     subprocess.run(command, cwd=ROOT, env=os.environ | {"CC": compiler}, check=True, capture_output=True)
     (wheel,) = tmp_path.glob("*.whl")
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
-    check = [sys.executable, "-c", "from kvoffload import native; print(native.is_built())"]
     compiles = compiler == "cc" and bool(shutil.which("cc"))
-    assert subprocess.check_output(check, cwd=tmp_path / "site", text=True).strip() == str(compiles)
     assert wheel.name.endswith("-any.whl") != compiles
+
+    def run(*arguments):
+        environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+        return subprocess.run(
+            [sys.executable, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+
+    checked = run(ROOT / "deploy/check_wheel.py")
+    assert (checked.returncode == 0, str(tmp_path) in checked.stdout) == (compiles, compiles), checked
+    if compiler == "false":
+        (tmp_path / "store").mkdir()
+        logged = run("-c", SAVE_AND_EXAMINE)
+        assert logged.stderr.count("without its C routines, since it was installed without a compiler") == 1
+        assert logged.stdout == "warning\n"
