@@ -1,6 +1,6 @@
 """A store with 5,000 pins, tenants and tombstones beside one with 10 of each: `python -m benchmarks.records`.
 
-Both hold 5,000 prompts. Target: no cost of a running process grows by more than half. A process that starts reads each
+Both hold 6,000 prompts. Target: no cost of a running process grows by more than half. A process that starts reads each
 record once, so the cost of opening and of the `purge` command is only reported.
 """
 

@@ -28,6 +28,7 @@ NAMES = (
     "audit_gap",
     "audits",
     "system_calls",
+    "routines",
     "transfer",
     "compression",
     "memory",

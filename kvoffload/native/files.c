@@ -1,4 +1,4 @@
-/* Reads and writes a pack file in one call. store/disk/files.py does the same in Python. */
+/* Reads and writes a pack file in one call. tiers/disk/files.py does the same in Python. */
 
 #include "routines.h"
 

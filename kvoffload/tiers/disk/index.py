@@ -117,7 +117,7 @@ class Index:
                         raise
                     continue
                 with mapping.environment.begin() as transaction:
-                    yield self._checked(mapping, Tables(transaction, mapping.descriptor))
+                    yield self._checked(mapping, Tables(transaction))
                 return
 
     @contextlib.contextmanager

@@ -10,9 +10,6 @@ from kvoffload.tiers.disk.tables import Tables
 from kvoffload.tiers.entry import Entry, entry_key
 from kvoffload.tiers.tier import Holdings
 
-_PACKS_READ_AHEAD = 64
-_ENTRY_BYTES, _ENTRY_BYTES_PER_BLOCK = 4096, 64  # more than all but a few take
-
 
 class Run(NamedTuple):
     """Blocks [start, stop) of a chain, all in one pack."""
@@ -43,7 +40,6 @@ class Search(Holdings):
         """`visible` says how many leading blocks of a pack may be served."""
         super().__init__(chain)
         self._tables, self._visible = tables, visible
-        self._reads_ahead = True
         self._found: dict[tuple[int, int], Run | None] = {}
         self._walks_from: dict[int, int] = {}  # by part, where that is not the chain's first block
 
@@ -61,7 +57,6 @@ class Search(Holdings):
 
     def guess_missing(self, part: int, start: int, stop: int) -> int:
         """As `first_missing`, but it takes the blocks before `start` for granted."""
-        self._reads_ahead = False  # most saves find nothing
         if self._pack(part, start):
             self._walks_from[part] = start
         elif (nearby := self._shortly_before(part, start + 1, stop - start)) is not None:
@@ -77,15 +72,12 @@ class Search(Holdings):
         """The unbroken runs of this part from `start` towards `stop`."""
         is_sparse = self._parts[part].window is not None
         runs, position = [], start if is_sparse else self._walks_from.get(part, 0)
-        stride = longest_pack(self._parts[part])
         while position < stop:
-            if (part, position) not in self._found:
-                self._read_ahead(part, range(position, stop, stride)[:_PACKS_READ_AHEAD])
             if not (run := self._covering(part, position) if is_sparse else self._pack(part, position)):
                 break
             if run.stop > start:
                 runs.append(Run(run.entry, max(position, start), min(run.stop, stop)))
-            position, stride = run.stop, run.stop - run.start
+            position = run.stop
         return runs
 
     def run_end(self, part: int, depth: int) -> int:
@@ -102,17 +94,8 @@ class Search(Holdings):
             self._found[part, depth] = self._read_pack(part, depth)
         return self._found[part, depth]
 
-    def _read_ahead(self, part: int, depths: range) -> None:
-        """Fetch in one call the entries that follow if the next packs are as long as the last."""
-        if self._reads_ahead and len(depths) > 1:
-            keys = (self._key(part, depth) for depth in depths)
-            self._tables.read_ahead(keys, len(depths) * (_ENTRY_BYTES + depths.step * _ENTRY_BYTES_PER_BLOCK))
-
-    def _key(self, part: int, depth: int) -> bytes:
-        return entry_key(self._chain.hashes[depth], self._chain.namespace.id, part)
-
     def _read_pack(self, part: int, depth: int) -> Run | None:
-        entry = self._tables.entry(self._key(part, depth))
+        entry = self._tables.entry(entry_key(self._chain.hashes[depth], self._chain.namespace.id, part))
         if entry is None or (entry.header.depth, entry.header.block_bytes) != (depth, self._parts[part].block_bytes):
             return None
         blocks = min(entry.matching(self._chain.hashes), self._visible(entry))

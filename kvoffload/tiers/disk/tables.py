@@ -88,10 +88,8 @@ class State(msgspec.Struct):
 class Tables:
     is_whole = True  # or it is being rebuilt
 
-    def __init__(self, transaction: lmdb.Transaction, descriptor: int | None = None) -> None:
-        """`descriptor` is the index file's, given if the transaction only reads and no commit can happen meanwhile."""
-        self._transaction, self._descriptor = transaction, descriptor
-        self._read_early: dict[bytes, bytes] = {}
+    def __init__(self, transaction: lmdb.Transaction) -> None:
+        self._transaction = transaction
         self._totals: Totals | None = None
         self._ledger: Ledger | None = None
         self._changed_usage: dict[bytes, Usage] = {}
@@ -142,14 +140,6 @@ class Tables:
         if (entry := self._get(b"p" + key, Entry)) and entry.header.key_id and entry.key != key:
             raise DamageError("a row of the index holds another pack")
         return entry
-
-    def read_ahead(self, keys: Iterator[bytes], most_bytes: int) -> None:
-        """Fetch the entries of the leading keys that exist. Each of py-lmdb's own reads waits for the GIL."""
-        if self._descriptor is not None and (first := b"p" + next(keys)) not in self._read_early:
-            from kvoffload import native  # which needs numpy
-
-            rows = [first, *(b"p" + key for key in keys)]
-            self._read_early = dict(zip(rows, native.index_values(self._descriptor, rows, most_bytes), strict=False))
 
     def holding(self, entry: Entry, position: int) -> Entry | None:
         """The present state of an entry read earlier, if that very pack still has a block at `position`."""
@@ -260,7 +250,7 @@ class Tables:
                 yield key, value
 
     def _get(self, key: bytes, kind: type[_Record]) -> _Record | None:
-        value = self._read_early.get(key) or self._transaction.get(key)
+        value = self._transaction.get(key)
         return None if value is None else decode_record(key, bytes(value), kind)
 
     def _put(self, key: bytes, record: object) -> None:
@@ -271,7 +261,7 @@ class LiveTables(Tables):
     """The index for long reads. Each step takes its own snapshot, so no writer waits, and steps may disagree."""
 
     def __init__(self, read: Callable[[Callable[[Tables], Any]], Any]) -> None:
-        self._read, self._descriptor = read, None
+        self._read = read
         self._totals, self._ledger, self._changed_usage = None, None, {}
 
     def _rows(self, prefix: bytes, start: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
