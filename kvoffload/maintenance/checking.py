@@ -18,6 +18,8 @@ from kvoffload.tiers.admin import Entry, is_damage
 
 @dataclass(frozen=True)
 class Damage:
+    """A file or object that fails a check, and how many of its leading blocks are still valid."""
+
     path: Path  # in the shared tier, the object's name
     problem: str
     entry: Entry | None = None
@@ -26,6 +28,8 @@ class Damage:
 
 @dataclass
 class Findings:
+    """What `verify` has read, and what it has found wrong."""
+
     packs: int = 0
     packs_read: int = 0
     blocks_read: int = 0
@@ -37,7 +41,7 @@ class Findings:
 
 
 class Packs(Protocol):
-    """Where packs lie. Its methods are called on `readers` threads at once."""
+    """Access to the packs that are checked. Its methods are called on `readers` threads at once."""
 
     readers: int
     keyring: Keyring  # which reads plain packs too

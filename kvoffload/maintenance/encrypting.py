@@ -70,7 +70,7 @@ def batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
 
 
 def assess(catalog: Catalog) -> Iterator[Finding]:
-    """It says nothing of a plain store for which no key is given."""
+    """Yield whether `encrypt` and `rekey` apply, or nothing for a plain store for which no key is given."""
     keyring = catalog.encryption.keyring
     if not (keyring or catalog.layout.is_encrypted()):
         return
@@ -87,7 +87,7 @@ def assess(catalog: Catalog) -> Iterator[Finding]:
 
 
 def convert(catalog: Catalog, *, trusts_plain: bool, progress: Progress) -> Conversion:
-    """With a catalog that is not writable, it only counts."""
+    """Rewrite every readable pack under the first key. With a catalog that is not writable, only count them."""
     keyring = catalog.encryption.keyring.with_plain() if trusts_plain else catalog.encryption.keyring
     report = Conversion.under(keyring)
     if catalog.writable:

@@ -18,6 +18,8 @@ _ANY_FULL_PART = -1
 
 @dataclass(frozen=True)
 class GcPlan:
+    """The cuts and the leftovers that `gc` will delete or has deleted."""
+
     cuts: list[Truncation]
     leftovers: list[Leftover]
     pins: Collection[str] = ()  # the ids of those that go with their namespace
@@ -77,7 +79,7 @@ def plan_gc(
 
 
 def apply_gc(catalog: Catalog, plan: GcPlan, progress: Callable[[int, int], None] = lambda done, total: None) -> GcPlan:
-    """Returns what was done. Blocks that were used since the plan was made stay."""
+    """Carry out a plan, and return what was done. Blocks that were used since it was made stay."""
     remove_leftovers(catalog, plan.leftovers)
     for pin_id in plan.pins:
         catalog.records.pins.remove(pin_id)

@@ -14,6 +14,8 @@ _ASIDE_SECONDS = 600  # a small file written aside is renamed within moments
 
 @dataclass(frozen=True)
 class Leftover:
+    """A file, or the end of one, that the index does not account for."""
+
     path: Path
     size: int
     key: bytes | None = None  # for a file among the packs: where the index would hold it

@@ -18,6 +18,8 @@ _GROUP = "kvoffload.migrations"
 
 @dataclass(frozen=True)
 class Finding:
+    """Whether a migration applies to a store, why, and the command that runs it."""
+
     migration: str
     applies: bool
     why: str
@@ -25,6 +27,8 @@ class Finding:
 
 
 class Plan(Protocol):
+    """A migration that has been checked and is ready to run."""
+
     def report(self) -> CopyReport:
         """What `apply` would do or, after it, has done."""
 
@@ -32,11 +36,13 @@ class Plan(Protocol):
 
 
 class Migration(Protocol):
+    """The functions that a migration's module has."""
+
     def assess(self, catalog: Catalog) -> Iterable[Finding]:
-        """What it could do for this store, or why it can do nothing."""
+        """Return what the migration could do for this store, or why it can do nothing."""
 
     def plan(self, *arguments: Any, **options: Any) -> AbstractContextManager[Plan]:
-        """Changes nothing, and raises `InputError` if the migration cannot be shown to be valid."""
+        """Plan the migration without changing anything. Raises `InputError` unless it is shown to be valid."""
 
 
 def load(name: str) -> Any:

@@ -113,7 +113,7 @@ def _write_tombstones(catalog: Catalog, tombstones: Iterable[Tombstone]) -> None
 
 
 def _last_use(catalog: Catalog) -> int:
-    """It hardly waits, so that the tombstones are written whatever the index does."""
+    """Return the store's latest time of use, or 0 if the index does not answer at once."""
     with contextlib.suppress(OSError, StoreError, DamageError), catalog.index.read(timeout=0.5) as tables:
         return tables.totals.clock
     return 0

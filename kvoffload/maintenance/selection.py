@@ -9,7 +9,7 @@ from kvoffload.tiers.admin import Catalog, all_usage
 
 
 def namespace_ids(catalog: Catalog) -> set[str]:
-    """Those with a description, and those with blocks, whose description may be lost."""
+    """Return the ids of the namespaces that have a description or blocks."""
     return set(catalog.records.namespaces()) | {row.namespace for row in all_usage(catalog)}
 
 
@@ -33,7 +33,7 @@ def described(catalog: Catalog, short_id: str) -> Namespace:
 def select_namespaces(
     catalog: Catalog, short_ids: Iterable[str] = (), models: Iterable[str] = (), more_ids: Iterable[str] = ()
 ) -> set[str]:
-    """A model goes by its whole label, or by the last parts of it if the label is a path."""
+    """Return the namespaces that ids and models name. A label that is a path also goes by its last parts."""
     chosen = {by_short_id(short_id, {*namespace_ids(catalog), *more_ids}) for short_id in short_ids}
     labels = {namespace.id: model_label(namespace.model) for namespace in catalog.records.namespaces().values()}
     for model in map(model_label, models):

@@ -1,4 +1,4 @@
-"""Which end holds which block, and what becomes of each. It lives in a nameless file, so memory stays flat."""
+"""Which blocks a copy's source and target hold, and what is decided for each, in a temporary SQLite file."""
 
 import functools
 import sqlite3
@@ -38,6 +38,8 @@ class Side(IntEnum):
 
 
 class Place(NamedTuple):
+    """Where one part of a block lies at the source or the target."""
+
     segment: int
     position: int
     computed: bool  # by an engine, and not carried here from elsewhere
@@ -52,12 +54,14 @@ class Tip(NamedTuple):
 
 
 class Fate(NamedTuple):
+    """What happens to a block: it is copied, is present already, or is dropped for the reason in `name`."""
+
     name: str
     ends_chain: bool
 
 
 class Piece(msgspec.Struct, array_like=True):
-    """Blocks [start, stop) of a tip's chain in one conversion: a read for each source, a pack for each target."""
+    """Blocks [start, stop) of one chain and conversion: a read for each source part, a pack for each target."""
 
     tip: Tip
     conversion: int
@@ -68,7 +72,7 @@ class Piece(msgspec.Struct, array_like=True):
 
 
 class BlockTable:
-    """Routes go by their number. Any thread may call."""
+    """The plan of a copy. A route is named by its index in the job's list. Any thread may call."""
 
     def __init__(self) -> None:
         self._database = sqlite3.connect("", isolation_level=None, check_same_thread=False)
@@ -96,11 +100,12 @@ class BlockTable:
             self.use(Tip(route, number, stop), header.depth + stop, used_at, hits, is_pinned=stop <= segment.pinned)
 
     def use(self, tip: Tip, depth: int, used_at: int, hits: int = 0, *, is_pinned: bool = False) -> None:
+        """Record a use of the chain up to this end, by which the hottest chains are planned first."""
         key = heat(hits=hits, used_at=used_at, is_pinned=is_pinned)
         self._run("INSERT INTO tips VALUES (?, ?, ?, ?, ?)", key, depth, *tip)
 
     def holders(self, route: int, block_hash: bytes) -> dict[tuple[int, int], Place]:
-        """By side and part."""
+        """Return where a block's parts lie, by side and part."""
         rows = self._run(
             "SELECT side, part, segment, position, computed FROM places WHERE route = ? AND hash = ?", route, block_hash
         )
@@ -109,7 +114,7 @@ class BlockTable:
         }
 
     def hashes(self, tip: Tip) -> tuple[list[bytes], int]:
-        """The chain, and the depth from which it is known. Above that, only its root and the next parent are."""
+        """Return a chain's hashes, and the depth from which all are known. Before it, only the first and last are."""
         header, stop, runs = self.segment(tip.segment).header, tip.stop, []
         while True:
             runs.append([header.hash_at(position) for position in range(stop)])
@@ -147,10 +152,11 @@ class BlockTable:
         return Fate(*rows[0]) if rows else None
 
     def decide(self, route: int, decisions: Iterable[tuple[bytes, str, int, bool]]) -> None:
-        """Each is a block's hash, its fate, the bytes that it takes, and whether its children are dropped with it."""
+        """Record each block's hash, decision, bytes, and whether its children are dropped with it."""
         self._run_many("INSERT OR IGNORE INTO fates VALUES (?, ?, ?, ?, ?)", ((route, *row) for row in decisions))
 
     def lose(self, route: int, hashes: Sequence[bytes], reason: str, *, ends_chain: bool) -> None:
+        """Record that blocks which were to be copied were dropped after all."""
         self._run_many(
             "UPDATE fates SET fate = CASE fate WHEN ? THEN ? ELSE fate END, ends_chain = ends_chain OR ? "
             "WHERE route = ? AND hash = ?",
@@ -158,11 +164,12 @@ class BlockTable:
         )
 
     def totals(self) -> dict[str, tuple[int, int]]:
-        """The blocks and bytes of each fate."""
+        """Return the number of blocks and bytes for each decision."""
         rows = self._run("SELECT fate, count(*), sum(bytes) FROM fates GROUP BY fate")
         return {fate: (blocks, size) for fate, blocks, size in rows}
 
     def add_path(self, tip: Tip, stop: int) -> None:
+        """Record that a chain will be at the target up to block `stop`."""
         self._run("INSERT INTO paths VALUES (NULL, ?, ?, ?, ?)", *tip, stop)
 
     def coldest_paths(self) -> Iterator[tuple[Tip, int]]:
@@ -177,12 +184,12 @@ class BlockTable:
         )
 
     def pieces(self) -> Iterator[tuple[int, Piece]]:
-        """Numbered from 1, parents before their children."""
+        """Yield the tasks with their numbers, which begin at 1, parents before their children."""
         for number, piece in self._in_order("SELECT id, piece FROM pieces ORDER BY id"):
             yield number, msgspec.msgpack.decode(piece, type=Piece)
 
     def source_segments(self, after_piece: int = -1, up_to_piece: int = 2**62) -> Iterator[int]:
-        """Those whose last reader is one of these pieces, the deepest first. No piece at all counts as piece 0."""
+        """Yield the source's segments that these tasks read last, the deepest first. Unread ones count as task 0's."""
         rows = self._in_order(
             "SELECT id FROM segments WHERE side = ? AND last_piece > ? AND last_piece <= ? ORDER BY depth DESC",
             *(Side.SOURCE, after_piece, up_to_piece),

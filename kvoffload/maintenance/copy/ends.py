@@ -28,19 +28,25 @@ class Segment(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Reading(NamedTuple):
+    """The outcome of a read from a copy's source."""
+
     blocks: Bytes  # the leading valid ones, a row each
     shortfall: str = "damaged"  # why there are fewer than were asked for, if there are
     tokens: bytes = b""  # of the whole segment, where they are kept
 
 
 class Source(Protocol):
+    """A place that blocks are copied from."""
+
     def read(self, segment: Segment, first: int, stop: int) -> Reading:
-        """Called on several threads at once."""
+        """Read blocks [first, stop) of a segment. It is called on several threads at once."""
 
 
 class Destination(Protocol):
+    """A place that blocks are copied to."""
+
     def room(self) -> int | None:
-        """The bytes that it takes without evicting anything; None for any number."""
+        """Return how many bytes fit without evicting anything, or None for any number."""
 
     def is_encrypted(self) -> bool: ...
 
@@ -50,21 +56,21 @@ class Destination(Protocol):
         """Whether a purge covers such a pack."""
 
     def put(self, chain: Chain, part: int, start: int, blocks: Bytes, wait_for_turn: Callable[[], None]) -> None:
-        """Called on several threads at once. It waits for its turn to publish, and may raise `SaveDroppedError`."""
+        """Write a pack, and publish it after `wait_for_turn`. It runs on several threads, and may drop the save."""
 
     def touch(self, chain: Chain) -> None: ...
 
 
 class Tier(Source, Destination, Protocol):
-    """A store, which can be both ends at once."""
+    """A store or a shared tier, which can be the source and the destination of one copy."""
 
     def namespaces(self) -> dict[str, Namespace]: ...
 
     def segments(self, *namespace_ids: str) -> Iterator[Segment]:
-        """Those that would be served."""
+        """Yield the segments of these namespaces that would be served."""
 
     def delete(self, segments: Sequence[Segment]) -> None:
-        """First makes sure that whatever was put survives a loss of power."""
+        """Delete segments, once whatever was put would survive a loss of power."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,8 @@ class Conversion:
 
 @dataclass(frozen=True)
 class Route:
+    """How one namespace's blocks become those of a target namespace."""
+
     target: Namespace
     conversions: tuple[Conversion, ...]
 

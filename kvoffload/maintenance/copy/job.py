@@ -19,6 +19,8 @@ _PIECES_AT_ONCE = 4
 
 
 class CopyJob:
+    """A planned copy of the hottest blocks that fit from a source to a destination."""
+
     def __init__(
         self,
         table: BlockTable,
@@ -37,14 +39,14 @@ class CopyJob:
         Planner(table, routes, destination, origin=origin, room=room, hottest=hottest).plan()
 
     def report(self) -> CopyReport:
-        """Of the plan, or after `apply` of what happened."""
+        """Return what the plan would do or, after `apply`, what was done."""
         totals = self._table.totals()
         (blocks, size), (present, _) = totals.pop(CARRIED, (0, 0)), totals.pop(PRESENT, (0, 0))
         dropped = {reason: count for reason, (count, _) in totals.items()}
         return CopyReport(blocks, size, present, dropped, [route.target.id for route in self._routes], self._origin)
 
     def apply(self, progress: Progress, pause: Callable[[int], None] | None = None, bytes_between: int = 0) -> None:
-        """Every `bytes_between`, `pause` gets the number of the piece up to which all are published."""
+        """Copy the blocks. Every `bytes_between`, `pause` gets the number of the last task that is published."""
         total, done, paused_at = self.report().bytes, 0, 0
         under_way: collections.deque[Future[int]] = collections.deque()
         hashes_of = functools.lru_cache(1)(lambda tip: tuple(self._table.hashes(tip)[0]))

@@ -1,4 +1,4 @@
-"""Decides the fate of every block at the source, from the hottest chain to the coldest."""
+"""Decides for every block at the source whether it is copied, from the hottest chain to the coldest."""
 
 import bisect
 import math
@@ -25,12 +25,14 @@ _Holders = dict[tuple[int, int], Place]
 
 
 def origin_after(earlier: str, origin: str | None) -> str:
-    """A pack names every migration that it has been through, so that a purge of any of them finds it."""
+    """Add a migration to a pack's origin, which names all that it went through so that a purge of any finds it."""
     steps = [step for step in (*earlier.split("+"), origin) if step and step != "engine"]
     return "+".join(dict.fromkeys(steps))[-MAX_LABEL_LENGTH:] or "engine"
 
 
 class Planner:
+    """Fills a `BlockTable` with a decision for each block, and the tasks that copy them."""
+
     def __init__(
         self,
         table: BlockTable,

@@ -19,12 +19,14 @@ _SLICED_BLOCKS = 8  # enough values in each slice that a few odd tokens do not m
 
 
 class Prover:
+    """Checks a conversion against blocks that an engine has computed in the target namespace."""
+
     def __init__(self, table: BlockTable, target: Source, tolerances: Mapping[str, float] = TOLERANCES) -> None:
         self._table, self._target, self._tolerances = table, target, tolerances
         self.witnesses: set[int] = set()  # the source's segments that a proof has read
 
     def prove(self, number: int, route: Route, source: Source, most: int = SAMPLE_BLOCKS) -> Proof:
-        """It has no blocks unless every conversion could be compared."""
+        """Compare a sample of blocks. The result counts no blocks unless every conversion could be compared."""
         compared: set[bytes] = set()
         worst = Proof(0, 0.0, 0.0)
         for conversion in route.conversions:

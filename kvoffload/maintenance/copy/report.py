@@ -38,7 +38,7 @@ class Proof:
 
 @dataclass
 class CopyReport:
-    """A block counts once, however many parts it has."""
+    """The counts of a copy. A block counts once, however many parts it has."""
 
     blocks: int = 0
     bytes: int = 0  # of KV, before any compression

@@ -18,7 +18,7 @@ SILENT_NODE_SECONDS = 30 * 86400
 
 @dataclass(frozen=True)
 class GcPlan:
-    """It has no count of blocks, which a listing does not tell."""
+    """The objects that `gc` will delete from the shared tier. A listing does not tell their number of blocks."""
 
     doomed: dict[str, list[Listed]]  # by reason
 

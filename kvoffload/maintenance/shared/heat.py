@@ -29,6 +29,8 @@ class Stage(NamedTuple):
 
 
 class Heat:
+    """The hits of each block, summed over the hot lists that the fleet's nodes have published."""
+
     def __init__(self, link: Link) -> None:
         self._hits: Counter[_Key] = Counter()
         self._places: dict[_Key, _Place] = {}
@@ -41,7 +43,7 @@ class Heat:
                     self._places[key], parent = _Place(run.root, parent, depth), block_hash
 
     def stamped(self, entry: Entry) -> Entry:
-        """With the hits that the lists give its blocks."""
+        """Return the entry with the hits that the lists give its blocks."""
         header = entry.header
         part = header.part if header.checkpoint else None
         hits = [self._hits[header.namespace, part, header.hash_at(position)] for position in range(entry.blocks)]
@@ -51,7 +53,7 @@ class Heat:
         )
 
     def stages(self, namespaces: Mapping[str, Namespace]) -> Iterator[Stage]:
-        """The most hit first, and each after those that it extends."""
+        """Yield the hot ranges of blocks, the most hit first, and each after those that it extends."""
         run: list[_Key] = []
         for key, hits in self._hits.most_common():
             if run and (run[-1], self._hits[run[-1]]) != ((*key[:2], self._places[key].parent), hits):

@@ -33,7 +33,7 @@ Found = tuple[Listed, Entry | Header | DamageError]
 
 @contextlib.contextmanager
 def connected(url: str) -> Iterator[Link]:
-    """An existing tier, so that a mistyped prefix is not taken for an empty one."""
+    """Yield a link to a tier that exists, so that a mistyped prefix is not taken for an empty tier."""
     with contextlib.closing(Link(url)) as link:
         is_missing = url.startswith("file://") and not os.path.isdir(url.removeprefix("file://"))
         folders = (names.NAMESPACES, names.NODES, names.PACKS, names.TOMBSTONES)
@@ -53,7 +53,7 @@ def scan(link: Link, namespaces: Collection[str] | None = None) -> Iterator[Foun
 
 
 def read_heads(link: Link, items: Iterable[Listed]) -> Iterator[Found]:
-    """Leaves out what has gone since it was listed."""
+    """Read the header of each object, leaving out those that have gone since they were listed."""
 
     def read(item: Listed) -> Entry | Header | DamageError | None:
         try:
@@ -87,7 +87,7 @@ def packs(found: Iterable[Found]) -> Iterator[Entry]:
 
 
 def delete(link: Link, doomed: Sequence[str]) -> Iterator[int]:
-    """Yields how many are done."""
+    """Delete objects in batches, and yield how many are done after each."""
     for start in range(0, len(doomed), NAMES_PER_DELETE):
         link.delete(doomed[start : start + NAMES_PER_DELETE])
         yield min(len(doomed), start + NAMES_PER_DELETE)

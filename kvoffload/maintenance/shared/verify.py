@@ -34,7 +34,7 @@ class _Objects:
 
 
 def verify(link: Link, keyring: Keyring, sample: float, progress: Callable[[int, int], None]) -> Findings:
-    """Its leftovers are the objects that a purge covers. It changes nothing."""
+    """Check the tier's objects, and change nothing. Those that a purge covers count as leftovers."""
     findings, tombstones, entries = Findings(), SharedTombstones(link), []
     tombstones.refresh()
     for name in tombstones.damaged():

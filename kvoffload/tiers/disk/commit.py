@@ -35,6 +35,8 @@ class Save(NamedTuple):
 
 
 class Use(NamedTuple):
+    """A hit on a chain's first `blocks` blocks, which renews their time and rank and adds `hits` to their count."""
+
     chain: Chain
     blocks: int
     hits: int

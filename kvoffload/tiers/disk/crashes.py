@@ -45,6 +45,7 @@ def is_in_use(layout: Layout) -> bool:
 
 
 def check_after_crashes(catalog: Catalog) -> None:
+    """Check the index's pages if a process has died with the store open: a small index now, a large one meanwhile."""
     layout, closed, ended = catalog.layout, threading.Event(), threading.Event()
     if not (dead := _lock_the_dead(layout)):
         return
@@ -88,7 +89,7 @@ def check_pages(catalog: Catalog, timeout: float = locks.LOCK_SECONDS) -> None:
 
 @contextlib.contextmanager
 def copy_of_index(catalog: Catalog, timeout: float = locks.LOCK_SECONDS) -> Iterator[tuple[Index, bool]]:
-    """A copy that holds still for a slow walk, if there is an index, and whether the original is sealed."""
+    """Yield a copy of the index that holds still for a slow walk, and whether the original is sealed."""
     path = catalog.index.path
     with tempfile.TemporaryDirectory(prefix="kvoffload-verify-") as folder:
         copy = Index(Layout(Path(folder)), writable=False)
@@ -103,7 +104,7 @@ def copy_of_index(catalog: Catalog, timeout: float = locks.LOCK_SECONDS) -> Iter
 
 
 def _lock_the_dead(layout: Layout) -> dict[Path, int]:
-    """While they are locked again, other processes that start leave the check to this one."""
+    """Lock the files that dead processes left, so that other processes that start leave the check to this one."""
     dead: dict[Path, int] = {}
     for path in [] if layout.live.is_symlink() else layout.live.glob("*.open"):
         with contextlib.suppress(OSError, DamageError):

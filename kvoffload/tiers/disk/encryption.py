@@ -21,7 +21,7 @@ class Encryption:
 
     @functools.cached_property
     def keyring(self) -> Keyring:
-        """An engine sets it. A command reads it on first use, so that one which needs no key never fails for it."""
+        """The process's keys. An engine sets them, and a command reads them only once it needs one."""
         return configured_keyring(self._layout.root)
 
     def is_locked(self) -> bool:

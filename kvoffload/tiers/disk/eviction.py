@@ -22,13 +22,13 @@ _Cursor = tuple[bool, int | str]  # whether it goes by rank, and the key schema 
 
 
 class Cohort(NamedTuple):
-    """Blocks of one rank or one time of use, which go as one: each pack, with how many of its blocks come before."""
+    """Blocks of one rank or time of use, which are evicted together: each pack, with how many of its blocks stay."""
 
     packs: list[tuple[Entry, int]]
 
 
 class Truncation(NamedTuple):
-    """Leaves a pack with its first `keep` blocks, of the `had` that earlier cuts of the plan leave."""
+    """A planned cut of a pack down to `keep` blocks, from the `had` that earlier cuts of the plan leave."""
 
     entry: Entry
     had: int
@@ -73,6 +73,7 @@ class Order:
                     self._unpinned[cursor].add(mark)
 
     def stale_first(self, tables: Tables, spared_since: int | None = None) -> Iterator[Cohort]:
+        """Yield all groups in their order of eviction, those of other key schemas first."""
         for key_schema in sorted(tables.key_schemas(), key=lambda schema: schema == KEY_SCHEMA):
             yield from self.within(tables, key_schema, spared_since)
 
@@ -131,7 +132,7 @@ class Plan:
     """Cuts chosen from the index, children before parents. Pinned blocks are spared."""
 
     def __init__(self, order: Order, max_cuts: int | None = None) -> None:
-        """With `max_cuts` it is one of many small plans, which may each take a little more than they must."""
+        """Begin an empty plan. With `max_cuts` it is one of many small ones, which may each take a little extra."""
         self.cuts: list[Truncation] = []
         self.disk_bytes = 0
         self.tenant_bytes: Counter[str | None] = Counter()
@@ -151,7 +152,7 @@ class Plan:
             self._left[entry.header.id] = keep
 
     def free(self, disk_bytes: int, cohorts: Iterator[Cohort], reason: str) -> None:
-        """Frees this many more bytes, or all that it can."""
+        """Plan to free this many more bytes, or as many as the groups allow."""
         goal = self.disk_bytes + disk_bytes
         while self.disk_bytes < goal and not self._is_full() and (cohort := next(cohorts, None)):
             wanted = goal - self.disk_bytes
@@ -161,7 +162,7 @@ class Plan:
             self._take(cohort, self._depth_that_frees(cohort, wanted), reason)
 
     def free_files(self, count: int, cohorts: Iterator[Cohort], reason: str) -> None:
-        """Has this many packs go whole, counting those that already do, or all that can."""
+        """Plan to delete this many packs whole, counting those that already are, or as many as can be."""
         count -= sum(not cut.keep for cut in self.cuts)
         while count > 0 and not self._is_full() and (cohort := next(cohorts, None)):
             before, depths = len(self.cuts), sorted(entry.header.depth for entry, _ in cohort.packs)
@@ -169,7 +170,7 @@ class Plan:
             count -= sum(not cut.keep for cut in self.cuts[before:])
 
     def expire(self, tables: Tables, unused_since: int, reason: str, namespaces: Container[str] | None = None) -> None:
-        """Takes what was last used at or before this time, in these namespaces or in all."""
+        """Plan to evict what was last used at or before this time, in these namespaces or in all."""
         for key_schema in tables.key_schemas():
             for cohort in self.order.unused(tables, key_schema, unused_since):
                 if self._is_full():

@@ -23,7 +23,7 @@ def spare_bytes(root: Path, min_free: int | None) -> int:
 
 
 def spare_files(root: Path) -> int | None:
-    """The same for inodes, which a tombstone and the off switch need too. None where there is no fixed number."""
+    """How far the free inodes are above their floor. None where the filesystem has no fixed number of them."""
     status = os.statvfs(root)
     return status.f_favail - min(_SPARE_FILES, status.f_files // 20) if status.f_files else None
 

@@ -65,7 +65,7 @@ class _Mapping:
 
 
 class _Lease:
-    """Keeps a mapping open for as long as anything refers to it."""
+    """A reference to a mapping, which stays open for as long as there is one."""
 
     def __init__(self, path: Path, identity: tuple[int, int]) -> None:
         with _mappings_lock:
@@ -89,6 +89,8 @@ _mappings_lock = threading.RLock()  # a lease may be collected under it
 
 
 class Index:
+    """The index's file: snapshots, transactions, the seal, and its replacement by another file."""
+
     def __init__(self, layout: Layout, *, writable: bool) -> None:
         self.path = layout.index / "data.mdb"
         self.lost_path = layout.index / "lost.mdb"  # the last one, which a rebuild takes times of use from
@@ -102,7 +104,7 @@ class Index:
 
     @contextlib.contextmanager
     def read(self, timeout: float = LOCK_SECONDS) -> Iterator[Tables]:
-        """A snapshot. Commits wait for it, so keep it short."""
+        """Yield a snapshot of the index. Commits wait for it, so keep it short."""
         # A lock file that was replaced has an old seal, so only a broken seal calls for a look at its name.
         for recheck in (False, True):
             with (
@@ -122,7 +124,7 @@ class Index:
 
     @contextlib.contextmanager
     def write(self) -> Iterator[Tables]:
-        """A transaction that commits at the end. The caller holds the write lock."""
+        """Yield a transaction that commits at the end. The caller holds the write lock."""
         with self._damage_as_lost(), fork_gate.passed():
             with self._read_lock.file.opened() as lock:  # no other process can commit now
                 mapping = self._sealed_mapping(lock)
@@ -151,7 +153,7 @@ class Index:
         return seal != copy
 
     def make_durable(self) -> None:
-        """The caller holds the write lock."""
+        """Sync the index, and seal it so that it outlasts a reboot. The caller holds the write lock."""
         with self._damage_as_lost(), self._read_lock.file.opened() as lock:
             os.fsync(self._sealed_mapping(lock).descriptor)
             os.pwrite(lock, _read_seals(lock)[0], _SEAL_BYTES)
@@ -201,18 +203,19 @@ class Index:
             return False
 
     def has_seal(self) -> bool:
-        """As `is_sealed`, but it reads no page. The caller holds the write lock."""
+        """Return whether the seal is intact, without reading a page. The caller holds the write lock."""
         with contextlib.suppress(FileNotFoundError), self._read_lock.file.opened() as lock:
             return _is_under_seal(self.path.lstat(), lock)
         return False
 
     def distrust(self) -> None:
+        """Mark the index as damaged for every process, so that it is rebuilt."""
         with contextlib.suppress(OSError), self._read_lock.held() as lock:
             os.pwrite(lock, bytes(_SEAL_BYTES), 0)
 
     @contextlib.contextmanager
     def salvage(self) -> Iterator[Tables | None]:
-        """The unsealed index, if a walk of its pages that cannot crash finds them valid."""
+        """Yield the index whatever its seal says, or None if a crash-proof walk of its pages finds damage."""
         import lmdb.verify
 
         try:

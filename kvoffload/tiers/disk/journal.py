@@ -20,11 +20,15 @@ _log = logging.getLogger(__name__)
 
 
 class Item(NamedTuple):
+    """A pack whose file must be made to match what the index holds under `key`."""
+
     key: bytes
     pack_id: PackId
 
 
 class Journal:
+    """The list of packs in the write lock's file. The caller holds that lock."""
+
     def __init__(self, lock: int, files: PackFiles) -> None:
         self._lock, self._files = lock, files
         self._items: list[Item] = []
@@ -50,7 +54,7 @@ class Journal:
         entries = {item.pack_id: tables.entry(item.key) for item in self._items}
         return {name: entry.file_bytes() if entry and entry.header.id == name else 0 for name, entry in entries.items()}
 
-    def settle(self, lengths: dict[str, int]) -> None:
+    def trim_files(self, lengths: dict[str, int]) -> None:
         """Cuts and deletes the listed files. Those that resist stay listed, and count against the size limit."""
         stuck, self.stuck_bytes = self._files.trim(lengths) if lengths else {}, 0
         for pack_id, error in stuck.items():
@@ -63,6 +67,7 @@ class Journal:
 
     def restart(self, items: list[Item]) -> None:
         # Overwritten in place and never shortened, so that it needs no new space on a full disk.
+        """Replace the list with these items."""
         record = encode_record(b"journal", items) if items else b""
         data = len(record).to_bytes(4, "little") + record
         if os.pwrite(self._lock, data, 0) < len(data):

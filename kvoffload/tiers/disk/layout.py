@@ -23,6 +23,8 @@ ASIDE_SUFFIX = ".aside"
 
 
 class Layout:
+    """The paths within a store's folder, and the creation of files that all of its users can work with."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.plain_marker, self.encrypted_marker = (
@@ -93,7 +95,7 @@ class Layout:
         self.plain_marker.unlink(missing_ok=True)
 
     def restore(self) -> None:
-        """Makes again what somebody deleted under a live process. Not the root, which may be a lost mount."""
+        """Recreate folders that were deleted under a live process, but not the root, which may be a lost mount."""
         self._check_format(os.listdir(self.root))
         self.create()
 
@@ -130,7 +132,7 @@ class Layout:
             return open_regular(path, os.O_RDWR)
 
     def replace_file(self, path: Path, data: bytes, *, durable: bool = True) -> None:
-        """Readers see the old content or the new. With `durable`, the new also survives power loss."""
+        """Write a file atomically. With `durable`, the new content also survives power loss."""
         aside = path.with_name(f".{os.urandom(8).hex()}{ASIDE_SUFFIX}")
         try:
             with open(self.create_file(aside), "wb") as file:
@@ -175,7 +177,7 @@ def _hand_over(descriptor: int, owner: os.stat_result, private: int, shared: int
 
 @contextlib.contextmanager
 def open_folder(path: Path) -> Iterator[int]:
-    """Refuses a link, so that nothing done through the descriptor can reach outside the store."""
+    """Yield a descriptor of a folder. A link is refused, so that nothing done through it can leave the store."""
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         yield descriptor
@@ -218,7 +220,7 @@ def doubt_about_filesystem(path: Path) -> str | None:
 
 
 def filesystem_type(path: Path) -> str:
-    """Such as ext4 or nfs4; empty where the system does not say."""
+    """Return the type of the path's filesystem, such as ext4 or nfs4, or nothing if the system does not say."""
     try:
         mounts = Path("/proc/self/mounts").read_text(errors="surrogateescape").splitlines()
     except OSError:

@@ -105,14 +105,14 @@ class FileLock:
 
 
 class FairLock:
-    """A flock prefers readers for as long as they overlap, so all pass a second lock, which a waiting writer holds."""
+    """A lock whose writers are not starved by overlapping readers: all pass a queue, which a waiting writer holds."""
 
     def __init__(self, lock: FileLock, queue: FileLock) -> None:
         self.file, self._queue = lock, queue
 
     @contextlib.contextmanager
     def held(self, *, shared: bool = False, timeout: float = LOCK_SECONDS, recheck: bool = True) -> Iterator[int]:
-        """A writer leaves the queue every so often, or one stopped reader would have it shut out all the others."""
+        """Hold the lock. A writer leaves the queue now and then, or one stopped reader would shut out all others."""
         deadline = time.monotonic() + timeout
         with contextlib.ExitStack() as stack:
             while True:
@@ -176,7 +176,7 @@ def create_locked(layout: Layout, path: Path) -> int:
 
 
 def keep_from_children(descriptor: int) -> None:
-    """A forked child shares the lock and would hold it past our death, so it closes its copy."""
+    """Have forked children close this descriptor, or they would hold its lock past this process's death."""
     _lock_holders.add(descriptor)
 
 

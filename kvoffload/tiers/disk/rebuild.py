@@ -26,6 +26,8 @@ _PAUSE_SECONDS = 0.005  # writers that wait for the lock try it every 2 ms
 
 
 class Limits(NamedTuple):
+    """The settings that a rebuild keeps to while an engine goes on saving."""
+
     disk_size: int
     min_free: int | None
 
@@ -98,7 +100,7 @@ class Rebuild:
         tables.set_state(state)
 
     def _age_parents(self) -> None:
-        """Deepest packs first, each hands its time up, so that no parent is older than its child."""
+        """Give each pack the latest time of use of its children, so that no parent is older than its child."""
         tables = self._tables()
         packs = [(it.header.depth, it.header.root, it.key) for it in tables.entries() if it.header.depth]
         roots = {root for _, root, _ in packs}
@@ -121,7 +123,7 @@ class Rebuild:
             self._change(functools.partial(hand_up, keys))
 
     def _keep_limits(self) -> None:
-        """Eviction knows only indexed packs, and would take the newest of all."""
+        """Delete the oldest unindexed packs if space is short. Eviction would take indexed ones, which are newer."""
         if (limits := self._limits) is None:
             return
         root, indexed = self._store.layout.root, self._tables().totals.disk_bytes

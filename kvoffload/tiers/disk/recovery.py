@@ -30,6 +30,8 @@ _log = logging.getLogger(__name__)
 
 
 class Recovery:
+    """Runs the rebuild of a lost index, in the caller's thread or in the background."""
+
     def __init__(self, catalog: IndexedPacks) -> None:
         self._catalog = catalog
         self.private_index = _PrivateIndex(catalog)
@@ -84,7 +86,7 @@ class Recovery:
 
     @contextlib.contextmanager
     def _turn(self, should_stop: Callable[[], bool]) -> Iterator[bool]:
-        """Two rebuilds at once only waste time, so one that makes no progress is not waited for."""
+        """Yield whether this process should rebuild, after waiting for another that does and makes progress."""
         descriptor = os.open(self._catalog.layout.index, os.O_RDONLY | os.O_DIRECTORY)
         locks.keep_from_children(descriptor)
         try:

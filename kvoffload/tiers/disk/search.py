@@ -20,7 +20,7 @@ class Run(NamedTuple):
 
     @property
     def positions(self) -> tuple[int, int]:
-        """The same range, counted within the pack."""
+        """The run's range, counted from the beginning of its pack."""
         return self.start - self.entry.header.depth, self.stop - self.entry.header.depth
 
     @property
@@ -36,6 +36,8 @@ class Run(NamedTuple):
 
 
 class Search(Holdings):
+    """What the index holds of one chain, within one snapshot."""
+
     def __init__(self, tables: Tables, chain: Chain, visible: Callable[[Entry], int]) -> None:
         """`visible` says how many leading blocks of a pack may be served."""
         super().__init__(chain)
@@ -56,7 +58,7 @@ class Search(Holdings):
                     break
 
     def guess_missing(self, part: int, start: int, stop: int) -> int:
-        """As `first_missing`, but it takes the blocks before `start` for granted."""
+        """Return the first missing block from `start` on, taking those before it for granted."""
         if self._pack(part, start):
             self._walks_from[part] = start
         elif (nearby := self._shortly_before(part, start + 1, stop - start)) is not None:

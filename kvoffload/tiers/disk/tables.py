@@ -31,6 +31,8 @@ _NO_TENANT = "00" * 16
 
 
 class Usage(msgspec.Struct):
+    """Running totals of the packs of one namespace, part, tenant and adapter."""
+
     namespace: str
     key_schema: int
     part: int
@@ -47,7 +49,7 @@ class Usage(msgspec.Struct):
 
 
 class OpenUse(msgspec.Struct, array_like=True):
-    """A use of a chain that later saves may go on with. No gap has come among blocks of its time or a later one."""
+    """A recent use of a chain, whose time later saves of that chain may share. None of its blocks has been cut."""
 
     used_at: int
     tip: bytes  # the key of its deepest block
@@ -57,6 +59,8 @@ class OpenUse(msgspec.Struct, array_like=True):
 
 
 class Totals(msgspec.Struct):
+    """The size of all packs, the clock of uses, and the uses that are still open."""
+
     disk_bytes: int = 0
     clock: int = 0  # the latest time of use
     open_uses: list[OpenUse] = []  # the latest last
@@ -79,6 +83,8 @@ class Ledger(msgspec.Struct):
 
 
 class State(msgspec.Struct):
+    """The index's version, and the progress of its rebuild."""
+
     version: int = INDEX_VERSION
     rebuild: bytes = b""  # a random id, for as long as there may be valid packs that the index lacks
     why: str = ""  # the last index was given up
@@ -86,6 +92,8 @@ class State(msgspec.Struct):
 
 
 class Tables:
+    """Typed access to the index's rows within one transaction."""
+
     is_whole = True  # or it is being rebuilt
 
     def __init__(self, transaction: lmdb.Transaction) -> None:
@@ -113,6 +121,7 @@ class Tables:
         return self.ledger.epoch
 
     def begin_change(self) -> None:
+        """Prepare a transaction that writes: delete some of the ranks that an earlier epoch has left."""
         if (ledger := self.ledger).has_old_ranks:
             current = _epoch_prefix(ledger.epoch)
             before = itertools.takewhile(lambda row: row[0] < current, self._rows(b"k"))
@@ -123,7 +132,7 @@ class Tables:
             ledger.has_old_ranks = len(old) == _ROWS_PER_SNAPSHOT
 
     def unrank(self) -> None:
-        """Let all that is stored go in its order of use, as after a change that has not kept the ranks."""
+        """Begin an epoch: all that is stored loses its rank, and is evicted first and in its order of use."""
         totals, ledger = self.totals, self.ledger
         if not totals.is_ranked or ledger.epoch != totals.clock:
             ledger.epoch, ledger.has_old_ranks = totals.clock, True
@@ -169,11 +178,11 @@ class Tables:
         return schemas[1:]
 
     def by_age(self, scope: int | str, since: int = 0) -> Iterator[tuple[int, bytes]]:
-        """(time of use, entry key) for a key schema or a tenant, the least recent first."""
+        """Yield (time of use, entry key) for a key schema or a tenant, the least recent first."""
         return self._in_order(_age_prefix(scope), since)
 
     def by_rank(self, scope: int | str, since: int = 0) -> Iterator[tuple[int, bytes]]:
-        """The same by rank, for the blocks that have one."""
+        """Yield (rank, entry key) for a key schema's or a tenant's ranked blocks, the lowest first."""
         return self._in_order(_epoch_prefix(self.epoch) + _age_prefix(scope), since)
 
     def _in_order(self, prefix: bytes, since: int) -> Iterator[tuple[int, bytes]]:

@@ -50,7 +50,7 @@ class Change:
         self.settle(entry.key, entry.header.id)
 
     def settle(self, key: bytes, pack_id: str) -> None:
-        """Has the file cut or deleted afterwards, to match whatever the index then holds under `key`."""
+        """Have the pack's file cut or deleted after the commit, to match what the index then holds under `key`."""
         self.unsettled.append(Item(key, pack_id))
 
 
@@ -146,7 +146,7 @@ class IndexedPacks:
             with contextlib.suppress(IndexLostError):
                 self._settle(journal)
             raise
-        journal.settle(lengths)
+        journal.trim_files(lengths)
         self.stuck_bytes = journal.stuck_bytes
         return result
 
@@ -163,7 +163,7 @@ class IndexedPacks:
         if journal:
             with self.index.read() as tables:
                 lengths = journal.lengths(tables)
-            journal.settle(lengths)
+            journal.trim_files(lengths)
         self.stuck_bytes = journal.stuck_bytes
 
     def _start_over(self, journal: Journal, why: str) -> None:

@@ -20,6 +20,8 @@ _CLOCK_SLACK_SECONDS = 1
 
 
 class Stamp(NamedTuple):
+    """The time and the ranks that one use gives to a chain's blocks."""
+
     used_at: int  # no other chain has it
     ranks: Ranks
     goes_on: bool  # with an earlier save's use
@@ -75,7 +77,7 @@ def pull_back_clock(tables: Tables) -> None:
 
 
 def _open_use(tables: Tables, chain: Chain, start: int) -> OpenUse | None:
-    """The use that a save from block `start` on goes on with, or each pack and rank would stamp all the others."""
+    """Find the open use that a save from block `start` on continues, so that it need not restamp earlier packs."""
     totals, now = tables.totals, time.time_ns()
     for use in reversed(totals.open_uses):
         is_same_chain = use.depth < len(chain) and _key(chain, use.depth) == use.tip

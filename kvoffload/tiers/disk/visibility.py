@@ -10,7 +10,7 @@ from kvoffload.units import NS_PER_SECOND
 
 
 class Visibility:
-    """Made afresh for each search. Called with a pack's entry, it gives the number of leading blocks that may be."""
+    """A function from a pack's entry to the number of its leading blocks that may be served, for one search."""
 
     def __init__(
         self, records: Records, ttl: float, damaged: Mapping[str, int], bars: Callable[[Header], bool] | None = None
