@@ -98,7 +98,7 @@ def _shared_tier(
 
     try:
         link = stack.enter_context(inventory.connected(url))
-        view, known = SharedView(catalog, link), stack.enter_context(inventory.mirror(link))
+        view, known = SharedView(catalog, link), stack.enter_context(inventory.temporary_catalog(link))
     except KVOffloadError as error:
         if given and isinstance(error, InputError):
             raise

@@ -57,7 +57,7 @@ def gc(
         from kvoffload.maintenance.shared import inventory
 
         with shared_tier.connected(shared, store) as link, common.progress("Removing") as progress:
-            with inventory.mirror(link) as known:
+            with inventory.temporary_catalog(link) as known:
                 listed = in_tier.plan_gc(link, namespaces=choose(known), **limits)
             if not dry_run:
                 in_tier.apply_gc(link, listed, progress)

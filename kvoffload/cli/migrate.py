@@ -14,7 +14,7 @@ from kvoffload.units import format_size
 
 if TYPE_CHECKING:
     from kvoffload.maintenance.copy.ends import Tier
-    from kvoffload.maintenance.migrations import Plan
+    from kvoffload.maintenance.migrations import MigrationPlan
 
 app = typer.Typer(rich_markup_mode=None)
 
@@ -171,7 +171,7 @@ app.command()(encrypting.encrypt)
 app.command()(encrypting.rekey)
 
 
-def _run(planning: AbstractContextManager["Plan"], verb: str, dry_run: bool, as_json: bool) -> None:
+def _run(planning: AbstractContextManager["MigrationPlan"], verb: str, dry_run: bool, as_json: bool) -> None:
     with common.progress("Migrating") as progress, planning as plan:
         if not dry_run:
             plan.apply(progress)

@@ -91,7 +91,9 @@ def opened(store: str | None, shared: str | None, *, writable: bool, needs_packs
         try:
             link = stack.enter_context(inventory.connected(url))
             entries = itertools.chain(local.entries() if local else (), inventory.packs(inventory.scan(link)))
-            scope = Scope(stack.enter_context(inventory.mirror(link, entries if needs_packs else ())), local, link)
+            scope = Scope(
+                stack.enter_context(inventory.temporary_catalog(link, entries if needs_packs else ())), local, link
+            )
         except KVOffloadError as error:
             if local is None or (shared and isinstance(error, InputError)):
                 raise

@@ -9,8 +9,8 @@ from kvoffload.errors import InputError
 from kvoffload.format.keyring import Keyring
 from kvoffload.inspection.stats import Stats, gather_stats
 from kvoffload.maintenance.shared import inventory
-from kvoffload.maintenance.shared.end import SharedEnd
-from kvoffload.maintenance.shared.heat import Heat
+from kvoffload.maintenance.shared.end import SharedCopyTier
+from kvoffload.maintenance.shared.heat import FleetHits
 from kvoffload.settings import environment_values, parse_values
 from kvoffload.tiers.admin import Catalog, Entry, Link, SharedTombstones, configured_keyring
 
@@ -31,17 +31,17 @@ def indexed(url: str, store: str | None, each: Callable[[Entry], Entry] = lambda
     """Yield a temporary catalog of the shared tier's packs, so that it can be read as a store is."""
     with connected(url, store) as link, contextlib.ExitStack() as stack:
         with common.progress("Reading the shared tier"):
-            entries = map(Heat(link).stamped, map(each, inventory.packs(inventory.scan(link))))
-            catalog = stack.enter_context(inventory.mirror(link, entries))
+            entries = map(FleetHits(link).with_hits, map(each, inventory.packs(inventory.scan(link))))
+            catalog = stack.enter_context(inventory.temporary_catalog(link, entries))
             for tombstone in SharedTombstones(link).refresh():
                 catalog.records.tombstones.add(tombstone)
         yield catalog
 
 
 @contextlib.contextmanager
-def as_end(url: str, store: str | None) -> Iterator[SharedEnd]:
+def as_end(url: str, store: str | None) -> Iterator[SharedCopyTier]:
     with connected(url, store) as link:
-        yield SharedEnd(link, environment_values().get("compression", "auto"), keyring())
+        yield SharedCopyTier(link, environment_values().get("compression", "auto"), keyring())
 
 
 def stats(url: str, store: str | None) -> Stats:

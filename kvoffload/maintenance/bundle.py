@@ -29,7 +29,7 @@ from kvoffload.format.pack import build_pack, valid_blocks
 from kvoffload.keys import Chain, Lora, Namespace
 from kvoffload.keys.hashing import TOKEN_BYTES
 from kvoffload.maintenance import bundle_pins
-from kvoffload.maintenance.copy.ends import Reading, Segment
+from kvoffload.maintenance.copy.ends import ReadResult, Segment
 from kvoffload.tiers.records import Pin
 from kvoffload.units import MIB
 
@@ -125,18 +125,18 @@ class BundleReader:
         if self._spool:
             self._spool.flush()
 
-    def read(self, segment: Segment, first: int, stop: int) -> Reading:
+    def read(self, segment: Segment, first: int, stop: int) -> ReadResult:
         header, descriptor = segment.header, (self._spool or self._stream).fileno()
         try:
             head = os.pread(descriptor, head_length(os.pread(descriptor, PAGE_BYTES, segment.offset)), segment.offset)
             tokens = self._keyring.tokens(header, decode_head(head)[1])
         except DamageError:  # the file has changed since it was checked
-            return Reading(np.empty((0, 0), np.uint8))
+            return ReadResult(np.empty((0, 0), np.uint8))
         stored = aligned_bytes(header.payload_bytes(stop) - header.payload_bytes(first))
         length = os.preadv(descriptor, [stored.data], segment.offset + len(head) + header.payload_bytes(first))
         out = None if header.is_verbatim else aligned_bytes((stop - first) * header.block_bytes)
         is_whole = len(tokens) == TOKEN_BYTES * header.blocks * header.block_tokens
-        return Reading(
+        return ReadResult(
             valid_blocks(header, first, stored[:length], out, self._keyring), tokens=tokens if is_whole else b""
         )
 

@@ -15,7 +15,7 @@ _MAX_PIN_BYTES = 8 * MIB  # of hashes, so that its record can be read back
 _ROOM_BYTES = 32 * MIB  # half of what the manifest may take
 
 
-def fitting(pins: Iterable[Pin]) -> list[Pin]:
+def that_fit(pins: Iterable[Pin]) -> list[Pin]:
     """Return the latest pins that a bundle has room for."""
     latest = sorted((pin for pin in pins if len(pin.hashes) <= _MAX_PIN_BYTES), key=lambda it: (-it.pinned_at, it.id))
     totals = itertools.accumulate(len(json.dumps(msgspec.to_builtins(pin))) for pin in latest)
@@ -29,7 +29,7 @@ def check(pins: Iterable[Pin], namespace_ids: Container[str]) -> None:
             raise InputError("a pin names no prefix of its namespaces")
 
 
-def admitted(catalog: Catalog, pins: Iterable[Pin], now: int, is_purged: Callable[[Pin], bool]) -> list[Pin]:
+def to_import(catalog: Catalog, pins: Iterable[Pin], now: int, is_purged: Callable[[Pin], bool]) -> list[Pin]:
     """Return the pins that a store should take: unexpired, not purged there, and outlasting any that it has."""
     held, purges = catalog.records.pins.all(), catalog.records.tombstones.summary()
 

@@ -46,7 +46,7 @@ def export_bundle(
                 left_out[reason, row.namespace, row.part] += row.blocks
     current = {name: it for name, it in described.items() if it.key_schema == KEY_SCHEMA}
     chosen = current.keys() if namespace_ids is None else current.keys() & set(namespace_ids)
-    pins = bundle_pins.fitting(held := [it for it in catalog.records.pins.all().values() if it.namespace in chosen])
+    pins = bundle_pins.that_fit(held := [it for it in catalog.records.pins.all().values() if it.namespace in chosen])
     wanted |= {pin.namespace: described[pin.namespace] for pin in pins}  # a prefix may be pinned before it is stored
     numbers = {namespace_id: number for number, namespace_id in enumerate(wanted)}
     keyring = catalog.encryption.keyring
@@ -105,11 +105,11 @@ def import_bundle(
         job = CopyJob(table, [Route.unchanged(namespace) for namespace in current], reader, tier, origin=ORIGIN)
 
         def is_purged(pin: Pin) -> bool:
-            fate = table.fate(numbers[pin.namespace], pin.hashes[:HASH_BYTES])
+            fate = table.decision(numbers[pin.namespace], pin.hashes[:HASH_BYTES])
             return fate is not None and fate.name == "purged"
 
         offered = (pin for pin in reader.pins if pin.namespace in numbers)
-        pins = bundle_pins.admitted(catalog, offered, time.time_ns(), is_purged)
+        pins = bundle_pins.to_import(catalog, offered, time.time_ns(), is_purged)
         if not dry_run:
             tier.sweep()
             for pin in pins:  # first, so that a busy engine cannot evict the blocks in between

@@ -40,7 +40,7 @@ class Findings:
     plain_packs: int = 0
 
 
-class Packs(Protocol):
+class PackReader(Protocol):
     """Access to the packs that are checked. Its methods are called on `readers` threads at once."""
 
     readers: int
@@ -60,7 +60,7 @@ class Packs(Protocol):
 
 def check_packs(
     findings: Findings,
-    packs: Packs,
+    packs: PackReader,
     entries: Iterable[Entry],
     total: int,
     sample: float,
@@ -83,7 +83,7 @@ def check_packs(
             progress(numbers[-1][0] + 1, total)
 
 
-def _check_pack(packs: Packs, entry: Entry, read_blocks: bool) -> Damage | None:
+def _check_pack(packs: PackReader, entry: Entry, read_blocks: bool) -> Damage | None:
     header = entry.header
     try:
         if packs.keyring.can_read(header) and not packs.keyring.trusts(header):

@@ -16,7 +16,7 @@ from kvoffload.format.keyring import Keyring
 from kvoffload.format.pack import repack
 from kvoffload.maintenance.copy.ends import Progress
 from kvoffload.maintenance.leftovers import find_leftovers, remove_leftovers
-from kvoffload.maintenance.migrations import Finding
+from kvoffload.maintenance.migrations import Assessment
 from kvoffload.settings import ENV_PREFIX, Settings
 from kvoffload.tiers.admin import Catalog, Change, Counters, DiskTier, Entry, Run, is_damage, sync_filesystem
 from kvoffload.units import MIB
@@ -26,7 +26,7 @@ _BATCH_BYTES, _BATCH_PACKS = 128 * MIB, 128  # lie on the disk twice, each with 
 
 
 @dataclass
-class Conversion:
+class KeyChangeReport:
     """What a change of key will do or has done, in packs."""
 
     key_id: str
@@ -37,7 +37,7 @@ class Conversion:
     dropped: Counter[str] = field(default_factory=Counter)  # deleted, whole or in part: `purged` or `damaged`
 
     @classmethod
-    def under(cls, keyring: Keyring) -> "Conversion":
+    def under(cls, keyring: Keyring) -> "KeyChangeReport":
         if keyring.writing_id is None:
             raise InputError(
                 f"no key was given: set {ENV_PREFIX}ENCRYPTION_KEY_FILE, or the store's encryption_key_file"
@@ -69,27 +69,29 @@ def batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
     yield from [batch] if batch else ()
 
 
-def assess(catalog: Catalog) -> Iterator[Finding]:
+def assess(catalog: Catalog) -> Iterator[Assessment]:
     """Yield whether `encrypt` and `rekey` apply, or nothing for a plain store for which no key is given."""
     keyring = catalog.encryption.keyring
     if not (keyring or catalog.layout.is_encrypted()):
         return
     packs = Counter(entry.header.key_id for entry in catalog.entries())
     if plain := packs.pop(None, 0):
-        yield Finding("encrypt", True, f"{plain:,} packs are plain, and miss with a key", "kvoffload migrate encrypt")
+        yield Assessment(
+            "encrypt", True, f"{plain:,} packs are plain, and miss with a key", "kvoffload migrate encrypt"
+        )
     else:
-        yield Finding("encrypt", False, "every pack is encrypted")
+        yield Assessment("encrypt", False, "every pack is encrypted")
     if older := sum(packs[key_id] for key_id in keyring.ids[1:]):
-        yield Finding("rekey", True, f"{older:,} packs are under an older key", "kvoffload migrate rekey")
+        yield Assessment("rekey", True, f"{older:,} packs are under an older key", "kvoffload migrate rekey")
     else:
         why = "no pack is under an older key of the file" if keyring else "encryption_key_file is not set"
-        yield Finding("rekey", False, why)
+        yield Assessment("rekey", False, why)
 
 
-def convert(catalog: Catalog, *, trusts_plain: bool, progress: Progress) -> Conversion:
+def convert(catalog: Catalog, *, trusts_plain: bool, progress: Progress) -> KeyChangeReport:
     """Rewrite every readable pack under the first key. With a catalog that is not writable, only count them."""
     keyring = catalog.encryption.keyring.with_plain() if trusts_plain else catalog.encryption.keyring
-    report = Conversion.under(keyring)
+    report = KeyChangeReport.under(keyring)
     if catalog.writable:
         catalog.change(lambda change: catalog.encryption.admit())  # from here on, nothing plain is added
     disk, total = DiskTier(catalog, Settings(), Counters(), keyring), sum(1 for _ in catalog.entries())
@@ -120,7 +122,7 @@ class _Rewritten(NamedTuple):
     descriptor: int = -1
 
 
-def _count(catalog: Catalog, batch: Sequence[Entry], report: Conversion) -> None:
+def _count(catalog: Catalog, batch: Sequence[Entry], report: KeyChangeReport) -> None:
     for entry in batch:
         if catalog.records.tombstones.summary().cover(entry.header):
             report.dropped["purged"] += 1
@@ -128,7 +130,7 @@ def _count(catalog: Catalog, batch: Sequence[Entry], report: Conversion) -> None
             report.count(entry, entry.blocks)
 
 
-def _convert(disk: DiskTier, batch: Sequence[Entry], pool: ThreadPoolExecutor, report: Conversion) -> None:
+def _convert(disk: DiskTier, batch: Sequence[Entry], pool: ThreadPoolExecutor, report: KeyChangeReport) -> None:
     catalog, futures = disk.catalog, [pool.submit(_rewrite, disk, entry) for entry in batch]
     try:
         rewritten = [future.result() for future in futures]

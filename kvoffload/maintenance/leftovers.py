@@ -57,7 +57,7 @@ def remove_leftovers(catalog: Catalog, leftovers: Sequence[Leftover]) -> None:
             return False  # a part of the index lacks good packs too
         for leftover in leftovers:
             if leftover.key is not None:
-                change.settle(leftover.key, leftover.path.stem)
+                change.trim_after_commit(leftover.key, leftover.path.stem)
         return True
 
     while not catalog.change(settle):

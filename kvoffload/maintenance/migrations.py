@@ -17,7 +17,7 @@ _GROUP = "kvoffload.migrations"
 
 
 @dataclass(frozen=True)
-class Finding:
+class Assessment:
     """Whether a migration applies to a store, why, and the command that runs it."""
 
     migration: str
@@ -26,7 +26,7 @@ class Finding:
     command: str | None = None
 
 
-class Plan(Protocol):
+class MigrationPlan(Protocol):
     """A migration that has been checked and is ready to run."""
 
     def report(self) -> CopyReport:
@@ -38,10 +38,10 @@ class Plan(Protocol):
 class Migration(Protocol):
     """The functions that a migration's module has."""
 
-    def assess(self, catalog: Catalog) -> Iterable[Finding]:
+    def assess(self, catalog: Catalog) -> Iterable[Assessment]:
         """Return what the migration could do for this store, or why it can do nothing."""
 
-    def plan(self, *arguments: Any, **options: Any) -> AbstractContextManager[Plan]:
+    def plan(self, *arguments: Any, **options: Any) -> AbstractContextManager[MigrationPlan]:
         """Plan the migration without changing anything. Raises `InputError` unless it is shown to be valid."""
 
 
@@ -52,7 +52,7 @@ def load(name: str) -> Any:
     return found[name].load()
 
 
-def assess(catalog: Catalog) -> Iterator[Finding]:
+def assess(catalog: Catalog) -> Iterator[Assessment]:
     for name in sorted(entry_points(group=_GROUP).names):
         yield from cast(Migration, load(name)).assess(catalog)
     if stale := [row for row in catalog.read(Tables.usage) if row.key_schema != KEY_SCHEMA]:
@@ -61,6 +61,6 @@ def assess(catalog: Catalog) -> Iterator[Finding]:
             f"{format_size(sum(row.disk_bytes for row in stale))} have key schema {schemas}, and this release serves "
             f"{KEY_SCHEMA} alone. They cannot be re-keyed and are evicted first, or can go now if nothing uses them"
         )
-        yield Finding("stale", True, why, "kvoffload gc --stale")
+        yield Assessment("stale", True, why, "kvoffload gc --stale")
     else:
-        yield Finding("stale", False, f"every entry has key schema {KEY_SCHEMA}")
+        yield Assessment("stale", False, f"every entry has key schema {KEY_SCHEMA}")

@@ -109,7 +109,7 @@ def _write_tombstones(catalog: Catalog, tombstones: Iterable[Tombstone]) -> None
     for tombstone in tombstones:
         catalog.records.tombstones.add(tombstone)
     # A commit that began before the tombstones has ended once we get the lock, and every later one sees them.
-    catalog.change_part(lambda change: None)
+    catalog.change_partial(lambda change: None)
 
 
 def _last_use(catalog: Catalog) -> int:
@@ -132,7 +132,7 @@ def _delete(catalog: Catalog, purge: Purge, progress: Callable[[int, int], None]
 
 def _delete_strays(pack_ids: Iterable[str], change: Change) -> None:
     for pack_id in pack_ids:
-        change.settle(b"", pack_id)
+        change.trim_after_commit(b"", pack_id)
 
 
 def _headers(catalog: Catalog, pack_ids: Iterable[str]) -> Iterator[tuple[str, Header | None]]:

@@ -82,7 +82,7 @@ def repair(catalog: Catalog, findings: Findings) -> None:
 
 def _check_index(catalog: Catalog) -> list[Damage]:
     path = catalog.index.path
-    with copy_of_index(catalog) as (copy, is_sealed), copy.salvage() as tables:
+    with copy_of_index(catalog) as (copy, is_sealed), copy.read_unsealed() as tables:
         if not copy.path.exists():
             return [Damage(path, "it is missing")] if catalog.files.ids() else []
         try:

@@ -11,7 +11,7 @@ from kvoffload.keys import KEY_SCHEMA, Chain, Lora, Namespace, Part
 from kvoffload.maintenance.copy.local import LocalTier
 from kvoffload.maintenance.selection import select_namespaces
 from kvoffload.maintenance.shared import inventory
-from kvoffload.maintenance.shared.heat import Heat, Stage
+from kvoffload.maintenance.shared.heat import FleetHits, HotRange
 from kvoffload.settings import Settings
 from kvoffload.tiers.admin import (
     Catalog,
@@ -45,7 +45,7 @@ def warm_from_shared(
     if settings.shared is None:
         raise InputError("no shared tier was given: pass --shared URL, or set KVOFFLOAD_SHARED")
     with inventory.connected(settings.shared) as link:
-        with inventory.mirror(link) as known:
+        with inventory.temporary_catalog(link) as known:
             chosen = select_namespaces(known, (), [model]) if model else None
             namespaces = {
                 name: namespace
@@ -56,7 +56,7 @@ def warm_from_shared(
             if not (catalog.writable or report.summary.dry_run):
                 raise StoreError(f"the store at {path} cannot be written")
             _Filling(catalog, link, settings.ttl or reports.fleet_ttl(link), report, clock).run(
-                Heat(link).stages(namespaces), budget
+                FleetHits(link).stages(namespaces), budget
             )
 
 
@@ -73,7 +73,7 @@ class _Filling:
         self._filled: list[Chain] = []
         self._ranks = read_ranks(catalog.layout)
 
-    def run(self, stages: Iterator[Stage], budget: Budget) -> None:
+    def run(self, stages: Iterator[HotRange], budget: Budget) -> None:
         left, room, ends_at = budget.bytes, self._tier.room(), time.monotonic() + budget.seconds
         for stage in self._for_this_host(stages):
             self._catch_up()
@@ -99,7 +99,7 @@ class _Filling:
             self._tier.touch(chain)
         self._report.summary.confirmed = not self._report.summary.dry_run
 
-    def _for_this_host(self, stages: Iterator[Stage]) -> Iterator[Stage]:
+    def _for_this_host(self, stages: Iterator[HotRange]) -> Iterator[HotRange]:
         """Yield the stages without the ranks that the namespace's last engine here had on other hosts."""
         for stage in stages:
             namespace = stage.chain.namespace
@@ -107,7 +107,7 @@ class _Filling:
             if parts := [at for at in stage.parts if ranks is None or namespace.parts[at].rank in ranks]:
                 yield stage._replace(parts=parts)
 
-    def _fill(self, stage: Stage, held: int, block_bytes: int) -> int:
+    def _fill(self, stage: HotRange, held: int, block_bytes: int) -> int:
         """Download a stage, and return how many of its blocks are here afterwards."""
         chain, report = stage.chain, self._report
         # A checkpoint's tokens are those of the full-attention blocks beside it, if there are any.
@@ -133,7 +133,7 @@ class _Filling:
             report.add(prompts=1, **{"cached" if held == reached else "warmed": 1})
         return reached
 
-    def _download(self, stage: Stage, start: int) -> None:
+    def _download(self, stage: HotRange, start: int) -> None:
         chain = stage.chain
 
         def fetch(part: int, cell: tuple[int, int]) -> list[Piece]:
@@ -158,14 +158,14 @@ class _Filling:
         """Return what a pack takes besides its blocks. Their tags fit one page."""
         return head_bytes(names.stride(spec)) + (PAGE_BYTES if self._disk.keyring else 0)
 
-    def _held(self, stage: Stage) -> int:
+    def _held(self, stage: HotRange) -> int:
         stop = len(stage.chain)
         ends = self._disk.search(
             stage.chain, lambda search: [search.first_missing(p, stage.start, stop) for p in stage.parts]
         )
         return max(stage.start, min(ends))
 
-    def _skip(self, stage: Stage, start: int) -> None:
+    def _skip(self, stage: HotRange, start: int) -> None:
         self._report.add(prompts=1)
         self._report.skip("gone from the shared tier")
         if stage.chain.namespace.parts[stage.parts[0]].window is None:

@@ -14,7 +14,7 @@ from kvoffload.maintenance.copy.job import CopyJob
 from kvoffload.maintenance.copy.local import LocalTier
 from kvoffload.maintenance.copy.proof import Prover
 from kvoffload.maintenance.copy.report import CopyReport
-from kvoffload.maintenance.migrations import Finding
+from kvoffload.maintenance.migrations import Assessment
 from kvoffload.maintenance.selection import by_short_id
 from kvoffload.tiers.admin import Catalog, Tables
 from kvoffload.units import GIB, MIB
@@ -26,7 +26,7 @@ _SEGMENTS_PER_DELETE = 4096
 _ROUNDS_OF_DELETING = 32
 
 
-def assess(catalog: Catalog) -> Iterator[Finding]:
+def assess(catalog: Catalog) -> Iterator[Assessment]:
     """Yield a finding for each pair of namespaces with the same weights or name. The later is taken for the new one."""
     filled = {row.namespace for row in catalog.read(Tables.usage) if row.key_schema == KEY_SCHEMA}
     namespaces = [namespace for namespace in catalog.records.namespaces().values() if namespace.id in filled]
@@ -35,12 +35,12 @@ def assess(catalog: Catalog) -> Iterator[Finding]:
     for old, new in pairs:
         names = f"{old.id[:12]} to {new.id[:12]} ({new.model})"
         try:
-            yield Finding(ORIGIN, True, f"{names}: they differ in arrangement alone", command(old, new))
+            yield Assessment(ORIGIN, True, f"{names}: they differ in arrangement alone", command(old, new))
         except InputError as error:
-            yield Finding(ORIGIN, False, f"{names}: {error}")
+            yield Assessment(ORIGIN, False, f"{names}: {error}")
     if not pairs:
         why = "no two namespaces are of one model: start the new engine on this store, and warm one cached prompt"
-        yield Finding(ORIGIN, False, why)
+        yield Assessment(ORIGIN, False, why)
 
 
 def command(old: Namespace, new: Namespace) -> str:

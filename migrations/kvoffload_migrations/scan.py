@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvoffload.errors import InputError
-from kvoffload.maintenance.migrations import Finding
+from kvoffload.maintenance.migrations import Assessment
 from kvoffload.tiers.admin import Catalog, Layout
 from kvoffload_migrations.vllm_folder import entries_of, find_folders, size_of
 
@@ -56,8 +56,8 @@ class Scan:
     advice: str
 
 
-def assess(catalog: Catalog) -> Iterator[Finding]:
-    yield Finding("scan", True, "any other cache's folder can be looked at", "kvoffload migrate scan DIR")
+def assess(catalog: Catalog) -> Iterator[Assessment]:
+    yield Assessment("scan", True, "any other cache's folder can be looked at", "kvoffload migrate scan DIR")
 
 
 def scan(path: Path) -> Scan:

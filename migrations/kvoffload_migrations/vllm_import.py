@@ -10,13 +10,13 @@ from kvoffload.errors import InputError
 from kvoffload.format.comparison import TOLERANCES
 from kvoffload.keys import KEY_SCHEMA, Namespace
 from kvoffload.maintenance.bundling import written_whole
-from kvoffload.maintenance.copy.block_table import CARRIED, PRESENT, BlockTable, Side
+from kvoffload.maintenance.copy.block_table import COPIED, PRESENT, BlockTable, Side
 from kvoffload.maintenance.copy.ends import Progress
 from kvoffload.maintenance.copy.job import CopyJob
 from kvoffload.maintenance.copy.local import LocalTier
 from kvoffload.maintenance.copy.proof import Prover
 from kvoffload.maintenance.copy.report import CopyReport, Proof
-from kvoffload.maintenance.migrations import Finding
+from kvoffload.maintenance.migrations import Assessment
 from kvoffload.maintenance.selection import by_short_id
 from kvoffload.tiers.admin import Catalog
 from kvoffload.warmup.chains import Chains
@@ -35,12 +35,12 @@ _TOLERANCES = TOLERANCES | {"float64": 0.002, "float32": 0.002, "float16": 0.02,
 _BLOCKS_TO_FIND_THE_ORDER = 3
 
 
-def assess(catalog: Catalog) -> Iterator[Finding]:
+def assess(catalog: Catalog) -> Iterator[Assessment]:
     if targets := _targets(catalog):
         why = f"a folder of vLLM's filesystem tier can go into {', '.join(name[:12] for name in targets)}"
-        yield Finding(ORIGIN, True, why, "kvoffload migrate import DIR --requests LOG --trust-source")
+        yield Assessment(ORIGIN, True, why, "kvoffload migrate import DIR --requests LOG --trust-source")
     else:
-        yield Finding(ORIGIN, False, f"no vLLM engine has used this store yet: {_WARM_A_SAMPLE}")
+        yield Assessment(ORIGIN, False, f"no vLLM engine has used this store yet: {_WARM_A_SAMPLE}")
 
 
 @contextlib.contextmanager
@@ -144,8 +144,8 @@ class Import:
         per_file, total = self._rows.config.blocks_per_file, 0
         for segment in map(self._table.segment, self._table.source_segments()):
             for number, path in reversed(list(enumerate(self._rows.paths(segment), 1))):
-                fate = self._table.fate(0, segment.header.hash_at(number * per_file - 1))
-                if fate and fate.name in (CARRIED, PRESENT):
+                fate = self._table.decision(0, segment.header.hash_at(number * per_file - 1))
+                if fate and fate.name in (COPIED, PRESENT):
                     with contextlib.suppress(FileNotFoundError):
                         total += os.path.getsize(path)
                         if not dry_run:

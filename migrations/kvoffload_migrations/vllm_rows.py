@@ -15,7 +15,7 @@ from kvoffload.errors import InputError
 from kvoffload.format.buffers import Bytes, aligned_bytes
 from kvoffload.format.header import PACK_BLOCKS, PAGE_BYTES, round_up
 from kvoffload.keys import Namespace
-from kvoffload.maintenance.copy.ends import Reading, Route, Segment
+from kvoffload.maintenance.copy.ends import ReadResult, Route, Segment
 from kvoffload.tiers.admin import is_damage
 from kvoffload_migrations.pages import Share, conversions_between, shares_of
 from kvoffload_migrations.vllm_folder import Folder, Group
@@ -66,7 +66,7 @@ class Rows:
         starts = range(0, len(segment.name), width)
         return [self.folder.path(segment.header.part, segment.name[start : start + width]) for start in starts]
 
-    def read(self, segment: Segment, first: int, stop: int) -> Reading:
+    def read(self, segment: Segment, first: int, stop: int) -> ReadResult:
         per_file, group = self.config.blocks_per_file, segment.header.part
         paths = self.paths(segment)[first // per_file : -(-stop // per_file)]
         files = aligned_bytes(len(paths) * self.file_bytes).reshape(len(paths), self.file_bytes)
@@ -77,7 +77,7 @@ class Rows:
         outer = self.config.tp_size * math.prod(sizes[axis] for axis in self._order.partition("F")[0])
         blocks = files[:valid].reshape(valid, outer, per_file, self.block_bytes // outer).swapaxes(1, 2)
         rows = blocks.reshape(valid * per_file, self.block_bytes)[first % per_file :][: stop - first]
-        return Reading(rows, fault, segment.tokens)
+        return ReadResult(rows, fault, segment.tokens)
 
     def _read_file(self, path: str, into: Bytes, group: int) -> str | None:
         try:

@@ -21,7 +21,7 @@ from kvoffload.policy.policy import Policy
 from kvoffload.settings import Settings
 from kvoffload.tiers import records
 from kvoffload.tiers.disk import tables
-from kvoffload.tiers.disk.journal import Item
+from kvoffload.tiers.disk.journal import JournalItem
 from kvoffload.tiers.disk.layout import Layout
 from kvoffload.tiers.entry import Entry, Stretch
 from kvoffload.tiers.learned import LearnedFile
@@ -57,7 +57,7 @@ def index_entry(data):
 
 
 def journal(data):
-    tables.decode_record(b"", xxhash.xxh3_64_digest(data) + data, list[Item])
+    tables.decode_record(b"", xxhash.xxh3_64_digest(data) + data, list[JournalItem])
 
 
 def small_file(data):
@@ -90,7 +90,7 @@ SAMPLES = {
     pack_header: [msgspec.msgpack.encode(PACK.header)],
     pack_payload: [PACK.payload.tobytes()],
     index_entry: [msgspec.msgpack.encode(Entry(PACK.header, 4096, (Stretch(1, 9, 2), Stretch(3, 8, 0)), (7, 6)))],
-    journal: [msgspec.msgpack.encode([Item(b"key", PACK.header.id)])],
+    journal: [msgspec.msgpack.encode([JournalItem(b"key", PACK.header.id)])],
     small_file: [
         json.dumps(CHAIN.namespace.to_dict()).encode(),
         msgspec.json.encode(records.Pin.of(CHAIN)),

@@ -14,20 +14,20 @@ from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.maintenance.copy.ends import Conversion, Segment
 from kvoffload.tiers.admin import heat
 
-CARRIED, PRESENT = "carried", "present"  # every other fate is a reason for dropping the block
+COPIED, PRESENT = "copied", "present"  # every other decision is a reason for dropping the block
 UNKNOWN_HASH = bytes(HASH_BYTES)
 
 _ROWS_PER_QUERY = 256
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
     PRAGMA cache_size = -2048;
-    CREATE TABLE segments (id INTEGER PRIMARY KEY, route, side, depth, last_piece DEFAULT 0, segment);
+    CREATE TABLE segments (id INTEGER PRIMARY KEY, route, side, depth, last_task DEFAULT 0, segment);
     CREATE TABLE places (route, hash, side, part, segment, position, computed,
                          PRIMARY KEY (route, hash, side, part)) WITHOUT ROWID;
     CREATE TABLE tips (heat, depth, route, segment, stop);
-    CREATE TABLE fates (route, hash, fate, bytes, ends_chain, PRIMARY KEY (route, hash)) WITHOUT ROWID;
+    CREATE TABLE decisions (route, hash, decision, bytes, ends_chain, PRIMARY KEY (route, hash)) WITHOUT ROWID;
     CREATE TABLE paths (id INTEGER PRIMARY KEY, route, segment, tip_stop, stop);
-    CREATE TABLE pieces (id INTEGER PRIMARY KEY, piece);
+    CREATE TABLE tasks (id INTEGER PRIMARY KEY, task);
     BEGIN;
 """
 
@@ -37,12 +37,12 @@ class Side(IntEnum):
     TARGET = 1
 
 
-class Place(NamedTuple):
+class BlockLocation(NamedTuple):
     """Where one part of a block lies at the source or the target."""
 
     segment: int
     position: int
-    computed: bool  # by an engine, and not carried here from elsewhere
+    computed: bool  # by an engine, and not copied here from elsewhere
 
 
 class Tip(NamedTuple):
@@ -53,21 +53,21 @@ class Tip(NamedTuple):
     stop: int
 
 
-class Fate(NamedTuple):
+class BlockDecision(NamedTuple):
     """What happens to a block: it is copied, is present already, or is dropped for the reason in `name`."""
 
     name: str
     ends_chain: bool
 
 
-class Piece(msgspec.Struct, array_like=True):
+class CopyTask(msgspec.Struct, array_like=True):
     """Blocks [start, stop) of one chain and conversion: a read for each source part, a pack for each target."""
 
     tip: Tip
     conversion: int
     start: int
     stop: int
-    sources: tuple[Place, ...]
+    sources: tuple[BlockLocation, ...]
     targets: tuple[int, ...]
 
 
@@ -104,13 +104,14 @@ class BlockTable:
         key = heat(hits=hits, used_at=used_at, is_pinned=is_pinned)
         self._run("INSERT INTO tips VALUES (?, ?, ?, ?, ?)", key, depth, *tip)
 
-    def holders(self, route: int, block_hash: bytes) -> dict[tuple[int, int], Place]:
+    def holders(self, route: int, block_hash: bytes) -> dict[tuple[int, int], BlockLocation]:
         """Return where a block's parts lie, by side and part."""
         rows = self._run(
             "SELECT side, part, segment, position, computed FROM places WHERE route = ? AND hash = ?", route, block_hash
         )
         return {
-            (side, part): Place(segment, position, bool(computed)) for side, part, segment, position, computed in rows
+            (side, part): BlockLocation(segment, position, bool(computed))
+            for side, part, segment, position, computed in rows
         }
 
     def hashes(self, tip: Tip) -> tuple[list[bytes], int]:
@@ -130,7 +131,7 @@ class BlockTable:
             hashes[0], hashes[-1] = header.root, header.parent or UNKNOWN_HASH
         return hashes + [block_hash for run in reversed(runs) for block_hash in run], header.depth
 
-    def hottest_tips(self) -> Iterator[Tip]:
+    def hottest_chains(self) -> Iterator[Tip]:
         rows = self._in_order("SELECT route, segment, stop FROM tips ORDER BY heat DESC, depth DESC")
         return (Tip(*row) for row in rows)
 
@@ -147,26 +148,26 @@ class BlockTable:
         )
         return [block_hash for (block_hash,) in rows]
 
-    def fate(self, route: int, block_hash: bytes) -> Fate | None:
-        rows = self._run("SELECT fate, ends_chain FROM fates WHERE route = ? AND hash = ?", route, block_hash)
-        return Fate(*rows[0]) if rows else None
+    def decision(self, route: int, block_hash: bytes) -> BlockDecision | None:
+        rows = self._run("SELECT decision, ends_chain FROM decisions WHERE route = ? AND hash = ?", route, block_hash)
+        return BlockDecision(*rows[0]) if rows else None
 
     def decide(self, route: int, decisions: Iterable[tuple[bytes, str, int, bool]]) -> None:
         """Record each block's hash, decision, bytes, and whether its children are dropped with it."""
-        self._run_many("INSERT OR IGNORE INTO fates VALUES (?, ?, ?, ?, ?)", ((route, *row) for row in decisions))
+        self._run_many("INSERT OR IGNORE INTO decisions VALUES (?, ?, ?, ?, ?)", ((route, *row) for row in decisions))
 
-    def lose(self, route: int, hashes: Sequence[bytes], reason: str, *, ends_chain: bool) -> None:
+    def mark_dropped(self, route: int, hashes: Sequence[bytes], reason: str, *, ends_chain: bool) -> None:
         """Record that blocks which were to be copied were dropped after all."""
         self._run_many(
-            "UPDATE fates SET fate = CASE fate WHEN ? THEN ? ELSE fate END, ends_chain = ends_chain OR ? "
-            "WHERE route = ? AND hash = ?",
-            ((CARRIED, reason, ends_chain, route, block_hash) for block_hash in hashes),
+            "UPDATE decisions SET decision = CASE decision WHEN ? THEN ? ELSE decision END, "
+            "ends_chain = ends_chain OR ? WHERE route = ? AND hash = ?",
+            ((COPIED, reason, ends_chain, route, block_hash) for block_hash in hashes),
         )
 
     def totals(self) -> dict[str, tuple[int, int]]:
         """Return the number of blocks and bytes for each decision."""
-        rows = self._run("SELECT fate, count(*), sum(bytes) FROM fates GROUP BY fate")
-        return {fate: (blocks, size) for fate, blocks, size in rows}
+        rows = self._run("SELECT decision, count(*), sum(bytes) FROM decisions GROUP BY decision")
+        return {decision: (blocks, size) for decision, blocks, size in rows}
 
     def add_path(self, tip: Tip, stop: int) -> None:
         """Record that a chain will be at the target up to block `stop`."""
@@ -176,23 +177,23 @@ class BlockTable:
         rows = self._in_order("SELECT route, segment, tip_stop, stop FROM paths ORDER BY id DESC")
         return ((Tip(route, segment, tip_stop), stop) for route, segment, tip_stop, stop in rows)
 
-    def add_piece(self, piece: Piece) -> None:
-        self._run("INSERT INTO pieces VALUES (NULL, ?)", msgspec.msgpack.encode(piece))
+    def add_task(self, task: CopyTask) -> None:
+        self._run("INSERT INTO tasks VALUES (NULL, ?)", msgspec.msgpack.encode(task))
         self._run_many(
-            "UPDATE segments SET last_piece = (SELECT max(id) FROM pieces) WHERE id = ?",
-            ((place.segment,) for place in piece.sources),
+            "UPDATE segments SET last_task = (SELECT max(id) FROM tasks) WHERE id = ?",
+            ((place.segment,) for place in task.sources),
         )
 
-    def pieces(self) -> Iterator[tuple[int, Piece]]:
+    def tasks(self) -> Iterator[tuple[int, CopyTask]]:
         """Yield the tasks with their numbers, which begin at 1, parents before their children."""
-        for number, piece in self._in_order("SELECT id, piece FROM pieces ORDER BY id"):
-            yield number, msgspec.msgpack.decode(piece, type=Piece)
+        for number, task in self._in_order("SELECT id, task FROM tasks ORDER BY id"):
+            yield number, msgspec.msgpack.decode(task, type=CopyTask)
 
-    def source_segments(self, after_piece: int = -1, up_to_piece: int = 2**62) -> Iterator[int]:
+    def source_segments(self, after_task: int = -1, up_to_task: int = 2**62) -> Iterator[int]:
         """Yield the source's segments that these tasks read last, the deepest first. Unread ones count as task 0's."""
         rows = self._in_order(
-            "SELECT id FROM segments WHERE side = ? AND last_piece > ? AND last_piece <= ? ORDER BY depth DESC",
-            *(Side.SOURCE, after_piece, up_to_piece),
+            "SELECT id FROM segments WHERE side = ? AND last_task > ? AND last_task <= ? ORDER BY depth DESC",
+            *(Side.SOURCE, after_task, up_to_task),
         )
         return (number for (number,) in rows)
 

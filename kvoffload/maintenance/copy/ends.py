@@ -27,7 +27,7 @@ class Segment(msgspec.Struct, frozen=True, array_like=True):
     pinned: int = 0  # leading blocks
 
 
-class Reading(NamedTuple):
+class ReadResult(NamedTuple):
     """The outcome of a read from a copy's source."""
 
     blocks: Bytes  # the leading valid ones, a row each
@@ -38,7 +38,7 @@ class Reading(NamedTuple):
 class Source(Protocol):
     """A place that blocks are copied from."""
 
-    def read(self, segment: Segment, first: int, stop: int) -> Reading:
+    def read(self, segment: Segment, first: int, stop: int) -> ReadResult:
         """Read blocks [first, stop) of a segment. It is called on several threads at once."""
 
 

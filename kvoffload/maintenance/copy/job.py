@@ -1,4 +1,4 @@
-"""A plan to carry blocks, and its execution: pieces are read and written side by side, and published in order."""
+"""A plan to copy blocks, and its execution: tasks are read and written side by side, and published in order."""
 
 import collections
 import functools
@@ -9,13 +9,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from kvoffload.errors import StoreError
 from kvoffload.keys import Chain, Lora
 from kvoffload.keys.hashing import TOKEN_BYTES
-from kvoffload.maintenance.copy.block_table import CARRIED, PRESENT, BlockTable, Piece
+from kvoffload.maintenance.copy.block_table import COPIED, PRESENT, BlockTable, CopyTask
 from kvoffload.maintenance.copy.ends import Destination, Progress, Route, Source
 from kvoffload.maintenance.copy.planning import Planner, origin_after
 from kvoffload.maintenance.copy.report import CopyReport
 from kvoffload.tiers.admin import SaveDroppedError
 
-_PIECES_AT_ONCE = 4
+_TASKS_AT_ONCE = 4
 
 
 class CopyJob:
@@ -41,7 +41,7 @@ class CopyJob:
     def report(self) -> CopyReport:
         """Return what the plan would do or, after `apply`, what was done."""
         totals = self._table.totals()
-        (blocks, size), (present, _) = totals.pop(CARRIED, (0, 0)), totals.pop(PRESENT, (0, 0))
+        (blocks, size), (present, _) = totals.pop(COPIED, (0, 0)), totals.pop(PRESENT, (0, 0))
         dropped = {reason: count for reason, (count, _) in totals.items()}
         return CopyReport(blocks, size, present, dropped, [route.target.id for route in self._routes], self._origin)
 
@@ -57,12 +57,12 @@ class CopyJob:
                 done += under_way.popleft().result()
                 progress(done, total)
 
-        with ThreadPoolExecutor(_PIECES_AT_ONCE, "kvoffload-carry") as pool:
+        with ThreadPoolExecutor(_TASKS_AT_ONCE, "kvoffload-copy") as pool:
             previous = None
-            for number, piece in self._table.pieces():
-                previous = pool.submit(self._carry, piece, hashes_of(piece.tip), previous)
+            for number, task in self._table.tasks():
+                previous = pool.submit(self._run_task, task, hashes_of(task.tip), previous)
                 under_way.append(previous)
-                finish(_PIECES_AT_ONCE - 1)
+                finish(_TASKS_AT_ONCE - 1)
                 if pause and done - paused_at >= bytes_between:
                     finish(0)
                     pause(number)
@@ -72,9 +72,9 @@ class CopyJob:
         for tip, stop in self._table.coldest_paths() if done else ():
             self._destination.touch(Chain(self._routes[tip.route].target, hashes_of(tip)[:stop]))
 
-    def _carry(self, piece: Piece, hashes: tuple[bytes, ...], previous: Future[int] | None) -> int:
-        route, count = self._routes[piece.tip.route], piece.stop - piece.start
-        conversion = route.conversions[piece.conversion]
+    def _run_task(self, task: CopyTask, hashes: tuple[bytes, ...], previous: Future[int] | None) -> int:
+        route, count = self._routes[task.tip.route], task.stop - task.start
+        conversion = route.conversions[task.conversion]
 
         def wait_for_previous() -> None:
             if previous is not None:
@@ -82,39 +82,39 @@ class CopyJob:
 
         def wait_for_turn() -> None:
             wait_for_previous()
-            parent = self._table.fate(piece.tip.route, hashes[piece.start - 1]) if piece.start else None
+            parent = self._table.decision(task.tip.route, hashes[task.start - 1]) if task.start else None
             if parent and parent.ends_chain:
                 raise SaveDroppedError("no_parent")
 
         readings = [
             self._source.read(self._table.segment(place.segment), place.position, place.position + count)
-            for place in piece.sources
+            for place in task.sources
         ]
         shortest = min(readings, key=lambda reading: len(reading.blocks))
         valid, reason = len(shortest.blocks), shortest.shortfall
         if valid:
-            chain = self._chain(piece, hashes[: piece.start + valid], readings[0].tokens)
+            chain = self._chain(task, hashes[: task.start + valid], readings[0].tokens)
             converted = dict(
                 zip(conversion.targets, conversion.convert([r.blocks[:valid] for r in readings]), strict=True)
             )
             try:
-                for part in piece.targets:
-                    self._destination.put(chain, part, piece.start, converted[part], wait_for_turn)
+                for part in task.targets:
+                    self._destination.put(chain, part, task.start, converted[part], wait_for_turn)
             except SaveDroppedError as dropped:
                 if dropped.reason == "disk_full":
                     raise StoreError("the filesystem is at its floor of free space: make room and run again") from None
                 valid, reason = 0, dropped.reason
         wait_for_previous()
-        self._table.lose(
-            piece.tip.route, hashes[piece.start + valid : piece.stop], reason, ends_chain=route.is_chained(conversion)
+        self._table.mark_dropped(
+            task.tip.route, hashes[task.start + valid : task.stop], reason, ends_chain=route.is_chained(conversion)
         )
-        return count * sum(route.target.parts[part].block_bytes for part in piece.targets)
+        return count * sum(route.target.parts[part].block_bytes for part in task.targets)
 
-    def _chain(self, piece: Piece, hashes: tuple[bytes, ...], segment_tokens: bytes) -> Chain:
-        headers = [self._table.segment(place.segment).header for place in piece.sources]
+    def _chain(self, task: CopyTask, hashes: tuple[bytes, ...], segment_tokens: bytes) -> Chain:
+        headers = [self._table.segment(place.segment).header for place in task.sources]
         first = headers[0]
         return Chain(
-            self._routes[piece.tip.route].target,
+            self._routes[task.tip.route].target,
             hashes,
             lora=Lora(first.adapter or "", first.adapter_digest) if first.adapter_digest else None,
             tenant=first.tenant,

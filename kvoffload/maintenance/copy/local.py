@@ -11,7 +11,7 @@ from kvoffload.errors import DamageError, InputError
 from kvoffload.format.buffers import Bytes
 from kvoffload.format.header import Header
 from kvoffload.keys import Chain, Namespace
-from kvoffload.maintenance.copy.ends import Reading, Segment
+from kvoffload.maintenance.copy.ends import ReadResult, Segment
 from kvoffload.maintenance.shared.catching_up import catch_up
 from kvoffload.tiers.admin import (
     Catalog,
@@ -61,10 +61,10 @@ class LocalTier:
                 uses, hits = tuple((it.end, it.used_at) for it in stretches), tuple(it.hits for it in stretches)
                 yield Segment(served.header, served.blocks, uses, served.payload_offset, hits=hits, pinned=pinned)
 
-    def read(self, segment: Segment, first: int, stop: int) -> Reading:
+    def read(self, segment: Segment, first: int, stop: int) -> ReadResult:
         header, entry, blocks, tokens = segment.header, _entry(segment), _NOTHING, b""
         if self.bars(header):
-            return Reading(_NOTHING, "purged")
+            return ReadResult(_NOTHING, "purged")
         try:
             tokens = self.catalog.encryption.kept_tokens(header)
             blocks = self._disk.read(Run(entry, header.depth + first, header.depth + stop))
@@ -73,7 +73,7 @@ class LocalTier:
                 raise
         bad = first + len(blocks)
         is_evicted = bad < stop and not self.catalog.read(lambda tables: tables.holding(entry, bad))
-        return Reading(blocks, "evicted" if is_evicted else "damaged", tokens)
+        return ReadResult(blocks, "evicted" if is_evicted else "damaged", tokens)
 
     def room(self) -> int:
         # The index grows with what is carried. A fixed share for it keeps a second run from finding more room.

@@ -10,7 +10,7 @@ from kvoffload.format.comparison import TOLERANCES, BlockLayout, Gap, Layers, co
 from kvoffload.format.values import true_dtype
 from kvoffload.keys import Namespace, Part
 from kvoffload.keys.part import DTYPE_BYTES
-from kvoffload.maintenance.copy.block_table import BlockTable, Place, Side
+from kvoffload.maintenance.copy.block_table import BlockLocation, BlockTable, Side
 from kvoffload.maintenance.copy.ends import Route, Source
 from kvoffload.maintenance.copy.report import Proof
 
@@ -50,7 +50,7 @@ class Prover:
             worst = max(proofs, key=lambda proof: (proof.error > proof.tolerance, proof.error, proof.tolerance))
         return Proof(len(compared), worst.error, worst.tolerance)
 
-    def _read(self, end: Source, places: Sequence[Place]) -> list[Bytes]:
+    def _read(self, end: Source, places: Sequence[BlockLocation]) -> list[Bytes]:
         rows = [end.read(self._table.segment(at.segment), at.position, at.position + 1).blocks for at in places]
         return rows if all(len(row) for row in rows) else []
 

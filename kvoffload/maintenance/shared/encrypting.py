@@ -7,7 +7,7 @@ from kvoffload.format.header import Header
 from kvoffload.format.keyring import Keyring
 from kvoffload.format.pack import repack
 from kvoffload.maintenance.copy.ends import Progress
-from kvoffload.maintenance.encrypting import Conversion, batches
+from kvoffload.maintenance.encrypting import KeyChangeReport, batches
 from kvoffload.maintenance.shared import inventory
 from kvoffload.tiers.admin import (
     Entry,
@@ -23,9 +23,9 @@ from kvoffload.tiers.admin import (
 )
 
 
-def convert(link: Link, keyring: Keyring, *, trusts_plain: bool, dry_run: bool, progress: Progress) -> Conversion:
+def convert(link: Link, keyring: Keyring, *, trusts_plain: bool, dry_run: bool, progress: Progress) -> KeyChangeReport:
     keyring = keyring.with_plain() if trusts_plain else keyring
-    report, tombstones = Conversion.under(keyring), SharedTombstones(link)
+    report, tombstones = KeyChangeReport.under(keyring), SharedTombstones(link)
     link.storage.ttl = reports.fleet_ttl(link)
     if trusts_plain and not dry_run and not controls.is_encrypted(controls.read(link)):
         controls.change(link, {controls.ENCRYPTED: "true"})  # first, so that no node adds more plain packs

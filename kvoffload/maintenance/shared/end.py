@@ -6,7 +6,7 @@ from kvoffload.format.buffers import Bytes
 from kvoffload.format.header import Header
 from kvoffload.format.keyring import Keyring
 from kvoffload.keys import Chain, Namespace
-from kvoffload.maintenance.copy.ends import Reading, Segment
+from kvoffload.maintenance.copy.ends import ReadResult, Segment
 from kvoffload.maintenance.shared import inventory
 from kvoffload.tiers.admin import (
     Entry,
@@ -26,7 +26,7 @@ from kvoffload.tiers.admin import (
 from kvoffload.tiers.admin import shared_records as records
 
 
-class SharedEnd:
+class SharedCopyTier:
     def __init__(self, link: Link, compression: str, keyring: Keyring) -> None:
         self._link, self._keyring = link, keyring
         self._tombstones = SharedTombstones(link)
@@ -46,12 +46,12 @@ class SharedEnd:
                     entry.header, entry.blocks, ((entry.blocks, entry.header.created_at),), entry.payload_offset
                 )
 
-    def read(self, segment: Segment, first: int, stop: int) -> Reading:
+    def read(self, segment: Segment, first: int, stop: int) -> ReadResult:
         entry = Entry(segment.header, segment.offset, (Stretch(segment.blocks, 0, 0),))
         blocks = read_blocks(self._link, entry, first, stop, keyring=self._keyring)
         if self.bars(segment.header):
-            return Reading(blocks[:0], "purged")
-        return Reading(
+            return ReadResult(blocks[:0], "purged")
+        return ReadResult(
             blocks, "evicted" if len(blocks) < stop - first and not is_current(self._link, entry) else "damaged"
         )
 

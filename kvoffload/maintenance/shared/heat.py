@@ -19,7 +19,7 @@ class _Place(NamedTuple):
     depth: int
 
 
-class Stage(NamedTuple):
+class HotRange(NamedTuple):
     """The blocks of `chain` from `start` on, in these parts."""
 
     chain: Chain
@@ -28,7 +28,7 @@ class Stage(NamedTuple):
     hits: int
 
 
-class Heat:
+class FleetHits:
     """The hits of each block, summed over the hot lists that the fleet's nodes have published."""
 
     def __init__(self, link: Link) -> None:
@@ -42,7 +42,7 @@ class Heat:
                     self._hits[key] += run.hits
                     self._places[key], parent = _Place(run.root, parent, depth), block_hash
 
-    def stamped(self, entry: Entry) -> Entry:
+    def with_hits(self, entry: Entry) -> Entry:
         """Return the entry with the hits that the lists give its blocks."""
         header = entry.header
         part = header.part if header.checkpoint else None
@@ -52,7 +52,7 @@ class Heat:
             header, entry.payload_offset, tuple(Stretch(end, header.created_at, hits[end - 1]) for end in ends)
         )
 
-    def stages(self, namespaces: Mapping[str, Namespace]) -> Iterator[Stage]:
+    def stages(self, namespaces: Mapping[str, Namespace]) -> Iterator[HotRange]:
         """Yield the hot ranges of blocks, the most hit first, and each after those that it extends."""
         run: list[_Key] = []
         for key, hits in self._hits.most_common():
@@ -62,7 +62,7 @@ class Heat:
             run.append(key)
         yield from self._stage(namespaces, run) if run else ()
 
-    def _stage(self, namespaces: Mapping[str, Namespace], run: list[_Key]) -> Iterator[Stage]:
+    def _stage(self, namespaces: Mapping[str, Namespace], run: list[_Key]) -> Iterator[HotRange]:
         (name, part, _), first = run[0], self._places[run[0]]
         if (namespace := namespaces.get(name)) is None:
             return
@@ -79,4 +79,6 @@ class Heat:
         specs = enumerate(namespace.parts)
         parts = [index for index, spec in specs if (spec.window is None if part is None else index == part)]
         if parts:
-            yield Stage(Chain(namespace, (*hashes, *(key[2] for key in run))), parts, first.depth, self._hits[run[0]])
+            yield HotRange(
+                Chain(namespace, (*hashes, *(key[2] for key in run))), parts, first.depth, self._hits[run[0]]
+            )

@@ -94,7 +94,7 @@ def delete(link: Link, doomed: Sequence[str]) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def mirror(link: Link, entries: Iterable[Entry] = ()) -> Iterator[Catalog]:
+def temporary_catalog(link: Link, entries: Iterable[Entry] = ()) -> Iterator[Catalog]:
     """A temporary store with the tier's namespaces and these entries, and no pack files. It answers any query."""
     with tempfile.TemporaryDirectory(prefix="kvoffload-shared-") as folder:
         (layout := Layout(Path(folder))).create()

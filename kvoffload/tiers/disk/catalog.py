@@ -37,7 +37,7 @@ class Catalog(IndexedPacks):
             if tables.is_whole or not self.awaits_rebuild:
                 return query(tables)
         if self.writable and not (has_ended or self.recovery.fault):  # it has yet to start over
-            return self.change_part(lambda change: query(change.tables), timeout)
+            return self.change_partial(lambda change: query(change.tables), timeout)
         if not has_ended or self.recovery.fault:
             raise StoreError(self.recovery.fault or f"the index of {self.layout.root} is being rebuilt")
         if self.writable:  # the query has met damage
@@ -53,7 +53,7 @@ class Catalog(IndexedPacks):
 
     def change(self, edit: Callable[[Change], _Result], timeout: float = LOCK_SECONDS) -> _Result:
         """Runs `edit` in a transaction. If the index turns out to be lost, it runs again on a rebuilt one."""
-        return self.change_part(edit, timeout, lambda: self._recover(timeout))
+        return self.change_partial(edit, timeout, lambda: self._recover(timeout))
 
     def is_whole(self) -> bool:
         return self.read(lambda tables: tables.is_whole)

@@ -20,7 +20,7 @@ from kvoffload.tiers.disk import locks
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.index import Index
 from kvoffload.tiers.disk.layout import Layout, allocated_bytes, open_regular
-from kvoffload.tiers.disk.recovery import STOP_SECONDS, run_apart
+from kvoffload.tiers.disk.recovery import STOP_SECONDS, run_in_subprocess
 from kvoffload.tiers.live import live_files
 from kvoffload.units import MIB
 
@@ -35,7 +35,7 @@ def register(catalog: Catalog) -> None:
     with contextlib.suppress(OSError):  # a full disk is no reason not to open
         layout.make_folder(layout.live)
         path = layout.live / f"{os.urandom(16).hex()}.open"
-        leave = weakref.finalize(catalog, _leave, path, locks.create_locked(layout, path), forks())
+        leave = weakref.finalize(catalog, _unregister, path, locks.create_locked(layout, path), forks())
         catalog.on_close.append(leave)
 
 
@@ -47,7 +47,7 @@ def is_in_use(layout: Layout) -> bool:
 def check_after_crashes(catalog: Catalog) -> None:
     """Check the index's pages if a process has died with the store open: a small index now, a large one meanwhile."""
     layout, closed, ended = catalog.layout, threading.Event(), threading.Event()
-    if not (dead := _lock_the_dead(layout)):
+    if not (dead := _lock_files_of_dead_processes(layout)):
         return
     catalog.on_close += [closed.set, lambda: ended.wait(STOP_SECONDS)]
     is_small = allocated_bytes(catalog.index.path) <= SMALL_INDEX_BYTES
@@ -57,7 +57,7 @@ def check_after_crashes(catalog: Catalog) -> None:
             with contextlib.suppress(OSError, StoreError):  # then the next start tries
                 if is_small:
                     check_pages(catalog, _LOCK_SECONDS)
-                if is_small or run_apart("check", layout.root, should_stop=closed.is_set):
+                if is_small or run_in_subprocess("check", layout.root, should_stop=closed.is_set):
                     for path in dead:
                         path.unlink(missing_ok=True)
         finally:
@@ -77,14 +77,14 @@ def check_pages(catalog: Catalog, timeout: float = locks.LOCK_SECONDS) -> None:
         with copy_of_index(catalog, timeout) as (copy, is_sealed):
             if not is_sealed:
                 return
-            with copy.salvage() as tables:
+            with copy.read_unsealed() as tables:
                 if tables is not None:
                     return
     except OSError as error:
         if error.errno != errno.EIO:
             raise
     _log.warning("the index of %s has damaged pages: check the drive", catalog.layout.root)
-    catalog.index.distrust()
+    catalog.index.break_seal()
 
 
 @contextlib.contextmanager
@@ -103,7 +103,7 @@ def copy_of_index(catalog: Catalog, timeout: float = locks.LOCK_SECONDS) -> Iter
         yield copy, is_sealed
 
 
-def _lock_the_dead(layout: Layout) -> dict[Path, int]:
+def _lock_files_of_dead_processes(layout: Layout) -> dict[Path, int]:
     """Lock the files that dead processes left, so that other processes that start leave the check to this one."""
     dead: dict[Path, int] = {}
     for path in [] if layout.live.is_symlink() else layout.live.glob("*.open"):
@@ -116,7 +116,7 @@ def _lock_the_dead(layout: Layout) -> dict[Path, int]:
     return dead
 
 
-def _leave(path: Path, descriptor: int, forks_then: int) -> None:
+def _unregister(path: Path, descriptor: int, forks_then: int) -> None:
     if forks_then == forks():
         with contextlib.suppress(OSError):
             path.unlink()

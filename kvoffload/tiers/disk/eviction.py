@@ -16,7 +16,7 @@ from kvoffload.tiers.disk.tables import Tables
 from kvoffload.tiers.entry import Entry
 from kvoffload.tiers.records import PinnedBlocks
 
-_LARGE_COHORT_PACKS, _BITES = 64, 16
+_LARGE_COHORT_PACKS, _CUTS_PER_LARGE_COHORT = 64, 16
 _NEVER = 2**64
 _Cursor = tuple[bool, int | str]  # whether it goes by rank, and the key schema or tenant
 
@@ -73,7 +73,7 @@ class Order:
                     self._unpinned[cursor].add(mark)
 
     def stale_first(self, tables: Tables, spared_since: int | None = None) -> Iterator[Cohort]:
-        """Yield all groups in their order of eviction, those of other key schemas first."""
+        """Yield all cohorts in their order of eviction, those of other key schemas first."""
         for key_schema in sorted(tables.key_schemas(), key=lambda schema: schema == KEY_SCHEMA):
             yield from self.within(tables, key_schema, spared_since)
 
@@ -152,13 +152,13 @@ class Plan:
             self._left[entry.header.id] = keep
 
     def free(self, disk_bytes: int, cohorts: Iterator[Cohort], reason: str) -> None:
-        """Plan to free this many more bytes, or as many as the groups allow."""
+        """Plan to free this many more bytes, or as many as the cohorts allow."""
         goal = self.disk_bytes + disk_bytes
         while self.disk_bytes < goal and not self._is_full() and (cohort := next(cohorts, None)):
             wanted = goal - self.disk_bytes
             # Reading a long prompt's cohort costs much, so the next few saves should not have to.
             if self._max_cuts and len(cohort.packs) > _LARGE_COHORT_PACKS:
-                wanted = max(wanted, sum(entry.disk_bytes() for entry, _ in cohort.packs) // _BITES)
+                wanted = max(wanted, sum(entry.disk_bytes() for entry, _ in cohort.packs) // _CUTS_PER_LARGE_COHORT)
             self._take(cohort, self._depth_that_frees(cohort, wanted), reason)
 
     def free_files(self, count: int, cohorts: Iterator[Cohort], reason: str) -> None:

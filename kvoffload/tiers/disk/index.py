@@ -29,7 +29,7 @@ from kvoffload.threads import forks
 from kvoffload.tiers.disk.fork_gate import fork_gate
 from kvoffload.tiers.disk.layout import Layout, open_regular
 from kvoffload.tiers.disk.locks import LOCK_SECONDS, FairLock, FileLock, LockTimeoutError
-from kvoffload.tiers.disk.tables import INDEX_VERSION, State, Tables
+from kvoffload.tiers.disk.tables import INDEX_VERSION, IndexState, Tables
 
 _MAP_BYTES = 2**36  # address space only; a fixed map never has to follow another process's growth
 _SEAL_BYTES = 160
@@ -64,7 +64,7 @@ class _Mapping:
         os.close(self.descriptor)
 
 
-class _Lease:
+class _MappingRef:
     """A reference to a mapping, which stays open for as long as there is one."""
 
     def __init__(self, path: Path, identity: tuple[int, int]) -> None:
@@ -74,10 +74,10 @@ class _Lease:
         self.environment, self.descriptor = mapping.environment, mapping.descriptor
         self.identity, self.forks = identity, forks()
         self.is_whole = False  # once it is, it stays so: a rebuild begins a new file
-        weakref.finalize(self, _give_back, identity, mapping).atexit = False
+        weakref.finalize(self, _release_mapping, identity, mapping).atexit = False
 
 
-def _give_back(identity: tuple[int, int], mapping: _Mapping) -> None:
+def _release_mapping(identity: tuple[int, int], mapping: _Mapping) -> None:
     with _mappings_lock:
         mapping.users -= 1
         if not mapping.users and _mappings.get(identity) is mapping:
@@ -100,7 +100,7 @@ class Index:
         self._read_lock = FairLock(
             *(FileLock(layout, p, writable=writable) for p in (layout.read_lock, layout.queue_lock))
         )
-        self._mapping: _Lease | None = None  # keeps the file open between transactions
+        self._mapping: _MappingRef | None = None  # keeps the file open between transactions
 
     @contextlib.contextmanager
     def read(self, timeout: float = LOCK_SECONDS) -> Iterator[Tables]:
@@ -178,7 +178,7 @@ class Index:
                 environment.copyfd(file.fileno(), compact=True)
             self._swap_in(fresh)
 
-    def start_over(self, state: State) -> None:
+    def start_over(self, state: IndexState) -> None:
         """Go on with an empty index, and put this one aside if a rebuild follows. The caller holds the write lock."""
         with self._fresh_file() as fresh:
             with fork_gate.passed(), _open(fresh, readonly=False) as environment, environment.begin(write=True) as it:
@@ -208,13 +208,13 @@ class Index:
             return _is_under_seal(self.path.lstat(), lock)
         return False
 
-    def distrust(self) -> None:
+    def break_seal(self) -> None:
         """Mark the index as damaged for every process, so that it is rebuilt."""
         with contextlib.suppress(OSError), self._read_lock.held() as lock:
             os.pwrite(lock, bytes(_SEAL_BYTES), 0)
 
     @contextlib.contextmanager
-    def salvage(self) -> Iterator[Tables | None]:
+    def read_unsealed(self) -> Iterator[Tables | None]:
         """Yield the index whatever its seal says, or None if a crash-proof walk of its pages finds damage."""
         import lmdb.verify
 
@@ -276,14 +276,14 @@ class Index:
         except (lmdb.MemoryError, lmdb.MapResizedError, lmdb.MapFullError) as error:
             raise StoreError(f"the index does not fit this process's memory: {error}") from None
         except (lmdb.Error, DamageError) as error:
-            self.distrust()
+            self.break_seal()
             raise IndexLostError(f"the index is damaged: {error}") from None
         except FileNotFoundError as error:
             if Path(error.filename or "") in (self.path, self._layout.read_lock, self._layout.queue_lock):
                 raise IndexLostError("the index is missing") from None
             raise
 
-    def _checked(self, mapping: _Lease, tables: Tables) -> Tables:
+    def _checked(self, mapping: _MappingRef, tables: Tables) -> Tables:
         if not mapping.is_whole:
             if (state := tables.state()).version > INDEX_VERSION:
                 raise NewerIndexError(
@@ -293,7 +293,7 @@ class Index:
             tables.is_whole = mapping.is_whole = not state.rebuild
         return tables
 
-    def _sealed_mapping(self, lock: int) -> _Lease:
+    def _sealed_mapping(self, lock: int) -> _MappingRef:
         if not _is_under_seal(status := self.path.lstat(), lock) or self.has_damaged_pages:
             raise IndexLostError("the index was changed from outside, or the machine has restarted")
         return self._map(status)
@@ -301,10 +301,10 @@ class Index:
     def _seal(self, lock: int) -> None:
         os.pwrite(lock, _seal_of(self.path.lstat()), 0)
 
-    def _map(self, status: os.stat_result) -> _Lease:
+    def _map(self, status: os.stat_result) -> _MappingRef:
         lease, identity = self._mapping, (status.st_dev, status.st_ino)
         if lease is None or (lease.identity, lease.forks) != (identity, forks()):
-            lease = self._mapping = _Lease(self.path, identity)
+            lease = self._mapping = _MappingRef(self.path, identity)
             self.files_opened += 1
         return lease
 

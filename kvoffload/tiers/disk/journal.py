@@ -19,7 +19,7 @@ _MAX_BYTES = 64 * MIB
 _log = logging.getLogger(__name__)
 
 
-class Item(NamedTuple):
+class JournalItem(NamedTuple):
     """A pack whose file must be made to match what the index holds under `key`."""
 
     key: bytes
@@ -31,7 +31,7 @@ class Journal:
 
     def __init__(self, lock: int, files: PackFiles) -> None:
         self._lock, self._files = lock, files
-        self._items: list[Item] = []
+        self._items: list[JournalItem] = []
         self._reported: set[str] = set()
         self.stuck_bytes = 0  # in files that could not be cut or deleted
 
@@ -42,10 +42,10 @@ class Journal:
         length = int.from_bytes(os.pread(self._lock, 4, 0), "little")
         if length > _MAX_BYTES:
             raise DamageError("the journal claims an absurd size")
-        self._items = decode_record(b"journal", os.pread(self._lock, length, 4), list[Item]) if length else []
+        self._items = decode_record(b"journal", os.pread(self._lock, length, 4), list[JournalItem]) if length else []
         self._reported = {item.pack_id for item in self._items}
 
-    def add(self, items: list[Item]) -> None:
+    def add(self, items: list[JournalItem]) -> None:
         if items:
             self.restart(list(dict.fromkeys(self._items + items)))
 
@@ -65,7 +65,7 @@ class Journal:
         if len(stuck) < len(self._items):
             self.restart([item for item in self._items if item.pack_id in stuck])
 
-    def restart(self, items: list[Item]) -> None:
+    def restart(self, items: list[JournalItem]) -> None:
         # Overwritten in place and never shortened, so that it needs no new space on a full disk.
         """Replace the list with these items."""
         record = encode_record(b"journal", items) if items else b""

@@ -104,13 +104,13 @@ class Layout:
         with contextlib.suppress(FileExistsError):
             folder.mkdir(mode=0o700)
             with open_folder(folder) as descriptor:
-                _hand_over(descriptor, owner, private=0o700, shared=0o2770)
+                _set_owner_and_mode(descriptor, owner, private=0o700, shared=0o2770)
 
     def create_file(self, path: Path) -> int:
         """A descriptor of a new file that every user of the store can read, cut and delete."""
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
-            _hand_over(descriptor, self._owner(), private=0o600, shared=0o660)
+            _set_owner_and_mode(descriptor, self._owner(), private=0o600, shared=0o660)
         except OSError:
             os.close(descriptor)
             raise
@@ -165,7 +165,7 @@ class Layout:
             return self.root.stat()
 
 
-def _hand_over(descriptor: int, owner: os.stat_result, private: int, shared: int) -> None:
+def _set_owner_and_mode(descriptor: int, owner: os.stat_result, private: int, shared: int) -> None:
     is_shared, is_root = bool(owner.st_mode & stat.S_IWGRP), os.geteuid() == 0
     # Not every filesystem has owners, and not every user is in the owning group.
     with contextlib.suppress(OSError):

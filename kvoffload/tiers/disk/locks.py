@@ -64,18 +64,18 @@ class FileLock:
     def __init__(self, layout: Layout, path: Path, *, writable: bool) -> None:
         self._layout, self._path, self._writable = layout, path, writable
         self._idle: list[_OpenFile] = []
-        self._jam = LockWaitTracker()
+        self._waits = LockWaitTracker()
 
     @contextlib.contextmanager
     def held(self, *, shared: bool = False, timeout: float = LOCK_SECONDS, recheck: bool = True) -> Iterator[int]:
         """Yields a descriptor of the file. The time that others have just waited in vain counts towards `timeout`."""
         with self.opened(recheck=recheck) as descriptor:
-            deadline, forks_then = self._jam.deadline(timeout), forks()
+            deadline, forks_then = self._waits.deadline(timeout), forks()
             try:
                 if not try_lock_until(descriptor, deadline, shared=shared):
-                    self._jam.note(deadline - timeout)
+                    self._waits.note(deadline - timeout)
                     raise LockTimeoutError(f"another process does not let go of {self._path}")
-                self._jam.clear()
+                self._waits.clear()
                 yield descriptor
             finally:
                 if forks_then == forks():
@@ -98,7 +98,7 @@ class FileLock:
             self._idle.append(file)
 
     def forget_waits(self) -> None:
-        self._jam.clear()
+        self._waits.clear()
 
     def close(self) -> None:
         self._idle = []

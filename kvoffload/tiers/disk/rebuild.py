@@ -16,7 +16,7 @@ from kvoffload.tiers.disk.files import PackFiles, is_damage
 from kvoffload.tiers.disk.free_space import floor_bytes, is_full, spare_bytes
 from kvoffload.tiers.disk.history import read_history
 from kvoffload.tiers.disk.layout import allocated_bytes
-from kvoffload.tiers.disk.tables import LiveTables, State
+from kvoffload.tiers.disk.tables import IndexState, LiveTables
 from kvoffload.tiers.disk.transactions import Change, IndexedPacks
 from kvoffload.tiers.entry import Entry, Stretch
 from kvoffload.units import MIB
@@ -50,8 +50,8 @@ class Rebuild:
         with contextlib.suppress(_Superseded):
             if self._id:
                 self._index_packs()
-                self._age_parents()
-                self._change(lambda change: change.tables.set_state(State()))
+                self._raise_times_of_parents()
+                self._change(lambda change: change.tables.set_state(IndexState()))
                 self._target.index.lost_path.unlink(missing_ok=True)
 
     def _index_packs(self) -> None:
@@ -89,8 +89,8 @@ class Rebuild:
             rival = entry and tables.entry(entry.key)
             if rival and rival.header.id == pack_id:
                 continue
-            if not entry or purges.cover(entry.header) or (rival and _prevails(rival, entry, history)):
-                change.settle(b"", pack_id)
+            if not entry or purges.cover(entry.header) or (rival and _keeps_its_key(rival, entry, history)):
+                change.trim_after_commit(b"", pack_id)
                 continue
             if rival:
                 change.cut(rival, 0)
@@ -99,7 +99,7 @@ class Rebuild:
         state.packs_read += len(found)
         tables.set_state(state)
 
-    def _age_parents(self) -> None:
+    def _raise_times_of_parents(self) -> None:
         """Give each pack the latest time of use of its children, so that no parent is older than its child."""
         tables = self._tables()
         packs = [(it.header.depth, it.header.root, it.key) for it in tables.entries() if it.header.depth]
@@ -157,7 +157,7 @@ class Rebuild:
         return bool(doomed)
 
     def _tables(self) -> LiveTables:
-        return LiveTables(self._target.read_part)
+        return LiveTables(self._target.read_partial)
 
     def _change(self, edit: Callable[[Change], None]) -> None:
         def checked(change: Change) -> None:
@@ -165,12 +165,12 @@ class Rebuild:
                 raise _Superseded
             edit(change)
 
-        self._target.change_part(checked)
+        self._target.change_partial(checked)
         if self._limits:
             time.sleep(_PAUSE_SECONDS)
 
 
-def _prevails(indexed: Entry, found: Entry, history: Container[str]) -> bool:
+def _keeps_its_key(indexed: Entry, found: Entry, history: Container[str]) -> bool:
     """Whether an indexed pack stays, in place of one just found that begins with the same block.
 
     A pack that the lost index did not know gives way, since any number of prompts may hang on the older one.

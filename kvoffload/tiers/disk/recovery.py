@@ -18,7 +18,7 @@ from kvoffload.tiers.disk import locks
 from kvoffload.tiers.disk.index import Index
 from kvoffload.tiers.disk.layout import Layout
 from kvoffload.tiers.disk.rebuild import Limits, Rebuild
-from kvoffload.tiers.disk.tables import State
+from kvoffload.tiers.disk.tables import IndexState
 from kvoffload.tiers.disk.transactions import IndexedPacks
 
 FEW_PACKS = 2048  # these take about as long as starting a process
@@ -57,7 +57,7 @@ class Recovery:
                     why, limits = state.why, self.limits() if self.limits and catalog.files.exceed(FEW_PACKS) else None
                     if limits:
                         _log.warning("rebuilding the index of %s, newest packs first: %s", catalog.layout.root, why)
-                        run_apart("rebuild", catalog.layout.root, *limits, should_stop=should_stop)
+                        run_in_subprocess("rebuild", catalog.layout.root, *limits, should_stop=should_stop)
                     Rebuild(catalog, catalog, limits).run(should_stop)  # whatever is left, if that process failed
         if why and not should_stop():
             _log.warning("rebuilt the index of %s in %.1f s: %s", catalog.layout.root, time.monotonic() - started, why)
@@ -118,7 +118,7 @@ class _PrivateIndex:
                 folder = tempfile.TemporaryDirectory(prefix="kvoffload-index-")
                 (layout := Layout(Path(folder.name))).create()
                 target = IndexedPacks(layout, writable=True)
-                target.index.start_over(State(rebuild=b"private"))
+                target.index.start_over(IndexState(rebuild=b"private"))
                 Rebuild(self._catalog, target).run()
                 self.close()
                 self._built, self._packs_changed_at = (folder, target.index), changed_at
@@ -130,7 +130,7 @@ class _PrivateIndex:
             self._built = None
 
 
-def run_apart(job: str, root: Path, *arguments: object, should_stop: Callable[[], bool]) -> bool:
+def run_in_subprocess(job: str, root: Path, *arguments: object, should_stop: Callable[[], bool]) -> bool:
     """Run a job of `jobs.py` in a process of its own, where it takes no GIL from an engine. True if it succeeds."""
     folders = [str(Path(__file__).parents[3]), *filter(None, [os.environ.get("PYTHONPATH")])]
     try:

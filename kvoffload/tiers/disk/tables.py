@@ -82,7 +82,7 @@ class Ledger(msgspec.Struct):
     wear: Wear = msgspec.field(default_factory=Wear)
 
 
-class State(msgspec.Struct):
+class IndexState(msgspec.Struct):
     """The index's version, and the progress of its rebuild."""
 
     version: int = INDEX_VERSION
@@ -138,10 +138,10 @@ class Tables:
             ledger.epoch, ledger.has_old_ranks = totals.clock, True
             totals.is_ranked, totals.open_uses = True, []
 
-    def state(self) -> State:
-        return self._get(b"v", State) or State()
+    def state(self) -> IndexState:
+        return self._get(b"v", IndexState) or IndexState()
 
-    def set_state(self, state: State) -> None:
+    def set_state(self, state: IndexState) -> None:
         self._put(b"v", state)
 
     def entry(self, key: bytes) -> Entry | None:

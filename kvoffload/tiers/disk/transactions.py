@@ -11,10 +11,10 @@ from kvoffload.errors import DamageError, StoreError
 from kvoffload.tiers.disk.files import PackFiles
 from kvoffload.tiers.disk.free_space import is_full
 from kvoffload.tiers.disk.index import Index, IndexLostError, NewerIndexError, ReadersStuckError
-from kvoffload.tiers.disk.journal import Item, Journal
+from kvoffload.tiers.disk.journal import Journal, JournalItem
 from kvoffload.tiers.disk.layout import Layout, allocated_bytes
 from kvoffload.tiers.disk.locks import LOCK_SECONDS, FileLock
-from kvoffload.tiers.disk.tables import State, Tables
+from kvoffload.tiers.disk.tables import IndexState, Tables
 from kvoffload.tiers.disk.uses import pull_back_clock
 from kvoffload.tiers.entry import Entry
 from kvoffload.tiers.records import Records
@@ -32,14 +32,14 @@ class Change:
         self.tables = tables
         self.added: list[Entry] = []
         self.unpublished: dict[str, OSError] = {}  # added packs whose files could not be moved into place
-        self.unsettled: list[Item] = []
+        self.files_to_trim: list[JournalItem] = []
 
     def add(self, entry: Entry) -> None:
         """Indexes a pack that lies in `incoming`, in place of any under the same key."""
         if replaced := self.tables.entry(entry.key):
-            self.settle(replaced.key, replaced.header.id)
+            self.trim_after_commit(replaced.key, replaced.header.id)
         self.tables.replace(replaced, entry)
-        self.settle(entry.key, entry.header.id)
+        self.trim_after_commit(entry.key, entry.header.id)
         self.added.append(entry)
 
     def cut(self, entry: Entry, keep: int, *, has_no_children: bool = False) -> None:
@@ -47,11 +47,11 @@ class Change:
         if not has_no_children:  # so that the next use of that chain walks from the root, and meets the gap
             self.tables.totals.close_uses(max((it.used_at for it in entry.stretches if it.end > keep), default=0))
         self.tables.replace(entry, entry.cut(keep))
-        self.settle(entry.key, entry.header.id)
+        self.trim_after_commit(entry.key, entry.header.id)
 
-    def settle(self, key: bytes, pack_id: str) -> None:
+    def trim_after_commit(self, key: bytes, pack_id: str) -> None:
         """Have the pack's file cut or deleted after the commit, to match what the index then holds under `key`."""
-        self.unsettled.append(Item(key, pack_id))
+        self.files_to_trim.append(JournalItem(key, pack_id))
 
 
 class IndexedPacks:
@@ -66,16 +66,16 @@ class IndexedPacks:
         # Threads queue here in order, where on the flock they would poll.
         self._writer = threading.Lock()
 
-    def read_part(self, query: Callable[[Tables], _Result]) -> _Result:
+    def read_partial(self, query: Callable[[Tables], _Result]) -> _Result:
         """Run a query on a snapshot of whatever has been rebuilt so far. It is for writers."""
         with contextlib.suppress(IndexLostError), self.index.read() as tables:
             return query(tables)
-        return self.change_part(lambda change: query(change.tables))
+        return self.change_partial(lambda change: query(change.tables))
 
-    def state(self) -> State:
-        return self.read_part(Tables.state)
+    def state(self) -> IndexState:
+        return self.read_partial(Tables.state)
 
-    def change_part(
+    def change_partial(
         self, edit: Callable[[Change], _Result], timeout: float = LOCK_SECONDS, if_lost: Callable[[], object] = bool
     ) -> _Result:
         """Run `edit` in a transaction. A lost index starts over, `if_lost` is called unlocked, and it runs again."""
@@ -131,20 +131,20 @@ class IndexedPacks:
             self._writer.release()
 
     def _change(self, journal: Journal, edit: Callable[[Change], _Result]) -> _Result:
-        self._settle(journal)
+        self._replay(journal)
         try:
             with self.index.write() as tables:
                 tables.begin_change()
                 pull_back_clock(tables)
                 change = Change(tables)
                 result = edit(change)
-                journal.add(change.unsettled)
+                journal.add(change.files_to_trim)
                 self._publish(change)
                 whole = {entry.header.id: entry.file_bytes() for entry in change.added}
                 lengths = {name: size for name, size in journal.lengths(tables).items() if size != whole.get(name)}
         except BaseException:
             with contextlib.suppress(IndexLostError):
-                self._settle(journal)
+                self._replay(journal)
             raise
         journal.trim_files(lengths)
         self.stuck_bytes = journal.stuck_bytes
@@ -159,7 +159,7 @@ class IndexedPacks:
                 if current := change.tables.holding(entry, 0):
                     change.cut(current, 0)
 
-    def _settle(self, journal: Journal) -> None:
+    def _replay(self, journal: Journal) -> None:
         if journal:
             with self.index.read() as tables:
                 lengths = journal.lengths(tables)
@@ -168,7 +168,7 @@ class IndexedPacks:
 
     def _start_over(self, journal: Journal, why: str) -> None:
         self.layout.restore()
-        state = State(rebuild=os.urandom(8), why=why) if self.files.exceed(0) else State()
+        state = IndexState(rebuild=os.urandom(8), why=why) if self.files.exceed(0) else IndexState()
         steps: list[Callable[[], object]] = [
             self.index.discard,
             lambda: self.files.trim(dict.fromkeys(self._some_old_packs(), 0)),

@@ -19,7 +19,7 @@ from kvoffload.units import NS_PER_SECOND
 _CLOCK_SLACK_SECONDS = 1
 
 
-class Stamp(NamedTuple):
+class UseStamp(NamedTuple):
     """The time and the ranks that one use gives to a chain's blocks."""
 
     used_at: int  # no other chain has it
@@ -27,7 +27,7 @@ class Stamp(NamedTuple):
     goes_on: bool  # with an earlier save's use
 
 
-def stamp_use(tables: Tables, chain: Chain, blocks: int, verdict: Verdict, start: int | None = None) -> Stamp:
+def stamp_use(tables: Tables, chain: Chain, blocks: int, verdict: Verdict, start: int | None = None) -> UseStamp:
     """Return the time and ranks for a use of the chain's first `blocks` blocks. A save gives its `start`."""
     totals, ledger, now = tables.totals, tables.ledger, time.time_ns()
     if (use := (earlier := _open_use(tables, chain, start or 0))) is None:
@@ -41,15 +41,15 @@ def stamp_use(tables: Tables, chain: Chain, blocks: int, verdict: Verdict, start
     use.depth = max(use.depth, blocks - 1)
     use.tip = _key(chain, use.depth)
     use.is_saving = (use.is_saving or start is not None) and use.depth + 1 < len(chain)
-    return Stamp(use.used_at, verdict.ranks(use.began), earlier is not None)
+    return UseStamp(use.used_at, verdict.ranks(use.began), earlier is not None)
 
 
-def record_use(tables: Tables, runs: Iterable[Run], stamp: Stamp, hits: int = 0) -> None:
+def record_use(tables: Tables, runs: Iterable[Run], stamp: UseStamp, hits: int = 0) -> None:
     for run in {run.entry.header.id: run for run in runs}.values():
         tables.replace(run.entry, run.entry.used(run.positions[1], stamp.used_at, hits, stamp.ranks))
 
 
-def new_entry(header: Header, payload_offset: int, stamp: Stamp, runs: Iterable[Run] = ()) -> Entry:
+def new_entry(header: Header, payload_offset: int, stamp: UseStamp, runs: Iterable[Run] = ()) -> Entry:
     """Return a new pack's entry, whose blocks rank no lower than in the other full-attention parts among `runs`."""
     entry = Entry(header, payload_offset, (Stretch(header.blocks, stamp.used_at, 0),))
     entry = entry.used(header.blocks, stamp.used_at, 0, stamp.ranks)

@@ -12,7 +12,7 @@ import pytest
 from kvoffload.maintenance.gc import apply_gc, plan_gc
 from kvoffload.settings import Settings
 from kvoffload.tiers.disk import crashes, rebuild, recovery
-from kvoffload.tiers.disk.tables import INDEX_VERSION, State
+from kvoffload.tiers.disk.tables import INDEX_VERSION, IndexState
 from tests.tiers import kit
 from tests.tiers.disk.test_neighbours import in_namespaces
 from tests.tiers.faults import route_through_os
@@ -105,7 +105,7 @@ def test_a_command_never_reads_a_part_of_an_index_that_is_lost_again(lost, monke
         finish(self)
         if losses and losses.pop():
             (lost / "index/data.mdb").unlink()
-            self._catalog.change_part(lambda change: None)
+            self._catalog.change_partial(lambda change: None)
 
     monkeypatch.setattr(recovery.Recovery, "finish", finish_and_lose)
     with kit.catalog_of(lost, writable=True) as catalog:
@@ -119,7 +119,7 @@ def test_gc_deletes_no_pack_for_lack_of_an_entry_in_an_index_that_was_lost_since
         plan = plan_gc(catalog, Settings())
         assert plan.leftovers
         (lost / "index/data.mdb").unlink()
-        catalog.change_part(lambda change: None)
+        catalog.change_partial(lambda change: None)
         apply_gc(catalog, plan)
     assert len(kit.entries(lost)) == PACKS
     with open_store(lost) as store:
@@ -179,7 +179,7 @@ def test_an_index_of_a_later_release_is_left_alone_until_a_repair(path):
     with open_store(path) as store:
         save(store, prompt(0))
     with kit.catalog_of(path, writable=True) as catalog:
-        catalog.change(lambda change: change.tables.set_state(State(version=INDEX_VERSION + 1)))
+        catalog.change(lambda change: change.tables.set_state(IndexState(version=INDEX_VERSION + 1)))
     before = (path / "index/data.mdb").read_bytes()
     with open_store(path) as store:
         assert (found(store), save(store, prompt(2))) == ([], False)

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from kvoffload.maintenance.encrypting import Conversion
+from kvoffload.maintenance.encrypting import KeyChangeReport
 from tests.docs.pages import ROOT, examples, run_shell
 from tests.tiers import kit
 from tests.tiers.encryption.support import NEW, VARIABLE, key_file, leaks, prompt
@@ -28,4 +28,6 @@ def test_a_store_and_its_tier_are_encrypted_and_get_a_new_key(path, tmp_path):
 
 
 def test_every_field_of_the_report_is_described():
-    assert [it.name for it in dataclasses.fields(Conversion) if f"`{it.name}`" not in (ROOT / PAGE).read_text()] == []
+    assert [
+        it.name for it in dataclasses.fields(KeyChangeReport) if f"`{it.name}`" not in (ROOT / PAGE).read_text()
+    ] == []
