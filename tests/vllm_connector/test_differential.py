@@ -117,6 +117,8 @@ def test_every_finished_request_equals_the_uncached_engines(tmp_path, kind, coun
     assert sum(map(len, right)) > 0.9 * sum(max_tokens for _, max_tokens in requests)
 
     arguments |= {"enable_prefix_caching": True, "num_gpu_blocks_override": blocks, "settings": {"ram_size": "2MiB"}}
+    if kind == "mamba" and installed() >= (0, 36):  # so that hits end inside blocks too
+        arguments["prefix_match_unit"] = 16
     totals = Counter()
     for life in range(LIVES):
         share = {number: request for number, request in enumerate(requests) if number % LIVES == life}
