@@ -24,6 +24,7 @@ class Attempt:
     tokens: int
     mode: str
     is_warmup: bool
+    generation: int  # of the weights, when it was keyed
     keys: Keys | None = None  # None if the request is bypassed
     chain: Chain | None = None  # of its tokens when it came
     loadable: int = 0  # blocks, since at least the last token is computed

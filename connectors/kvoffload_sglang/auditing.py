@@ -18,6 +18,7 @@ from kvoffload.format.comparison import Finding
 from kvoffload.keys import Chain
 from kvoffload.service.audits import Computed
 from kvoffload.settings import tier_options
+from kvoffload_sglang import versions
 from kvoffload_sglang.attempt import Attempt
 from kvoffload_sglang.pools import Pools
 
@@ -34,7 +35,8 @@ class Auditing:
     def __init__(self, store: RankStore, pools: Pools, part: int | None, ranks: int, count: Callable[[str], None]):
         """`part` is the first KV group's, or None if this rank stores nothing. `ranks` counts those that store."""
         self._store, self._pools, self._part, self._ranks, self._count = store, pools, part, ranks, count
-        self.auditor = Auditor(lambda: store.settings.audit, count, tier_options(store.settings))
+        places, is_untested = tier_options(store.settings), versions.is_untested(versions.installed())
+        self.auditor = Auditor(lambda: store.settings.audit, count, places, is_untested=is_untested)
         self._numbers = itertools.count()
         self._open: dict[int, _Audit] = {}
         self.comparisons = Comparisons(store)

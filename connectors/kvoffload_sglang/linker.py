@@ -9,8 +9,7 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCache
 from kvoffload.connector.refusals import UnsupportedError
 from kvoffload.connector.startup import log_uncached
 from kvoffload.connector.stats import GAUGES
-from kvoffload_sglang import plugin, versions
-from kvoffload_sglang.startup import start_rank
+from kvoffload_sglang import plugin
 from kvoffload_sglang.telemetry import Telemetry
 
 _NEVER = 2**31 - 1
@@ -29,22 +28,23 @@ class KVOffloadLinker(UnifiedCacheLinker):  # type: ignore[misc]
         self.forward_stream = forward_stream
         self._params, self._arguments = params, extra_config
         self._telemetry = Telemetry()
-        self._is_hooked = plugin.model is not None and not plugin.missing_hooks()
-        if not versions.is_supported(versions.installed()):
-            self._serve_uncached(f"it supports SGLang {versions.SUPPORTED}, and this is {versions.installed()}")
-        elif not self._is_hooked:
-            self._serve_uncached("its plugin is not in place (if SGLANG_PLUGINS is set, add kvoffload to it)")
+        if plugin.model is None:
+            self._serve_uncached(plugin.why_unhooked())
 
     def attach(self, tree: Any, link: Callable[[Any, Any], None]) -> None:
         """Start this rank's cache, then give the tree this linker by calling SGLang's own `link`."""
-        if self._is_hooked and plugin.model:
+        if plugin.model:
             try:
+                from kvoffload_sglang.startup import start_rank
+
                 plugin.rank = start_rank(
                     tree, self._params, self.forward_stream, self._arguments, plugin.model, self._telemetry
                 )
                 self.pools = dict.fromkeys(group.name for group in plugin.rank.pools.groups)
             except UnsupportedError as error:
                 self._serve_uncached(str(error))
+            except (ImportError, AttributeError) as error:
+                self._serve_uncached(f"this engine is not as kvoffload expects: {error!r}")
         # Loads have deadlines of their own, from the cost model and from `load_timeout`.
         self.prefetch_async_lookup, self.prefetch_policy = True, "wait_complete"
         link(tree, self)
@@ -72,7 +72,7 @@ class KVOffloadLinker(UnifiedCacheLinker):  # type: ignore[misc]
     def reset(self) -> None:
         """Stop using the engine's pages before a flush, which leaves the store as it is."""
         if plugin.rank:
-            plugin.rank.quiesce()
+            plugin.rank.note_flush()
 
     def close(self) -> None:
         rank, plugin.rank = plugin.rank, None

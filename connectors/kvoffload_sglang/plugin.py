@@ -1,14 +1,17 @@
 """The `sglang.srt.plugins` entry point. A linker sees neither requests, nor steps, nor what the engine loads.
 
-Each hook is called with SGLang's own function and its arguments, and only passes them on in an engine that has no
-`KVOffloadLinker`.
+Each hook is called with SGLang's own function and its arguments. They are put in only once SGLang has published a
+config that names `KVOffloadLinker`.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from kvoffload.warmup.engines import RECEIPT_FIELD
 from kvoffload_sglang import versions
+from kvoffload_sglang.identity import fields
+from kvoffload_sglang.patching import Call, apply_hooks
 
 if TYPE_CHECKING:
     from kvoffload_sglang.identity.model import Model
@@ -20,31 +23,23 @@ _SCHEDULER = "managers.scheduler.Scheduler"
 _TREE = "mem_cache.unified_radix_cache.UnifiedRadixCache"
 _WRAPPER = "mem_cache.unified_cache.unified_cache_linker.UnifiedCacheLinkerWrapper"
 _UPDATER = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
-_UPDATES = (
-    *(f"update_weights_from_{source}" for source in ("disk", "distributed", "tensor", "ipc")),
-    *("begin_weight_update", "plugin_weight_update"),
-)
-
-Call = Callable[..., Any]
 
 # A scheduler's process has one of each.
 model: "Model | None" = None
 rank: "Rank | None" = None
+_problem: str | None = None  # why the hooks are not at work
+_has_tried = False
+_embedding: Any = None  # the message of the embedding request that is being queued
 
 
 def register() -> None:
-    if versions.is_supported(versions.installed()):
-        from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-        for target, hook in _HOOKS.items():
-            HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)
+    HookRegistry.register("sglang.srt.runtime_context.publish", _publish, HookType.AROUND)
 
 
-def missing_hooks() -> list[str]:
-    """Return the hooks that SGLang could not apply. It only logs them, and a weight update would go unseen."""
-    from sglang.srt.plugins.hook_registry import HookRegistry
-
-    return [target for target in _HOOKS if f"sglang.srt.{target}" not in HookRegistry._patched]
+def why_unhooked() -> str:
+    return _problem or "its plugin is not in place (if SGLANG_PLUGINS is set, add kvoffload to it)"
 
 
 def our_settings(config: object) -> dict[str, Any] | None:
@@ -53,18 +48,50 @@ def our_settings(config: object) -> dict[str, Any] | None:
     return dict(config.get("linker_extra_config") or {}) if is_ours and isinstance(config, dict) else None
 
 
-def _load_model(load: Call, scheduler: Any) -> None:
-    global model
+def _published_settings() -> dict[str, Any] | None:
     from sglang.srt.runtime_context import get_memory
 
-    settings = our_settings(get_memory().unified_cache_external_linker_config)
-    if settings is None or not get_memory().enable_unified_cache_external_linker:
-        load(scheduler)
-        return
-    from kvoffload_sglang.identity.model import Model
+    memory = get_memory()
+    is_linked = memory.enable_unified_cache_external_linker
+    return our_settings(memory.unified_cache_external_linker_config) if is_linked else None
 
-    model = Model(scheduler, settings)
-    with model.loading():
+
+def _publish(publish: Call, *args: Any, **kwargs: Any) -> Any:
+    """The one hook in every engine. It reads the config, and does nothing more unless that names our linker."""
+    global _problem, _has_tried
+    context = publish(*args, **kwargs)
+    try:
+        if not _has_tried and kwargs.get("role") in ("scheduler", "tokenizer") and _published_settings() is not None:
+            _has_tried = True
+            if not versions.is_supported(version := versions.installed()):
+                _problem = f"it needs SGLang {versions.OLDEST} or later, and this is {version}"
+            elif missing := apply_hooks(_HOOKS):
+                _problem = f"SGLang {version} lacks or has changed {', '.join(missing)}, which kvoffload must hook"
+    except Exception as error:
+        _problem = f"its hooks could not be put in: {error!r}"
+    return context
+
+
+@contextlib.contextmanager
+def _or_uncached() -> Iterator[None]:
+    """Keep a release of SGLang that has renamed something from stopping the engine."""
+    try:
+        yield
+    except (AttributeError, TypeError) as error:
+        if rank:
+            rank.fail(error)
+
+
+def _load_model(load: Call, scheduler: Any) -> None:
+    global model, _problem
+    if not _problem and (settings := _published_settings()) is not None:
+        try:
+            from kvoffload_sglang.identity.model import Model
+
+            model = Model(scheduler, settings)
+        except ImportError as error:
+            _problem = f"this engine is not as kvoffload expects: {error!r}"
+    with model.loading() if model else contextlib.nullcontext():
         load(scheduler)
 
 
@@ -95,36 +122,44 @@ def _load_adapter_from_tensors(load: Call, manager: Any, lora_ref: Any, *args: A
     return load(manager, lora_ref, *args, **kwargs)
 
 
-def _update_weights(update: Call, *args: Any) -> Any:
+def _receive(handle: Call, scheduler: Any, message: Any) -> Any:
     if model:
-        model.changed(update.__name__)
-    return update(*args)
+        model.note_message(type(message).__name__)
+    return handle(scheduler, message)
 
 
-def _check_weights(check: Call, *args: Any) -> Any:
-    """Compare the weights before and after SGLang's checker, one of whose actions overwrites them."""
-    if model:
-        model.suspect("check_weights")
-    result = check(*args)
+def _make_request(make: Call, scheduler: Any, message: Any, *args: Any, **kwargs: Any) -> Any:
+    request = make(scheduler, message, *args, **kwargs)
     if rank:
-        rank.exchange_news()  # before a request that is under way takes another step
-    return result
+        with _or_uncached():
+            fields.note_message(request, message)
+    return request
+
+
+def _embed(handle: Call, scheduler: Any, message: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keep the message for `_enqueue`, since SGLang makes and queues an embedding request in one go."""
+    global _embedding
+    _embedding = message
+    try:
+        return handle(scheduler, message, *args, **kwargs)
+    finally:
+        _embedding = None
 
 
 def _release_memory(release: Call, updater: Any, request: Any) -> Any:
     if rank:
         rank.quiesce()  # SGLang unmaps the pools before it resets the linker
     if model:
+        model.note_message("a release of memory")
         model.fall_asleep()
     return _resume_memory(release, updater, request)
 
 
 def _resume_memory(resume: Call, updater: Any, request: Any) -> Any:
     result = resume(updater, request)
-    if model and "weights" not in updater.offload_tags:
-        model.wake()
-    if rank:
-        rank.exchange_news()
+    with _or_uncached():
+        if model and "weights" not in updater.offload_tags:
+            model.wake()
     return result
 
 
@@ -132,7 +167,8 @@ def _pause(pause: Call, scheduler: Any, request: Any) -> Any:
     """End the lookups at a pause. A paused engine polls none, and refuses every flush while one is open."""
     result = pause(scheduler, request)
     if rank:
-        rank.end_lookups()
+        with _or_uncached():
+            rank.end_lookups()
     return result
 
 
@@ -145,9 +181,13 @@ def _attach(attach: Call, tree: Any, linker: Any) -> None:
 
 def _enqueue(prefetch: Call, wrapper: Any, request: Any) -> None:
     if rank:
-        rank.admit(request)
+        with _or_uncached():
+            if _embedding is not None and not fields.is_noted(request):
+                fields.note_message(request, _embedding)
+            rank.admit(request)
         prefetch(wrapper, request)
-        rank.note_match(request)
+        with _or_uncached():
+            rank.note_match(request)
     elif model:  # which is served uncached, and need not hash its prompts
         wrapper.cache_linker.count_bypass()
     else:
@@ -156,7 +196,10 @@ def _enqueue(prefetch: Call, wrapper: Any, request: Any) -> None:
 
 def _check_turn(is_ready: Call, wrapper: Any, handle: Any) -> Any:
     """Hold back a request that needs a second lookup. SGLang looks it up only as it joins the queue."""
-    return is_ready(wrapper, handle) and not (rank and rank.wants_retry(handle))
+    if (result := is_ready(wrapper, handle)) and rank:
+        with _or_uncached():
+            return not rank.wants_retry(handle)
+    return result
 
 
 def _release(release: Call, wrapper: Any, handle: Any) -> None:
@@ -167,20 +210,25 @@ def _release(release: Call, wrapper: Any, handle: Any) -> None:
 
 def _poll(poll: Call, tree: Any) -> None:
     if rank:
-        rank.poll()
+        with _or_uncached():
+            rank.poll()
     poll(tree)
 
 
 def _insert(insert: Call, tree: Any, request: Any, **kwargs: Any) -> None:
-    before = request.kv.cache_protected_len
+    before = 0
+    with _or_uncached():
+        before = request.kv.cache_protected_len
     insert(tree, request, **kwargs)
     if rank:
-        rank.note_insert(request, before)
+        with _or_uncached():
+            rank.note_insert(request, before)
 
 
 def _run_step(run: Call, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     if rank:
-        rank.begin_step(batch)
+        with _or_uncached():
+            rank.begin_step(batch)
     return run(scheduler, batch, *args, **kwargs)
 
 
@@ -209,8 +257,9 @@ _HOOKS: dict[str, Call] = {
     "model_loader.loader.DefaultModelLoader._prepare_weights": _find_weights,
     "lora.lora_manager.LoRAManager._load_lora_adapter": _load_adapter,
     "lora.lora_manager.LoRAManager._load_lora_adapter_from_tensors": _load_adapter_from_tensors,
-    **{f"{_UPDATER}.{name}": _update_weights for name in _UPDATES},
-    f"{_UPDATER}.check_weights": _check_weights,
+    f"{_SCHEDULER}._process_input_request": _receive,
+    f"{_SCHEDULER}._create_generation_req": _make_request,
+    f"{_SCHEDULER}.handle_embedding_request": _embed,
     f"{_UPDATER}.release_memory_occupation": _release_memory,
     f"{_UPDATER}.resume_memory_occupation": _resume_memory,
     f"{_TREE}.init_cache_linker": _attach,

@@ -29,6 +29,7 @@ from kvoffload_sglang.attempt import Attempt
 from kvoffload_sglang.auditing import Auditing
 from kvoffload_sglang.identity.model import Model
 from kvoffload_sglang.identity.requests import Keys, RequestKeys
+from kvoffload_sglang.identity.updates import Updates
 from kvoffload_sglang.loading import Loading
 from kvoffload_sglang.lookups import Lookups
 from kvoffload_sglang.partitions import Partitions
@@ -44,7 +45,7 @@ _PUBLISH_SECONDS = 0.1
 _AUDITS_FAILED = Refusal("audit_failed", "stored KV is not what this engine computes")
 _OFF = "off"
 
-_News = Purged | AuditEnd | Refusal | str
+_News = Purged | AuditEnd | str
 
 
 class Role(NamedTuple):
@@ -58,6 +59,8 @@ class Rank:
         "adapter_unknown": "Load it from a folder that stays as it is, with all of its modules among the targets.",
         "adapter_changed": "Load each version under a new name, or restart the engine.",
         "media_unknown": "Leave --trust-mm-content-hashes and SGLANG_MM_SKIP_COMPUTE_HASH off.",
+        "media_stale": "Flush SGLang's cache after each update of the weights.",
+        "updating": "The cache goes on by itself afterwards.",
         "not_causal": "Such requests are served uncached.",
     }
 
@@ -79,7 +82,8 @@ class Rank:
         is_first, own_parts = peers.rank == 0, role.parts if role.reads else []
         self._count: Callable[..., None] = store.counters.add if is_first else lambda *_: None  # once for a request
         self._guard, self._tap = Guard(store.counters.add), StatsTap(store.counters)
-        self._refusals, self._keys = Refusals(self._count, self.REMEDIES), RequestKeys(namespace, model, peers)
+        self._updates = Updates(namespace, model, peers, store)
+        self._refusals, self._keys = Refusals(self._count, self.REMEDIES), RequestKeys(self._updates, model, peers)
         self._costs = new_cost_model(store, namespace, max(params.chunked_prefill_size or 0, 0) or 2**31)
         self._steps = StepTimer(self._costs, most_under_way=3)
         self._worth = TimeSavedMeter(store, self._costs, namespace, self._tap) if is_first else None
@@ -107,11 +111,12 @@ class Rank:
 
     @property
     def _is_on(self) -> bool:
-        return not (self._refusal or self._model.refusal or self._guard.is_broken) and self._store.mode != "off"
+        return not (self._refusal or self._updates.refusal or self._guard.is_broken) and self._store.mode != "off"
 
     def admit(self, request: Any) -> None:
         """Key a request that joins the queue, perhaps again, and start its lookup before SGLang matches its tree."""
         self.exchange_news()
+        self._follow_weights()
         self._keys.agree_on_adapters()
         attempt = self._new_attempt(request)
         found: Keys | Refusal | None = None
@@ -122,7 +127,7 @@ class Rank:
         labels = labels_of(chain) if chain else None
         partition = self._partitions.of(labels, is_set_apart=self._keys.needs_own_branch(request, found))
         request.cache_salt = (attempt.salt or "") + partition.suffix or None
-        if refusal := self._refusal or (found if isinstance(found, Refusal) else None):
+        if refusal := self._refusal or self._updates.refusal or (found if isinstance(found, Refusal) else None):
             attempt.reason = f"bypass.{refusal.reason}"
             self._refusals.log(refusal)
         elif attempt.mode == "off":
@@ -145,9 +150,12 @@ class Rank:
             attempt.start = request.prefix_len
 
     def wants_retry(self, handle: object) -> bool:
-        """Return whether to look a request up again at its turn, as its load failed or the tree lost its hit."""
+        """Return whether to look a request up again at its turn, as its hit is lost or the weights changed."""
         request: Any = self._requests.get(handle)
-        if (attempt := Attempt.of(request)) is None or attempt.chain is None or attempt.retries >= MOST_RETRIES:
+        if (attempt := Attempt.of(request)) and self._is_stale(attempt):
+            self._retries[handle] = request
+            return True
+        if attempt is None or attempt.chain is None or attempt.retries >= MOST_RETRIES:
             return False
         if (expected := attempt.expected or attempt.start) >= self.pools.block_tokens:
             request.init_next_round_input(self._tree, cow_mamba=False)
@@ -168,7 +176,7 @@ class Rank:
 
     def settle_load(self, attempt: Attempt | None) -> tuple[int, Callable[[list[Any]], Future[bool]] | None]:
         """Return the pages that all ranks load, and the call that starts that."""
-        own = attempt.stop if attempt and self._is_on else 0
+        own = attempt.stop if attempt and self._is_on and not self._is_stale(attempt) else 0
         votes = bool(attempt and attempt.is_audit_due), bool(attempt and attempt.can_audit)
         stop, longest, is_due, can_audit = self._peers.least(own, -own, *votes)
         if attempt is None:
@@ -200,6 +208,8 @@ class Rank:
 
     def begin_step(self, batch: Any) -> None:
         self._has_stepped = True
+        self._follow_weights()
+        self._updates.note_step()
         with self._guard:
             is_prefill = batch.forward_mode.is_extend() and batch.extend_lens
             spans = zip(batch.prefix_lens, batch.extend_lens, strict=True) if is_prefill else ()
@@ -218,6 +228,10 @@ class Rank:
         attempt, size, end = Attempt.of(request), self.pools.block_tokens, request.kv.cache_protected_len
         if attempt is None or attempt.keys is None or attempt.chain is None or self._refusal:
             return
+        self._follow_weights()
+        if self._is_stale(attempt):  # some of its KV is the old weights', and some the new ones'
+            self._auditing.withdraw(attempt)
+            return
         if end // size <= (before // size if attempt.has_inserted else 0):
             return
         audit, attempt.has_inserted = self._auditing.take_computed(attempt, end // size), True
@@ -235,6 +249,8 @@ class Rank:
 
     def poll(self) -> None:
         """Advance lookups, loads, saves and audits. SGLang's loop calls it once in each turn."""
+        if self._model.has_waiting_requests:  # an idle engine may get an update in hundreds of pieces
+            self._follow_weights()
         while self._retries:
             self._tree.linker.prefetch(self._retries.pop(next(iter(self._retries))))
         while self._released:
@@ -254,14 +270,12 @@ class Rank:
                 self._publish()
 
     def exchange_news(self) -> None:
-        """Share findings, purges, refusals and the off switch between the ranks, and apply them alike on all."""
+        """Share findings, purges and the off switch between the ranks, and apply them alike on all."""
         own: list[_News] = []
         with self._guard:
             own += self._auditing.comparisons.take_ended()
             if self._purges and (purged := self._purges.take_new()):
                 own.append(purged)
-            if not self._refusal and (refusal := self._model.check()):
-                own.append(refusal)
             if self._store.mode == "off" and not self._was_off:
                 own.append(_OFF)
             self._was_off = self._store.mode == "off"
@@ -269,13 +283,22 @@ class Rank:
             if isinstance(news, AuditEnd):
                 if chain := self._auditing.apply(news):
                     self._distrust(chain)
-            elif isinstance(news, Refusal):
-                self._refusal = self._refusal or news
             elif isinstance(news, Purged):
                 self._partitions.leave_behind(news)
                 self._auditing.auditor.lift_bars(news.surely_covers)
             else:
                 self._partitions.leave_behind(EVERYTHING)
+
+    def note_flush(self) -> None:
+        """A trainer that writes to the weights from outside says so by nothing but a flush."""
+        self.quiesce()
+        self._updates.note_flush()
+        self._model.note_message("a flush")
+
+    def fail(self, error: Exception) -> None:
+        """Serve uncached from now on, after an error that all ranks meet alike."""
+        with self._guard:
+            raise error
 
     def quiesce(self, seconds: float = _QUIESCE_SECONDS) -> None:
         """End all use of the engine's pages. Saves get this long to find room."""
@@ -305,18 +328,27 @@ class Rank:
             self._purges.close()
         self._store.close(max(0.0, deadline - time.monotonic()))
 
+    def _follow_weights(self) -> None:
+        if self._updates.follow():
+            self._partitions.leave_behind(EVERYTHING)  # an update need not flush SGLang's own cache
+
+    def _is_stale(self, attempt: Attempt) -> bool:
+        return attempt.generation != self._updates.generation
+
     def _new_attempt(self, request: Any) -> Attempt:
         handle, parameters = request.cache_request_handle, request.sampling_params.custom_params
         earlier, self._requests[handle] = Attempt.of(request), request
         salt, tokens = earlier.salt if earlier else request.cache_salt, len(request.origin_input_ids)
         mode, tokens = requested_mode(parameters), tokens + len(request.output_ids)
-        attempt = Attempt(handle, weakref.ref(request), salt, tokens, mode, is_warmup(parameters))
+        attempt = Attempt(
+            handle, weakref.ref(request), salt, tokens, mode, is_warmup(parameters), self._updates.generation
+        )
         attempt.may_wait = not (request.priority or earlier)
         if earlier:
             self._auditing.withdraw(earlier)
             with self._guard:
                 self._lookups.remove(earlier.handle)
-        if earlier and not earlier.has_started:
+        if earlier and not earlier.has_started and not self._is_stale(earlier):
             attempt.retries = earlier.retries + 1
             attempt.was_late, attempt.timed_out = earlier.was_late, earlier.timed_out
         return attempt
@@ -336,7 +368,7 @@ class Rank:
         self._publish_at = time.monotonic() + _PUBLISH_SECONDS
         if self._worth:
             self._worth.publish()
-        if self._guard.is_broken or self._refusal or self._model.refusal:
+        if self._guard.is_broken or self._refusal or self._updates.has_stopped:
             reason = "error" if self._guard.is_broken else "audit" if self._refusal is _AUDITS_FAILED else "identity"
             self._tap.set(f"stopped.{reason}", 1)
         self._telemetry.publish(self._tap.take())

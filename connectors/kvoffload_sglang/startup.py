@@ -1,5 +1,6 @@
 """Settles, among an engine's ranks, whether it can be served, in which namespace, and which rank keeps what."""
 
+import contextlib
 import logging
 import secrets
 import socket
@@ -10,15 +11,18 @@ from sglang.srt.mem_cache.cpp_utils.native_hash import ensure_native_hash
 from sglang.srt.runtime_context import get_disagg, get_exec, get_memory, get_parallel, get_serving, get_spec
 
 from kvoffload.client.rank import RankStore
+from kvoffload.connector.auditor import PASSES_TO_SETTLE
+from kvoffload.connector.notes import Notes
 from kvoffload.connector.refusals import Refusal, UnsupportedError
-from kvoffload.connector.startup import check_memory, engine_settings, log_namespace, memory_limit
-from kvoffload.connector.traits import merged_traits
-from kvoffload.errors import InputError, StoreError
+from kvoffload.connector.startup import check_memory, engine_settings, fingerprint_memos, log_namespace, memory_limit
+from kvoffload.connector.traits import digest_of, merged_traits
+from kvoffload.errors import InputError, KVOffloadError, StoreError
 from kvoffload.inspection.cold_start import explain_cold_start
 from kvoffload.keys import Namespace
 from kvoffload.keys.fingerprint import model_label
 from kvoffload.tiers.admin import read_boot_id
 from kvoffload.tiers.ram.tier import warn_of_small_ram
+from kvoffload_sglang import versions
 from kvoffload_sglang.identity.causality import check_causal
 from kvoffload_sglang.identity.model import Model
 from kvoffload_sglang.partitions import Partitions
@@ -45,13 +49,13 @@ def start_rank(
 ) -> Rank:
     """Open this rank's cache. Wrong settings stop the engine; otherwise all ranks raise `UnsupportedError` or none."""
     settings, peers = engine_settings(arguments, "linker_extra_config"), Peers(params.tp_cache_group)
-    _check_engine(tree, params)
+    _on_all_ranks(peers, lambda: _check_engine(tree, params))
     _on_all_ranks(peers, lambda: check_causal(model.runner))
     _on_all_ranks(peers, ensure_native_hash)  # SGLang would compile it within the first request, and might fail there
     pools = _on_all_ranks(peers, lambda: Pools(tree, params, forward_stream))
     geometry = {f"group{index}": group.describe() for index, group in enumerate(pools.groups)}
     traits = model.traits | {"geometry": geometry, "page_tokens": pools.page_tokens}
-    own = _Report(read_boot_id() or socket.gethostname(), traits, model.check(), secrets.token_hex(8))
+    own = _Report(read_boot_id() or socket.gethostname(), traits, model.stop or model.unknown, secrets.token_hex(8))
     reports = peers.gather(own)
     if refusal := next((report.refusal for report in reports if report.refusal), None):
         raise UnsupportedError(f"{refusal.cause}. {Rank.REMEDIES[refusal.reason]}")
@@ -75,15 +79,20 @@ def start_rank(
     invitation = peers.gather(store.lead(len(neighbours) - 1) if has_followers and not follows else None)[neighbours[0]]
     _on_all_ranks(peers, lambda: store.follow(invitation) if follows and invitation else None, lambda _: store.close())
 
+    if model.own_digest:
+        values = digest_of(peers.gather(model.own_digest))
+        chosen = _with_values(namespace, values, store) if peers.rank == 0 else namespace
+        namespace = Namespace.from_dict(peers.gather(chosen.to_dict())[0])
     parts = [index for index, part in enumerate(namespace.parts) if part.rank == stored_rank]
     if not follows:
         store.preload(namespace, parts)
     if peers.rank == 0:
         _announce(store, namespace, settings.ram_size)
     partitions = Partitions(reports[0].secret, is_tree_empty=not model.was_attached)
-    model.was_attached = True
     role = Role(parts, not follows, is_first_here)
-    return Rank(tree, params, store, namespace, pools, peers, role, model, partitions, telemetry)
+    rank = Rank(tree, params, store, namespace, pools, peers, role, model, partitions, telemetry)
+    model.was_attached = True
+    return rank
 
 
 def _check_engine(tree: Any, params: Any) -> None:
@@ -128,8 +137,29 @@ def _namespace(by_rank: list[dict[str, Any]], pools: Pools, ranks: int) -> Names
     return Namespace(label, traits.pop("weights"), pools.block_tokens, traits=traits, parts=parts)
 
 
+def _with_values(sampled: Namespace, values: str, store: RankStore) -> Namespace:
+    """Add the digest of every value to the namespace of a `weights_id`, which has only a sample.
+
+    An earlier release stored KV under the sample alone. The first weights that find such a namespace keep it.
+    """
+    whole = Namespace.from_dict(sampled.to_dict() | {"traits": sampled.traits | {"weights_digest": values}})
+    notes = Notes(fingerprint_memos(store.settings), may_write=store.mode == "on")
+    with contextlib.suppress(KVOffloadError, OSError):
+        is_free = notes.recall(f"weights-{sampled.id}") in ("", values)
+        if is_free and any(sampled in inventory.namespaces for inventory in store.inventories()):
+            notes.remember(f"weights-{sampled.id}", values)
+            return sampled
+    return whole
+
+
 def _announce(store: RankStore, namespace: Namespace, ram_size: int) -> None:
     log_namespace(store, namespace)
+    if versions.is_untested(version := versions.installed()) and store.settings.audit:
+        logger.warning(
+            "kvoffload has not been tested on SGLang %s, and audits every hit until %d have passed.",
+            version,
+            PASSES_TO_SETTLE,
+        )
     if ram_size and store.settings.ram_size < max(part.block_bytes for part in namespace.parts):
         warn_of_small_ram(ram_size, sum(part.block_bytes for part in namespace.parts))
     try:

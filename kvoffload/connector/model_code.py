@@ -78,7 +78,7 @@ def foreign_code(models: Sequence[nn.Module], packages: Iterable[str]) -> str | 
         found += [(f"a forward hook on {path}", hook) for kind in _HOOKS for hook in getattr(module, kind).values()]
         if "forward" in vars(module):
             found.append((f"the replaced forward method of {path}", module.forward))
-    return next((name for name, function in found if _package_of(function) not in known), None)
+    return next((name for name, function in found if module_of(function).partition(".")[0] not in known), None)
 
 
 def _global_hooks(kind: str) -> Iterable[Any]:
@@ -110,9 +110,9 @@ def _definition(function: Any) -> tuple[object, ...]:
     return *code, *(it for it in bound if isinstance(it, str | int | float))
 
 
-def _package_of(function: Any) -> str:
-    """The package that defines a callable. `functools.wraps` copies `__module__`, but not a function's globals."""
+def module_of(function: Any) -> str:
+    """The Python module that defines a callable. `functools.wraps` copies `__module__`, but not the globals."""
     while isinstance(function, functools.partial | types.MethodType):
         function = function.func if isinstance(function, functools.partial) else function.__func__
     module = function.__globals__.get("__name__", "") if inspect.isfunction(function) else type(function).__module__
-    return str(module).partition(".")[0]
+    return str(module)

@@ -19,6 +19,11 @@ def any_of(pattern: str) -> re.Pattern[str]:
     return re.compile("|".join(pattern.split()))
 
 
+def set_of(names: str) -> frozenset[str]:
+    """The set of these names, which white space separates."""
+    return frozenset(names.split())
+
+
 _HARMLESS_IN_HF_CONFIG = any_of("_name_or_path _commit_hash transformers_version id2label label2id")
 
 

@@ -3,7 +3,6 @@
 import json
 import shutil
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -15,12 +14,10 @@ from tests.sglang_connector.support import (
     PROMPT,
     await_blocks,
     computed,
-    generating,
     long_set,
     model,
     right,
 )
-from tests.tiers.kit import entries
 from tests.warmup.support import pictured
 
 pytestmark = pytest.mark.engine
@@ -32,6 +29,38 @@ LONGROPE = {
     "short_factor": [1.0] * 16,
     "long_factor": [4.0] * 16,
 }
+DYNAMIC = {
+    "json_model_override_args": {
+        "max_position_embeddings": 512,
+        "rope_parameters": {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 10000.0},
+    }
+}
+OTHER_TRANSFORMERS = """
+import transformers
+transformers.__version__ = "5.99.0"
+"""
+# The rig has no DeepSeek V4.1, so its Llama gets the module in which that keeps what it builds from the tokenizer.
+ENGRAM = """
+import torch
+from sglang.srt.layers.engram import EngramHasher
+from sglang.srt.models.llama import LlamaModel
+build = LlamaModel.__init__
+def with_hasher(self, *args, **kwargs):
+    build(self, *args, **kwargs)
+    self.hasher = EngramHasher.__new__(EngramHasher)
+    torch.nn.Module.__init__(self.hasher)
+    self.hasher.register_buffer("token_map", torch.tensor({}), persistent=False)
+LlamaModel.__init__ = with_hasher
+"""
+OWN_POSITIONS = """
+import torch
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.multimodal.modality import MultimodalInputFormat
+def as_sent_by_a_client(self, request):
+    request.multimodal_inputs.mm_items[0].format = MultimodalInputFormat.PROCESSOR_OUTPUT
+    request.multimodal_inputs.mrope_positions = torch.zeros(3, len(request.origin_input_ids), dtype=torch.int64)
+Scheduler._maybe_compute_mrope_positions = as_sent_by_a_client
+"""
 # The rig's attention is causal throughout, so its LLaVA borrows the method by which Gemma's image masks are known.
 GEMMAS_MASKS = """
 from sglang.srt.models import gemma3_mm, llava
@@ -119,6 +148,9 @@ def test_a_forward_hook_decides_the_namespace(warm_store):
         cached, output = server.ask(PROMPT)
         assert cached == 0 and output != right()
         assert server.from_store(PROMPT) == (FULL_HIT, output)
+        await_blocks(warm_store, 40)
+    with Server(model(), warm_store, prelude=DOUBLING.replace("* 2", "* 3"), forward_hooks=hooks) as server:
+        assert server.ask(PROMPT).cached == 0
 
 
 @long_set
@@ -141,43 +173,17 @@ def test_an_adapter_that_is_applied_in_part_is_bypassed(path, tmp_path):
         assert "has weights outside --lora-target-modules" in server.log
 
 
-@pytest.mark.parametrize("flushes", [False, pytest.param(True, marks=long_set)])
-def test_a_weight_update_stops_loads_and_saves(warm_store, flushes):
-    other = random_tokens(100, seed=1)
-    with Server(model(), warm_store) as server:
-        server.post("/update_weights_from_disk", model_path=str(model(seed=1)), flush_cache=flushes)
-        cached, output = server.ask(PROMPT)
-        assert cached == 0 and output != right()
-        assert (server.ask(other).cached, server.from_store(other).cached) == (0, 0)
-        server.await_metric("bypasses_total", 3, reason="weights_changed")
-        server.await_metric("stopped", 1, reason="identity")
-        assert server.log.count("kvoffload is bypassed (weights_changed)") == 1
-    assert sum(entry.blocks for entry in entries(warm_store)) == 20
-
-
-@long_set
-def test_weights_that_a_check_overwrites_stop_the_saves_of_a_running_request(path):
-    with Server(model(), path) as server, ThreadPoolExecutor() as pool:
-        server.post("/weights_checker", action="snapshot")
-        running = pool.submit(server.client.post, "/generate", json=generating(PROMPT, 600))
-        await_blocks(path, 20)
-        assert server.metric("stopped") == 0
-        server.post("/weights_checker", action="reset_tensors")
-        running.result()
-        server.await_metric("stopped", 1, reason="identity")
-    assert sum(entry.blocks for entry in entries(path)) == 20
-
-
 @pytest.mark.parametrize(
     ("kind", "arguments", "words"),
     [
         ("llama", {"load_format": "dummy"}, "vouch for them with weights_id"),
         ("gemma3", {}, "set --page-size 16"),
         ("llama", {"json_model_override_args": {"rope_parameters": LONGROPE}}, "set --context-length 512"),
+        ("llama", DYNAMIC | {"model_impl": "transformers"}, "set --context-length 512"),
         pytest.param("llama", {"prelude": UNKNOWN_POOL}, "cannot restore a NewPool", marks=long_set),
         pytest.param("llama", {"env": {"SGLANG_PLUGINS": "other"}}, "add kvoffload to it", marks=long_set),
     ],
-    ids=["unknown weights", "small pages", "longrope", "unknown pool", "no plugin"],
+    ids=["unknown weights", "small pages", "longrope", "dynamic rope", "unknown pool", "no plugin"],
 )
 def test_an_engine_that_cannot_be_served_says_so_once_and_serves_uncached(path, kind, arguments, words):
     with Server(model(kind), path, **arguments) as server:
@@ -210,6 +216,62 @@ def test_longrope_is_served_within_its_original_length(path):
         expected = computed(server, PROMPT)
         server.ask(PROMPT)
         assert server.from_store(PROMPT) == (FULL_HIT, expected)
+
+
+@long_set
+@pytest.mark.parametrize(
+    "arguments",
+    [{"model_impl": "sglang"}, {"model_impl": "transformers", "context_length": 512}],
+    ids=["own", "backend"],
+)
+def test_dynamic_rope_is_served_where_it_is_one_fixed_table(path, arguments):
+    with Server(model(), path, **DYNAMIC, **arguments) as server:
+        expected = computed(server, PROMPT)
+        server.ask(PROMPT + random_tokens(arguments.get("context_length", 2000) - len(PROMPT) - 20, seed=1))
+        assert server.from_store(PROMPT) == (FULL_HIT, expected)
+
+
+@long_set
+def test_the_transformers_version_counts_only_where_it_supplies_the_model(warm_store):
+    with Server(model(), warm_store, prelude=OTHER_TRANSFORMERS) as server:
+        assert server.ask(PROMPT) == (FULL_HIT, right())
+    hits = []
+    for prelude in ("", OTHER_TRANSFORMERS, ""):
+        with Server(model(), warm_store, prelude=prelude, model_impl="transformers") as server:
+            hits.append(server.ask(PROMPT).cached)
+            await_blocks(warm_store, 20 * min(len(hits) + 1, 3))
+    assert hits == [0, 0, FULL_HIT]
+
+
+@long_set
+def test_a_table_that_is_built_from_the_tokenizer_counts(path):
+    hits = []
+    for table in ([0, 1], [1, 0], [0, 1]):
+        with Server(model(), path, prelude=ENGRAM.format(table)) as server:
+            hits.append(server.ask(PROMPT).cached)
+            await_blocks(path, 20 * min(len(hits), 2))
+    assert hits == [0, 0, FULL_HIT]
+
+
+@long_set
+def test_processed_media_with_positions_of_their_own_are_bypassed(path):
+    with Server(model("llava"), path, prelude=OWN_POSITIONS) as server:
+        ask_with_image(server, 0)
+        assert server.ask(PROMPT).cached == 0
+        server.await_metric("bypasses_total", 1, reason="unknown_field")
+
+
+@long_set
+def test_media_are_bypassed_from_an_update_until_a_flush(path):
+    with Server(model("llava"), path) as server:
+        ask_with_image(server, 0)
+        server.post("/update_weights_from_disk", model_path=str(model("llava", seed=1)), flush_cache=False)
+        assert ask_with_image(server, 0).cached == 0
+        server.await_metric("bypasses_total", 1, reason="media_stale")
+        server.flush()
+        cached, output = ask_with_image(server, 0)
+        server.flush()
+        assert (cached, ask_with_image(server, 0)) == (0, (10 * BLOCK, output))
 
 
 @long_set

@@ -1,18 +1,25 @@
 """The model that a scheduler's process loaded: its weights, its adapters, and the config that decides its KV."""
 
 import contextlib
+import inspect
 import os
 import platform
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+import transformers
 from sglang.srt.environ import envs
-from sglang.srt.runtime_context import get_context, get_observability
+from sglang.srt.runtime_context import get_context, get_observability, get_parallel
 
+from kvoffload.connector.functions import digest_code, digest_data
+from kvoffload.connector.model_code import module_of
+from kvoffload.connector.refusals import Refusal
+from kvoffload.connector.rope import is_rescaled_table
 from kvoffload.connector.startup import fingerprint_memos
 from kvoffload.connector.traits import any_of, as_json, digest_of
 from kvoffload.connector.weights import LoadedWeights
+from kvoffload.keys.media import hash_media
 from kvoffload.settings import resolve
 from kvoffload_sglang import versions
 from kvoffload_sglang.identity.adapters import Adapters
@@ -49,6 +56,14 @@ _HARMLESS_VARIABLES = any_of("""
     .*HEALTH.* SGLANG_(RUN_ID|PLUGINS|DP_RANK|DISTRIBUTED_INIT_METHOD_OVERRIDE|SET_CPU_AFFINITY|CPU_OMP_THREADS_BIND)
     SGLANG_(BUILD_.*|IMAGE_TAG) SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND
 """)
+# After any other message to the scheduler, the model is digested again. Adapters have fingerprints of their own.
+_HARMLESS_MESSAGES = any_of("""
+    (Batch)?Tokenized(Generate|Embedding)ReqInput AbortReq (Open|Close)SessionReqInput ReleaseUocrDocReqInput
+    GetInternalStateReq GetHiCacheL3LayoutReq ListExternalCorporaReqInput ConfigureLoggingReq ShutdownReq
+    (Load|Unload)LoRAAdapter(FromTensors)?ReqInput
+""")
+_WRITES = any_of("UpdateWeights?From.* .*WeightUpdateReqInput")
+_ENGINE_PACKAGES = ("sglang", "transformers")
 
 
 class Model(LoadedWeights):
@@ -60,6 +75,7 @@ class Model(LoadedWeights):
         self.adapters = Adapters(memo_dir)
         self.traits: dict[str, Any] = {}
         self.was_attached = False  # to a linker, after which the tree may hold KV that no linker saw
+        self.needs_look = False  # something may have changed the model; the same on all ranks
         self._scheduler = scheduler
         self._is_loading = False
 
@@ -67,22 +83,56 @@ class Model(LoadedWeights):
     def runner(self) -> Any:
         return self._scheduler.tp_worker.model_runner
 
+    @property
+    def is_unsettled(self) -> bool:
+        """Whether the weights are released, or open to a trainer that may write to them at any moment."""
+        updater = self._scheduler.weight_updater
+        return updater._session is not None or "weights" in updater.offload_tags
+
+    @property
+    def has_waiting_requests(self) -> bool:
+        return bool(self._scheduler.waiting_queue)
+
     def models(self) -> list[Any]:
         return [self.runner.model]
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
         """Wrap the model's first load. The fingerprint starts when the loader knows its files, and runs beside it."""
-        flags = _flags(get_context().config_bag("model")) | _flags(get_context().config_bag("exec"))
         self._is_loading = not self._weights_id
-        if self._is_loading and (flags["load_format"] not in _FILE_FORMATS or flags["weight_cache_mode"] != "off"):
-            self._refuse("weights_unknown", f"load format {flags['load_format']!r} or a weight cache is in use")
-        for name in filter(flags.get, _OTHER_FILES if self._is_loading else ()):
-            self._refuse("weights_unknown", f"--{name.replace('_', '-')} names files that are not fingerprinted")
+        with self._or_refuse("weights_unknown"):
+            flags = _flags(get_context().config_bag("model")) | _flags(get_context().config_bag("exec"))
+            if self._is_loading and (flags["load_format"] not in _FILE_FORMATS or flags["weight_cache_mode"] != "off"):
+                self._refuse("weights_unknown", f"load format {flags['load_format']!r} or a weight cache is in use")
+            for name in filter(flags.get, _OTHER_FILES if self._is_loading else ()):
+                self._refuse("weights_unknown", f"--{name.replace('_', '-')} names files that are not fingerprinted")
         yield
         self._is_loading = False
         with self._or_refuse("weights_unknown"):
-            self.traits = self.describe() | _engine_traits(self.runner)
+            hooks = _flagged_hooks(self.runner.model)
+            self.traits = self.describe() | _engine_traits(self.runner) | _code_traits(self.runner.model, hooks)
+            _share_as_in_the_first_step(self.runner.model)
+            keyed = [module_of(hook).partition(".")[0] for hook in hooks]
+            self.start_watch([*_ENGINE_PACKAGES, *keyed], is_rescaled_table)
+
+    def note_message(self, name: str) -> None:
+        """Call it before the scheduler handles a message of this class."""
+        if _HARMLESS_MESSAGES.fullmatch(name):
+            return
+        self.needs_look = True
+        if _WRITES.fullmatch(name) and get_parallel().attn_dp_enabled:
+            self.changed(name)
+        elif _WRITES.fullmatch(name):
+            self.note_write(name)
+        else:
+            self.suspect(name)
+
+    def check(self) -> Refusal | None:
+        super().check()
+        # With data-parallel attention, KV also depends on experts in ranks whose digests these ranks never see.
+        if not self.is_as_loaded and get_parallel().attn_dp_enabled:
+            self.changed("an update")
+        return self.refusal
 
     def note_files(self, folder: str, files: list[str]) -> None:
         """Start fingerprinting the files that the loader is about to read, for the model or for an adapter."""
@@ -119,6 +169,33 @@ def _engine_traits(runner: Any) -> dict[str, Any]:
             and not _HARMLESS_VARIABLES.fullmatch(name)
         },
     }
+
+
+def _share_as_in_the_first_step(model: Any) -> None:
+    """MLA lends a projection to its second attention kernel at its first step, which would pass for changed code."""
+    for module in list(model.modules()):
+        if hasattr(module, "kv_b_proj") and getattr(getattr(module, "attn_mha", None), "kv_b_proj", module) is None:
+            module.attn_mha.kv_b_proj = module.kv_b_proj
+
+
+def _flagged_hooks(model: Any) -> list[Any]:
+    """The functions that --forward-hooks has put on the model."""
+    hooks = (hook for module in model.modules() for hook in module._forward_hooks.values())
+    return list(filter(inspect.isfunction, hooks)) if get_observability().forward_hooks else []
+
+
+def _code_traits(model: Any, hooks: list[Any]) -> dict[str, Any]:
+    """What decides KV besides SGLang's code and the checkpoint. Most models have none of these."""
+    modules = list(model.modules())
+    is_transformers = any(cls.__name__ == "TransformersBase" for it in modules for cls in type(it).__mro__)
+    # DeepSeek V4.1 hashes n-grams through a table that it builds from the tokenizer.
+    token_maps = [it.token_map for it in modules if type(it).__name__ == "EngramHasher"]
+    traits = {
+        "transformers": is_transformers and ".".join(transformers.__version__.split(".")[:2]),
+        "tokenizer": token_maps and hash_media(token_maps),
+        "hooks": hooks and digest_of([(digest_code(hook), sorted(digest_data(hook).items())) for hook in hooks]),
+    }
+    return {name: value for name, value in traits.items() if value}
 
 
 def _flags(bag: Any) -> dict[str, Any]:

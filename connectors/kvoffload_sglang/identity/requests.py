@@ -11,8 +11,10 @@ from sglang.srt.runtime_context import get_mm
 from kvoffload.connector.refusals import Refusal
 from kvoffload.errors import InputError
 from kvoffload.keys import Chain, Lora, Media, Namespace
+from kvoffload_sglang.identity import fields
 from kvoffload_sglang.identity.causality import attends_within_images
 from kvoffload_sglang.identity.model import Model
+from kvoffload_sglang.identity.updates import Updates
 from kvoffload_sglang.peers import Peers
 
 _SCOPED_BY_MEDIA = "sglang-mm-v1:"  # begins the salt of a request whose every token may depend on its media
@@ -45,8 +47,8 @@ class Keys:
 class RequestKeys:
     """Makes each request's keys, or says why it has none. Its answers are the same on all ranks."""
 
-    def __init__(self, namespace: Namespace, model: Model, peers: Peers) -> None:
-        self._namespace, self._adapters, self._peers = namespace, model.adapters, peers
+    def __init__(self, updates: Updates, model: Model, peers: Peers) -> None:
+        self._updates, self._adapters, self._peers = updates, model.adapters, peers
         self._attends_within_images = attends_within_images(model.runner.model)
         self._agreed: dict[str, Lora | Refusal] = {}
         self._agreed_loads = 0
@@ -67,16 +69,18 @@ class RequestKeys:
         That holds if its tokens do not decide its KV, or if its `extra_key` ends like the one that SGLang gives an
         adapter's requests.
         """
-        if isinstance(found, Refusal) and found.reason == "not_causal":
+        if isinstance(found, Refusal) and found.reason in ("not_causal", "unknown_field"):
             return True
         return not request.lora_id and bool(request.extra_key) and request.extra_key.endswith(tuple(self._agreed))
 
     def of(self, request: Any, salt: str | None) -> Keys | Refusal:
         """Return the request's keys, or the reason to bypass it. `salt` is SGLang's, without a partition's suffix."""
-        if request.session is not None or request.inherits_session_context:
-            return Refusal("streaming_input", "a session's prompt may be cut and extended")
+        if refusal := fields.refusal_of(request):
+            return refusal
         if request.bidir_prefix_len >= 0 or any(getattr(request, name) is not None for name in _NOT_TOKENS_ALONE):
             return Refusal("not_causal", "a request's KV does not follow from its tokens, one after another")
+        if request.session is not None or request.inherits_session_context:
+            return Refusal("streaming_input", "a session's prompt may be cut and extended")
         unseen = Refusal("adapter_unknown", "an adapter was not seen being loaded")
         if isinstance(lora := self._agreed.get(request.lora_id, unseen) if request.lora_id else None, Refusal):
             return lora
@@ -87,12 +91,14 @@ class RequestKeys:
                 return Refusal("media_unknown", "SGLang does not hash the media itself")
             if self._attends_within_images and request.multimodal_inputs.contains_image_inputs():
                 return Refusal("not_causal", "this model's KV for an image depends on where a hit or a step cuts it")
+            if self._updates.has_stale_media:
+                return Refusal("media_stale", "SGLang may hold what the old weights made of some media")
             is_scoped = (salt or "").startswith(_SCOPED_BY_MEDIA)
             media = _take_media(np.frombuffer(tokens, np.int64), request.multimodal_inputs.mm_items, is_scoped)
         try:
             extra_key = (request.extra_key or "").removesuffix(request.lora_id or "")
             tags = {"lora": lora, "cache_salt": request._user_cache_salt, "extra_key": extra_key, "media": media}
-            return Keys(self._namespace, prompt, tokens, **tags)
+            return Keys(self._updates.namespace, prompt, tokens, **tags)
         except InputError:
             return Refusal("not_causal", "a request has a token id, a salt or an extra key that is not valid")
 

@@ -14,11 +14,11 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from kvoffload.connector.notes import Notes
 from kvoffload.connector.traits import digest_of
 from kvoffload.errors import KVOffloadError
 from kvoffload.keys import Namespace
 from kvoffload.keys.fingerprint import fingerprint_checkpoint, fingerprint_since, model_label
-from kvoffload.tiers.admin import Layout, read_small_file
 from kvoffload_vllm.identity import loaded_configs
 from kvoffload_vllm.identity.variables import by_todays_lists
 from kvoffload_vllm.identity.worker import IdentityReport
@@ -29,7 +29,8 @@ _RELEASES_VARIABLES = re.compile("VLLM_.*(LAYOUT|PARTITION|INVARIANT|AITER|FP4|F
 
 class Inheritance:
     def __init__(self, reports: Sequence[IdentityReport], *, may_remember: bool) -> None:
-        self._reports, self._memo_dir, self._may_remember = reports, reports[0].memo_dir, may_remember
+        self._reports, self._memo_dir = reports, reports[0].memo_dir
+        self._notes = Notes(self._memo_dir, may_write=may_remember)
         self._checkpoints = {digest: it for report in reports for digest, it in report.checkpoints.items()}
         self._whole: dict[str, str | None] = {}
 
@@ -42,20 +43,20 @@ class Inheritance:
         def fits(other: Namespace) -> bool:
             theirs = traits_by_rank(other, ranks)
             is_alike = _shape(other) == _shape(namespace) and len(theirs) == ranks
-            is_free = self._recall(f"weights-{other.id}") in ("", values)
+            is_free = self._notes.recall(f"weights-{other.id}") in ("", values)
             return is_alike and is_free and all(map(self.is_same_rank, ours, theirs, self._reports))
 
         def preference(other: Namespace) -> tuple[object, ...]:
             has_these_variables = other.traits.get("variables", {}) == _variables_of_the_release()
             return other.id == chosen, has_these_variables, other != namespace, other.id
 
-        chosen = self._recall(f"namespace-{namespace.id}")
+        chosen = self._notes.recall(f"namespace-{namespace.id}")
         if not (found := max(filter(fits, stored), key=preference, default=None)):
             return None
         if found.id not in (chosen, namespace.id):
-            self._remember(f"namespace-{namespace.id}", found.id)
+            self._notes.remember(f"namespace-{namespace.id}", found.id)
         if "weights_digest" in namespace.traits.keys() - found.traits.keys():
-            self._remember(f"weights-{found.id}", values)
+            self._notes.remember(f"weights-{found.id}", values)
         return Namespace.from_dict(found.to_dict() | {"model": namespace.model})
 
     def with_stored_weights(self, namespace: Namespace, stored: Collection[Namespace]) -> Namespace:
@@ -87,24 +88,12 @@ class Inheritance:
         """The digest of this checkpoint's whole folder if that is the one stored, and otherwise its own."""
         if digest in stored or digest not in self._checkpoints:
             return digest
-        if (whole := self._recall(f"folder-{digest}")) in stored:
+        if (whole := self._notes.recall(f"folder-{digest}")) in stored:
             return whole
         if (found := self._whole_folder(digest)) is None or found not in stored:
             return digest
-        self._remember(f"folder-{digest}", found)  # since the folder's other files may change
+        self._notes.remember(f"folder-{digest}", found)  # since the folder's other files may change
         return found
-
-    def _recall(self, name: str) -> str:
-        with contextlib.suppress(OSError, KVOffloadError, ValueError):
-            return read_small_file(self._memo_dir / name, 64).decode() if self._memo_dir else ""
-        return ""
-
-    def _remember(self, name: str, digest: str) -> None:
-        with contextlib.suppress(OSError):
-            if self._memo_dir and self._may_remember:
-                layout = Layout(self._memo_dir.parent)
-                layout.make_folder(self._memo_dir)
-                layout.replace_file(self._memo_dir / name, digest.encode(), durable=False)
 
     def _whole_folder(self, digest: str) -> str | None:
         if digest not in self._whole:

@@ -65,8 +65,10 @@ def environment():
     """The whole environment for a process that imports SGLang. It keeps that on loopback and quiet."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("KVOFFLOAD_", "SGLANG_"))}
     inherited.pop("PYTHONDONTWRITEBYTECODE", None)
-    inherited.pop("PYTHONPATH", None)
-    on_cpu = {"PYTHONPATH": str(HERE / "site"), "SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1"}
+    # This checkout's code, even if SGLang's environment has another one installed.
+    paths = [ROOT, ROOT / "connectors", ROOT / "migrations", *(() if ON_GPU else [HERE / "site"])]
+    inherited["PYTHONPATH"] = os.pathsep.join(map(str, paths))
+    on_cpu = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1"}
     on_cpu |= {"SGLANG_CPU_OMP_THREADS_BIND": "0|1", "PYTORCH_JIT": "0"}
     return {
         **inherited,
