@@ -3,11 +3,10 @@
 import array
 import ctypes
 import functools
-import itertools
 import logging
 import sys
 from collections.abc import Sequence
-from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,6 @@ _SIGNATURES = {  # the result, then the arguments
     "copy": (None, c_void_p, c_void_p, c_size_t),
     "move_pages": (None, c_void_p, c_size_t, c_size_t, c_size_t, c_void_p, c_void_p, c_size_t, c_size_t, c_int),
     "hash_blocks": (None, c_void_p, c_void_p, c_size_t, c_size_t, c_void_p),
-    "index_get": (c_int64, c_int, c_char_p, c_size_t, c_size_t, c_void_p, c_size_t, c_void_p),
     "pool_new": (c_void_p, c_int64),
     "pool_close": (None, c_void_p, c_int),
     "pool_start": (None, c_void_p, c_void_p, c_int64),
@@ -119,17 +117,6 @@ class Checksums:
 
     def found(self) -> bytes:
         return self._sums.tobytes()
-
-
-def index_values(descriptor: int, keys: Sequence[bytes], most_bytes: int) -> list[bytes]:
-    """The values of some leading keys in an LMDB file, perhaps of none. The keys have one length."""
-    if not (is_built() and keys):
-        return []
-    values, ends = np.empty(most_bytes, np.uint8), array.array("q", bytes(8 * len(keys)))
-    count = routines(may_take_long=True).index_get(
-        descriptor, b"".join(keys), len(keys[0]), len(keys), values.ctypes.data, most_bytes, ends.buffer_info()[0]
-    )
-    return [bytes(values.data[start:end]) for start, end in itertools.pairwise([0, *ends[:count]])]
 
 
 def _hash_in_python(block: NDArray[np.uint8], seed: int) -> bytes:

@@ -57,7 +57,7 @@ def test_pins_that_find_no_room_are_reported_and_damaged_ones_refuse_the_bundle(
     report = export(source, tmp_path / "bundle")
     assert report.is_partial and "oldest 1 of 2 pins" in report.problems[0]
     assert import_(tmp_path / "node", tmp_path / "bundle").pins == 1 and pins(tmp_path / "node") == {latest}
-    monkeypatch.setattr(bundle_pins, "fitting", lambda held: [replace(latest, hashes=b"odd")])
+    monkeypatch.setattr(bundle_pins, "that_fit", lambda held: [replace(latest, hashes=b"odd")])
     export(source, tmp_path / "bundle")
     with pytest.raises(kv.InputError, match="its pins are damaged"):
         import_(tmp_path / "other", tmp_path / "bundle")

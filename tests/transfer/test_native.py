@@ -1,13 +1,11 @@
 """The C routines beside numpy and xxhash. `test_paged.py` has them move pages."""
 
 import os
-import random
 import shutil
 import subprocess
 import sys
 import zipfile
 
-import lmdb
 import numpy as np
 import pytest
 import xxhash
@@ -74,27 +72,6 @@ def test_checksums_are_xxhashs(routines, block_bytes, step):
     assert native.hash_blocks(blocks[:0], []) == b""
     with pytest.raises(ValueError, match="3 blocks cannot have 2 seeds"):
         native.hash_blocks(blocks, seeds[:2])
-
-
-@pytest.mark.skipif(not native.is_built(), reason="no C routines")
-@pytest.mark.parametrize("rows", [1, 40, 20000])
-def test_index_values_are_lmdbs(tmp_path, rows):
-    rng = random.Random(rows)
-    stored = {rng.randbytes(33): rng.randbytes(rng.choice([0, 9, 700, 2100, 9000])) for _ in range(rows)}
-    with lmdb.open(str(tmp_path / "db"), 1 << 30, subdir=False, lock=False) as environment:
-        for some in (list(stored)[::2], list(stored)[1::2]):  # in two commits, so that both meta pages are in use
-            with environment.begin(write=True) as transaction:
-                for key in some:
-                    transaction.put(key, stored[key])
-    keys = rng.sample(list(stored), min(rows, 300))
-    with open(tmp_path / "db", "rb") as file:
-        assert native.index_values(file.fileno(), keys, 1 << 22) == [stored[key] for key in keys]
-        assert native.index_values(file.fileno(), [keys[0], bytes(33), keys[0]], 1 << 22) == [stored[keys[0]]]
-        assert sum(map(len, native.index_values(file.fileno(), keys, 5000))) <= 5000
-    with open(tmp_path / "db", "r+b") as file:
-        for _ in range(200):  # damage costs values, and never the process
-            os.pwrite(file.fileno(), rng.randbytes(8), rng.randrange(min(40, rows + 2)) * 4096 + rng.randrange(64))
-            assert len(native.index_values(file.fileno(), keys, 1 << 22)) <= len(keys)
 
 
 @pytest.mark.parametrize("compiler", ["cc", "false", "no-such-compiler"])
