@@ -94,6 +94,8 @@ class CachedModel:
             namespace, _ = self._identifier.namespace(identity, len(tokens))
         except Bypass as bypass:
             raise InputError(f"this model's KV is not cached: {bypass}") from None
+        if self._exchange:
+            namespace = self._exchange.versions.namespace(namespace, identity.traits)
         return namespace.chain(tokens, lora=identity.lora, cache_salt=cache_salt)
 
     def close(self) -> None:

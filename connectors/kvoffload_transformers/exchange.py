@@ -9,6 +9,7 @@ from kvoffload import Chain, Store
 from kvoffload.format.buffers import Bytes
 from kvoffload_transformers.auditing import Auditing
 from kvoffload_transformers.layout import BLOCK_TOKENS, Layout
+from kvoffload_transformers.weight_versions import WeightVersions
 
 _POLL_SECONDS = 0.002
 _SAVE_GRACE_SECONDS = 1.0
@@ -16,7 +17,7 @@ _SAVE_GRACE_SECONDS = 1.0
 
 class Exchange:
     def __init__(self, store: Store) -> None:
-        self._store, self.auditing = store, Auditing(store)
+        self._store, self.auditing, self.versions = store, Auditing(store), WeightVersions(store)
         self._last_saves: tuple[Sequence[Chain], float] = ((), 0.0)  # and until when they are worth waiting for
 
     def present(self, chain: Chain) -> int:

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from kvoffload import Lora, Namespace, hash_media
+from kvoffload.connector.rope import rope_limit as modules_rope_limit
 from kvoffload.keys.fingerprint import model_label
 from kvoffload_transformers.bypass import Bypass, Reason
+from kvoffload_transformers.code import REGISTERED, Calls, Code
 from kvoffload_transformers.layout import BLOCK_TOKENS, LAYOUT_VERSION, Layout, measure
-from kvoffload_transformers.modules import Description, survey
+from kvoffload_transformers.modules import Description, Survey, survey
 from kvoffload_transformers.tensors import TensorDigests
 
 # Every other field of a config counts, so that a new one causes a miss.
@@ -38,12 +42,16 @@ class Identifier:
         self._weights_id = weights_id
         self._base_digests, self._adapter_digests = TensorDigests(), TensorDigests()
         self._layouts: dict[object, Layout | tuple[Reason, str]] = {}  # or why there is none
+        self._code: Code | None = None
+        self._first_texts: dict[str, str] = {}
 
     def identify(self) -> Identity:
         model = self._model
         found = survey(model)
         config = _plain(model.config.to_dict(), _LABELS)
-        rope_limit = min(_rope_limits(model.config.get_text_config(decoder=True).to_dict()), default=None)
+        # The modules have their own say: the config may have been edited since they were built, or not name the type.
+        limits = [*_rope_limits(model.config.get_text_config(decoder=True).to_dict()), modules_rope_limit([model])]
+        rope_limit = min((limit for limit in limits if limit is not None), default=None)
         device = model.device.type
         traits = {
             "engine": "transformers",
@@ -57,6 +65,7 @@ class Identifier:
             "autocast": _autocast(device),
             "matmul_precision": _matmul_precision() if device == "cuda" else None,
         }
+        traits |= self._code_traits(found)
         lora = self._lora(list(found.adapter_names), found.adapters) if found.adapters.facts else None
         weights = self._weights(found.base, rope_limit)
         devices = tuple(tensor.device for tensor in found.base.tensors.values())
@@ -83,6 +92,20 @@ class Identifier:
             traits=json.loads(identity.traits) | {"layout": LAYOUT_VERSION},
         )
         return namespace, layout
+
+    def _code_traits(self, found: Survey) -> dict[str, str]:
+        """What decides KV besides the libraries' versions and the modules' classes. Most models have none of it."""
+        configs = [self._model.config, *(it for it in vars(self._model.config).values() if hasattr(it, "to_dict"))]
+        kinds = {getattr(config, "_attn_implementation", None) for config in configs}
+        registries = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
+        attention = {(REGISTERED, registry[kind]) for registry in registries for kind in kinds if kind in registry}
+        held = found.base.functions | found.adapters.functions | attention
+        calls, code = Calls(frozenset(found.base.classes | found.adapters.classes), frozenset(held)), self._code
+        if code is None or code.calls != calls or not code.is_current:
+            code = self._code = Code(calls)
+        # A text may differ from process to process, as a path does, so only its changes count.
+        texts = {name: it for name, it in found.base.texts.items() if self._first_texts.setdefault(name, it) != it}
+        return {name: _digest(it) for name, it in (("code", code.own_code()), ("changed_settings", texts)) if it}
 
     def _weights(self, base: Description, rope_limit: int | None) -> str:
         if self._weights_id:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import Cache, GenerationMixin
+from transformers import Cache, GenerationConfig, GenerationMixin
 
 from kvoffload import Chain, Lora, Media, Namespace, hash_media
+from kvoffload_transformers.arguments import CHECKED, HARMLESS, OTHER_DECODING
 from kvoffload_transformers.bypass import Bypass
 from kvoffload_transformers.layout import CACHE_ARGUMENTS
 
@@ -22,13 +23,9 @@ _ENCODED_MEDIA = "mm_encoder_outputs"
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _PER_TOKEN = ("input_ids", "position_ids", "cache_position", *_TOKEN_TYPES)  # tokens are their last dimension
 _MODEL_INPUTS = {*_PER_TOKEN, *_MEDIA, *CACHE_ARGUMENTS, "inputs_embeds", "attention_mask", "use_cache"}
-_GENERATE_ARGUMENTS = {*inspect.signature(GenerationMixin.generate).parameters, "tokenizer", "trust_remote_code"}
-
-# With these, the first forward pass is not the prompt, or its output is needed for every token.
-_OTHER_DECODING = (
-    *("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "use_mtp", "custom_generate"),
-    *("penalty_alpha", "dola_layers", "prefill_chunk_size", "output_hidden_states", "output_attentions"),
-)
+_LISTED = _MODEL_INPUTS | CHECKED | HARMLESS
+# A checkpoint's generation config may hold entries of its own, which `generate()` ignores.
+_UNLISTED_OPTIONS = {name: default for name, default in vars(GenerationConfig()).items() if name not in _LISTED}
 
 
 @dataclass(frozen=True)
@@ -54,14 +51,15 @@ def read_request(model: Any, kwargs: Mapping[str, Any]) -> CallMedia:
 
     if model.config.is_encoder_decoder:
         raise Bypass("model", "an encoder-decoder model's KV is no function of a prefix")
-    for name in _OTHER_DECODING:
+    for name in OTHER_DECODING:
         if option(name) not in (None, False):
             raise Bypass("decoding", f"{name} is not supported")
     if option("cache_implementation") not in (None, "dynamic", "hybrid"):
         raise Bypass("cache_kind", f"cache_implementation={option('cache_implementation')!r} is not supported")
     if option("use_cache") is False:
         raise Bypass("cache_kind", "use_cache is off")
-    for name in given.keys() - _MODEL_INPUTS - _GENERATE_ARGUMENTS - vars(model.generation_config).keys():
+    unlisted = {name for name, default in _UNLISTED_OPTIONS.items() if option(name) not in (None, default)}
+    for name in unlisted | (given.keys() - _LISTED):
         raise Bypass("arguments", f"{name} may change the KV in a way that keys do not cover")
     if "position_ids" in given and not _counts_from_zero(given["position_ids"]):
         raise Bypass("positions", "position_ids do not count up from zero")

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,12 +10,18 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from kvoffload import hash_media
+from kvoffload.connector.model_code import module_of
 from kvoffload_transformers.bypass import Bypass
+from kvoffload_transformers.code import VERSIONED
 
-_VERSIONED_PACKAGES = ("torch.", "transformers.", "peft.")
+_VERSIONED_PACKAGES = tuple(f"{package}." for package in VERSIONED)
 _HARMLESS_HOOKS = ("kvoffload_transformers.", "transformers.utils.output_capturing", "transformers.modeling_utils")
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)
+_PLACEMENT = ("forward", "_old_forward")  # which `_check` knows from accelerate and torch.compile
 _RUNNING_STATE = ("training", "gradient_checkpointing", "max_seq_len_cached")
 
 
@@ -23,6 +30,9 @@ class Description:
     facts: dict[str, object] = field(default_factory=dict)  # the class and plain settings of each module
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     opaque: list[str] = field(default_factory=list)  # state that is neither
+    texts: dict[str, str] = field(default_factory=dict)  # the other settings, which may name a path or a process
+    classes: set[type] = field(default_factory=set)
+    functions: set[tuple[str, Any]] = field(default_factory=set)  # that modules hold themselves, by name
 
 
 @dataclass
@@ -37,6 +47,9 @@ def survey(model: nn.Module) -> Survey:
     hooks = nn.modules.module
     if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
         raise Bypass("hooks", "a global forward hook may change what the model computes")
+    for mode in (*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()):
+        if not type(mode).__module__.startswith("torch."):
+            raise Bypass("hooks", f"the torch mode {type(mode).__name__} may change what the model computes")
     found = Survey()
     _visit(model, "model", found, known_adapters=set(getattr(model, "peft_config", ())))
     return found
@@ -100,7 +113,7 @@ def _check(module: nn.Module, path: str) -> None:
     if module.training:
         raise Bypass("training", f"{path} is in training mode; call model.eval()")
     for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
-        if not (getattr(hook, "__module__", None) or "").startswith(_HARMLESS_HOOKS):
+        if not module_of(hook).startswith(_HARMLESS_HOOKS):
             raise Bypass("hooks", f"a forward hook on {path} may change what the model computes")
     forward = vars(module).get("forward")
     if forward is not None:
@@ -129,6 +142,17 @@ def _describe(
     }
     kind: Any = type(module)
     into.facts[path] = (_code_identity(kind, kind.forward), sorted(settings.items()))
+    into.classes.add(kind)
+    is_library = kind.__module__.startswith(_VERSIONED_PACKAGES)
+    for name, value in vars(module).items():
+        if isinstance(value, str) and name not in settings:
+            into.texts[f"{path}.{name}"] = value
+        elif isinstance(value, _FUNCTIONS) and name not in _PLACEMENT:
+            function = getattr(value, "__func__", value)
+            into.functions.add((name, function))
+            into.texts[f"{path}.{name}"] = getattr(function, "__qualname__", "")
+        elif not is_library and isinstance(value, torch.Tensor) and "cache" not in name:
+            into.tensors[f"{path}.{name}"] = value
 
     # Quantized layers add their scales to the saved state. RoPE tables are not saved, yet model.to(dtype) rounds them.
     state: dict[str, object] = dict(module._buffers)

@@ -24,7 +24,9 @@ class Prefill:
         self._layout.check_cache(self._cache)
         if inputs.get("logits_to_keep", 1) != 1:
             raise Bypass("decoding", "the logits of more than the last token are asked for")
-        self._chains = prompt.chains(namespace, self._identity.lora, salt)
+        self._chains = prompt.chains(
+            exchange.versions.namespace(namespace, self._identity.traits), self._identity.lora, salt
+        )
         exchange.auditing.check(self._chains)
         self._audited: int | None = None  # the block that is computed again
         self._stored: list[int] = []  # of each row, the leading blocks that need no saving

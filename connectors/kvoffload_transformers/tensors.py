@@ -9,9 +9,8 @@ import torch
 from xxhash import xxh3_128_digest
 
 from kvoffload import hash_media
+from kvoffload.connector.tensor_digests import cross_sums
 from kvoffload_transformers.bypass import Bypass
-
-_ROW_WORDS = 4093  # a prime, so that rows line up with no dimension of a model
 
 
 class TensorDigests:
@@ -33,16 +32,6 @@ class TensorDigests:
                 known = self._known[name] = (check, hash_media(tensor))
             digests[name] = bytes.fromhex(known[1])
         return hash_media(digests)
-
-
-def cross_sums(raw: torch.Tensor) -> torch.Tensor:
-    """Lay bytes out as a table of 64-bit words and sum its rows and its columns. A word that changes or moves shows."""
-    if raw.storage_offset() % 8:
-        raw = raw.clone()
-    whole = len(raw) - len(raw) % (8 * _ROW_WORDS)
-    table = raw[:whole].view(torch.int64).view(-1, _ROW_WORDS)
-    sums = (table.sum(0).view(torch.uint8), table.sum(1).view(torch.uint8)) if whole else ()
-    return torch.cat([*sums, raw[whole:]])
 
 
 def _as_bytes(name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -1,3 +1,4 @@
+import inspect
 import logging
 
 import accelerate.hooks
@@ -6,6 +7,7 @@ import torch
 import transformers as hf
 
 from kvoffload import InputError
+from kvoffload_transformers import arguments, inputs
 from tests.transformers_connector.tiny import TEXT, from_config, hit, make_model, prompt
 
 POSITIONS = torch.arange(70)[None]
@@ -27,6 +29,20 @@ CALLS = [
 def test_a_bypassed_call_neither_saves_nor_loads(model, wrap, reason, arguments):
     cached = wrap(model)
     assert [(hit(cached, bypass=reason, **arguments), hit(cached)) for _ in range(2)] == [(0, 0), (0, 64)]
+
+
+def test_every_argument_of_the_installed_generate_is_listed():
+    installed = {*inspect.signature(hf.GenerationMixin.generate).parameters, *vars(hf.GenerationConfig())}
+    assert installed - arguments.CHECKED - arguments.HARMLESS == {"self", "kwargs"}
+
+
+def test_an_option_that_a_new_release_adds_is_bypassed_where_it_is_used(model, wrap, monkeypatch):
+    monkeypatch.setitem(inputs._UNLISTED_OPTIONS, "position_offset", None)
+    cached = wrap(model)
+    model.generation_config.position_offset, model.generation_config.chat_format = None, "chatml"
+    assert [hit(cached), hit(cached, position_offset=3, bypass="arguments"), hit(cached)] == [0, 0, 64]
+    model.generation_config.position_offset = 3
+    assert hit(cached, bypass="arguments") == 0
 
 
 def test_plain_masks_and_positions_hit(model, wrap):
@@ -76,6 +92,12 @@ def test_length_dependent_rope_is_cached_only_below_its_limit(wrap, config):
         return hit(cached, prompt(100), bypass="rope", max_new_tokens=1)
 
     assert [long(), hit(cached, prompt(40)), long(), hit(cached, prompt(40))] == [0, 0, 0, 32]
+
+
+def test_rope_that_the_config_no_longer_calls_dynamic(wrap):
+    model = make_model(max_position_embeddings=64, rope_parameters={"rope_type": "dynamic", "factor": 4.0})
+    model.config.max_position_embeddings = 4096
+    assert hit(wrap(model), prompt(100), bypass="rope", max_new_tokens=1) == 0
 
 
 def test_with_length_dependent_rope_a_call_beside_another_saves_nothing(wrap):

@@ -7,7 +7,7 @@ import transformers as hf
 from kvoffload import InputError, Store
 from kvoffload_transformers import CachedModel, Usage
 from tests.rig import tiny_model
-from tests.transformers_connector.tiny import hit, make_model, prompt
+from tests.transformers_connector.tiny import hit, make_model, on_each_call, prompt
 
 
 def test_another_instance_hits_and_computes_only_the_rest(model, wrap):
@@ -16,11 +16,8 @@ def test_another_instance_hits_and_computes_only_the_rest(model, wrap):
     assert hit(cached) == 64
     assert cached.last == Usage(prompt_tokens=70, cached_tokens=64, bypass=None)
 
-    embedded, embed = [], torch.nn.functional.embedding
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            torch.nn.functional, "embedding", lambda ids, *rest: embedded.append(ids.numel()) or embed(ids, *rest)
-        )
+    embedded = []
+    with on_each_call(torch.nn.Embedding.forward, lambda arguments: embedded.append(arguments["input"].numel())):
         cached.generate(prompt(), max_new_tokens=2)
     assert embedded == [6, 1]
 

@@ -1,10 +1,14 @@
+import copy
+
 import peft
 import pytest
 import torch
 import transformers as hf
 
-from kvoffload_transformers.tensors import cross_sums
-from tests.transformers_connector.tiny import hit, make_model, prompt
+from kvoffload.connector.tensor_digests import cross_sums
+from kvoffload_transformers import CachedModel
+from tests.tiers.kit import entries
+from tests.transformers_connector.tiny import hit, make_model, on_each_call, prompt
 
 
 def key_weight(model):
@@ -45,16 +49,35 @@ def test_weights_changed_in_memory_miss_until_changed_back(model, wrap, change):
     assert hit(cached) == 64
 
 
-def test_kv_is_not_saved_if_the_weights_change_while_it_is_computed(model, wrap, monkeypatch):
-    cached, silu = wrap(model), torch.nn.functional.silu
-    weight = model.model.layers[1].self_attn.k_proj.weight
+def test_kv_is_not_saved_if_the_weights_change_while_it_is_computed(model, wrap):
+    cached, weight = wrap(model), model.model.layers[1].self_attn.k_proj.weight
     original = weight.detach().clone()
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.nn.functional, "silu", lambda *args, **kw: (weight.data.mul_(2), silu(*args, **kw))[1])
+    with on_each_call(torch.nn.functional.silu, lambda _: weight.data.mul_(2)):
         cached.generate(prompt(), max_new_tokens=1)
+    assert cached.last.bypass == "weights"
     cached.store.flush()
     weight.data.copy_(original)
     assert hit(cached) == 0
+
+
+def test_five_updates_in_a_row_hit_from_ram_and_stay_off_the_disk(model, wrap, tmp_path):
+    cached, twin = wrap(model, ram_size="16MiB"), copy.deepcopy(model)
+    replica, original = CachedModel(twin, cached.store), key_weight(model).detach().clone()
+    assert [hit(cached), hit(replica)] == [0, 64]
+    for _ in range(5):
+        for each in (model, twin):
+            key_weight(each).data.mul_(1.5)
+        assert [hit(cached), hit(cached), hit(replica)] == [0, 64, 64]
+    assert sum(entry.blocks for entry in entries(tmp_path / "store")) == 4
+    key_weight(model).data.copy_(original)
+    assert hit(cached) == 64
+
+
+def test_weights_that_another_program_began_with_hit_its_kv_after_an_update(model, wrap):
+    cached, other = wrap(model, ram_size="16MiB"), make_model(seed=1)
+    assert [hit(cached), hit(wrap(other))] == [0, 0]
+    model.load_state_dict(other.state_dict())
+    assert hit(cached) == 64
 
 
 def test_the_checksum_for_accelerators_sees_each_change():

@@ -2,7 +2,16 @@ import pytest
 import torch
 import transformers as hf
 
-from tests.transformers_connector.tiny import IMAGE_TOKEN, TEXT, VISION, from_config, hit, make_llava, prompt
+from tests.transformers_connector.tiny import (
+    IMAGE_TOKEN,
+    TEXT,
+    VISION,
+    from_config,
+    hit,
+    make_llava,
+    on_each_call,
+    prompt,
+)
 
 PLACEHOLDERS = 36
 
@@ -68,11 +77,11 @@ def test_the_shape_of_an_image_counts(wrap):
     assert [hit(cached, tokens, **media(tokens, 0) | {"image_grid_thw": grid}) for grid in grids] == [0, 0, 96]
 
 
-def test_a_hit_spares_the_vision_encoder(wrap, monkeypatch):
-    cached, encoded, convolve = wrap(make_llava()), [], torch.nn.functional.conv2d
-    monkeypatch.setattr(torch.nn.functional, "conv2d", lambda *args: encoded.append(1) or convolve(*args))
+def test_a_hit_spares_the_vision_encoder(wrap):
+    cached, encoded = wrap(make_llava()), []
     for _ in range(2):
-        cached.generate(with_images(20), pixel_values=picture(0), max_new_tokens=2)
+        with on_each_call(torch.nn.Conv2d.forward, encoded.append):
+            cached.generate(with_images(20), pixel_values=picture(0), max_new_tokens=2)
         cached.store.flush()
     assert (len(encoded), cached.last.cached_tokens) == (1, 96)
 

@@ -1,6 +1,8 @@
 """Tiny random models in memory, and the one check that these tests share."""
 
+import contextlib
 import copy
+import sys
 
 import torch
 import transformers as hf
@@ -56,6 +58,18 @@ def hit(cached, tokens=None, *, bypass=None, cache_salt=None, atol=2e-4, **argum
     if cached.store:
         cached.store.flush()
     return cached.last.cached_tokens
+
+
+@contextlib.contextmanager
+def on_each_call(function, note):
+    """Call `note` with a function's arguments, by name. A patch or a hook in its place would bypass the cache."""
+    sys.setprofile(
+        lambda frame, event, _: event == "call" and frame.f_code is function.__code__ and note(frame.f_locals)
+    )
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
 
 
 def _fresh(value):
