@@ -247,6 +247,11 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             start_preload(self.store, handshake)
         return handshake
 
+    def handle_preemptions(self, kv_connector_metadata: Step) -> None:
+        """This is a step's first hook, whether or not a request was preempted."""
+        if self.worker:
+            self.worker.before_step(kv_connector_metadata, has_peers=self.is_member)
+
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
         """Loads start here and not in `start_load_kv`, which follows the forward pass, so that the two overlap."""
         super().bind_connector_metadata(connector_metadata)

@@ -51,18 +51,19 @@ def _queue_forward_passes(computes):
 
     def load_and_wrap(runner, *args, **kwargs):
         load_model(runner, *args, **kwargs)
-        compute = runner.model.forward
+        compute = type(runner.model).__call__
         zeros = torch.zeros(runner.max_num_tokens, runner.model_config.get_hidden_size(), dtype=runner.dtype)
 
-        def forward(*, positions, **inputs):
+        def forward(model, *, positions, **inputs):
             tokens = positions.shape[-1]
             if computes:  # which sees the pages as the stream would: with what it waited for, and nothing else
+                _gpu.compute.launch(0)
                 _gpu.compute.synchronize()
-            hidden = compute(positions=positions, **inputs) if computes else zeros[:tokens]
+            hidden = compute(model, positions=positions, **inputs) if computes else zeros[:tokens]
             _gpu.compute.launch(STEP_SECONDS + tokens * SECONDS_PER_TOKEN)
             return hidden
 
-        runner.model.forward = forward
+        type(runner.model).__call__ = forward  # the connector refuses a model whose `forward` is not its own
 
     Runner.load_model = load_and_wrap
 

@@ -5,9 +5,11 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
+
+from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE
 
 from kvoffload.client.engine import SchedulerStore
 from kvoffload.connector.choosing import new_cost_model
@@ -172,11 +174,14 @@ class SchedulerSide:
                 "each only when it is hit again. Set keep_tokens to store them."
             )
 
-        def lookup(chain: Chain) -> int:
-            return 0 if chain.namespace != self.namespace or store.mode == "off" else store.lookup(chain)
+        def lookup(find: Callable[[Chain], int]) -> Callable[[Chain], int]:
+            return lambda chain: 0 if chain.namespace != self.namespace or store.mode == "off" else find(chain)
 
+        lookups = {MEDIUM_CPU: lookup(store.hit_in_ram)}  # which routers weigh higher
+        if store.settings.disk_size or store.settings.shared:
+            lookups[MEDIUM_STORAGE] = lookup(store.lookup)
         inventory = Inventory(config, manager, self._first, store)
-        return Announcer(manager, self._first, lookup, inventory, arrivals.waker(manager))
+        return Announcer(manager, self._first, lookups, inventory, arrivals.waker(manager))
 
     @property
     def why_stopped(self) -> str | None:

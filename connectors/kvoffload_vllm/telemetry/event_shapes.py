@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vllm.distributed.kv_events import MEDIUM_STORAGE, BlockRemoved, BlockStored
+from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.v1.core import kv_cache_utils
 
 from kvoffload_vllm import versions
@@ -30,7 +30,7 @@ class EventShapes:
         """Return the hashes of the engine's blocks within one stored block."""
         return tuple(self._hash_at(request, end) for end in self._ends(block, block + 1))
 
-    def stored(self, request: Any, start: int, stop: int) -> Any:
+    def stored(self, request: Any, start: int, stop: int, medium: str) -> Any:
         first_token, ends = start * self._block_tokens, self._ends(start, stop)
         extra_keys, media_index = [], 0
         generate = getattr(self._pool, "generate_event_extra_keys", kv_cache_utils.generate_block_hash_extra_keys)
@@ -47,15 +47,15 @@ class EventShapes:
             lora_id=lora.adapter_id if lora else None,
             lora_name=lora.name if lora else None,
             extra_keys=versions.event_extra_keys(extra_keys),
-            medium=MEDIUM_STORAGE,
+            medium=medium,
             group_idx=self._group,
             kv_cache_spec_kind=self._kind,
             kv_cache_spec_sliding_window=self._window,
             **({"lookahead_token_ids": ahead} if ahead else {}),
         )
 
-    def removed(self, hashes: list[Any]) -> Any:
-        return BlockRemoved(block_hashes=hashes, medium=MEDIUM_STORAGE, group_idx=self._group)
+    def removed(self, hashes: list[Any], medium: str) -> Any:
+        return BlockRemoved(block_hashes=hashes, medium=medium, group_idx=self._group)
 
     def _ends(self, start: int, stop: int) -> range:
         step = self._event_tokens

@@ -1,4 +1,4 @@
-"""KV events for routers: which prefixes this engine could load from its store.
+"""KV events for routers: which prefixes this engine could load from its store, and which of them from RAM.
 
 Any process may write, evict or purge, and none tells the others. So a thread asks the index: a block is announced once
 a lookup finds it on every rank, and withdrawn once a lookup no longer does. Blocks are offered by the requests
@@ -9,7 +9,8 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from vllm.distributed.kv_events import AllBlocksCleared
@@ -41,8 +42,15 @@ class _Offer(NamedTuple):
     check_at: float
 
 
+@dataclass
+class _Medium:
+    name: str
+    lookup: Callable[[Chain], int]
+    announced: Announced = field(default_factory=Announced)
+
+
 class Announcer:
-    """Makes KV events of what the store holds. `lookup` gives a chain's loadable blocks, and may wait.
+    """Makes KV events of what the store holds. `lookups` give a chain's blocks in each medium, and may wait.
 
     `manager` is vLLM's `KVCacheManager`. `wake` has an idle engine look at `has_events`.
     """
@@ -51,7 +59,7 @@ class Announcer:
         self,
         manager: Any,
         namespace: Namespace,
-        lookup: Callable[[Chain], int],
+        lookups: Mapping[str, Callable[[Chain], int]],
         inventory: Inventory | None = None,
         wake: Callable[[], None] = lambda: None,
     ) -> None:
@@ -61,13 +69,12 @@ class Announcer:
         self._listed_blocks = 0
         self._shapes = EventShapes(manager, namespace.block_tokens)
         self.namespace = namespace  # which follows the engine's weights
-        self._lookup = lookup
-        self._announced = Announced()
+        self._media = [_Medium(*it) for it in lookups.items()]
         self._epoch = 0
         self._incoming: deque[_Offer] = deque(maxlen=MAX_OFFERS)
         self._offers: dict[str, _Offer] = {}
         self._offered_at = self._settled_at = 0.0
-        self._unswept: list[Block] = []
+        self._unswept: list[tuple[_Medium, Block]] = []
         self._next_sweep = 0.0
         self._events: deque[Any] = deque()
         self._closing = threading.Event()
@@ -133,8 +140,7 @@ class Announcer:
             if (now := time.monotonic()) < offer.check_at:
                 continue
             del self._offers[request_id]
-            present = self._lookup(offer.chain)
-            self._announce(offer.request, offer.chain.hashes[:present])
+            present, _ = self._announce(offer.request, offer.chain)
             waited = now - offer.made_at
             if present < len(offer.chain) and waited < OFFER_SECONDS and len(self._offers) < MAX_OFFERS:
                 self._offers[request_id] = offer._replace(check_at=now + waited / 2)
@@ -152,37 +158,47 @@ class Announcer:
         # Half of the room is left to requests, whose announcements would otherwise push out the hottest.
         if len(self._events) < MAX_UNTAKEN_EVENTS and self._listed_blocks < MAX_BLOCKS // 2:
             for request, chain in self._inventory.due():
-                self._listed_blocks += self._announce(request, chain.hashes[: self._lookup(chain)])
+                self._listed_blocks += self._announce(request, chain)[1]
 
-    def _announce(self, request: Any, hashes: tuple[bytes, ...]) -> int:
+    def _announce(self, request: Any, chain: Chain) -> tuple[int, int]:
+        """Return the most blocks of the chain that a medium has, and the most that are news."""
+        found = [(medium, chain.hashes[: medium.lookup(chain)]) for medium in self._media]
+        news = [self._announce_in(medium, request, hashes) for medium, hashes in found]
+        return max(len(hashes) for _, hashes in found), max(news)
+
+    def _announce_in(self, medium: _Medium, request: Any, hashes: tuple[bytes, ...]) -> int:
         """Return how many of these blocks are news."""
         stop, epoch = min(len(hashes), self._shapes.hashed_blocks(request)), self._epoch
         start, parent = stop, None
         while start:
-            parent = self._announced.find(self._shapes.hashes(request, start - 1))
+            parent = medium.announced.find(self._shapes.hashes(request, start - 1))
             if parent and parent.epoch == epoch:
                 break
             start, parent = start - 1, None
         if start == stop:
             return 0
-        self._events.append(self._shapes.stored(request, start, stop))
+        self._events.append(self._shapes.stored(request, start, stop, medium.name))
         for index in range(start, stop):
             engine_hashes = self._shapes.hashes(request, index)
-            block = self._announced.find(engine_hashes)
-            parent = block or self._announced.add(Block(engine_hashes, hashes[index], parent, epoch))
+            block = medium.announced.find(engine_hashes)
+            parent = block or medium.announced.add(Block(engine_hashes, hashes[index], parent, epoch))
             parent.epoch = epoch
-        while len(self._announced) > MAX_BLOCKS:
-            self._withdraw(self._announced.path(self._announced.oldest_leaf()), 0)
+        while len(medium.announced) > MAX_BLOCKS:
+            self._withdraw(medium, medium.announced.path(medium.announced.oldest_leaf()), 0)
         return stop - start
 
     def _sweep(self) -> None:
         began = time.monotonic()
         if not self._unswept and began >= self._next_sweep:
-            self._unswept, self._next_sweep = self._announced.leaves(), began + SWEEP_SECONDS
+            self._unswept = [(medium, leaf) for medium in self._media for leaf in medium.announced.leaves()]
+            self._next_sweep = began + SWEEP_SECONDS
         while self._unswept and time.monotonic() < began + SWEEP_SECONDS_PER_TICK:
-            if path := self._announced.path(self._unswept.pop()):
-                self._withdraw(path, self._lookup(Chain(self.namespace, tuple(block.our_hash for block in path))))
+            medium, leaf = self._unswept.pop()
+            if path := medium.announced.path(leaf):
+                self._withdraw(
+                    medium, path, medium.lookup(Chain(self.namespace, tuple(block.our_hash for block in path)))
+                )
 
-    def _withdraw(self, path: list[Block], keep: int) -> None:
-        if hashes := self._announced.cut(path, keep):
-            self._events.append(self._shapes.removed(hashes))
+    def _withdraw(self, medium: _Medium, path: list[Block], keep: int) -> None:
+        if hashes := medium.announced.cut(path, keep):
+            self._events.append(self._shapes.removed(hashes, medium.name))

@@ -48,8 +48,8 @@ class Router:
                 described[block_hash] = (extra, parents[n], tokens, event.lora_id, event.lora_name, group)
         return described
 
-    def removed(self):
-        return [block_hash for event in self.events("BlockRemoved", "STORAGE") for block_hash in event.block_hashes]
+    def removed(self, medium="STORAGE"):
+        return [block_hash for event in self.events("BlockRemoved", medium) for block_hash in event.block_hashes]
 
     def listening_to(self, start):
         """The socket subscribes to a new publisher only while it is polled, and a start may send events."""
@@ -140,6 +140,23 @@ def test_images_keep_their_untagged_shape_and_a_restart_announces_what_it_loads(
 
 
 @pytest.mark.engine
+@pytest.mark.parametrize("disk_size", [0, "1GiB"])
+def test_blocks_in_ram_are_announced_as_cpu_for_as_long_as_they_are_there(router, tmp_path, disk_size):
+    settings = {"ram_size": "2MiB", "disk_size": disk_size}  # which holds 32 blocks
+    with with_events(router, tiny_model(), tmp_path / "store", settings=settings) as engine:
+        engine.ask(TOKENS)
+        wait_until(lambda: engine.ask([1], 1) and len(router.blocks("CPU")) == HIT // BLOCK)
+        in_ram = router.blocks("CPU")
+        assert in_ram.items() <= router.blocks("GPU").items()
+        seeds = iter(range(1000, 2000))
+        wait_until(
+            lambda: engine.ask(random_tokens(8 * BLOCK, next(seeds)), 1) and {*router.removed("CPU")} & {*in_ram}
+        )
+    assert in_ram.items() <= router.blocks("STORAGE").items() if disk_size else not router.blocks("STORAGE")
+    assert not router.removed("STORAGE")
+
+
+@pytest.mark.engine
 def test_a_hybrid_model_announces_its_full_attention_group(router, tmp_path):
     with with_events(router, tiny_model("gemma3"), tmp_path / "store") as engine:
         engine.ask(TOKENS)
@@ -168,7 +185,7 @@ def announcing():
         take_events=list,
     )
     namespace, index, events = Namespace("tiny", "ab", 4, (8,), "uint8"), set(), []
-    announcer = Announcer(manager, namespace, lambda chain: sum(h in index for h in chain.hashes))
+    announcer = Announcer(manager, namespace, {"STORAGE": lambda chain: sum(h in index for h in chain.hashes)})
 
     def offer(tokens, stored=True, **fields):
         hasher, chain = get_request_block_hasher(2, sha256_cbor), namespace.chain(tokens)
