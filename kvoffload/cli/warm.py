@@ -58,6 +58,10 @@ def warm(
         str | None,
         typer.Option(metavar="SIZE|TIME", help="Take the prompts as a log, and warm their best shared prefixes."),
     ] = None,
+    salt: Annotated[str | None, typer.Option(metavar="TEXT", help="The cache salt of prompts that have none.")] = None,
+    public: Annotated[
+        bool, typer.Option("--public", help="Say that anybody may hit a log's unsalted prompts, also beside tenants.")
+    ] = False,
     pin: Annotated[bool, typer.Option("--pin", help="Keep the result from eviction.")] = False,
     pin_for: Annotated[
         str | None, typer.Option("--for", metavar="TIME", help="Let --pin expire after this long, such as 2h.")
@@ -102,6 +106,8 @@ def warm(
             from_shared=from_shared,
             shared=shared,
             budget=budget,
+            salt=salt,
+            public=public,
             pin=pin,
             pin_for=pin_for,
             dry_run=dry_run,

@@ -9,10 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from kvoffload.errors import InputError, KVOffloadError
 from kvoffload.settings import resolve
 from kvoffload.tiers.admin import open_existing, pin_seconds, required_path
 from kvoffload.units import parse_duration
+from kvoffload.warmup.admission import Admission
 from kvoffload.warmup.budget import Budget, parse_budget
 from kvoffload.warmup.clock import Clock, OutOfTime
 from kvoffload.warmup.engines import Engine, EngineError, Keying, connector
@@ -49,6 +52,8 @@ def warm(
     from_shared: bool = False,
     shared: str | None = None,
     budget: int | str | None = None,
+    salt: str | None = None,
+    public: bool = False,
     pin: bool = False,
     pin_for: float | str | None = None,
     dry_run: bool = False,
@@ -62,17 +67,22 @@ def warm(
 
     `prompts` are paths or request bodies. With a `budget` they are a log, and only what they share is warmed.
     `fields` says which field of a record is which, as in `{"question": "user"}`.
+    Where there are tenants, a log that may have lost its salts needs a `salt` for them, or to be called `public`.
     With `from_shared` nothing is computed: the fleet's hottest prefixes, perhaps of one `model`, are downloaded.
     `on_event` gets each `Problem`, each `Planned` item of a dry run, and every second the `Summary` so far.
     Bad arguments raise `InputError`. All else that goes wrong is in the summary, whose `ok` is then false.
     """
     if not from_shared:
-        if shared is not None:
-            raise InputError("--shared goes with --from-shared; an engine takes it from its own settings")
+        if shared is not None and not server:
+            raise InputError("--shared goes with --from-shared or --server; an engine takes it from its own settings")
         _check_source(prompts, from_namespace)
         _check_engine(server, model, engine, engine_arguments)
     elif prompts is not None or any((from_namespace, server, engine, engine_arguments, pin)):
         raise InputError("--from-shared takes no prompts, engine, --server, --from-namespace or --pin")
+    if (salt is not None or public) and prompts is None:
+        raise InputError("--salt and --public go with prompts")
+    if salt is not None and (public or not salt):
+        raise InputError("give --salt or --public, but not both" if public else "--salt is empty")
     if (pinned_seconds := pin_seconds(pin_for)) and not pin:
         raise InputError("--for goes with --pin")
     if not isinstance(concurrency, int) or not 1 <= concurrency <= _MAX_CONCURRENCY:
@@ -92,6 +102,7 @@ def warm(
         if server and pin:
             required_path(settings.store)
         read = _readable(read_prompts(() if prompts is None else prompts, roles))
+        read = (_salted(prompt, salt) for prompt in read) if salt else read
         with contextlib.ExitStack() as stack:
             hottest = None
             if from_namespace is not None:
@@ -103,9 +114,10 @@ def warm(
                 running = stack.enter_context(
                     connector(engine or "vllm").start(str(name), engine_arguments, settings.store, clock)
                 )
-            tasks = Tasks(running, name if server else running.served.bases[0], report, clock)
-            stored = None
-            path = running.store or settings.store
+            stored, path = None, running.store or settings.store
+            admission = Admission(settings, path, is_log=limit is not None, public=public, dry_run=dry_run)
+            stack.callback(admission.close)
+            tasks = Tasks(running, name if server else running.served.bases[0], admission, report, clock)
             keying = (
                 tasks.keying(tasks.default_model)
                 if path or running.served.is_vllm or running.served.is_sglang
@@ -158,6 +170,10 @@ def _readable(read: Iterator[Prompt | Problem]) -> Iterator[Prompt | Problem]:
         if len(first) == 1:
             raise InputError(str(first[0]))
     return itertools.chain(first, read)
+
+
+def _salted(prompt: Prompt | Problem, salt: str) -> Prompt | Problem:
+    return replace(prompt, cache_salt=salt) if isinstance(prompt, Prompt) and not prompt.cache_salt else prompt
 
 
 def connect(url: str, model: str | None, clock: Clock, timeout: float) -> "contextlib.AbstractContextManager[Server]":

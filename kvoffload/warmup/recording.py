@@ -21,6 +21,7 @@ from kvoffload.settings import parse_flag, parse_path, parse_share
 from kvoffload.units import GIB, MIB, parse_size
 from kvoffload.warmup.engines import is_warmup
 from kvoffload.warmup.reading import MAX_RECORD_LENGTH
+from kvoffload.warmup.reading.labels import may_save
 from kvoffload.warmup.reading.sources import RECORDED_FILES
 
 _VARIABLE = "KVOFFLOAD_RECORD_{}"
@@ -105,7 +106,11 @@ class RequestLog:
             fields = msgspec.json.decode(request.body, type=dict[str, msgspec.Raw])
             parameters = msgspec.json.decode(fields.pop("kv_transfer_params", b"null"))
             salt = msgspec.json.decode(fields.get("cache_salt", b"null"))
-            if is_warmup(parameters) or (salt and not self.options.salted):
+            if (
+                is_warmup(parameters)
+                or not may_save({"kv_transfer_params": parameters})
+                or (salt and not self.options.salted)
+            ):
                 return None
             record = msgspec.json.encode({"time": request.at, "url": request.route, "body": fields})
             line = msgspec.json.format(record, indent=-1) + b"\n"

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from kvoffload.errors import InputError
+from kvoffload.warmup.admission import Admission
 from kvoffload.warmup.approximation import approximate_chat
 from kvoffload.warmup.budget import Budget
 from kvoffload.warmup.clock import Clock
@@ -61,12 +62,15 @@ class _NoTokenizer(Exception):
 class Tasks:
     """Makes an engine's tasks. `model`, if given, stands in for a prompt's own where that is missing or not served."""
 
-    def __init__(self, engine: Engine, model: str | None, report: WarmupProgress, clock: Clock) -> None:
+    def __init__(
+        self, engine: Engine, model: str | None, admission: Admission, report: WarmupProgress, clock: Clock
+    ) -> None:
         if model is not None and model not in engine.served:
             raise InputError(f"the server has no model {model!r}, only {engine.served}")
         self._engine, self._model, self._report, self._clock = engine, model, report, clock
         self.default_model = model or engine.served.bases[0]
         self.keying = functools.cache(engine.keying)
+        self._admission = admission
         self._strangers: set[str] = set()
 
     def of_prompts(self, prompts: Iterable[Prompt | Problem], with_keys: bool) -> Iterator[Task]:
@@ -78,7 +82,7 @@ class Tasks:
                 self._report.add(prompts=1)
                 yield task
 
-    def shared_prefixes(self, log: Iterable[Prompt | Problem]) -> Iterator[Candidate]:
+    def shared_prefixes(self, log: Iterable[Prompt | Problem]) -> Iterator[Candidate | str]:
         prefixes = SharedPrefixes()
         for prompt in self._served(log):
             try:
@@ -86,7 +90,7 @@ class Tasks:
                 self._report.summary.log_requests += 1
             except (TypeError, UnicodeError) as error:  # only a Python caller's record can hold such a value
                 self._fail(prompt.where, InputError(f"it cannot be sent as JSON: {type(error).__name__}"))
-        return prefixes.ranked()
+        return self._unless_purged_since(prefixes.ranked())
 
     def within(self, budget: Budget, candidates: Iterable[Candidate | str]) -> Iterator[Task]:
         """Yield tasks until the budget is spent. Stored blocks count too, so that a second run chooses the same."""
@@ -97,8 +101,7 @@ class Tasks:
                 self._report.summary.stopped = "budget"
                 return
             if isinstance(candidate, str) or candidate.prompt.adapter not in (None, *self._engine.served.adapters):
-                self._report.add(prompts=1)
-                self._report.skip(candidate if isinstance(candidate, str) else "adapter_not_served")
+                self._skip(candidate if isinstance(candidate, str) else "adapter_not_served")
                 continue
             with self._reporting(candidate.prompt):
                 task = self._task(self._resolved(candidate.prompt), with_keys=True)
@@ -128,15 +131,38 @@ class Tasks:
         for prompt in prompts:
             self._clock.left(0)
             if isinstance(prompt, Skipped):
-                self._report.add(prompts=1)
-                self._report.skip(prompt.reason)
-                continue
-            try:
-                if isinstance(prompt, Problem):
-                    raise InputError(prompt.cause)
-                yield self._resolved(prompt)
-            except InputError as error:
-                self._fail(prompt.where, error)
+                self._skip(prompt.reason)
+            elif isinstance(prompt, Problem):
+                self._fail(prompt.where, InputError(prompt.cause))
+            elif not prompt.may_save:
+                self._skip("opted_out")
+            else:
+                self._admission.check_log(prompt, lambda: self.keying(self.default_model))
+                with self._reporting(prompt):
+                    if self._is_purged(resolved := self._resolved(prompt)):
+                        self._skip("purged")
+                    else:
+                        yield resolved
+
+    def _unless_purged_since(self, candidates: Iterable[Candidate]) -> Iterator[Candidate | str]:
+        """A purge may come while a log's prefixes are being warmed."""
+        for candidate in candidates:
+            with self._reporting(candidate.prompt):
+                prompt = replace(self._resolved(candidate.prompt), sent_at=self._admission.began_at)
+                yield "purged" if self._is_purged(prompt) else candidate
+
+    def _is_purged(self, prompt: Prompt) -> bool:
+        def root() -> bytes | None:
+            task = self._task(prompt, with_keys=True)
+            if task.tokens is None and prompt.dialect:
+                task = self._estimated(task, prompt)
+            return next(iter(task.hashes or task.likely), None)
+
+        return self._admission.is_purged(prompt, lambda: self.keying(str(prompt.model)), root)
+
+    def _skip(self, reason: str) -> None:
+        self._report.add(prompts=1)
+        self._report.skip(reason)
 
     def _resolved(self, prompt: Prompt) -> Prompt:
         name, served = prompt.adapter or prompt.model or self.default_model, self._engine.served

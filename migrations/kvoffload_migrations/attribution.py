@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 import msgspec
@@ -73,12 +74,19 @@ class Attribution(contextlib.AbstractContextManager["Attribution"]):
             self._problems.append(str(problem))
 
     def _attribute(self, prompt: Prompt) -> None:
+        if not prompt.may_save:
+            return
         has_extra_keys = self._chains.adapter(prompt) or prompt.cache_salt or prompt.has_media
         # An unknown model is an adapter or an alias. Taking it for plain is safe: only plain requests make such names.
         if has_extra_keys or (prompt.model and prompt.model.rstrip("/")) not in self._base_names:
             named = {"model": prompt.model, "adapter": prompt.adapter, "cache_salt": prompt.cache_salt}
             body = {name: value for name, value in named.items() if value} | prompt.body()
-            record = {"url": f"/{ROUTES[prompt.api]}", "body": body} if prompt.dialect else body
+            # By its time, `warm` keeps it out after a purge.
+            record: dict[str, object] = (
+                {} if prompt.sent_at is None else {"time": datetime.fromtimestamp(prompt.sent_at, UTC)}
+            )
+            is_routed = prompt.dialect or prompt.salt_is_known
+            record = record | ({"url": f"/{ROUTES[prompt.api]}", "body": body} if is_routed else body)
             self.to_warm.write(msgspec.json.encode(record) + b"\n")
             self.warm_requests += 1
         if has_extra_keys:

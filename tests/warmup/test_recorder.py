@@ -87,7 +87,11 @@ def test_what_is_left_out(folder, salted):
         (ROUTE, {"prompt": "4", "kv_transfer_params": {"kvoffload_warmup": True}}),
         (f"{ROUTE}/render", {"prompt": "5"}),
         (ROUTE, b'{"prompt": "6'),
-        (ROUTE, {"prompt": "7", "cache_salt": None}),
+        (ROUTE, {"prompt": "7", "cache_salt": None, "kv_transfer_params": {"kvoffload": "on"}}),
+        *(
+            (ROUTE, {"prompt": "8", "kv_transfer_params": {"kvoffload": it}})
+            for it in ("off", "read_only", False, None)
+        ),
     ]
     serve(Options(folder, salted=salted), requests)
     assert numbers(folder) == [1, 2, 7][0 if salted else 2 :]

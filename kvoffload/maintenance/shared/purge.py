@@ -87,6 +87,8 @@ def apply_purge(link: Link, tombstones: Sequence[Tombstone], progress: Callable[
         if len(kept := [run for run in runs if (run.namespace, run.root) not in roots]) < len(runs):
             hot.publish(link, node, kept)
     link.storage.make_durable()  # last, so that a server's snapshot no longer holds the packs
+    for hazard in link.storage.hazards():
+        _log.warning("the shared tier %s: %s; %s", link.url, *hazard)
     return purge
 
 

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, ClassVar
 from obstore.exceptions import AlreadyExistsError, BaseError, GenericError
 from obstore.store import AzureStore, GCSStore, S3Store
 
-from kvoffload.tiers.shared.storage import ROOT, DeniedError, Listed, SharedError, Slice, Storage
+from kvoffload.tiers.shared.storage import ROOT, DeniedError, Hazard, Listed, SharedError, Slice, Storage
 
 if TYPE_CHECKING:
+    from obstore import PutResult
     from obstore.store import RetryConfig
 
 RETRIES = 4
@@ -39,7 +40,7 @@ class Bucket(Storage):
     CAUSES: ClassVar[Mapping[str, str]]  # what to say, by a piece of obstore's message
 
     def __init__(self, client: S3Store | AzureStore | GCSStore) -> None:
-        self._client = client
+        self._client, self._keeps_versions = client, False
 
     def read(self, name: str, start: int, stop: int) -> Slice | None:
         with self._explained(), contextlib.suppress(FileNotFoundError):
@@ -65,7 +66,7 @@ class Bucket(Storage):
 
     def replace(self, name: str, data: bytes) -> None:
         with self._explained():
-            self._client.put(name, data, use_multipart=False)
+            self._note_version(self._client.put(name, data, use_multipart=False))
 
     def delete(self, names: Sequence[str]) -> None:
         if names:
@@ -84,8 +85,17 @@ class Bucket(Storage):
     def sync(self) -> None:
         """A bucket answers a write only once it is durable."""
 
+    def hazards(self) -> Sequence[Hazard]:
+        """As far as the last write has shown."""
+        finding = "it keeps old versions of objects, so purged KV stays in it"
+        return [Hazard(finding, "turn versioning off, and delete the old versions")] * self._keeps_versions
+
     def _put_if_absent(self, name: str, data: bytes) -> None:
-        self._client.put(name, data, mode="create")
+        self._note_version(self._client.put(name, data, mode="create"))
+
+    def _note_version(self, result: "PutResult") -> None:
+        """Google numbers every object, and the other two only where old versions are kept."""
+        self._keeps_versions = result["version"] not in (None, "null") and not isinstance(self._client, GCSStore)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

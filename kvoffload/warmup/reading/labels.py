@@ -40,7 +40,7 @@ def may_save(fields: Fields) -> bool:
     if fields.keys().isdisjoint(SWITCH_FIELDS):
         return True  # as most of a long log does
     holders = [decoded(fields[name] or None, name) for name in SWITCH_FIELDS if name in fields]
-    return all(it.get("kvoffload") in (None, "on", True) and may_save(it) for it in holders if isinstance(it, dict))
+    return all(it.get("kvoffload", "on") in ("on", True) and may_save(it) for it in holders if isinstance(it, dict))
 
 
 def epoch_seconds(value: object) -> float | None:

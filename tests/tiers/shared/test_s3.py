@@ -118,6 +118,21 @@ def test_a_conflict_is_not_taken_for_an_object_that_makes_another_needless(proxi
 
 
 @slow
+def test_doctor_and_purge_say_that_a_bucket_keeps_old_versions(proxied, proxy, run, caplog):
+    proxied.seed(chain((1, 4)))
+    forward = proxy.forward
+
+    def with_version(*request):
+        status, headers, data = forward(*request)
+        return status, [*headers, ("x-amz-version-id", "3HL4kqtJlcpXroDTDmJ")], data
+
+    proxy.forward = with_version
+    assert "keeps old versions" in run("doctor", "--shared", proxied.url, text=True).out
+    run("purge", "--shared", proxied.url, "--salt", "acme", "--yes")
+    assert "keeps old versions" in caplog.text
+
+
+@slow
 def test_a_replica_whose_credentials_only_read_obeys_quietly_and_is_not_listed(bucket, seaweed, variables, run):
     bucket.seed(chain((1, 4), cache_salt="acme"))
     run("purge", "--shared", bucket.url, "--salt", "acme", "--yes")
