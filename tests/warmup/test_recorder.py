@@ -87,6 +87,7 @@ def test_what_is_left_out(folder, salted):
         (ROUTE, {"prompt": "4", "kv_transfer_params": {"kvoffload_warmup": True}}),
         (f"{ROUTE}/render", {"prompt": "5"}),
         (ROUTE, b'{"prompt": "6'),
+        (ROUTE, {"prompt": "9", "kv_transfer_params": {"max_offload_tokens": 0}}),
         (ROUTE, {"prompt": "7", "cache_salt": None, "kv_transfer_params": {"kvoffload": "on"}}),
         *(
             (ROUTE, {"prompt": "8", "kv_transfer_params": {"kvoffload": it}})

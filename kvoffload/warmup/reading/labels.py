@@ -36,11 +36,15 @@ def labels_of(fields: Fields, where: str) -> dict[str, Any]:
 
 
 def may_save(fields: Fields) -> bool:
-    """Whether a request left the cache on. As in the engines, any value of its switch but "on" forbids saving."""
+    """Whether all of a request may be saved. As in the engines, any value of its switch but "on" forbids that."""
     if fields.keys().isdisjoint(SWITCH_FIELDS):
         return True  # as most of a long log does
     holders = [decoded(fields[name] or None, name) for name in SWITCH_FIELDS if name in fields]
-    return all(it.get("kvoffload", "on") in ("on", True) and may_save(it) for it in holders if isinstance(it, dict))
+    return all(
+        it.get("kvoffload", "on") in ("on", True) and it.get("max_offload_tokens") is None and may_save(it)
+        for it in holders
+        if isinstance(it, dict)
+    )
 
 
 def epoch_seconds(value: object) -> float | None:
