@@ -60,8 +60,9 @@ def test_bad_pins_and_large_ones(path, cli):
 def test_gc_says_that_pins_keep_the_rest(store, cli):
     save(store, chain((1, 5)))
     cli("pin", "--tokens", ids((1, 2)))
-    printed = cli("gc", "--model", "test").out
+    printed = cli("gc", "--model", "test", "--older-than", "0").out
     assert "Removed 3 blocks" in printed and "The blocks of 1 pin stay" in printed
+    assert "Removed 1 pin" in cli("gc", "--model", "test").out
 
 
 def test_each_value_and_where_it_came_from(store, cli, monkeypatch):

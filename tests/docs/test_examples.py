@@ -30,7 +30,7 @@ def test_every_setting_is_listed_with_its_default(tmp_path):
     rows = re.findall(r"^\| `(\w+)` \|([^|]*)\|", (ROOT / "docs/settings.md").read_text().split("\n## ")[0], re.M)
     assert {name for name, _ in rows} == {setting.name for setting in dataclasses.fields(settings.Settings)}
     stated = {name: default.strip(" `") if "`" in default else None for name, default in rows}
-    assert settings.resolve(stated) == settings.Settings()
+    assert settings.resolve(stated) == settings.resolve({})
 
     (tmp_path / settings.SETTINGS_FILE).write_text(*examples("docs/settings.md", "toml"))
     assert settings.file_values(tmp_path) == {"disk_size": 200 << 30, "ttl": 14 * 86400, "tenant_share": 0.25}

@@ -119,7 +119,8 @@ def with_a_shared_tier(run):
         for tags in ({"cache_salt": "acme"}, {}):
             save(store, chain((1, 4), **tags))
     run("purge", "--shared", url, "--store", "kv", "--salt", "acme", "--yes")
-    run("purge --status", "--shared", url)
+    run("purge --status", "--shared", url, code=1)
+    run("config (shared)", "--shared", url)
     (pack,) = Path("tier").rglob("*.pack")
     kit.flip(pack, 8192)
     run("verify (shared)", "--shared", url, code=1)
