@@ -19,6 +19,7 @@ from kvoffload.connector.outcomes import RequestOutcome
 from kvoffload.connector.parameters import is_warmup, receipt_of, requested_mode, saves_generated, wants_receipt
 from kvoffload.connector.purges import EVERYTHING, Purged, PurgeWatch, labels_of
 from kvoffload.connector.refusals import REMEDIES, Refusal, Refusals
+from kvoffload.connector.silence import SilenceWatch
 from kvoffload.connector.stats import StatsTap
 from kvoffload.connector.steps import DECODE_TOKENS, StepTimer
 from kvoffload.connector.time_saved import TimeSavedMeter
@@ -87,6 +88,7 @@ class Rank:
         self._costs = new_cost_model(store, namespace, max(params.chunked_prefill_size or 0, 0) or 2**31)
         self._steps = StepTimer(self._costs, most_under_way=3)
         self._worth = TimeSavedMeter(store, self._costs, namespace, self._tap) if is_first else None
+        self._silence = SilenceWatch(store, namespace.block_tokens) if is_first else None
         readers = sum(peers.gather(role.reads))
         self._auditing = Auditing(store, pools, own_parts[0] if own_parts else None, readers, self._count)
         pool_tokens = pools.groups[0].pages.num_blocks * pools.groups[0].page_slots
@@ -203,6 +205,8 @@ class Rank:
         self._retries.pop(handle, None)
         with self._guard:
             self._lookups.remove(handle)
+            if self._silence and (request := self._requests.get(handle)) and request.output_ids:
+                self._note_for_silence(self._silence, Attempt.of(request))
         if self._auditing.is_open:  # not yet, since a request that has finished inserts its KV after this
             self._released.append(handle)
 
@@ -361,6 +365,8 @@ class Rank:
         self._lookups.poll()
         if self._saving.has_work and (began := time.monotonic()) and self._saving.poll():
             self._tap.observe("save", time.monotonic() - began)
+        if self._silence and not self._saving.has_work:
+            self._silence.poll()
         if not self._lookups.is_stepping:
             self._store.note_step(goes_on=False)
 
@@ -394,6 +400,14 @@ class Rank:
                 stored = attempt.stored or self._store.hit_in_ram(attempt.chain)
                 receipt = receipt_of(attempt.chain, 0, stored, self._store) | {"has_extra_key": True}
                 request.customized_info = (request.customized_info or {}) | {RECEIPT_FIELD: [receipt]}
+
+    def _note_for_silence(self, watch: SilenceWatch, attempt: Attempt | None) -> None:
+        if attempt is None or not self._is_on:
+            return
+        if attempt.is_hit:
+            watch.note_hit()
+        elif attempt.mode == self._store.mode == "on" and watch.wants(attempt.tokens - attempt.start):
+            watch.note_computed(attempt.chain)
 
     def _distrust(self, chain: Chain) -> None:
         """Stop serving a chain whose audit failed. Requests that already stand on it run on, and save nothing."""

@@ -102,3 +102,13 @@ def test_two_ranks_take_the_hit_that_both_have(path):
         assert server.from_store(PROMPT) == (0, right())
         await_blocks(path, 40)
         assert server.from_store(PROMPT) == (FULL_HIT, right())
+
+
+@long_set
+def test_prompts_that_never_become_hits_are_reported(tmp_path):
+    with Server(model(), tmp_path / "store", settings=NO_RAM, prelude=faults(switch := tmp_path / "switch")) as server:
+        switch.write_text("full")
+        for seed in range(8):
+            server.ask(random_tokens(260, seed))
+        wait_until(lambda: server.ask([1, 2, 3]) and "can serve none of 8 prompts" in server.log, 30)
+    assert "their KV is in no tier" in server.log
