@@ -43,6 +43,7 @@ class Identifier:
         self._base_digests, self._adapter_digests = TensorDigests(), TensorDigests()
         self._layouts: dict[object, Layout | tuple[Reason, str]] = {}  # or why there is none
         self._code: Code | None = None
+        self._first_writes: dict[str, int] = {}
         self._first_texts: dict[str, str] = {}
 
     def identify(self) -> Identity:
@@ -108,6 +109,8 @@ class Identifier:
         return {name: _digest(it) for name, it in (("code", code.own_code()), ("changed_settings", texts)) if it}
 
     def _weights(self, base: Description, rope_limit: int | None) -> str:
+        if self._weights_id and self._was_written(base.tensors):
+            self._weights_id = None  # it named the weights as they were
         if self._weights_id:
             return _digest(self._weights_id)
         if base.opaque:
@@ -116,6 +119,13 @@ class Identifier:
         if rope_limit is not None:  # each call sets these tables anew from the originals
             tensors = {n: t for n, t in tensors.items() if not n.endswith("inv_freq") or "original" in n}
         return self._base_digests.digest(tensors)
+
+    def _was_written(self, tensors: Mapping[str, torch.Tensor]) -> bool:
+        """Whether torch has counted a write to a parameter since it was first seen, which costs no read."""
+        counted = {
+            n: t._version for n, t in tensors.items() if isinstance(t, torch.nn.Parameter) and not t.is_inference()
+        }
+        return any(self._first_writes.setdefault(name, count) < count for name, count in counted.items())
 
     def _lora(self, names: list[str], adapters: Description) -> Lora:
         if adapters.opaque:

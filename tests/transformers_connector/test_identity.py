@@ -7,8 +7,16 @@ import transformers as hf
 
 from kvoffload.connector.tensor_digests import cross_sums
 from kvoffload_transformers import CachedModel
+from tests.release import LATEST, run_release
 from tests.tiers.kit import entries
 from tests.transformers_connector.tiny import hit, make_model, on_each_call, prompt
+
+PREFILL = """
+import sys, transformers
+from kvoffload_transformers import CachedModel
+with CachedModel(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]), sys.argv[2]) as cached:
+    cached.prefill(list(map(int, sys.argv[3:])))
+"""
 
 
 def key_weight(model):
@@ -122,6 +130,20 @@ def test_weights_that_cannot_be_read_need_a_weights_id(model, wrap):
     model.register_buffer("elsewhere", torch.empty(4, device="meta"))
     assert hit(wrap(model), bypass="weights") == 0
     assert [hit(wrap(model, weights_id=name)) for name in ("v1", "v1", "v2")] == [0, 64, 0]
+
+
+def test_a_weights_id_ends_with_the_first_write_to_a_parameter(model, wrap):
+    cached = wrap(model, weights_id="v1")
+    hit(cached)
+    model.load_state_dict(make_model(seed=1).state_dict())
+    assert [hit(cached), hit(cached), hit(wrap(make_model(), weights_id="v1"))] == [0, 64, 64]
+
+
+@pytest.mark.slow
+def test_what_the_last_release_stored_still_hits(wrap, tmp_path):
+    make_model().save_pretrained(tmp_path / "model")
+    run_release(LATEST, "-c", PREFILL, tmp_path / "model", tmp_path / "store", *prompt()[0].tolist())
+    assert hit(wrap(make_model().from_pretrained(tmp_path / "model"))) == 64
 
 
 def lora(**options):
