@@ -4,7 +4,7 @@ groups:
     rules:
       - alert: KVOffloadBypassed
         expr: >-
-          sum by (instance, model_name, reason) (increase(vllm:kvoffload_bypasses_total{reason=~"unsupported|not_causal|step_failed|weights_.*|adapter_.*|media_.*"}[15m])) > 0
+          sum by (instance, model_name, reason) (increase(vllm:kvoffload_bypasses_total{reason=~"unsupported|not_causal|dynamic_rope|code_changed|hook_missing|unknown_field|step_failed|weights_.*|adapter_.*|media_.*"}[15m])) > 0
         labels:
           severity: warning
         annotations:

@@ -5,8 +5,8 @@ import pytest
 from kvoffload.tiers.disk.layout import Layout
 from kvoffload.tiers.records import Records
 from kvoffload_vllm import versions
-from tests.rig import Engine, tiny_model
-from tests.vllm_connector.support import FULL_HIT, PROMPT, outcome, packs, warnings_in
+from tests.rig import BLOCK, Engine, tiny_model
+from tests.vllm_connector.support import FULL_HIT, PROMPT, from_store, outcome, packs, warnings_in
 
 pytestmark = pytest.mark.engine
 
@@ -31,14 +31,16 @@ def assert_serves_uncached(store, right_tokens, cause, **arguments):
 
 @pytest.mark.parametrize(("version", "why"), [("0.29.1", "not been tested"), ("0.1.dev1", "does not say")])
 def test_an_old_vllm_is_refused_and_told_why(tmp_path, version, why):
-    with pytest.raises(RuntimeError, match=f"cannot run on vLLM {version}: .*{why}.* Install vLLM 0.30 to 0.36"):
+    with pytest.raises(RuntimeError, match=f"cannot run on vLLM {version}: .*{why}.* Install vLLM 0.30 to 0"):
         Engine(tiny_model(), tmp_path, before=pretend_version(version))
     assert not any(tmp_path.iterdir())
 
 
-def test_a_newer_vllm_starts_with_a_warning_and_a_namespace_of_its_own(warm_store, right_tokens):
+def test_a_newer_vllm_starts_with_a_warning_a_namespace_of_its_own_and_audits(warm_store, right_tokens):
     with Engine(tiny_model(), warm_store, before=pretend_version("0.99.0")) as engine:
         assert outcome(engine.ask(PROMPT)) == (0, right_tokens)
+        for _ in range(3):
+            assert outcome(from_store(engine, PROMPT)) == (FULL_HIT - BLOCK, right_tokens), "an audit computes a block"
     untested, cold_start = warnings_in(engine.log)
     assert "0.99" in untested
     assert versions.name(versions.installed()) in cold_start and "0.99" in cold_start

@@ -9,7 +9,8 @@ from kvoffload_vllm.identity import variables
 from tests.cli.support import run
 from tests.rig import Engine, Server, run_forked, tiny_model, variations
 from tests.vllm_connector.identity.support import HIT, TOKENS, ask_once, copy_of, uncached
-from tests.vllm_connector.support import FULL_HIT, PROMPT, needs_rig_kernels
+from tests.vllm_connector.identity.test_updates import EXTENSION
+from tests.vllm_connector.support import FULL_HIT, PROMPT, needs_rig_kernels, outcome
 
 pytestmark = pytest.mark.engine
 
@@ -64,12 +65,23 @@ def test_files_that_the_engine_never_reads_take_no_part(tmp_path):
 
 
 @needs_rig_kernels
-def test_data_parallel_ranks_with_other_experts_share_a_namespace_under_a_weights_id(tmp_path):
-    arguments = {"data_parallel_size": 2, "enable_expert_parallel": True, "settings": {"weights_id": "v1"}}
-    shared_cores = {"VLLM_CPU_SIM_MULTI_NUMA": "0"}
-    with Server(tiny_model("moe"), tmp_path, api_server_count=1, env=shared_cores, **arguments) as server:
+def test_data_parallel_ranks_with_other_experts_share_a_namespace_and_leave_it_together(tmp_path):
+    def first_engines_answer():
+        assert server.client.post("/reset_prefix_cache").is_success
+        return outcome(server.ask(TOKENS, 4))
+
+    arguments = {"data_parallel_size": 2, "enable_expert_parallel": True, "settings": {"weights_id": "v1"}} | EXTENSION
+    env = {"VLLM_CPU_SIM_MULTI_NUMA": "0", "VLLM_SERVER_DEV_MODE": "1"}
+    with Server(tiny_model("moe"), tmp_path, api_server_count=1, env=env, **arguments) as server:
         found = re.findall(r"in namespace (\w+)", server.log)
-    assert (len(found), len(set(found))) == (2, 1)
+        assert (len(found), len(set(found))) == (2, 1)
+        server.client.headers["X-data-parallel-rank"] = "0"
+        (_, old), again = first_engines_answer(), first_engines_answer()
+        assert again == (HIT, old)
+        assert server.client.post("/collective_rpc", json={"method": "train_the_last_engines_experts"}).is_success
+        (cached, new), again = first_engines_answer(), first_engines_answer()
+        assert (cached, again) == (0, (HIT, new))
+        assert new != old
 
 
 def test_a_cold_start_names_the_difference_the_size_and_a_command_that_works(warm_store, right_tokens):

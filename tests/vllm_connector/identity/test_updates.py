@@ -28,6 +28,11 @@ class Trainer:
         if self.rank == self.parallel_config.world_size - 1:
             train(self.get_model())
 
+    def train_the_last_engines_experts(self):
+        for name, weight in self.get_model().named_parameters():
+            if "experts" in name and self.parallel_config.data_parallel_rank == 1:
+                weight.data.mul_(-1)
+
     def count_parameters(self):
         return len(list(self.get_model().parameters()))
 

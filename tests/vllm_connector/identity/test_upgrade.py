@@ -1,5 +1,6 @@
 """An engine that hit under a release hits under the present code, unless its KV was in doubt."""
 
+import functools
 import json
 import shutil
 
@@ -9,16 +10,12 @@ from safetensors.torch import load_file, save_file
 from tests.cli.support import run
 from tests.release import FIRST, LATEST, as_the_release
 from tests.rig import Engine, tiny_model, variations
-from tests.vllm_connector.identity import support
-from tests.vllm_connector.identity.support import HIT, TOKENS, copy_of, uncached
+from tests.vllm_connector.identity.support import HIT, TOKENS, ask_once, copy_of, uncached
 from tests.vllm_connector.support import needs_rig_kernels, warnings_in
 
 pytestmark = pytest.mark.engine
 
-
-def ask_once(model, store, **arguments):
-    """With vLLM's own code for the model, and not the Transformers backend."""
-    return support.ask_once(model, store, **{"model_impl": "vllm"} | arguments)
+NATIVE = {"hf_overrides": {"architectures": ["MistralForCausalLM"]}}  # Llama's arithmetic, in vLLM's own code
 
 
 def write_as_the_release(model, store, settings=None, before=None, release=FIRST, **arguments):
@@ -32,10 +29,11 @@ def write_as_the_release(model, store, settings=None, before=None, release=FIRST
 
 @pytest.mark.parametrize(("kind", "release"), [("llama", FIRST), ("llava", FIRST), ("llava", LATEST)])
 def test_a_plain_engine_hits_unless_a_variable_puts_its_kv_in_doubt(kind, release, tmp_path):
-    tokens = write_as_the_release(tiny_model(kind), tmp_path, release=release)
-    assert ask_once(tiny_model(kind), tmp_path) == (HIT, tokens)
+    ask = functools.partial(ask_once, tiny_model(kind), tmp_path, **(arguments := NATIVE if kind == "llama" else {}))
+    tokens = write_as_the_release(tiny_model(kind), tmp_path, release=release, **arguments)
+    assert ask() == (HIT, tokens)
     if kind == "llama":
-        assert ask_once(tiny_model(), tmp_path, env={"VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random"})[0] == 0
+        assert ask(env={"VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random"})[0] == 0
 
 
 def test_files_and_variables_that_no_longer_count_keep_their_namespace_and_may_then_change(tmp_path):
@@ -43,13 +41,14 @@ def test_files_and_variables_that_no_longer_count_keep_their_namespace_and_may_t
     shared, links = {"shared": f"file://{tmp_path}/shared"}, {"VLLM_LLAMA_FP8_SERVICE_HOST": "10.96.0.7"}
     (tmp_path / "shared").mkdir()
     (model / "values.yaml").write_text("replicas: 2")
-    write_as_the_release(model, store, shared, env=links)
-    assert ask_once(model, store, env=links) == (HIT, uncached())
-    assert ask_once(model, tmp_path / "new node", settings=shared, env=links) == (HIT, uncached())
+    write_as_the_release(model, store, shared, env=links, **NATIVE)
+    ask = functools.partial(ask_once, model, **NATIVE)
+    assert ask(store, env=links) == (HIT, uncached())
+    assert ask(tmp_path / "new node", settings=shared, env=links) == (HIT, uncached())
     (model / "values.yaml").write_text("replicas: 3")
-    assert ask_once(model, store) == (HIT, uncached())
+    assert ask(store) == (HIT, uncached())
     copy_of(tiny_model(seed=1), model)
-    assert ask_once(model, store) == (0, uncached(1))
+    assert ask(store) == (0, uncached(1))
 
 
 @needs_rig_kernels
@@ -65,21 +64,22 @@ def test_a_namespace_under_a_weights_id_goes_to_the_first_weights_that_find_it(t
     weights["model.layers.1.mlp.up_proj.weight"][5, 7] += 30  # which the sample passes over
     save_file(weights, edited / "model.safetensors")
     env = {"VLLM_KIMI_K3_HYBRID_EP_MOE": "1"}  # which that release did not list
-    write_as_the_release(tiny_model(), store, settings, release=LATEST, env=env)
-    hits = [ask_once(model, store, settings=settings, env=env)[0] for model in (tiny_model(), edited, tiny_model())]
+    write_as_the_release(tiny_model(), store, settings, release=LATEST, env=env, **NATIVE)
+    hits = [
+        ask_once(model, store, settings=settings, env=env, **NATIVE)[0]
+        for model in (tiny_model(), edited, tiny_model())
+    ]
     assert hits == [HIT, 0, HIT]
 
 
 def take_the_tokenizer(*, reads):
-    """Have Llama keep its tokenizer, as Qwen3.5 does, or also build a table from it, as DeepSeek V4.1 does."""
+    """Have the model keep its tokenizer, as Qwen3.5 does, or also build a table from it, as DeepSeek V4.1 does."""
 
     def patch():
-        import functools
-
-        from vllm.model_executor.models.llama import LlamaForCausalLM
+        from vllm.model_executor.models.mistral import MistralForCausalLM
         from vllm.tokenizers import cached_tokenizer_from_config
 
-        build = LlamaForCausalLM.__init__
+        build = MistralForCausalLM.__init__
 
         @functools.wraps(build)
         def build_with_it(model, *, vllm_config, **kwargs):
@@ -87,7 +87,7 @@ def take_the_tokenizer(*, reads):
             model.tokenizer = cached_tokenizer_from_config(vllm_config.model_config)
             model.token_map = sorted(model.tokenizer.get_vocab()) if reads else None
 
-        LlamaForCausalLM.__init__ = build_with_it
+        MistralForCausalLM.__init__ = build_with_it
 
     return patch
 
@@ -115,7 +115,7 @@ def test_the_transformers_backends_version_counts_and_a_command_carries_the_rele
 
 
 def test_the_tokenizer_counts_only_where_the_model_builds_on_it(tmp_path):
-    store, builds = tmp_path / "store", {"model_impl": "vllm", "before": take_the_tokenizer(reads=True)}
+    store, builds = tmp_path / "store", NATIVE | {"before": take_the_tokenizer(reads=True)}
     other = shutil.copytree(tiny_model(), tmp_path / "tokenizer")
     rules = json.loads((other / "tokenizer.json").read_text())
     vocabulary = rules["model"]["vocab"]
@@ -123,7 +123,8 @@ def test_the_tokenizer_counts_only_where_the_model_builds_on_it(tmp_path):
     (other / "tokenizer.json").write_text(json.dumps(rules))
 
     tokens = write_as_the_release(tiny_model(), store, release=LATEST, **builds)
-    assert ask_once(tiny_model(), store, tokenizer=str(other), before=take_the_tokenizer(reads=False)) == (HIT, tokens)
+    keeps = NATIVE | {"before": take_the_tokenizer(reads=False)}
+    assert ask_once(tiny_model(), store, tokenizer=str(other), **keeps) == (HIT, tokens)
     assert "differs in tokenizer (unset" in carry_over(store, **builds)
     assert ask_once(tiny_model(), store, **builds) == (HIT, tokens)
     assert ask_once(tiny_model(), store, tokenizer=str(other), **builds)[0] == 0
