@@ -13,7 +13,10 @@ import torch
 from torch import nn
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)
+_FUNCTIONS = (
+    *(types.FunctionType, types.BuiltinFunctionType, types.MethodType),
+    *(functools.partial, staticmethod, classmethod, property),
+)
 # Trainers and torch.compile patch these, and no forward pass calls them.
 _NOT_IN_FORWARD = re.compile(r".*(load_weights|weight_loader|after_loading).*|__(?!(call|getattr)__)\w+__")
 
@@ -27,8 +30,9 @@ def named_modules(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]
 def helpers_of(module: nn.Module) -> Iterator[tuple[str, Any]]:
     """The plain objects that a module holds, such as its config, its attention kernel and its quantization method."""
     for name, value in vars(module).items():
-        is_plain_data = type(value).__module__ in ("builtins", "collections") or isinstance(value, torch.Tensor)
-        if not is_plain_data and not callable(value) and isinstance(getattr(value, "__dict__", None), dict):
+        if type(value).__module__ in ("builtins", "collections") or isinstance(value, torch.Tensor):
+            continue
+        if not callable(value) and isinstance(getattr(value, "__dict__", None), dict):
             yield name, value
 
 
@@ -88,7 +92,7 @@ def _global_hooks(kind: str) -> Iterable[Any]:
 
 def _functions_in(members: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in list(members.items()):
-        is_code = issubclass(type(value), (*_FUNCTIONS, staticmethod, classmethod, property))
+        is_code = issubclass(type(value), _FUNCTIONS)
         if (is_code or (name == "forward" and callable(value))) and not _NOT_IN_FORWARD.fullmatch(name):
             yield name, value
 

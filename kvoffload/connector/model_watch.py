@@ -12,6 +12,7 @@ from kvoffload.connector.tensor_digests import digest_tensors
 
 # Tensors that a module holds besides its parameters and buffers, and that a step writes before it reads them.
 _SCRATCH = re.compile(r"(^|_)(kv_caches?|buf|buffers?|workspace|scratch)($|_)")
+_SCALARS = frozenset({type(None), bool, int, float, str})
 
 IsScratch = Callable[[nn.Module, str], bool]
 
@@ -38,7 +39,7 @@ class ModelWatch:
         self._first_values, self._first_settings = _values(models(), is_scratch), _settings(models())
         self._changed_values: dict[str, object] = {}
         self._changed_settings: dict[str, object] = {}
-        self._before: dict[str, object] = {}
+        self._before: dict[str, object] | None = None  # the attributes, since a call that may change them
         self._call: str | None = None
         self.first_version = self._digest(weights)
 
@@ -47,10 +48,14 @@ class ModelWatch:
         return self._call is not None
 
     def suspect(self, call: str) -> None:
-        """Note that `call` is about to run, or that the model may have been changed from outside."""
-        if self._call is None:
+        """Note that `call` is about to run."""
+        if self._before is None:
             self._before = _settings(self._models()) | _values(self._models(), self._is_scratch)
         self._call = call
+
+    def doubt(self, sign: str) -> None:
+        """Note a sign that the model may have been changed from outside."""
+        self._call = self._call or sign
 
     def fall_asleep(self) -> None:
         """Call it before the weights' memory may be unmapped, when reading it would kill the process."""
@@ -72,9 +77,11 @@ class ModelWatch:
         weights = _weights(self._models(), self._is_scratch)
         digest, self.is_whole = self._digest(weights), _is_whole(weights, self._models())
         self.version = None if digest == self.first_version else digest
-        self._call = None
+        self._call = self._before = None
 
     def _note_changed_attributes(self) -> None:
+        if self._before is None:
+            return
         values, settings = _values(self._models(), self._is_scratch), _settings(self._models())
         self._changed_values |= {name: it for name, it in values.items() if it != self._before.get(name)}
         self._changed_settings |= {name: it for name, it in settings.items() if it != self._before.get(name)}
@@ -104,14 +111,25 @@ def _values(models: Sequence[nn.Module], is_scratch: IsScratch) -> dict[str, obj
     floats: dict[str, object] = {}
     for path, module in named_modules(models):
         for name, value in vars(module).items():
-            if isinstance(value, float):
+            if (kind := type(value)) in _SCALARS and kind is not float:
+                continue
+            if kind is float:
                 floats[f"{path}.{name}"] = repr(value)
             elif isinstance(value, torch.Tensor | list | tuple) and not (
                 _SCRATCH.search(name) or is_scratch(module, name)
             ):
                 items = enumerate([value] if isinstance(value, torch.Tensor) else value)
                 tensors += [(f"{path}.{name}[{at}]", it) for at, it in items if isinstance(it, torch.Tensor)]
-    return floats | _digest_once(tensors)
+    # An elastic KV cache has unmapped pages, and some layers keep views of it under other names.
+    caches = (vars(module).get("kv_cache") for _, module in named_modules(models))
+    views = (it for cache in caches for it in (cache if isinstance(cache, list | tuple) else [cache]))
+    of_kv = {_storage_of(it) for it in views if isinstance(it, torch.Tensor)} - {0}
+    return floats | _digest_once((name, it) for name, it in tensors if _storage_of(it) not in of_kv)
+
+
+def _storage_of(tensor: torch.Tensor) -> int:
+    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if is_plain else 0
 
 
 def _settings(models: Sequence[nn.Module]) -> dict[str, object]:
@@ -124,7 +142,7 @@ def _settings(models: Sequence[nn.Module]) -> dict[str, object]:
         f"setting {label}.{name}": repr(value)
         for label, owner in owners.values()
         for name, value in vars(owner).items()
-        if all(it is None or isinstance(it, str | int | float) for it in (value if type(value) is tuple else [value]))
+        if type(value) in _SCALARS or (type(value) is tuple and _SCALARS.issuperset(map(type, value)))
     }
 
 

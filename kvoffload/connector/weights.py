@@ -104,6 +104,11 @@ class LoadedWeights(ABC):
             with self._or_refuse("weights_changed"):
                 self._watch.suspect(call)
 
+    def doubt(self, sign: str) -> None:
+        """As `suspect`, after a sign that something outside the engine may have changed the model."""
+        if self._watch:
+            self._watch.doubt(sign)
+
     def note_write(self, call: str) -> None:
         """As `suspect`, for a call that surely writes weights, perhaps those that no digest can read."""
         self.suspect(call)

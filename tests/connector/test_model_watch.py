@@ -27,6 +27,7 @@ class Layer(nn.Module):
         self.linear = nn.Linear(300, 300)
         self.register_buffer("table", torch.rand(7), persistent=False)
         self.derived, self.kv_cache = torch.rand(5), torch.rand(5)
+        self.keys = self.kv_cache[:2]
         self.scaling, self.window, self.steps = 0.5, 128, 0
         self.kernel = types.SimpleNamespace(scale=0.25)
         self.activation, self.multiply = torch.relu, times(2)

@@ -79,8 +79,7 @@ class RunningModel:
     def tell(self, *, may_wait: bool) -> ModelState:
         """Digest the model for the scheduler. Expert peers digest theirs as they begin the same step."""
         weights, deadline = self._weights, time.monotonic() + _PEER_SECONDS
-        if not weights.is_in_doubt:
-            weights.suspect("a reset of the prefix cache")
+        weights.doubt("a reset of the prefix cache")
         self.check()
         while _IN_DOUBT in (states := weights.peers.states() if weights.peers else [self._posted]):
             if weights.is_in_doubt or not may_wait:

@@ -4,7 +4,7 @@ Calls that may change the model are seen from the scheduler's process, which ask
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from kvoffload.settings import resolve
@@ -17,6 +17,7 @@ from kvoffload_vllm.identity.worker import WorkerIdentity
 def watch_worker(worker: Any, arguments: Mapping[str, Any]) -> None:
     identity = WorkerIdentity.begin(worker, resolve(arguments))
     weights = identity.weights
+    unmapped: set[str] = set()  # a model may hold views of its KV cache too, so it is read only once all is back
 
     def load_model(load: Around, *args: Any, **kwargs: Any) -> Any:
         if identity.loaded:
@@ -52,20 +53,23 @@ def watch_worker(worker: Any, arguments: Mapping[str, Any]) -> None:
         identity.check_for_peers()
         return execute(*args, **kwargs)
 
-    def sleep(call: Around, *args: Any, **kwargs: Any) -> Any:
+    def note_unmapping(tags: Iterable[str]) -> None:
         identity.page_losses += 1
         weights.fall_asleep()
+        unmapped.update(tags)
+
+    def sleep(call: Around, *args: Any, **kwargs: Any) -> Any:
+        note_unmapping(("weights", "kv_cache"))
         return call(*args, **kwargs)
 
     def discard(call: Around, tags: tuple[str, ...]) -> Any:
-        identity.page_losses += 1
-        if "weights" in tags:
-            weights.fall_asleep()
+        note_unmapping(tags)
         return call(tags)
 
     def wake_up(call: Around, tags: list[str] | None = None) -> Any:
         result = call(tags)
-        if tags is None or "weights" in tags:
+        unmapped.difference_update(list(unmapped) if tags is None else tags)
+        if not unmapped:
             weights.wake()
         return result
 

@@ -66,13 +66,32 @@ def test_files_that_the_engine_never_reads_take_no_part(tmp_path):
 
 @needs_rig_kernels
 def test_data_parallel_ranks_with_other_experts_share_a_namespace_and_leave_it_together(tmp_path):
+    def supply_collectives():
+        """The CPU's communicator lacks the two by which ranks exchange their experts' tokens."""
+        import torch
+        from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+        def of_all_ranks(group, value):
+            torch.distributed.all_gather_object(values := [None] * group.world_size, value, group.cpu_group)
+            return values
+
+        def all_gatherv(group, tensors, dim=0, sizes=None):
+            return [torch.cat(shares) for shares in zip(*of_all_ranks(group, tensors), strict=True)]
+
+        def reduce_scatterv(group, tensor, dim=0, sizes=None):
+            return sum(of_all_ranks(group, tensor)).split(sizes)[group.rank_in_group]
+
+        CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = all_gatherv, reduce_scatterv
+
     def first_engines_answer():
         assert server.client.post("/reset_prefix_cache").is_success
         return outcome(server.ask(TOKENS, 4))
 
     arguments = {"data_parallel_size": 2, "enable_expert_parallel": True, "settings": {"weights_id": "v1"}} | EXTENSION
     env = {"VLLM_CPU_SIM_MULTI_NUMA": "0", "VLLM_SERVER_DEV_MODE": "1"}
-    with Server(tiny_model("moe"), tmp_path, api_server_count=1, env=env, **arguments) as server:
+    with Server(
+        tiny_model("moe"), tmp_path, api_server_count=1, env=env, before=supply_collectives, **arguments
+    ) as server:
         found = re.findall(r"in namespace (\w+)", server.log)
         assert (len(found), len(set(found))) == (2, 1)
         server.client.headers["X-data-parallel-rank"] = "0"

@@ -179,7 +179,7 @@ def test_sleep_and_harmless_calls_keep_the_cache_and_a_hook_stops_it(tmp_path):
     with Engine(tiny_model(), tmp_path, **EXTENSION) as engine:
         engine.ask(TOKENS)
         for harmless in [
-            lambda llm: (llm.sleep(level=1), llm.wake_up()),
+            lambda llm: (llm.sleep(level=1), llm.wake_up(["weights"]), llm.reset_prefix_cache(), llm.wake_up()),
             lambda llm: (llm.collective_rpc("count_parameters"), llm.apply_model(lambda model: None)),
             lambda llm: deep_sleep(llm, reload=True),
         ]:
