@@ -75,21 +75,17 @@ def _choice(*choices: str) -> Callable[[object], str]:
     return parse
 
 
-def _size_of_at_least(minimum_mib: int) -> Callable[[object], int]:
+def _size_of_at_least(minimum: str, *, or_zero: bool = False) -> Callable[[object], int]:
     def parse(value: object) -> int:
-        if (size := parse_size(value)) < minimum_mib * MIB:
-            raise InputError(f"{value!r} is less than {minimum_mib}MiB (a number without a unit counts bytes)")
+        if (size := parse_size(value)) < parse_size(minimum) and not (or_zero and size == 0):
+            raise InputError(f'{value!r} is less than {minimum} (a number without a unit counts bytes: write "20GiB")')
         return size
 
     return parse
 
 
-def _disk_size(value: object) -> int:
-    return 0 if parse_size(value) == 0 else _size_of_at_least(1)(value)
-
-
 def _write_budget(value: object) -> int | None:
-    return None if str(value).strip().lower() == "unlimited" else _size_of_at_least(1)(value)
+    return None if str(value).strip().lower() == "unlimited" else _size_of_at_least("1MiB")(value)
 
 
 def _timeout(value: object) -> float:
@@ -118,11 +114,17 @@ def _about(parse: Callable[[object], object], meaning: str) -> dict[str, object]
 class Settings:
     store: Path | None = field(default=None, metadata=_about(_store_folder, "the store's folder"))
     disk_size: int = field(
-        default=100 * GIB, metadata=_about(_disk_size, "the most the store may allocate; 0 is RAM only")
+        default=100 * GIB,
+        metadata=_about(_size_of_at_least("1MiB", or_zero=True), "the most the store may allocate; 0 is RAM only"),
     )
     min_free: int | None = field(default=None, metadata=_about(parse_size, "space to leave free on the filesystem"))
-    ram_size: int = field(default=GIB, metadata=_about(parse_size, "the RAM tier, over all ranks of an engine"))
-    staging_size: int = field(default=GIB, metadata=_about(_size_of_at_least(1), "RAM for saves and loads under way"))
+    ram_size: int = field(
+        default=GIB,
+        metadata=_about(_size_of_at_least("128KiB", or_zero=True), "the RAM tier, over all ranks of an engine"),
+    )
+    staging_size: int = field(
+        default=GIB, metadata=_about(_size_of_at_least("1MiB"), "RAM for saves and loads under way")
+    )
     shared: str | None = field(default=None, metadata=_about(parse_shared_url, "the URL of the shared tier"))
     shared_mode: str = field(default="on", metadata=_about(_choice(*MODES[:2]), "on, or read_only to upload nothing"))
     compression: str = field(default="auto", metadata=_about(_choice("auto", "zstd", "off"), "when to compress packs"))

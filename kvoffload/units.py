@@ -33,7 +33,7 @@ _QUANTITY = re.compile(r"\s*([0-9]{1,19}(?:\.[0-9]+)?|\.[0-9]+)\s*([a-z]*)\s*")
 def parse_size(value: object) -> int:
     """Bytes from a number or from text such as `200GiB` or `1.5 TB`."""
     size = _quantity(value, _BYTES)
-    if size is None or size >= 2**63:
+    if size is None or size >= 2**63 or 0 < size < 1:  # half a gigabyte with no unit must not become 0, which is off
         raise InputError(f"{value!r} is not a size: write bytes, or a number with a unit such as 512MiB or 200GB")
     return int(size)
 

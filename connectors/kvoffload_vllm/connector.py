@@ -21,6 +21,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
+from kvoffload import native
 from kvoffload.client.engine import SchedulerStore, WorkerStore
 from kvoffload.connector.refusals import UnsupportedError
 from kvoffload.connector.startup import SHUTDOWN_SECONDS, log_namespace, log_uncached
@@ -50,6 +51,7 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         log_through_vllm()
+        native.warn_if_missing()
         self.store: SchedulerStore | WorkerStore | None = None
         self.scheduler: SchedulerSide | None = None
         self.worker: WorkerSide | None = None
@@ -58,9 +60,10 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._problem: str | None = None
         self._executor: Any = None
         self._told_stop: str | None = None
+        self._has_stepped = False
         self._step = Step()
         self._callers_error: BaseException | None = None
-        arguments = self._kv_transfer_config.kv_connector_extra_config
+        arguments = multi_connector.own_arguments(vars(self._kv_transfer_config))
         replicas, is_worker = versions.tensor_replicas(kv_cache_config), role == KVConnectorRole.WORKER
         self._rank = rank = own_rank(replicas, place_of(_folder(arguments))) if is_worker else None
         try:
@@ -96,13 +99,16 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         if self.role == KVConnectorRole.SCHEDULER:
             if self.scheduler:
                 self.scheduler.publish()
-            reason = self.scheduler.why_stopped if self.scheduler else "unsupported"
+            reason = self._why_stopped()
             if self._told_stop and self._told_stop != reason:  # as when unknown weights have been replaced
                 self._tap.set(f"stopped.{self._told_stop}", 0)
             if reason:
                 self._tap.set(f"stopped.{reason}", 1)
             self._told_stop = reason
         return Stats(taken) if (taken := self._tap.take()) else None
+
+    def _why_stopped(self) -> str | None:
+        return self.scheduler.why_stopped if self.scheduler else "unsupported"
 
     def shutdown(self) -> None:
         scheduler, worker, store = self.scheduler, self.worker, self.store
@@ -183,6 +189,7 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return {CacheHitSource[_SOURCES[tier]]: tokens for tier, tokens in tiers.items()}
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
+        self._has_stepped = True
         return self.scheduler.plan_step(scheduler_output) if self.scheduler else Step()
 
     def update_connector_output(self, connector_output: Any) -> None:
@@ -207,7 +214,8 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return self.scheduler.announcer.take_events() if self.scheduler and self.scheduler.announcer else []
 
     def has_pending_push_work(self) -> bool:
-        return bool(self.scheduler and self.scheduler.needs_steps)
+        """vLLM takes metrics only from steps, so an engine that starts uncached runs an empty one to show that."""
+        return bool((not self._has_stepped and self._why_stopped()) or (self.scheduler and self.scheduler.needs_steps))
 
     def reset_cache(self) -> bool:
         """Sleep asks for this too, so the store is kept. The reset itself has had the model digested."""

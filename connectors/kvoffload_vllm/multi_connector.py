@@ -10,11 +10,18 @@ _members: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary(
 
 
 def our_arguments(transfer: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The connector's extra config, however deep in a `kv_transfer_config`. Subclasses list their members alike."""
-    extra = dict(transfer.get("kv_connector_extra_config") or {})
+    """The connector's settings, however deep in a `kv_transfer_config`. Subclasses list their members alike."""
     if transfer.get("kv_connector") == CONNECTOR_NAME:
-        return extra
-    return next((found for found in map(our_arguments, _listed(extra)) if found is not None), None)
+        return own_arguments(transfer)
+    members = _listed(transfer.get("kv_connector_extra_config") or {})
+    return next((found for found in map(our_arguments, members) if found is not None), None)
+
+
+def own_arguments(transfer: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings in the connector's own entry. As a `kv_consumer` it only loads, unless its `mode` is stricter."""
+    extra = dict(transfer.get("kv_connector_extra_config") or {})
+    is_mode_on = str(extra.get("mode")).strip().lower() in ("none", "on", "true")
+    return extra | {"mode": "read_only"} if transfer.get("kv_role") == "kv_consumer" and is_mode_on else extra
 
 
 def is_member(config: Any) -> bool:

@@ -9,6 +9,7 @@ import inspect
 import logging
 from typing import Any
 
+from kvoffload.errors import InputError
 from kvoffload_vllm import hooks, multi_connector, versions
 from kvoffload_vllm.hooks import Around
 from kvoffload_vllm.multi_connector import CONNECTOR_NAME
@@ -30,6 +31,11 @@ def register() -> None:
 
 
 def _configure(finish: Around, config: Any, *args: Any, **kwargs: Any) -> Any:
+    if _our_arguments(config) is not None and getattr(config.cache_config, "kv_offloading_size", None) is not None:
+        raise InputError(
+            f"--kv-offloading-size would put vLLM's own connector in place of {CONNECTOR_NAME}, and kvoffload would "
+            'never run. Remove the flag, and give the size as "ram_size" in kv_connector_extra_config, as in "20GiB"'
+        )
     result = finish(config, *args, **kwargs)
     if _our_arguments(config) is not None:
         hooks.wrap("EngineCoreClient.make_async_mp_client", _make_client)

@@ -48,6 +48,9 @@ def test_a_destination_that_cannot_be_written_is_refused(store, out):
         ({"disk_size": "10 parsecs"}, "disk_size: '10 parsecs' is not a size"),
         ({"disk_size": 200}, "counts bytes"),
         ({"ram_size": -1}, "ram_size"),
+        ({"ram_size": 0.5}, "ram_size: 0.5 is not a size"),
+        ({"ram_size": 20}, "ram_size: 20 is less than .* without a unit"),
+        ({"ram_size": "20480"}, "ram_size: '20480' is less than"),
         ({"ram_size": True}, "ram_size"),
         ({"disk_szie": "1GiB"}, "did you mean 'disk_size'"),
         ({"mode": "rw"}, "on, read_only, off"),
@@ -114,11 +117,11 @@ def test_a_store_that_we_create_is_private(store):
 
 def test_arguments_beat_variables_which_beat_the_file_but_the_strictest_mode_wins(path, monkeypatch):
     path.mkdir()
-    (path / "kvoffload.toml").write_text('ram_size = 1\nload_timeout = 1\nttl = 1\nmode = "read_only"\n')
-    for name, value in {"STORE": str(path), "RAM_SIZE": "2", "LOAD_TIMEOUT": "2", "SERVICE_HOST": "x"}.items():
+    (path / "kvoffload.toml").write_text('ram_size = "1MiB"\nload_timeout = 1\nttl = 1\nmode = "read_only"\n')
+    for name, value in {"STORE": str(path), "RAM_SIZE": "2MiB", "LOAD_TIMEOUT": "2", "SERVICE_HOST": "x"}.items():
         monkeypatch.setenv(f"KVOFFLOAD_{name}", value)
-    found = settings.resolve({"ram_size": 3, "mode": "on"})
-    assert (found.ram_size, found.load_timeout, found.ttl, found.mode) == (3, 2, 1, "read_only")
+    found = settings.resolve({"ram_size": "3MiB", "mode": "on"})
+    assert (found.ram_size, found.load_timeout, found.ttl, found.mode) == (3 << 20, 2, 1, "read_only")
     monkeypatch.setenv("KVOFFLOAD_DISKSIZE", "1GiB")
     with pytest.raises(kv.InputError, match=r"KVOFFLOAD_DISKSIZE.*did you mean 'disk_size'"):
         kv.Store()

@@ -9,7 +9,7 @@ import pytest
 import kvoffload as kv
 from tests.tiers import kit
 from tests.tiers.faults import Hang
-from tests.tiers.kit import BLOCK_BYTES, chain, load, open_store, save, wait_for
+from tests.tiers.kit import BLOCK_BYTES, chain, load, namespace, open_store, save, wait_for
 
 RAM_BLOCKS = 256
 
@@ -120,8 +120,9 @@ def test_with_no_ram_tier_nothing_is_read_and_a_wrong_argument_is_named(cold):
         store.prefetch([1, 2])
 
 
-@pytest.mark.parametrize(("ram_size", "advice"), [(8, '"8GiB"'), ("6KiB", '"8GiB"'), (0, None), ("8KiB", None)])
+@pytest.mark.parametrize(("ram_size", "advice"), [("200KiB", '"8GiB"'), (0, None), ("256KiB", None)])
 def test_a_ram_tier_that_holds_no_block_gets_one_warning(tmp_path, caplog, ram_size, advice):
+    prompt = chain((1, 2), ns=namespace(256 << 10))
     with caplog.at_level(logging.WARNING, "kvoffload"), open_store(tmp_path, ram_size=ram_size) as store:
-        assert save(store, chain((1, 2))) and load(store, chain((1, 2))) == 2
+        assert save(store, prompt) and load(store, prompt) == 2
     assert [advice in record.getMessage() for record in caplog.records] == [True] * bool(advice)

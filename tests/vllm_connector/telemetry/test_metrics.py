@@ -98,8 +98,16 @@ def test_each_change_is_handed_over_once_and_no_logger_changes_anothers_payload(
 
 
 @pytest.mark.engine
+def test_an_engine_whose_volume_is_missing_says_so_before_its_first_request(tmp_path):
+    (tmp_path / "mount").symlink_to(tmp_path / "not/mounted")
+    with Server(tiny_model(), tmp_path / "mount/store") as server:
+        assert wait_until(lambda: value(server, "stopped", reason="unsupported"), 30) == 1
+
+
+@pytest.mark.engine
 def test_an_engine_that_serves_uncached_says_so_for_as_long_as_it_does(tmp_path):
     with Server(tiny_model(), tmp_path, load_format="dummy") as server:
+        wait_until(lambda: value(server, "stopped", reason="identity"))  # before any request
         for _ in range(2):
             server.ask(TOKENS)
             assert value(server, "stopped", reason="identity") == value(server, "stopped") == 1
