@@ -52,6 +52,7 @@ def test_a_newer_vllm_starts_with_a_warning_a_namespace_of_its_own_and_audits(wa
     [
         ({"disk_size": "10 parsecs"}, "disk_size: .*parsecs"),
         ({"ram_sise": "1GiB"}, "unknown setting 'ram_sise'.*ram_size"),
+        ({"ram_size": 8}, "ram_size: 8 is less than .* without a unit"),
         ({"ram_size": "900TiB"}, "memory is limited to"),
     ],
 )
@@ -102,9 +103,3 @@ def test_a_kind_of_cache_that_the_connector_does_not_know(warm_store, right_toke
 def test_a_prompt_that_may_have_to_run_whole(warm_store, right_tokens):
     arguments = {"enable_prefix_caching": False, "enable_chunked_prefill": False}
     assert_serves_uncached(warm_store, right_tokens, "chunked prefill", **arguments)
-
-
-def test_a_ram_size_with_no_unit_gets_a_warning_that_suggests_one(tmp_path):
-    with Engine(tiny_model(), tmp_path, settings={"ram_size": 8}) as engine:
-        (warning,) = warnings_in(engine.log)
-    assert '"8GiB"' in warning
