@@ -23,7 +23,7 @@ ENV_PREFIX = "KVOFFLOAD_"
 MODES = ("on", "read_only", "off")  # from the most lenient to the strictest
 
 _LEAST_WRITE_BUDGET = 10**12  # of the default
-_MAX_FILE_BYTES = MIB
+_MAX_FILE_BYTES, _MAX_MEMORY_BYTES = MIB, 2**50
 _MAX_LINE_LENGTH, _MAX_SETTINGS_LENGTH = 4200, 32 * KIB  # besides comments: tomllib is quadratic in a dotted key
 _KEYS = re.compile(r"((0x)?[0-9a-fA-F]{32,}+[\s,;]*+)++|[A-Za-z0-9+/]{43}=")
 _TRUTH = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
@@ -84,6 +84,15 @@ def _size_of_at_least(minimum: str, *, or_zero: bool = False) -> Callable[[objec
     return parse
 
 
+def _memory_size(minimum: str, *, or_zero: bool = False) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        if (size := _size_of_at_least(minimum, or_zero=or_zero)(value)) > _MAX_MEMORY_BYTES:
+            raise InputError(f"{value!r} is more than 1PiB, which no machine's memory holds")
+        return size
+
+    return parse
+
+
 def _write_budget(value: object) -> int | None:
     return None if str(value).strip().lower() == "unlimited" else _size_of_at_least("1MiB")(value)
 
@@ -120,11 +129,9 @@ class Settings:
     min_free: int | None = field(default=None, metadata=_about(parse_size, "space to leave free on the filesystem"))
     ram_size: int = field(
         default=GIB,
-        metadata=_about(_size_of_at_least("128KiB", or_zero=True), "the RAM tier, over all ranks of an engine"),
+        metadata=_about(_memory_size("128KiB", or_zero=True), "the RAM tier, over all ranks of an engine"),
     )
-    staging_size: int = field(
-        default=GIB, metadata=_about(_size_of_at_least("1MiB"), "RAM for saves and loads under way")
-    )
+    staging_size: int = field(default=GIB, metadata=_about(_memory_size("1MiB"), "RAM for saves and loads under way"))
     shared: str | None = field(default=None, metadata=_about(parse_shared_url, "the URL of the shared tier"))
     shared_mode: str = field(default="on", metadata=_about(_choice(*MODES[:2]), "on, or read_only to upload nothing"))
     compression: str = field(default="auto", metadata=_about(_choice("auto", "zstd", "off"), "when to compress packs"))
