@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from kvoffload.cli import common
 from kvoffload.cli.selectors import places
 from kvoffload.errors import InputError, KVOffloadError
-from kvoffload.maintenance.purge import Match, Purge, apply_purge, plan_purge
+from kvoffload.maintenance.purge import Match, PurgePlan, apply_purge, plan_purge
 from kvoffload.tiers.admin import Catalog, Tombstone
 from kvoffload.units import format_size
 
@@ -21,12 +21,12 @@ if TYPE_CHECKING:
 
 
 class PurgeResults(NamedTuple):
-    local: Purge | None
-    shared: Purge | None
+    local: PurgePlan | None
+    shared: PurgePlan | None
 
     @property
-    def main(self) -> Purge:
-        return self.local or self.shared or Purge()
+    def main(self) -> PurgePlan:
+        return self.local or self.shared or PurgePlan()
 
     def shared_totals(self) -> dict[str, int] | None:
         if (purge := self.shared) is None:

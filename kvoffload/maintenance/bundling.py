@@ -15,7 +15,7 @@ from kvoffload.keys import KEY_SCHEMA
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.maintenance import bundle_pins
 from kvoffload.maintenance.bundle import BundleReader, BundleWriter
-from kvoffload.maintenance.copy.block_table import BlockTable, Side
+from kvoffload.maintenance.copy.block_table import BlockTable, CopySide
 from kvoffload.maintenance.copy.ends import Progress, Route
 from kvoffload.maintenance.copy.job import CopyJob
 from kvoffload.maintenance.copy.local import LocalTier
@@ -56,7 +56,7 @@ def export_bundle(
     writer = BundleWriter(stream, compress=tier.settings.compression == "zstd", keyring=keyring)
     with contextlib.closing(BlockTable()) as table:
         for segment in tier.segments(*wanted):
-            table.add(numbers[segment.header.namespace], Side.SOURCE, segment)
+            table.add(numbers[segment.header.namespace], CopySide.SOURCE, segment)
         routes = [Route.unchanged(namespace) for namespace in wanted.values()]
         job = CopyJob(table, routes, tier, writer, origin=None, hottest=hottest)
         if stream is not None:
@@ -96,12 +96,12 @@ def import_bundle(
             if (number := numbers.get(segment.header.namespace)) is None:
                 left_out["stale", segment.header.namespace, segment.header.part] += segment.blocks
             else:
-                table.add(number, Side.SOURCE, segment)
+                table.add(number, CopySide.SOURCE, segment)
 
         catalog = Catalog(layout, writable=False) if dry_run else open_or_create(root, "on")
         tier = LocalTier(stack.enter_context(contextlib.closing(catalog)))
         for segment in tier.segments(*numbers):
-            table.add(numbers[segment.header.namespace], Side.TARGET, segment)
+            table.add(numbers[segment.header.namespace], CopySide.TARGET, segment)
         job = CopyJob(table, [Route.unchanged(namespace) for namespace in current], reader, tier, origin=ORIGIN)
 
         def is_purged(pin: Pin) -> bool:

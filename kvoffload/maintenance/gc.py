@@ -10,7 +10,16 @@ from kvoffload.keys import KEY_SCHEMA
 from kvoffload.maintenance.counting import count_blocks
 from kvoffload.maintenance.leftovers import Leftover, find_leftovers, remove_leftovers
 from kvoffload.settings import Settings
-from kvoffload.tiers.admin import Catalog, Entry, LiveTables, Order, PinnedBlocks, Plan, Truncation, space
+from kvoffload.tiers.admin import (
+    Catalog,
+    Entry,
+    EvictionOrder,
+    EvictionPlan,
+    LiveTables,
+    PinnedBlocks,
+    Truncation,
+    space,
+)
 from kvoffload.units import NS_PER_SECOND
 
 _ANY_FULL_PART = -1
@@ -56,7 +65,7 @@ def plan_gc(
     removed = (namespaces or ()) if older_than is None else ()
     pins = catalog.records.pins.all()
     kept = {name: pin for name, pin in pins.items() if pin.namespace not in removed}
-    tables, plan = LiveTables(catalog.read), Plan(Order(PinnedBlocks(kept.values())))
+    tables, plan = LiveTables(catalog.read), EvictionPlan(EvictionOrder(PinnedBlocks(kept.values())))
     purges = catalog.records.tombstones.summary()
     for entry in tables.entries():
         if purges.cover(entry.header):

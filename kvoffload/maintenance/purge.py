@@ -29,11 +29,11 @@ from kvoffload.tiers.admin import (
     of_any_date,
 )
 
-__all__ = ["Match", "Purge", "apply_purge", "plan_purge"]
+__all__ = ["Match", "PurgePlan", "apply_purge", "plan_purge"]
 
 
 @dataclass
-class Purge:
+class PurgePlan:
     """What a purge will delete or, from `apply_purge`, has deleted."""
 
     entries: list[Entry] = field(default_factory=list)
@@ -51,13 +51,13 @@ class Purge:
         return count_blocks((entry.header, entry.blocks) for entry in self.entries)
 
 
-def plan_purge(catalog: Catalog, matches: Sequence[Match]) -> Purge:
+def plan_purge(catalog: Catalog, matches: Sequence[Match]) -> PurgePlan:
     """Finds all that any of the matches selects, pinned or not, and changes nothing."""
     tombstones = of_any_date(matches)
     selects = Purges(tombstones).cover
     if catalog.writable:
         catalog.recovery.finish()
-    purge, unindexed = Purge(), set(catalog.files.ids())
+    purge, unindexed = PurgePlan(), set(catalog.files.ids())
     catalog.await_changes()  # so each of these files is in the index by now, or never will be
 
     def entries() -> Iterator[Entry]:
@@ -77,11 +77,11 @@ def plan_purge(catalog: Catalog, matches: Sequence[Match]) -> Purge:
 
 def apply_purge(
     catalog: Catalog, matches: Sequence[Match], progress: Callable[[int, int], None] = lambda done, total: None
-) -> Purge:
+) -> PurgePlan:
     """Writes a tombstone for each match, and deletes. If it is interrupted, nothing purged is served: run it again."""
     last_use, now = _last_use(catalog), time.time_ns()
     tombstones = [Tombstone(it.match, now) for it in of_any_date(matches)]
-    earlier = Purge()
+    earlier = PurgePlan()
     try:
         _write_tombstones(catalog, tombstones)
     except OSError as error:
@@ -119,7 +119,7 @@ def _last_use(catalog: Catalog) -> int:
     return 0
 
 
-def _delete(catalog: Catalog, purge: Purge, progress: Callable[[int, int], None]) -> Purge:
+def _delete(catalog: Catalog, purge: PurgePlan, progress: Callable[[int, int], None]) -> PurgePlan:
     delete_entries(catalog, purge.entries, progress)
     if purge.strays:
         catalog.change(functools.partial(_delete_strays, purge.strays))

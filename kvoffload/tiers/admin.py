@@ -11,7 +11,7 @@ from kvoffload.tiers.counters import Counters, lifetime_counts
 from kvoffload.tiers.disk import space
 from kvoffload.tiers.disk.catalog import Catalog, Change
 from kvoffload.tiers.disk.crashes import copy_of_index
-from kvoffload.tiers.disk.eviction import Order, Plan, Truncation
+from kvoffload.tiers.disk.eviction import EvictionOrder, EvictionPlan, Truncation
 from kvoffload.tiers.disk.files import is_damage
 from kvoffload.tiers.disk.index import read_boot_id
 from kvoffload.tiers.disk.layout import (
@@ -83,6 +83,8 @@ __all__ = [
     "DeniedError",
     "DiskTier",
     "Entry",
+    "EvictionOrder",
+    "EvictionPlan",
     "Finding",
     "FleetPurges",
     "Layout",
@@ -91,11 +93,9 @@ __all__ = [
     "LiveTables",
     "Match",
     "Operation",
-    "Order",
     "Piece",
     "Pin",
     "PinnedBlocks",
-    "Plan",
     "PurgeField",
     "Purges",
     "Reader",

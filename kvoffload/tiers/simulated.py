@@ -14,7 +14,7 @@ from kvoffload.policy.budget import Wear, blocks_worth_writing
 from kvoffload.policy.policy import Policy
 from kvoffload.policy.verdict import LRU, Verdict, ticks
 from kvoffload.settings import Settings
-from kvoffload.tiers.disk.eviction import Order, Plan
+from kvoffload.tiers.disk.eviction import EvictionOrder, EvictionPlan
 from kvoffload.tiers.disk.search import Run, Search
 from kvoffload.tiers.disk.space import make_cuts
 from kvoffload.tiers.disk.tables import Tables
@@ -86,7 +86,7 @@ class _Tier:
             tables.replace(None, new_entry(_header(chain, depth, stop, next(self._numbers)), 0, stamp))
         tables.ledger.clock += ticks((stop - start) * PAGE_BYTES, self._capacity)
         plan, spared_since = (
-            Plan(Order(PinnedBlocks(()))),
+            EvictionPlan(EvictionOrder(PinnedBlocks(()))),
             stamp.used_at if stop * PAGE_BYTES <= self._capacity // 2 else None,
         )
         plan.free(tables.totals.disk_bytes - self._capacity, plan.order.stale_first(tables, spared_since), "size")

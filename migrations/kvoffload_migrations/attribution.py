@@ -14,7 +14,7 @@ import msgspec
 from kvoffload.errors import InputError
 from kvoffload.format.header import PACK_BLOCKS, Header
 from kvoffload.keys import KEY_SCHEMA, Chain
-from kvoffload.maintenance.copy.block_table import BlockTable, Side, Tip
+from kvoffload.maintenance.copy.block_table import BlockTable, ChainEnd, CopySide
 from kvoffload.maintenance.copy.ends import Segment
 from kvoffload.warmup.apis import ROUTES
 from kvoffload.warmup.chains import Chains
@@ -97,8 +97,8 @@ class Attribution(contextlib.AbstractContextManager["Attribution"]):
             self._enter(chain, group, self._new_files(chain, tokens, old_hash, group))
         for depth in reversed(range(len(chain))):
             holders = self._table.holders(0, chain.hashes[depth])
-            if place := next((place for (side, _), place in holders.items() if side == Side.SOURCE), None):
-                self._table.use(Tip(0, place.segment, place.position + 1), depth + 1, self.requests)
+            if place := next((place for (side, _), place in holders.items() if side == CopySide.SOURCE), None):
+                self._table.use(ChainEnd(0, place.segment, place.position + 1), depth + 1, self.requests)
                 break
 
     def _new_files(self, chain: Chain, tokens: Sequence[int], old_hash: OldHash, group: int) -> Iterator[_File]:
@@ -112,7 +112,7 @@ class Attribution(contextlib.AbstractContextManager["Attribution"]):
         for start, name in zip(itertools.count(0, config.blocks_per_file), names):
             if not start and chained and not os.path.exists(folder.path(chained[0], name)):
                 return
-            if (Side.SOURCE, group) in self._table.holders(0, chain.hashes[start + config.blocks_per_file - 1]):
+            if (CopySide.SOURCE, group) in self._table.holders(0, chain.hashes[start + config.blocks_per_file - 1]):
                 continue
             try:
                 yield _File(start, name, max(0, os.stat(folder.path(group, name)).st_mtime_ns))
@@ -127,7 +127,7 @@ class Attribution(contextlib.AbstractContextManager["Attribution"]):
             self.files_by_group[group] += len(run)
             for first in range(0, len(run), PACK_BLOCKS // per_file):
                 self._table.add(
-                    0, Side.SOURCE, self._segment(chain, group, run[first : first + PACK_BLOCKS // per_file])
+                    0, CopySide.SOURCE, self._segment(chain, group, run[first : first + PACK_BLOCKS // per_file])
                 )
             self.first_file = self.first_file or self._rows.folder.path(group, run[0].old_hash)
 

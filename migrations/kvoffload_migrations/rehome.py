@@ -8,7 +8,7 @@ import msgspec
 
 from kvoffload.errors import InputError
 from kvoffload.keys import KEY_SCHEMA, Namespace
-from kvoffload.maintenance.copy.block_table import BlockTable, Side
+from kvoffload.maintenance.copy.block_table import BlockTable, CopySide
 from kvoffload.maintenance.copy.ends import Progress, Tier
 from kvoffload.maintenance.copy.job import CopyJob
 from kvoffload.maintenance.copy.local import LocalTier
@@ -72,7 +72,7 @@ class Rehoming:
         self._source_bytes = 0
         for segment in tier.segments(old.id, new.id):
             is_old = segment.header.namespace == old.id
-            table.add(0, Side.SOURCE if is_old else Side.TARGET, segment)
+            table.add(0, CopySide.SOURCE if is_old else CopySide.TARGET, segment)
             self._source_bytes += is_old * segment.header.payload_bytes(segment.blocks)
 
         prover = Prover(table, tier)

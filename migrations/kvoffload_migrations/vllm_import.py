@@ -10,7 +10,7 @@ from kvoffload.errors import InputError
 from kvoffload.format.comparison import TOLERANCES
 from kvoffload.keys import KEY_SCHEMA, Namespace
 from kvoffload.maintenance.bundling import written_whole
-from kvoffload.maintenance.copy.block_table import COPIED, PRESENT, BlockTable, Side
+from kvoffload.maintenance.copy.block_table import COPIED, PRESENT, BlockTable, CopySide
 from kvoffload.maintenance.copy.ends import Progress
 from kvoffload.maintenance.copy.job import CopyJob
 from kvoffload.maintenance.copy.local import LocalTier
@@ -78,7 +78,7 @@ class Import:
         self._deleted_bytes: int | None = None
         target, imported_before = rows.route.target, False
         for segment in tier.segments(target.id):
-            table.add(0, Side.TARGET, segment)
+            table.add(0, CopySide.TARGET, segment)
             imported_before |= ORIGIN in segment.header.origin.split("+")
         if not found.requests:
             raise InputError(f"the log gave no request: {'; '.join(found.problems[:3]) or 'it is empty'}")

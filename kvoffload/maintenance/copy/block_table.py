@@ -32,7 +32,7 @@ _SCHEMA = """
 """
 
 
-class Side(IntEnum):
+class CopySide(IntEnum):
     SOURCE = 0
     TARGET = 1
 
@@ -45,7 +45,7 @@ class BlockLocation(NamedTuple):
     computed: bool  # by an engine, and not copied here from elsewhere
 
 
-class Tip(NamedTuple):
+class ChainEnd(NamedTuple):
     """The chain that ends with the first `stop` blocks of a segment."""
 
     route: int
@@ -63,7 +63,7 @@ class BlockDecision(NamedTuple):
 class CopyTask(msgspec.Struct, array_like=True):
     """Blocks [start, stop) of one chain and conversion: a read for each source part, a pack for each target."""
 
-    tip: Tip
+    tip: ChainEnd
     conversion: int
     start: int
     stop: int
@@ -83,7 +83,7 @@ class BlockTable:
     def close(self) -> None:
         self._database.close()
 
-    def add(self, route: int, side: Side, segment: Segment) -> None:
+    def add(self, route: int, side: CopySide, segment: Segment) -> None:
         header = segment.header
         ((number,),) = self._run("SELECT coalesce(max(id), 0) + 1 FROM segments")
         self._run(
@@ -95,11 +95,13 @@ class BlockTable:
             "INSERT OR IGNORE INTO places VALUES (?, ?, ?, ?, ?, ?, ?)",
             ((route, header.hash_at(at), int(side), header.part, number, at, computed) for at in range(segment.blocks)),
         )
-        for place, (stop, used_at) in enumerate(segment.uses if side == Side.SOURCE else ()):
+        for place, (stop, used_at) in enumerate(segment.uses if side == CopySide.SOURCE else ()):
             hits = segment.hits[place] if segment.hits else 0
-            self.use(Tip(route, number, stop), header.depth + stop, used_at, hits, is_pinned=stop <= segment.pinned)
+            self.use(
+                ChainEnd(route, number, stop), header.depth + stop, used_at, hits, is_pinned=stop <= segment.pinned
+            )
 
-    def use(self, tip: Tip, depth: int, used_at: int, hits: int = 0, *, is_pinned: bool = False) -> None:
+    def use(self, tip: ChainEnd, depth: int, used_at: int, hits: int = 0, *, is_pinned: bool = False) -> None:
         """Record a use of the chain up to this end, by which the hottest chains are planned first."""
         key = heat(hits=hits, used_at=used_at, is_pinned=is_pinned)
         self._run("INSERT INTO tips VALUES (?, ?, ?, ?, ?)", key, depth, *tip)
@@ -114,7 +116,7 @@ class BlockTable:
             for side, part, segment, position, computed in rows
         }
 
-    def hashes(self, tip: Tip) -> tuple[list[bytes], int]:
+    def hashes(self, tip: ChainEnd) -> tuple[list[bytes], int]:
         """Return a chain's hashes, and the depth from which all are known. Before it, only the first and last are."""
         header, stop, runs = self.segment(tip.segment).header, tip.stop, []
         while True:
@@ -131,20 +133,20 @@ class BlockTable:
             hashes[0], hashes[-1] = header.root, header.parent or UNKNOWN_HASH
         return hashes + [block_hash for run in reversed(runs) for block_hash in run], header.depth
 
-    def hottest_chains(self) -> Iterator[Tip]:
+    def hottest_chains(self) -> Iterator[ChainEnd]:
         rows = self._in_order("SELECT route, segment, stop FROM tips ORDER BY heat DESC, depth DESC")
-        return (Tip(*row) for row in rows)
+        return (ChainEnd(*row) for row in rows)
 
     def overlap(self, route: int, conversion: Conversion, most: int) -> list[bytes]:
         """A sample of blocks for which the source has all of a conversion, and an engine has computed all of it."""
-        ends = [(Side.SOURCE, part) for part in conversion.sources] + [
-            (Side.TARGET, part) for part in conversion.targets
+        ends = [(CopySide.SOURCE, part) for part in conversion.sources] + [
+            (CopySide.TARGET, part) for part in conversion.targets
         ]
         wanted = ", ".join(f"({int(side)}, {part})" for side, part in ends)
         rows = self._run(
             f"SELECT hash FROM places WHERE route = ? AND (side, part) IN (VALUES {wanted}) "
             "AND (side = ? OR computed) GROUP BY hash HAVING count(*) = ? ORDER BY hash LIMIT ?",
-            *(route, Side.SOURCE, len(ends), most),
+            *(route, CopySide.SOURCE, len(ends), most),
         )
         return [block_hash for (block_hash,) in rows]
 
@@ -169,13 +171,13 @@ class BlockTable:
         rows = self._run("SELECT decision, count(*), sum(bytes) FROM decisions GROUP BY decision")
         return {decision: (blocks, size) for decision, blocks, size in rows}
 
-    def add_path(self, tip: Tip, stop: int) -> None:
+    def add_path(self, tip: ChainEnd, stop: int) -> None:
         """Record that a chain will be at the target up to block `stop`."""
         self._run("INSERT INTO paths VALUES (NULL, ?, ?, ?, ?)", *tip, stop)
 
-    def coldest_paths(self) -> Iterator[tuple[Tip, int]]:
+    def coldest_paths(self) -> Iterator[tuple[ChainEnd, int]]:
         rows = self._in_order("SELECT route, segment, tip_stop, stop FROM paths ORDER BY id DESC")
-        return ((Tip(route, segment, tip_stop), stop) for route, segment, tip_stop, stop in rows)
+        return ((ChainEnd(route, segment, tip_stop), stop) for route, segment, tip_stop, stop in rows)
 
     def add_task(self, task: CopyTask) -> None:
         self._run("INSERT INTO tasks VALUES (NULL, ?)", msgspec.msgpack.encode(task))
@@ -193,7 +195,7 @@ class BlockTable:
         """Yield the source's segments that these tasks read last, the deepest first. Unread ones count as task 0's."""
         rows = self._in_order(
             "SELECT id FROM segments WHERE side = ? AND last_task > ? AND last_task <= ? ORDER BY depth DESC",
-            *(Side.SOURCE, after_task, up_to_task),
+            *(CopySide.SOURCE, after_task, up_to_task),
         )
         return (number for (number,) in rows)
 

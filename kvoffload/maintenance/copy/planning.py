@@ -15,7 +15,15 @@ from kvoffload.format.header import (
     round_up,
 )
 from kvoffload.keys.hashing import HASH_BYTES, TOKEN_BYTES
-from kvoffload.maintenance.copy.block_table import COPIED, PRESENT, BlockLocation, BlockTable, CopyTask, Side, Tip
+from kvoffload.maintenance.copy.block_table import (
+    COPIED,
+    PRESENT,
+    BlockLocation,
+    BlockTable,
+    ChainEnd,
+    CopySide,
+    CopyTask,
+)
 from kvoffload.maintenance.copy.ends import Conversion, Destination, Route
 
 _HEADER_BYTES = 512  # without its blocks and its adapter
@@ -57,7 +65,7 @@ class Planner:
             if self._table.decision(tip.route, last) is None:
                 self._plan_chain(tip)
 
-    def _plan_chain(self, tip: Tip) -> None:
+    def _plan_chain(self, tip: ChainEnd) -> None:
         table, route = self._table, self._routes[tip.route]
         hashes, known = table.hashes(tip)
         start = bisect.bisect(
@@ -81,11 +89,11 @@ class Planner:
         if stop > start:
             table.add_path(tip, stop)
 
-    def _plan_block(self, tip: Tip, depth: int, holders: _Holders) -> tuple[str, int]:
+    def _plan_block(self, tip: ChainEnd, depth: int, holders: _Holders) -> tuple[str, int]:
         route, steps, chosen_bytes = self._routes[tip.route], [], 0
         for number, conversion in enumerate(route.conversions):
-            missing = tuple(part for part in conversion.targets if (Side.TARGET, part) not in holders)
-            places = tuple(place for part in conversion.sources if (place := holders.get((Side.SOURCE, part))))
+            missing = tuple(part for part in conversion.targets if (CopySide.TARGET, part) not in holders)
+            places = tuple(place for part in conversion.sources if (place := holders.get((CopySide.SOURCE, part))))
             is_whole = len(places) == len(conversion.sources)
             if missing and not is_whole and route.is_chained(conversion):
                 return "incomplete", 0

@@ -10,7 +10,7 @@ from kvoffload.format.comparison import TOLERANCES, BlockLayout, Gap, Layers, co
 from kvoffload.format.values import true_dtype
 from kvoffload.keys import Namespace, Part
 from kvoffload.keys.part import DTYPE_BYTES
-from kvoffload.maintenance.copy.block_table import BlockLocation, BlockTable, Side
+from kvoffload.maintenance.copy.block_table import BlockLocation, BlockTable, CopySide
 from kvoffload.maintenance.copy.ends import Route, Source
 from kvoffload.maintenance.copy.report import Proof
 
@@ -35,9 +35,9 @@ class Prover:
             ]
             for block_hash in self._table.overlap(number, conversion, most):
                 holders = self._table.holders(number, block_hash)
-                places = [holders[Side.SOURCE, part] for part in conversion.sources]
+                places = [holders[CopySide.SOURCE, part] for part in conversion.sources]
                 old = self._read(source, places)
-                new = self._read(self._target, [holders[Side.TARGET, part] for part in conversion.targets])
+                new = self._read(self._target, [holders[CopySide.TARGET, part] for part in conversion.targets])
                 # Zeros agree in every layout.
                 if old and new and all(block.any() for block in new):
                     for gap, converted, computed in zip(gaps, conversion.convert(old), new, strict=True):

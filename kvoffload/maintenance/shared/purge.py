@@ -10,7 +10,7 @@ import msgspec
 
 from kvoffload.errors import DamageError
 from kvoffload.format.header import Header
-from kvoffload.maintenance.purge import Match, Purge
+from kvoffload.maintenance.purge import Match, PurgePlan
 from kvoffload.maintenance.shared import inventory
 from kvoffload.tiers.admin import (
     LATE_UPLOAD_NS,
@@ -43,8 +43,8 @@ class NodeStatus(msgspec.Struct):
     pending: list[str]  # the tombstones that it has yet to apply
 
 
-def plan_purge(link: Link, matches: Sequence[Match]) -> Purge:
-    """Its leftovers are marks, unreadable objects and uploads that never got their name."""
+def plan_purge(link: Link, matches: Sequence[Match]) -> PurgePlan:
+    """Find what the matches select. Marks, unreadable objects and unfinished uploads count as leftovers."""
     tombstones = of_any_date(matches)
     selects = Purges(tombstones).cover
     namespaces = {match["namespace"] for match in matches} if all("namespace" in match for match in matches) else None
@@ -59,10 +59,10 @@ def plan_purge(link: Link, matches: Sequence[Match]) -> Purge:
 
     leftovers |= {Path(item.name): item.size for item, header in inventory.unfinished(link) if selects(header)}
     covered, descendants = find_purged(packs, tombstones, selects)
-    return Purge(covered + descendants, leftovers=leftovers)
+    return PurgePlan(covered + descendants, leftovers=leftovers)
 
 
-def apply_purge(link: Link, tombstones: Sequence[Tombstone], progress: Callable[[int, int], None]) -> Purge:
+def apply_purge(link: Link, tombstones: Sequence[Tombstone], progress: Callable[[int, int], None]) -> PurgePlan:
     """The tombstones go first, so that nothing purged is served if it is interrupted: then run it again.
 
     They are dated by this machine's clock, and go into the tier by the tier's.
@@ -70,7 +70,7 @@ def apply_purge(link: Link, tombstones: Sequence[Tombstone], progress: Callable[
     matches, correction = [tombstone.match for tombstone in tombstones], _clock_correction(link)
     tombstones = [Tombstone(tombstone.match, tombstone.purged_at + correction) for tombstone in tombstones]
     # Once they hear of it, nodes replace purged packs, and then nothing shows what was built on those.
-    traced = plan_purge(link, matches) if any("origin" in match for match in matches) else Purge()
+    traced = plan_purge(link, matches) if any("origin" in match for match in matches) else PurgePlan()
     records.add_tombstones(link, tombstones)
     _delete(link, traced, progress)
     purge = plan_purge(link, matches)
@@ -93,7 +93,7 @@ def apply_purge(link: Link, tombstones: Sequence[Tombstone], progress: Callable[
 
 
 def _clock_correction(link: Link) -> int:
-    """A purge that is dated a little late costs some misses, and one that is dated early lets KV through."""
+    """Return what to add to a purge's date. A slightly late one costs misses, and an early one lets KV through."""
     least, most = records.clock_offset(link)
     if least <= 0 and most >= -_CLOCK_AHEAD_NS:
         return 0
@@ -124,7 +124,7 @@ def undeleted(link: Link, objects: Iterable[Listed]) -> list[Listed]:
     return [item for item, header in headers if isinstance(header, Header) and tombstones.cover_now(header)]
 
 
-def _delete(link: Link, purge: Purge, progress: Callable[[int, int], None]) -> None:
+def _delete(link: Link, purge: PurgePlan, progress: Callable[[int, int], None]) -> None:
     doomed = [*(names.pack_of(entry.header) for entry in deepest_first(purge.entries)), *map(str, purge.leftovers)]
     for done in inventory.delete(link, doomed):
         progress(done, len(doomed))

@@ -48,7 +48,7 @@ class Truncation(NamedTuple):
         return self.entry.disk_bytes(self.had) - self.entry.disk_bytes(self.keep)
 
 
-class Order:
+class EvictionOrder:
     """The cohorts in their order of eviction. It remembers how far they were all pinned, and begins after that.
 
     It is for one thread at a time, and for one file of the index.
@@ -128,10 +128,10 @@ class Order:
             memory.clear()
 
 
-class Plan:
+class EvictionPlan:
     """Cuts chosen from the index, children before parents. Pinned blocks are spared."""
 
-    def __init__(self, order: Order, max_cuts: int | None = None) -> None:
+    def __init__(self, order: EvictionOrder, max_cuts: int | None = None) -> None:
         """Begin an empty plan. With `max_cuts` it is one of many small ones, which may each take a little extra."""
         self.cuts: list[Truncation] = []
         self.disk_bytes = 0

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from kvoffload.settings import Settings
 from kvoffload.tiers.disk.catalog import Catalog
-from kvoffload.tiers.disk.eviction import Plan, Truncation
+from kvoffload.tiers.disk.eviction import EvictionPlan, Truncation
 from kvoffload.tiers.disk.free_space import is_full, spare_bytes
 from kvoffload.tiers.disk.tables import Tables
 from kvoffload.tiers.disk.transactions import Change
@@ -21,7 +21,7 @@ def free_space_shortfall(catalog: Catalog, settings: Settings) -> int:
 
 
 def plan_limits(
-    plan: Plan,
+    plan: EvictionPlan,
     catalog: Catalog,
     tables: Tables,
     settings: Settings,

@@ -19,7 +19,7 @@ from kvoffload.tiers.counters import Counters
 from kvoffload.tiers.disk import space
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.commit import BlockKey, Commit, Result, Save, SaveDroppedError, Use
-from kvoffload.tiers.disk.eviction import Order, Plan, Truncation
+from kvoffload.tiers.disk.eviction import EvictionOrder, EvictionPlan, Truncation
 from kvoffload.tiers.disk.free_space import spare_files
 from kvoffload.tiers.disk.search import Run, Search
 from kvoffload.tiers.disk.tables import Tables, Usage
@@ -46,7 +46,7 @@ class DiskTier:
         self.read_rate, self.write_rate = Rate(), Rate()
         self._codec_trials = CodecTrials()
         self._damaged: dict[str, int] = {}
-        self._order, self._order_for, self._planning = Order(PinnedBlocks(())), 0, threading.Lock()
+        self._order, self._order_for, self._planning = EvictionOrder(PinnedBlocks(())), 0, threading.Lock()
         self.capacity = settings.disk_size  # as of the last commit
         self.bars: Callable[[Header], bool] | None = None  # the shared tier's purges
 
@@ -259,14 +259,14 @@ class DiskTier:
         return max(sizes, default=0) <= self.capacity // 2
 
     @contextlib.contextmanager
-    def _new_plan(self) -> Iterator[Plan]:
+    def _new_plan(self) -> Iterator[EvictionPlan]:
         """Yield an empty plan, within a transaction. Another file of the index may have blocks among the pinned."""
         with self._planning:
             pins = self.catalog.records.pins.summary()
             if self._order_for != self.catalog.index.files_opened:
-                self._order, self._order_for = Order(pins), self.catalog.index.files_opened
+                self._order, self._order_for = EvictionOrder(pins), self.catalog.index.files_opened
             self._order.follow(pins)
-            yield Plan(self._order, space.CUTS_PER_CHANGE)
+            yield EvictionPlan(self._order, space.CUTS_PER_CHANGE)
 
     def _free(self, disk_bytes: int, files: int) -> bool:
         def choose(tables: Tables) -> list[Truncation]:
