@@ -1,12 +1,13 @@
 """Saving and loading a Llama-3-8B-shaped paged cache on a GPU: `python -m benchmarks.gpu`. It needs torch, not vLLM.
 
 Targets: each direction reaches 0.9x of one pinned `copy_` of the same bytes, and a load beside a busy Python thread
-takes at most 1.5x as long. It also shows how much each slows a loop of matmuls. Without a GPU it measures nothing;
-`--device cpu` only checks that the benchmark runs.
+takes at most 1.5x as long. It also shows how much each slows a loop of matmuls. It fails if the copies have fallen back
+to a slower way. Without a GPU it measures nothing; `--device cpu` only checks that the benchmark runs.
 """
 
 import argparse
 import functools
+import logging
 import sys
 import tempfile
 import threading
@@ -154,6 +155,7 @@ def main() -> None:
     parser.add_argument("--matrix", type=int, default=8192)
     parser.add_argument("--repeats", type=int, default=9)
     arguments = parser.parse_args()
+    logging.basicConfig(level=logging.INFO)
     device = torch.device(arguments.device)
     if not torch.get_device_module(device).is_available():
         print(f"Not measured: this machine has no {device.type} device.")
@@ -163,12 +165,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(device, max(1, arguments.tokens // BLOCK_TOKENS), folder)
         print(f"{name}, torch {torch.__version__}, {bench.host.size >> 20} MiB in scattered 2 MiB blocks")
-        print(f"Batched copies: {'on' if getattr(bench.copier.path, 'batch_copy', None) else 'off'}")
         copies(report, bench, repeats)
         for tier in bench.stores:
             beside_a_busy_thread(report, bench, tier, repeats)
         matmul_slowdown(report, bench, arguments.matrix, steps=32, repeats=repeats)
+        has_fallen_back = device.type == "cuda" and not (
+            bench.copier.path.is_direct(bench.pages) and torch.from_numpy(bench.host).is_pinned()
+        )
         bench.close()
+    if has_fallen_back:
+        sys.exit("The copies were not batched, or not from pinned memory. The log above says why.")
     report.finish(counts_targets=device.type != "cpu")
 
 

@@ -2,7 +2,7 @@
 
 The model has Llama-3-8B's shape and random weights. Targets: no worse than `OffloadingConnector` with the same RAM, in
 the first token from RAM and in throughput, and with no reuse 0.99x of no connector. It needs 70 GiB of GPU memory and
-50 GiB of RAM. `--rehearse` runs the same steps on the CPU with a toy model, and its figures mean nothing.
+50 GiB of RAM. `--rehearse` runs the same steps on the simulated GPU with a toy model, and its figures mean nothing.
 """
 
 import argparse
@@ -18,9 +18,20 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import Report, interleaved, ratios
-from benchmarks.traffic import GPU_NO_REUSE_TARGET, OURS, PLAIN, Traffic, compare_conversations, compare_without_reuse
+from benchmarks.paced import arrivals, first_token
+from benchmarks.traffic import (
+    GPU_NO_REUSE_TARGET,
+    OURS,
+    PLAIN,
+    Traffic,
+    compare_conversations,
+    compare_without_reuse,
+    forget,
+)
 from tests.rig import ON_GPU, Engine, run_forked, tiny_model
 from tests.rig.engine import scheduler_of
+from tests.simulated_gpu.engine import PEER, peer_config, simulated_engine
+from tests.vllm_connector.fast_path import fallback_of
 from tests.vllm_connector.support import counters, settle, worker_connector
 
 LLAMA_8B = {
@@ -47,8 +58,7 @@ ENGINE = {
     "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
 }
 RAM_BYTES = 16 << 30
-SETTINGS = {"weights_id": "random", "ram_size": RAM_BYTES, "disk_size": "32GiB"}
-PEER = "OffloadingConnector"
+SETTINGS = {"weights_id": "random", "disk_size": "32GiB"}
 NO_REUSE = Traffic(2 * CLIENTS, [1024], answer_tokens=128, clients=CLIENTS)
 CHATS = Traffic(3 * CLIENTS, [1536, 32, 32], answer_tokens=128, clients=CLIENTS)
 AGENTS = Traffic(12, [8000, 400, 400, 400], answer_tokens=16, clients=3)  # prefill dominates
@@ -101,30 +111,18 @@ def choose_loads(llm: Any) -> None:
     runtime._read_settings()
 
 
-def forget(llm: Any) -> None:
-    """Empty the engine's own cache. The peer holds blocks until it has copied them, in later steps."""
-    while scheduler_of(llm).has_requests() or not llm.reset_prefix_cache():
-        llm.llm_engine.step()
-
-
 def starts(folder: Path, is_rehearsal: bool) -> dict[str, Callable[[], Engine]]:
-    if is_rehearsal:  # vLLM's offloading refuses the CPU, so kvoffload's RAM tier stands in for it
-        model, sizes = tiny_model(), {"max_model_len": 2048, "kv_cache_memory_bytes": 5 << 20, "block_size": 32}
-        ours, peer = SETTINGS | {"ram_size": "256MiB"}, {"settings": {"disk_size": 0, "ram_size": "256MiB"}}
+    if is_rehearsal:
+        sizes = {"max_model_len": 2048, "kv_cache_memory_bytes": 5 << 20, "block_size": 64}  # pages of 32 KiB
+        start, ram_bytes = functools.partial(simulated_engine, tiny_model(), computes=False, **sizes), 256 << 20
     else:
-        model, sizes, ours = folder / "model", ENGINE, SETTINGS
-        model.mkdir()
+        (model := folder / "model").mkdir()
         (model / "config.json").write_text(json.dumps(LLAMA_8B))
-        config = {
-            "kv_connector": PEER,
-            "kv_role": "kv_both",
-            "kv_connector_extra_config": {"cpu_bytes_to_use": RAM_BYTES},
-        }
-        peer = {"kv_transfer_config": config}
+        start, ram_bytes = functools.partial(Engine, model, **ENGINE), RAM_BYTES
     return {
-        PLAIN: functools.partial(Engine, model, **sizes),
-        PEER: functools.partial(Engine, model, **peer, **sizes),
-        OURS: functools.partial(Engine, model, folder / "store", settings=ours, **sizes),
+        PLAIN: start,
+        PEER: functools.partial(start, kv_transfer_config=peer_config(ram_bytes)),
+        OURS: functools.partial(start, folder / "store", settings=SETTINGS | {"ram_size": ram_bytes}),
     }
 
 
@@ -151,9 +149,14 @@ def main() -> None:
             if not started.exception():
                 stack.enter_context(started.result())
         engines = {name: started.result() for name, started in starting.items()}
-        for tokens in (129, 1025) if arguments.rehearse else (2000, 16000):
+        if fallback := fallback_of(engines[OURS]):
+            sys.exit(f"{engines[OURS].log[-3000:]}\nThe fast path fell back: {fallback}.")
+        lengths = (129, 1025) if arguments.rehearse else (2000, 16000)
+        for tokens in lengths:
             first_tokens(report, engines, tokens, arguments.rounds)
+        first_token(report, engines, 1, lengths, states=["busy"])
         engines[OURS].call(choose_loads)
+        arrivals(report, engines, 1, shrink=16 if arguments.rehearse else 1)
         targets = {PLAIN: GPU_NO_REUSE_TARGET, PEER: 1}
         compare_without_reuse(report, engines, sized(NO_REUSE), min(3, arguments.rounds), targets)
         for title, traffic in (("Agents", AGENTS), ("Chats", CHATS)):

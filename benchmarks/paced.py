@@ -10,7 +10,7 @@ import functools
 import random
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +31,7 @@ from benchmarks.traffic import (
 )
 from tests.rig import Engine
 from tests.simulated_gpu.engine import PEER, device_counts
+from tests.vllm_connector.fast_path import fallback_of
 from tests.vllm_connector.support import settle
 
 NO_REUSE = Traffic(count=48, turns=[2048], answer_tokens=32, clients=16)  # whose prompts fill steps of 8,192 tokens
@@ -52,7 +53,13 @@ def no_reuse(report: Report, engines: Engines, rounds: int) -> None:
     report.ratio("Time that compute waited for the bus", [1e3 * waited], at_most=0, unit="ms")
 
 
-def first_token(report: Report, engines: Engines, rounds: int) -> None:
+def first_token(
+    report: Report,
+    engines: Engines,
+    rounds: int,
+    lengths: Sequence[int] = (2000, 16000),
+    states: Sequence[str] = ("idle", "busy"),
+) -> None:
     def idle(engine: Engine, prompt: list[int]) -> float:
         engine.call(forget)
         took, answer = engine.time_to_first_token(prompt)
@@ -68,11 +75,12 @@ def first_token(report: Report, engines: Engines, rounds: int) -> None:
         return 1e3 * took
 
     rivals = {name: engines[name] for name in (PEER, OURS)}
-    for count in (2000, 16000):
-        prompt = tokens(random.Random(count), count)
+    for count in lengths:
+        prompt = tokens(random.Random(-count - 1), count)
         for engine in rivals.values():
             engine.ask(prompt, 2)
-        for state, timed in (("idle", idle), ("busy", busy)):
+        for state in states:
+            timed = idle if state == "idle" else busy
             times = interleaved({name: functools.partial(timed, it, prompt) for name, it in rivals.items()}, 3 * rounds)
             title = f"First token of {count:,} from RAM, {state}"
             report.ratio(f"{title}: speed-up over {PEER}", ratios(times[PEER], times[OURS]), at_least=1)
@@ -80,16 +88,16 @@ def first_token(report: Report, engines: Engines, rounds: int) -> None:
                 report.figure(f"first token of {count:,}, {state}, {name}", values, "ms")
 
 
-def arrivals(report: Report, engines: Engines, rounds: int) -> None:
+def arrivals(report: Report, engines: Engines, rounds: int, shrink: int = 1) -> None:
     """Both engines get the same prompts at the same times. Those that return have left the engine's own cache."""
     results: dict[str, list[Served]] = {PEER: [], OURS: []}
     stored_tokens = []
     for seed in range(rounds):
         rng = random.Random(seed)
-        stored = [tokens(rng, rng.choice(STORED_TOKENS)) for _ in range(ARRIVALS // 2)]
-        prompts = [it + tokens(rng, 100) for it in stored] + [tokens(rng, NEW_TOKENS) for _ in stored]
+        stored = [tokens(rng, rng.choice(STORED_TOKENS) // shrink) for _ in range(ARRIVALS // 2)]
+        prompts = [it + tokens(rng, 100) for it in stored] + [tokens(rng, NEW_TOKENS // shrink) for _ in stored]
         rng.shuffle(prompts)
-        times = np.cumsum([rng.expovariate(ARRIVALS_A_SECOND) for _ in prompts]).tolist()
+        times = np.cumsum([rng.expovariate(ARRIVALS_A_SECOND * shrink) for _ in prompts]).tolist()
         stored_tokens.append(sum(map(len, stored)))
         for name, served in results.items():
             engines[name].generate(stored, 2)
@@ -131,10 +139,14 @@ def engines_on(store: Path) -> Iterator[Engines]:
     with contextlib.ExitStack() as stack:
         engines = {name: stack.enter_context(start()) for name, start in starts.items()}
         yield engines
-        counts = engines[OURS].call(device_counts)
-        print(f"kvoffload's device: {counts['batches']:.0f} batches, and {counts['pageable_bytes']:.0f} bytes unpinned")
-        if counts["refusals"] or not counts["batches"]:
-            sys.exit(f"the driver refused a call, or batched copies were off: {dict(counts)}")
+        counts = {name: engines[name].call(device_counts) for name in (PEER, OURS)}
+        print(f"Bytes copied from or to memory that was not pinned: {counts[OURS]['pageable_bytes']:.0f}")
+        if (
+            fallback_of(engines[OURS])
+            or counts[PEER]["pageable_bytes"]
+            or any(it["refusals"] for it in counts.values())
+        ):
+            sys.exit(f"a connector was not on its fast path: {counts}")
 
 
 def main() -> None:

@@ -10,10 +10,13 @@ from tests.rig.environment import ON_GPU, has_real_kernels
 
 
 def register():
+    import torch
     from vllm.model_executor.models import registry
 
     # vLLM inspects a model class in a new interpreter so as not to initialise CUDA, which costs a second import.
     registry._run_in_subprocess = lambda function: function()
+    if not hasattr(torch.accelerator, "empty_host_cache"):  # which vLLM calls at its end, and torch 2.11 lacks
+        torch.accelerator.empty_host_cache = lambda: None
     if not ON_GPU:
         _fit_to_the_cpu()
 

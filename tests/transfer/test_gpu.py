@@ -7,6 +7,7 @@ import torch
 
 import kvoffload as kv
 from kvoffload.transfer.copier import Copier
+from kvoffload.transfer.host import HostBlocks
 from kvoffload.transfer.paged import PagedKV
 from kvoffload.transfer.pinning import pin
 from tests.transfer.support import check_move, noise
@@ -40,8 +41,44 @@ def test_layers_in_allocations_of_their_own(width, padding):
     check_move(make, [7, 0, 3, 1], [2, 9, 0, 4], engine_blocks=2, staging_bytes=1)
 
 
-def test_the_arena_is_pinned(engine):
-    assert torch.from_numpy(engine[3]).is_pinned()
+def test_the_fast_path_is_taken(engine):
+    _, pages, copier, host = engine
+    assert torch.from_numpy(host).is_pinned() and copier.path.is_direct(pages)
+
+
+def test_a_save_that_is_read_late_is_whole_when_its_blocks_are_reused(engine):
+    cache, pages, copier, host = engine
+    torch.cuda._sleep(HALF_A_SECOND)
+    cache.fill_(1)
+    copy = copier.gather(pages, range(BLOCKS), [HostBlocks.of(0, host)], may_read_late=True)
+    copier.before_reuse([BLOCKS - 1])
+    cache.fill_(2)
+    copy.wait()
+    assert (host == 1).all()
+
+
+def test_compute_follows_a_queued_load_whose_time_leaves_out_its_wait(engine):
+    cache, pages, copier, host = engine
+    host[:] = 7
+    copier.take_samples()
+    torch.cuda._sleep(HALF_A_SECOND)
+    sink = copier.sink(pages, range(BLOCKS))
+    sink.start_copy([HostBlocks.of(0, host)], may_wait=False)
+    assert sink.seconds_left() > 0
+    sink.hold_up_compute()
+    assert (cache == 7).all()
+    ((nbytes, seconds),) = copier.take_samples()
+    assert nbytes == host.nbytes and seconds < 0.1
+
+
+def test_another_thread_pins_while_a_graph_is_captured(engine):
+    cache, memory = engine[0], np.frombuffer(mmap.mmap(-1, PAGE), np.uint8)
+    with ThreadPoolExecutor(1) as thread, torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        cache.fill_(3)
+        unpin = thread.submit(pin, memory).result()
+    graph.replay()
+    assert (cache == 3).all() and torch.from_numpy(memory).is_pinned()
+    unpin()
 
 
 def test_a_save_larger_than_staging_is_ordered_and_never_waits_on_the_host(engine):

@@ -1,8 +1,10 @@
 """Engines as they run in production: 16 bits, FlashAttention, CUDA graphs and the growable KV cache."""
 
 import pytest
+import torch
 
 from tests.rig import ON_GPU, Engine, random_tokens, tiny_model
+from tests.vllm_connector.fast_path import fallback_of
 from tests.vllm_connector.support import FULL_HIT, PROMPT, counters, from_store, hold_up, let_go, outcome
 
 pytestmark = [pytest.mark.gpu, pytest.mark.engine, pytest.mark.skipif(not ON_GPU, reason="needs RIG_DEVICE=cuda")]
@@ -12,12 +14,27 @@ PRODUCTION = {"dtype": "bfloat16", "block_size": 16, "enforce_eager": False, "co
 # The growable cache is sized from all memory in use on the device, other tests' too.
 GROWABLE = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.2, "enable_extensible_kv_cache": True}
 
+needs_its_own_torch = pytest.mark.skipif(
+    torch.__version__ < (2, 14), reason=f"torch.compile: vLLM needs torch 2.14 for it, not {torch.__version__}"
+)
+
+
+def test_pages_of_64_kib_are_loaded_directly_and_give_the_engines_own_tokens(tmp_path):
+    arguments, prompt = PRODUCTION | {"block_size": 256}, random_tokens(7 * 256 + 5)
+    with Engine(tiny_model(), tmp_path, **arguments) as engine:
+        engine.ask(prompt)
+        own = engine.ask(prompt)
+    with Engine(tiny_model(), tmp_path, **arguments) as engine:
+        for _tier in ("disk", "RAM"):  # the second is reported before its copies end
+            assert outcome(from_store(engine, prompt)) == (7 * 256, own.tokens)
+        assert fallback_of(engine) is None
+
 
 @pytest.mark.parametrize(
     ("kind", "arguments"),
     [
         pytest.param("llama", {}, id="full graphs"),
-        pytest.param("llama", {"compilation_config": {}}, id="compiled"),
+        pytest.param("llama", {"compilation_config": {}}, id="compiled", marks=needs_its_own_torch),
         pytest.param("llama", GROWABLE, id="growable"),
         pytest.param("llama", {"kv_cache_dtype": "fp8", "attention_backend": "TRITON_ATTN"}, id="fp8"),
         pytest.param("gemma3", {}, id="sliding and full"),
