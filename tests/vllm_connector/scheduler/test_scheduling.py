@@ -106,7 +106,7 @@ def test_requests_that_arrive_together_copy_their_shared_prefix_once(tmp_path):
     def copied_blocks(llm, prompts):
         copier, sizes = worker_connector().worker._copier, []
         gather = copier.gather
-        copier.gather = lambda pages, ids, pieces: sizes.append(len(ids)) or gather(pages, ids, pieces)
+        copier.gather = lambda pages, ids, *args, **kw: sizes.append(len(ids)) or gather(pages, ids, *args, **kw)
         generate(llm, prompts, 1)
         return sizes
 
