@@ -15,6 +15,7 @@ from kvoffload.client.rank import RankStore
 from kvoffload.connector.auditing import AuditEnd
 from kvoffload.connector.choosing import new_cost_model
 from kvoffload.connector.guard import Guard
+from kvoffload.connector.loading import take_samples
 from kvoffload.connector.outcomes import RequestOutcome
 from kvoffload.connector.parameters import is_warmup, receipt_of, requested_mode, saves_generated, wants_receipt
 from kvoffload.connector.purges import EVERYTHING, Purged, PurgeWatch, labels_of
@@ -358,7 +359,7 @@ class Rank:
         return attempt
 
     def _poll(self) -> None:
-        for sample in self._store.take_samples():
+        for sample in take_samples(self._store, self.pools.copier):
             self._costs.add_sample(sample)
         self._store.take_changes()  # no scheduler mirrors this RAM tier
         self._loading.poll()
