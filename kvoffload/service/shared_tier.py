@@ -2,34 +2,30 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import shlex
 import threading
 import time
 
-from kvoffload.errors import DamageError, KVOffloadError
+from kvoffload.errors import KVOffloadError
 from kvoffload.service.downloads import Downloads
+from kvoffload.service.fleet_chores import FleetChores
 from kvoffload.service.saves import STALL_SECONDS, Saves
 from kvoffload.settings import MODES, Settings
 from kvoffload.threads import ThreadPool
 from kvoffload.tiers.disk.tier import DiskTier
-from kvoffload.tiers.entry import Entry
-from kvoffload.tiers.purging import blocks_of
 from kvoffload.tiers.ram.tier import RamTier
-from kvoffload.tiers.shared import controls, hot, names, records, reports
+from kvoffload.tiers.shared import controls
 from kvoffload.tiers.shared.link import Link
 from kvoffload.tiers.shared.lookups import Lookups
-from kvoffload.tiers.shared.node import Control, NodeState, remembered
+from kvoffload.tiers.shared.node import remembered
 from kvoffload.tiers.shared.purges import FleetPurges
-from kvoffload.tiers.shared.reading import Reader, head_bytes, read_entry
-from kvoffload.tiers.shared.storage import DeniedError
-from kvoffload.tiers.shared.tombstones import LATE_UPLOAD_NS, POLL_SECONDS
+from kvoffload.tiers.shared.reading import Reader
+from kvoffload.tiers.shared.tombstones import POLL_SECONDS
 from kvoffload.tiers.shared.uploads import Uploads
 from kvoffload.tiers.shared.writing import Writer
 from kvoffload.tiers.tier import Searchable
 
-PUBLISH_SECONDS = 600.0
 OPENING_SECONDS = 5.0
 _FIRST_PAUSE_SECONDS = 1.0
 _OUT_OF_TOUCH_SECONDS = 60.0
@@ -51,11 +47,8 @@ class SharedTier:
         self.uploads = Uploads(disk, ram, self._writer, self.is_up, self.may_write)
         self.downloads = Downloads(disk, local, saves, self.reader, self.is_up, self.uploads.confirm)
         self._in_touch_until = 0.0
-        self._listing_answered = self._loss_swept_at = 0
-        self._reported: tuple[int, set[str], float] | None = None  # after which listing, what it had applied, its ttl
-        self._polled_at, self._late_uploads = 0.0, list[Entry]()
-        self._chores, self._doing_chores = ThreadPool("shared-chores", 1), threading.Lock()
-        self._hearing, self._may_be_emptied = threading.Lock(), False
+        self._chores = FleetChores(disk, self.purges, self.reader, self._writer)
+        self._pool, self._hearing = ThreadPool("shared-chores", 1), threading.Lock()
         self._checked, self._closing = threading.Event(), threading.Event()
         disk.bars = self.purges.bars
         threading.Thread(target=self._keep_in_touch, name="kvoffload-shared", daemon=True).start()
@@ -96,11 +89,11 @@ class SharedTier:
                 self.link.each(self._do_chores, [True], min(deadline, time.monotonic() + _PARTING_SECONDS))
         self._in_touch_until = 0.0
         self.link.breaker.tripped.set()  # which wakes the thread
-        for part in (self.uploads, self.downloads, self.lookups, self._chores, self.link):
+        for part in (self.uploads, self.downloads, self.lookups, self._pool, self.link):
             part.close()
 
     def _lacks_key(self) -> bool:
-        return controls.is_encrypted(self.purges.controls) and not self._disk.keyring
+        return controls.lacks_key(self.purges.controls, self._disk.keyring)
 
     def _fleet_mode(self) -> str:
         mode = controls.value_of(self.purges.controls, controls.MODE)
@@ -130,8 +123,8 @@ class SharedTier:
             self._in_touch_until = time.monotonic() + _OUT_OF_TOUCH_SECONDS
             self.link.breaker.reset()
             self.uploads.resume()
-            if not self._chores.backlog():
-                self._chores.submit(self._do_chores)
+            if not self._pool.backlog():
+                self._pool.submit(self._do_chores)
             for hazard in self.link.storage.hazards() if is_first else ():
                 _log.warning("the shared tier %s: %s; %s", self.link.url, *hazard)
 
@@ -139,25 +132,16 @@ class SharedTier:
         with self._hearing:
             was_known, stamp, began = bool(self.purges.listings), self.purges.stamp, time.monotonic()
             new = self.purges.refresh(may_stamp=self.may_write())
-            # A purge lists the tier after it has changed the stamp, so it finds all that was there at the last poll.
-            self._late_uploads += self._writer.uploaded_since(self._polled_at) if new else ()
-            self._polled_at, self._has_met_tier = began, True
-            if new or (was_known and self.purges.stamp != stamp):
+            self._has_met_tier, has_changed = True, was_known and (bool(new) or self.purges.stamp != stamp)
+            if has_changed:
                 self.uploads.forget_confirmed()
                 self._writer.announced.clear()
-                self._may_be_emptied = was_known
+            self._chores.note_poll(began, new, has_changed=has_changed)
             try:
                 if new and self._catalog.writable:
                     self.purges.write_tombstones(new, were_served=was_known)
             except OSError as error:
                 self._counters.warn("errors.purge", f"cannot copy a tombstone to the local store: {error}")
-
-    def _restore_records(self) -> None:
-        """Write this node's records again after the tier was emptied, so that a purge finds it and its models."""
-        if self._may_be_emptied:
-            for namespace in self._writer.namespaces.values():
-                self._writer.announce(namespace)
-            self._may_be_emptied = False
 
     def _do_chores(self, is_parting: bool = False) -> None:
         if self._closing.is_set() and not is_parting:
@@ -165,93 +149,6 @@ class SharedTier:
         try:
             if is_parting:
                 self._hear_of_purges()  # the last uploads may have come after a purge had deleted
-            with self._doing_chores:
-                listing = self.purges.listings
-                self._take_back_uploads()
-                state = self._apply_purges() if self._catalog.writable else self.purges.node.state()
-                if listing != self._listing_answered:
-                    with self._if_permitted():
-                        self._put_back()
-                    self._listing_answered = listing
-                self._report(listing, state)
-                if self.may_write():
-                    self._restore_records()
-                    self._publish_hottest(state, is_parting)
+            self._chores.run(is_parting=is_parting)
         except (OSError, KVOffloadError) as error:
             self._counters.warn("errors.shared_chores", f"cannot apply purges or report to the fleet: {error}")
-
-    def _if_permitted(self) -> contextlib.AbstractContextManager[None]:
-        """A node that uploads nothing may have credentials that only read."""
-        return contextlib.suppress(*(() if self.may_write() else (DeniedError,)))
-
-    def _put_back(self) -> None:
-        """Write the tombstones and controls that the tier lacks, which a node that is down has yet to read."""
-        if lost := self.purges.lost:
-            records.add_tombstones(self.link, lost.values())
-        wanted = self.purges.controls
-        if self._disk.keyring and self.may_write():
-            wanted = {controls.ENCRYPTED: Control("true"), **wanted}
-        controls.put_back(self.link, wanted)
-
-    def _take_back_uploads(self) -> None:
-        """Delete what this process uploaded too late for a purge to find it. The rest is the purge's to delete."""
-        while self._late_uploads:
-            if self.purges.summary.cover((entry := self._late_uploads[0]).header):
-                self.reader.remove(entry)
-            del self._late_uploads[0]
-
-    def _apply_purges(self) -> NodeState:
-        known, state, loss = dict(self.purges.tombstones), self.purges.node.edit(), self.purges.loss_noticed_at
-        if (pending := known.keys() - state.applied) or loss != self._loss_swept_at:
-            self.purges.write_tombstones(list(known.values()), were_served=False)
-            if not self._catalog.is_whole():
-                return state
-            since = min((known[name].purged_at for name in pending), default=loss) - LATE_UPLOAD_NS
-            self._take_back(self.purges.sweep(functools.partial(self._take_back_late, since)))
-            if not self._catalog.stuck_bytes:
-                state, self._loss_swept_at = self.purges.node.edit(lambda state: state.applied.update(known)), loss
-        return state
-
-    def _take_back_late(self, since: int, purged: list[Entry]) -> None:
-        """A process of this node may have uploaded these after the purge, and died before it heard of that."""
-
-        def remove(name: str) -> None:
-            with contextlib.suppress(DamageError):
-                found = self.link.read(name, 0, head_bytes())
-                if found and self.purges.summary.cover((entry := read_entry(self.link, name, found)).header):
-                    self.reader.remove(entry)
-
-        headers = [it.header for it in purged if it.header.created_at >= since]
-        # A process that was running all along knows what it has uploaded.
-        if self.may_write() and self._reported is None:
-            for name in (name for header in headers for name in names.packs_within(header)):
-                remove(name)
-
-    def _take_back(self, descendants: list[Entry]) -> None:
-        """Delete what this node uploaded on top of a purged origin, which no tombstone covers."""
-        tainted = blocks_of(descendants)
-        for entry in self.reader.seen.values() if tainted and self.may_write() else ():
-            if (entry.header.namespace, entry.header.hash_at(0)) in tainted:
-                self.reader.remove(entry)
-
-    def _report(self, listing: int, state: NodeState) -> None:
-        """Report after each listing, which has checked that the tier still had the report before."""
-        applied, ttl = state.applied, self._disk.settings.ttl
-        if self._reported == (listing, applied, ttl):
-            return
-        if not self._catalog.writable:  # it deletes nothing, so it is done only if it holds nothing purged
-            known, cover = set(self.purges.tombstones), self.purges.summary.cover
-            if known - applied and not any(cover(entry.header) for entry in self._catalog.entries()):
-                applied = known
-        with self._if_permitted():
-            uploads = self._disk.settings.shared_mode == "on" and self._catalog.writable and not self._lacks_key()
-            if not reports.send(self.link, self._catalog, self.purges.node, applied, uploads=uploads, ttl=ttl):
-                return
-        self._reported = (listing, state.applied, ttl)
-
-    def _publish_hottest(self, state: NodeState, is_parting: bool) -> None:
-        is_due = not 0 <= time.time() - state.published_at < PUBLISH_SECONDS
-        # An empty store has nothing to tell yet, and is asked again at the next check.
-        if (is_due or is_parting) and (runs := hot.hottest(self._catalog)):
-            hot.publish(self.link, state.id, runs)
-            self.purges.node.edit(lambda state: setattr(state, "published_at", time.time()))

@@ -171,7 +171,7 @@ def test_descriptions_of_evicted_namespaces_do_not_pile_up(path):
 
 def test_a_lowered_limit_is_reached_without_a_save(store):
     crowd(store, 900)
-    open_store(store.path, disk_size="2MiB").close()
+    kit.cli_json("config", "--store", store.path, "disk_size=2MiB")
     wait_for(lambda: allocated(store.path) < 1.1 * (2 << 20))
     assert store.lookup(chain((135, 25))) == 25
 

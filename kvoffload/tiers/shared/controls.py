@@ -36,9 +36,13 @@ def is_encrypted(controls: Mapping[str, Control]) -> bool:
     return value_of(controls, ENCRYPTED) == "true"
 
 
+def lacks_key(controls: Mapping[str, Control], keyring: Keyring) -> bool:
+    return is_encrypted(controls) and not keyring
+
+
 def require_key(controls: Mapping[str, Control], keyring: Keyring, url: str) -> None:
     """Raise if a command would write plain KV for a fleet that encrypts."""
-    if is_encrypted(controls) and not keyring:
+    if lacks_key(controls, keyring):
         raise InputError(f"the shared tier {url} is encrypted: set {ENV_PREFIX}ENCRYPTION_KEY_FILE")
 
 

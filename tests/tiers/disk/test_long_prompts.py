@@ -99,6 +99,7 @@ def test_prompts_that_take_turns_cost_no_more_for_being_long(store, tier, monkey
 
 def test_evicting_a_long_prompt_does_not_read_all_its_packs_for_each_save(store, monkeypatch):
     assert kit.save(store, kit.chain((1, 1600)))
+    store.close()
     with kit.open_store(store.path, disk_size=kit.allocated(store.path)) as full:
         reads = index_reads(monkeypatch, lambda: all(kit.save(full, kit.chain((n, 2))) for n in range(2, 102)))
         assert 1200 < full.lookup(kit.chain((1, 1600))) < 1500

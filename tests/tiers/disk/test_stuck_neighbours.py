@@ -65,10 +65,10 @@ def test_a_short_wait_that_failed_does_not_cut_a_saves_own_wait_short(store):
 def test_the_off_switch_and_a_new_size_need_no_lock(store):
     save(store, chain((1, 8)))
     with locked(store.path / "write.lock"), locked(store.path):
-        open_store(store.path, disk_size="50GiB").close(0)
+        open_store(store.path, disk_size="150GiB").close(0)
         assert run_cli("config", "mode=off", "--store", store.path).returncode == 0
         wait_for(lambda: store.mode == "off")
-    assert store.settings.disk_size == 50 << 30
+    assert store.settings.disk_size == 150 << 30
 
 
 def test_a_child_that_is_forked_amid_saves_and_lookups_can_use_the_store(store):
