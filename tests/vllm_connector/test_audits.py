@@ -58,9 +58,11 @@ def blind():
 
 
 def weaken_mlps():
-    from torch.nn.modules.module import register_module_forward_hook
+    """As a broken kernel would."""
+    from vllm.model_executor.layers.linear import RowParallelLinear
 
-    register_module_forward_hook(lambda module, _, out: 0.8 * out if type(module).__name__.endswith("MLP") else None)
+    multiply = RowParallelLinear.forward
+    RowParallelLinear.forward = lambda layer, x: multiply(layer, 0.8 * x if "mlp" in layer.prefix else x)
 
 
 def blind_llama4():
