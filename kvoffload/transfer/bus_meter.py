@@ -4,6 +4,7 @@ The host's clock cannot tell. A load first waits for the engine's step in flight
 """
 
 import contextlib
+import math
 import threading
 from collections import deque
 from typing import Any, NamedTuple
@@ -25,7 +26,8 @@ class BusMeter:
         self._lock = threading.Lock()
         self._under_way: deque[_Batch] = deque()
         self._queued_bytes = self._arrived_bytes = 0
-        self._unsampled_bytes, self._unsampled_seconds = 0, 0.0
+        self._sampled_bytes = 0  # the position at which the last load ended
+        self._fastest = math.inf  # seconds a byte, of the batches since
         self._recent_bytes = self._recent_seconds = 0.0
         self._samples: deque[tuple[int, float]] = deque(maxlen=_MOST_SAMPLES)
 
@@ -54,11 +56,15 @@ class BusMeter:
         while self._under_way and self._under_way[0].ended.query():
             began, ended, nbytes, is_last = self._under_way.popleft()
             self._arrived_bytes += nbytes
+            # A batch also counts the time for which its thread waited for the GIL, so the fastest speaks for its load.
             with contextlib.suppress(RuntimeError):  # with confidential computing, events cannot be timed
-                self._unsampled_seconds += max(0.0, began.elapsed_time(ended) / 1e3)
-                self._unsampled_bytes += nbytes
-            if is_last and self._unsampled_seconds:
-                self._samples.append((self._unsampled_bytes, self._unsampled_seconds))
-                self._recent_bytes = self._recent_bytes / 2 + self._unsampled_bytes
-                self._recent_seconds = self._recent_seconds / 2 + self._unsampled_seconds
-                self._unsampled_bytes, self._unsampled_seconds = 0, 0.0
+                self._fastest = min(self._fastest, began.elapsed_time(ended) / 1e3 / nbytes)
+            if is_last:
+                self._add_sample(self._arrived_bytes - self._sampled_bytes)
+
+    def _add_sample(self, nbytes: int) -> None:
+        if 0 < (seconds := nbytes * self._fastest) < math.inf:
+            self._samples.append((nbytes, seconds))
+            self._recent_bytes = self._recent_bytes / 2 + nbytes
+            self._recent_seconds = self._recent_seconds / 2 + seconds
+        self._sampled_bytes, self._fastest = self._arrived_bytes, math.inf

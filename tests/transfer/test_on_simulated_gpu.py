@@ -2,6 +2,7 @@
 
 import logging
 import mmap
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -80,6 +81,17 @@ def test_a_load_is_timed_without_its_wait_for_the_step_in_flight(simulate, page)
     copier.sink(pages, range(4))(0, host[:4])
     ((nbytes, seconds),) = copier.take_samples()
     assert nbytes == 4 * pages.block_bytes and SLOW["scale"] * nbytes / 53e9 <= seconds < FORWARD_SECONDS / 2
+
+
+def test_a_thread_that_is_held_up_between_a_loads_batches_does_not_make_the_bus_look_slow(simulate):
+    simulate(**SLOW)
+    _, pages, copier, host = engine(page=PAGE // 8)
+    pin(host)
+    copy, pauses = copier.path.batch_copy, [FORWARD_SECONDS]
+    copier.path.batch_copy = lambda *arguments: (copy(*arguments), time.sleep(pauses.pop() if pauses else 0))
+    copier.sink(pages, range(16))(0, host[:16])
+    ((nbytes, seconds),) = copier.take_samples()
+    assert nbytes == 16 * pages.block_bytes and seconds < FORWARD_SECONDS
 
 
 def test_compute_can_follow_a_load_whose_copies_are_all_queued(simulate):
