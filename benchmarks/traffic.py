@@ -134,7 +134,8 @@ def compare_without_reuse(
     before = engines[OURS].call(counters)
     times = interleaved({name: lambda name=name: run(engines, name, traffic).seconds for name in engines}, rounds)
     counts = engines[OURS].call(counters) - before
-    if counts["requests.hit"] or not counts["bytes.written"] or counts["dropped_saves.queue_full"]:
+    is_lost = any(counts[f"dropped_saves.{reason}"] for reason in ("reused", "stalled", "error"))  # and not put off
+    if counts["requests.hit"] or not counts["bytes.written"] or is_lost:
         sys.exit(f"traffic with no reuse had a hit, or was not saved: {dict(counts)}")
     for name, target in targets.items():
         report.ratio(f"{what} beside {name}", ratios(times[name], times[OURS]), at_least=target)
