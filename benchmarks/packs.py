@@ -24,8 +24,10 @@ from benchmarks.measure import Report, drop_from_page_cache, interleaved, ratios
 from kvoffload.format.pack import build_pack
 from kvoffload.keys import tenant_digest
 from kvoffload.maintenance.purge import apply_purge
-from kvoffload.tiers.admin import Layout, Pin, open_existing
 from kvoffload.tiers.disk import crashes, index
+from kvoffload.tiers.disk.layout import Layout
+from kvoffload.tiers.opening import open_existing
+from kvoffload.tiers.records import Pin
 
 NAMESPACE = kv.Namespace(model="benchmark", weights="be", block_tokens=1, block_shape=(256,), dtype="uint8")
 BLOCKS = np.ones((8, 256), np.uint8)  # of a pack

@@ -25,7 +25,7 @@ from kvoffload.connector.stats import StatsTap
 from kvoffload.connector.steps import DECODE_TOKENS, StepTimer
 from kvoffload.connector.time_saved import TimeSavedMeter
 from kvoffload.keys import Chain, Namespace
-from kvoffload.tiers.admin import Tombstone
+from kvoffload.tiers.records import Tombstone
 from kvoffload.warmup.engines import RECEIPT_FIELD
 from kvoffload_sglang.attempt import Attempt
 from kvoffload_sglang.auditing import Auditing

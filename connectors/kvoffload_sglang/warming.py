@@ -15,7 +15,8 @@ from pathlib import Path
 from kvoffload.connector.warming import check_model_path, configured_store, flag_value
 from kvoffload.errors import InputError
 from kvoffload.keys import Namespace, fingerprint
-from kvoffload.tiers.admin import Layout, required_path
+from kvoffload.tiers.disk.layout import Layout
+from kvoffload.tiers.opening import required_path
 from kvoffload.warmup.child import check_running, running
 from kvoffload.warmup.clock import Clock
 from kvoffload.warmup.engines import Engine

@@ -17,7 +17,9 @@ import typer
 from kvoffload import settings
 from kvoffload.errors import InputError
 from kvoffload.keys import Namespace
-from kvoffload.tiers.admin import Catalog, open_existing, read_ranks
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.hosts import read_ranks
+from kvoffload.tiers.opening import open_existing
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2

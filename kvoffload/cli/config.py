@@ -9,7 +9,7 @@ import typer
 from kvoffload import settings
 from kvoffload.cli import common
 from kvoffload.errors import InputError
-from kvoffload.tiers.admin import set_lasting
+from kvoffload.tiers.opening import set_lasting
 from kvoffload.units import format_size
 
 _SIZES = ("disk_size", "min_free", "ram_size", "staging_size", "disk_writes_per_day")

@@ -14,7 +14,8 @@ from kvoffload.cli.common import plain, short
 from kvoffload.cli.selectors import places
 from kvoffload.errors import InputError, KVOffloadError
 from kvoffload.inspection.explain import Explainer, Explanation
-from kvoffload.tiers.admin import Catalog, Layout
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.layout import Layout
 from kvoffload.warmup.prompt import Problem
 from kvoffload.warmup.reading import read_prompts
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from kvoffload import settings
 from kvoffload.cli import common, shared_tier
 from kvoffload.errors import InputError
-from kvoffload.tiers.admin import controls
+from kvoffload.tiers.shared import controls
 
 _MEANINGS = {
     controls.MODE: "on, read_only or off, for every node; a node's own may be stricter",

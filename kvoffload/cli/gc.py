@@ -9,7 +9,7 @@ from kvoffload.errors import InputError
 from kvoffload.inspection.stats import lasting_settings
 from kvoffload.maintenance.gc import apply_gc, plan_gc
 from kvoffload.maintenance.selection import select_namespaces
-from kvoffload.tiers.admin import Catalog
+from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.units import format_size, parse_duration, parse_size
 
 

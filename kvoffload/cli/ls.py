@@ -25,7 +25,8 @@ from kvoffload.errors import InputError
 from kvoffload.inspection import listing
 from kvoffload.inspection.scratch import sorted_on_disk
 from kvoffload.maintenance.selection import select_namespaces
-from kvoffload.tiers.admin import Catalog, heat
+from kvoffload.policy.heat import heat
+from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.units import format_size
 
 

@@ -14,7 +14,8 @@ from kvoffload.inspection.locating import is_stored, pins_for
 from kvoffload.inspection.stats import lasting_settings, pinned_bytes
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.maintenance.selection import by_short_id
-from kvoffload.tiers.admin import Catalog, Pin, pin_seconds
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.records import Pin, pin_seconds
 from kvoffload.units import format_size
 
 

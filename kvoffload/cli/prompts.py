@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from kvoffload.cli.selectors import ModelsOption, NamespacesOption, SaltFileOption, read_salts
 from kvoffload.errors import InputError
 from kvoffload.maintenance.selection import select_namespaces
-from kvoffload.tiers.admin import Catalog
+from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.warmup.api import connect
 from kvoffload.warmup.chains import Chains
 from kvoffload.warmup.clock import Clock

@@ -15,7 +15,9 @@ from kvoffload.inspection.locating import roots_of
 from kvoffload.inspection.stats import model_of
 from kvoffload.maintenance.purge import Match
 from kvoffload.maintenance.selection import select_namespaces
-from kvoffload.tiers.admin import Catalog, PurgeField, all_usage, ram_records
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.live import all_usage, ram_records
+from kvoffload.tiers.records import PurgeField
 from kvoffload.units import format_size, parse_duration
 from kvoffload.warmup.chains import Chains
 from kvoffload.warmup.prompt import Prompt

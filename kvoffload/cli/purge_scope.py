@@ -13,11 +13,12 @@ from kvoffload.cli import common
 from kvoffload.cli.selectors import places
 from kvoffload.errors import InputError, KVOffloadError
 from kvoffload.maintenance.purge import Match, PurgePlan, apply_purge, plan_purge
-from kvoffload.tiers.admin import Catalog, Tombstone
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.records import Tombstone
 from kvoffload.units import format_size
 
 if TYPE_CHECKING:
-    from kvoffload.tiers.admin import Link
+    from kvoffload.tiers.shared.link import Link
 
 
 class PurgeResults(NamedTuple):

@@ -12,8 +12,8 @@ from kvoffload.errors import InputError
 from kvoffload.maintenance.selection import by_short_id
 from kvoffload.maintenance.shared import inventory
 from kvoffload.maintenance.shared.purge import is_near_a_purge, node_statuses, undeleted
-from kvoffload.tiers.admin import Link, names
-from kvoffload.tiers.admin import shared_records as records
+from kvoffload.tiers.shared import names, records
+from kvoffload.tiers.shared.link import Link
 
 _POLL_SECONDS = 1.0
 _CANNOT_KNOW = (

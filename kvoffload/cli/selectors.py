@@ -15,7 +15,9 @@ from kvoffload.errors import InputError
 from kvoffload.format.header import label
 from kvoffload.keys import tenant_digest
 from kvoffload.maintenance.selection import by_short_id
-from kvoffload.tiers.admin import Catalog, all_usage, tier_of
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.live import all_usage
+from kvoffload.tiers.shared.node import tier_of
 from kvoffload.units import MIB
 
 _MAX_FILE_BYTES = 16 * MIB

@@ -12,7 +12,11 @@ from kvoffload.maintenance.shared import inventory
 from kvoffload.maintenance.shared.end import SharedCopyTier
 from kvoffload.maintenance.shared.heat import FleetHits
 from kvoffload.settings import environment_values, parse_values
-from kvoffload.tiers.admin import Catalog, Entry, Link, SharedTombstones, configured_keyring
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.entry import Entry
+from kvoffload.tiers.key_file import configured_keyring
+from kvoffload.tiers.shared.link import Link
+from kvoffload.tiers.shared.tombstones import SharedTombstones
 
 
 def connected(url: str, store: str | None) -> contextlib.AbstractContextManager[Link]:

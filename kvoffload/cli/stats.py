@@ -21,7 +21,7 @@ from kvoffload.errors import InputError
 from kvoffload.inspection.prometheus import prometheus_text
 from kvoffload.inspection.stats import Amount, EngineSpeeds, Stats, gather_stats
 from kvoffload.keys import KEY_SCHEMA
-from kvoffload.tiers.admin import LOAD_WAIT, PREFILL_SAVED
+from kvoffload.tiers.measured import LOAD_WAIT, PREFILL_SAVED
 from kvoffload.units import format_size
 
 _MOST_ROWS = 10

@@ -72,7 +72,7 @@ def _in_store(store: str | None, share: float, repairs: bool, progress: _Progres
 def _in_shared_tier(url: str, store: str | None, share: float, repairs: bool, progress: _Progress) -> _Outcome:
     from kvoffload.cli import shared_tier
     from kvoffload.maintenance.shared import verify as checks
-    from kvoffload.tiers.admin import ROOT
+    from kvoffload.tiers.shared.storage import ROOT
 
     keyring = shared_tier.keyring()
     with shared_tier.connected(url, store) as link:

@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 from kvoffload.errors import KVOffloadError
-from kvoffload.tiers.admin import Layout, read_small_file
+from kvoffload.tiers.disk.layout import Layout, read_small_file
 
 
 class Notes:

@@ -9,7 +9,7 @@ from typing import Any
 
 from kvoffload.errors import InputError
 from kvoffload.settings import resolve
-from kvoffload.tiers.admin import required_path
+from kvoffload.tiers.opening import required_path
 
 
 def check_model_path(model: str) -> None:

@@ -8,7 +8,7 @@ from kvoffload.inspection import listing, tree
 from kvoffload.inspection.differences import fields_of
 from kvoffload.inspection.models import Decode
 from kvoffload.maintenance.selection import by_short_id, namespace_ids
-from kvoffload.tiers.admin import Catalog
+from kvoffload.tiers.disk.catalog import Catalog
 
 
 def details_of(catalog: Catalog, short_id: str, decode: Decode | None) -> list[dict[str, Any]]:

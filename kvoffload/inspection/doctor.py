@@ -18,7 +18,11 @@ from kvoffload.errors import InputError, KVOffloadError, StoreError
 from kvoffload.inspection import disk_speed
 from kvoffload.inspection.models import TokenSize, token_size
 from kvoffload.keys import KEY_SCHEMA
-from kvoffload.tiers.admin import Catalog, Layout, Tables, doubt_about_filesystem, filesystem_type, read_speeds, space
+from kvoffload.tiers.disk import space
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.layout import Layout, doubt_about_filesystem, filesystem_type
+from kvoffload.tiers.disk.tables import Tables
+from kvoffload.tiers.measured import read_speeds
 from kvoffload.units import MIB, NS_PER_SECOND, format_size
 
 _ENGINE_HOOKS = "kvoffload.inspection"

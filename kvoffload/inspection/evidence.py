@@ -12,7 +12,12 @@ from kvoffload.format.header import Header
 from kvoffload.inspection.listing import moment
 from kvoffload.inspection.tree import Span, kept_tokens
 from kvoffload.keys import Chain
-from kvoffload.tiers.admin import Catalog, Entry, LiveTables, Search, Visibility, entry_key, read_ranks
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.search import Search
+from kvoffload.tiers.disk.tables import LiveTables
+from kvoffload.tiers.disk.visibility import Visibility
+from kvoffload.tiers.entry import Entry, entry_key
+from kvoffload.tiers.hosts import read_ranks
 from kvoffload.tiers.records import labels_of
 from kvoffload.warmup.prompt import common_length
 

@@ -13,7 +13,8 @@ from kvoffload.inspection.evidence import QUOTED_TOKENS, Evidence, Reason, absen
 from kvoffload.inspection.models import decoder
 from kvoffload.inspection.stats import lasting_settings, stored_adapters
 from kvoffload.keys import KEY_SCHEMA, Chain, Lora, Namespace
-from kvoffload.tiers.admin import Catalog, LiveTables
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.tables import LiveTables
 from kvoffload.warmup.chains import Chains, chain_of
 from kvoffload.warmup.prompt import Encoded, Prompt
 

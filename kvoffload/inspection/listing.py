@@ -11,7 +11,10 @@ from kvoffload.format.header import Header
 from kvoffload.inspection import tree
 from kvoffload.inspection.stats import NamespaceAmount, namespace_amounts
 from kvoffload.keys.hashing import HASH_BYTES
-from kvoffload.tiers.admin import Catalog, Entry, LiveTables, Pin, Usage
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.tables import LiveTables, Usage
+from kvoffload.tiers.entry import Entry
+from kvoffload.tiers.records import Pin
 from kvoffload.units import NS_PER_SECOND
 
 

@@ -6,7 +6,11 @@ from kvoffload.errors import InputError
 from kvoffload.inspection.stats import stored_adapters
 from kvoffload.keys import Chain
 from kvoffload.maintenance.selection import described, namespace_ids
-from kvoffload.tiers.admin import Catalog, LiveTables, Pin, Search, read_ranks
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.search import Search
+from kvoffload.tiers.disk.tables import LiveTables
+from kvoffload.tiers.hosts import read_ranks
+from kvoffload.tiers.records import Pin
 from kvoffload.warmup.chains import Chains, chain_of
 from kvoffload.warmup.prompt import Prompt
 from kvoffload.warmup.stored import split_hashes

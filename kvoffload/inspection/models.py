@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from kvoffload.errors import InputError
 from kvoffload.keys.part import DTYPE_BYTES
 from kvoffload.maintenance.selection import select_namespaces
-from kvoffload.tiers.admin import Catalog
+from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.units import MIB
 
 Decode = Callable[[list[int]], str]

@@ -17,7 +17,7 @@ import msgspec
 from kvoffload.inspection import tree
 from kvoffload.inspection.models import Decode
 from kvoffload.inspection.stats import Amount, Stats, gather_stats
-from kvoffload.tiers.admin import Catalog
+from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.units import NS_PER_SECOND
 
 MOST_BOXES = 5000

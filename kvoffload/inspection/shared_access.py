@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator
 
 from kvoffload.errors import InputError
 from kvoffload.inspection.doctor import Check
-from kvoffload.tiers.admin import DeniedError, Link, Operation, SharedError, Storage, controls, names
+from kvoffload.tiers.shared import controls, names
+from kvoffload.tiers.shared.link import Link
+from kvoffload.tiers.shared.storage import DeniedError, Operation, SharedError, Storage
 
 _CONTENT = b"kvoffload doctor"
 _NAMES_SAMPLED = 10_000

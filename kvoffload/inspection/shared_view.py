@@ -4,8 +4,15 @@ import time
 
 from kvoffload.inspection.stats import lasting_settings
 from kvoffload.keys import Chain
-from kvoffload.tiers.admin import Catalog, Counters, DiskTier, Finding, FleetPurges, Link, Reader, SharedError
-from kvoffload.tiers.admin import shared_records as records
+from kvoffload.tiers.counters import Counters
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.tier import DiskTier
+from kvoffload.tiers.shared import records
+from kvoffload.tiers.shared.finding import Finding
+from kvoffload.tiers.shared.link import Link
+from kvoffload.tiers.shared.purges import FleetPurges
+from kvoffload.tiers.shared.reading import Reader
+from kvoffload.tiers.shared.storage import SharedError
 
 _SECONDS_PER_LOOKUP = 60.0
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO, NamedTuple
 
 from kvoffload.inspection.traffic import TracedRequest
-from kvoffload.tiers.admin import SimulatedTiers
+from kvoffload.tiers.simulated import SimulatedTiers
 from kvoffload.units import NS_PER_SECOND
 
 # A budget may be spent in a burst once. Spreading the traffic over many days shows what holds after that.

@@ -10,7 +10,11 @@ import msgspec
 from kvoffload.keys import KEY_SCHEMA, Lora
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.settings import Settings, combine, file_values
-from kvoffload.tiers.admin import Catalog, Usage, all_usage, lifetime_counts, ram_records, read_speeds, time_saved
+from kvoffload.tiers.counters import lifetime_counts
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.tables import Usage
+from kvoffload.tiers.live import all_usage, ram_records
+from kvoffload.tiers.measured import read_speeds, time_saved
 
 _Key = TypeVar("_Key")
 

@@ -14,7 +14,9 @@ from kvoffload.format.header import Header
 from kvoffload.inspection.scratch import scratch_database
 from kvoffload.keys.hashing import HASH_BYTES, TOKEN_BYTES, unpack_tokens
 from kvoffload.maintenance.selection import by_short_id
-from kvoffload.tiers.admin import Catalog, Entry, LiveTables, Usage
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.tables import LiveTables, Usage
+from kvoffload.tiers.entry import Entry
 
 
 class Span(NamedTuple):

@@ -8,7 +8,8 @@ import msgspec
 
 from kvoffload.errors import InputError
 from kvoffload.keys.hashing import HASH_BYTES
-from kvoffload.tiers.admin import Catalog, Pin
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.records import Pin
 from kvoffload.units import MIB
 
 _MAX_PIN_BYTES = 8 * MIB  # of hashes, so that its record can be read back

@@ -20,7 +20,12 @@ from kvoffload.maintenance.copy.ends import Progress, Route
 from kvoffload.maintenance.copy.job import CopyJob
 from kvoffload.maintenance.copy.local import LocalTier
 from kvoffload.maintenance.copy.report import CopyReport
-from kvoffload.tiers.admin import Catalog, Layout, Pin, Tables, configured_keyring, open_or_create
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.layout import Layout
+from kvoffload.tiers.disk.tables import Tables
+from kvoffload.tiers.key_file import configured_keyring
+from kvoffload.tiers.opening import open_or_create
+from kvoffload.tiers.records import Pin
 
 ORIGIN = "bundle"
 

@@ -13,7 +13,8 @@ from typing import Protocol
 from kvoffload.errors import DamageError
 from kvoffload.format.keyring import Keyring
 from kvoffload.maintenance.leftovers import Leftover
-from kvoffload.tiers.admin import Entry, is_damage
+from kvoffload.tiers.disk.files import is_damage
+from kvoffload.tiers.entry import Entry
 
 
 @dataclass(frozen=True)

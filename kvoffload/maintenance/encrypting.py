@@ -18,7 +18,14 @@ from kvoffload.maintenance.copy.ends import Progress
 from kvoffload.maintenance.leftovers import find_leftovers, remove_leftovers
 from kvoffload.maintenance.migrations import Assessment
 from kvoffload.settings import ENV_PREFIX, Settings
-from kvoffload.tiers.admin import Catalog, Change, Counters, DiskTier, Entry, Run, is_damage, sync_filesystem
+from kvoffload.tiers.counters import Counters
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.files import is_damage
+from kvoffload.tiers.disk.search import Run
+from kvoffload.tiers.disk.tier import DiskTier
+from kvoffload.tiers.disk.transactions import Change
+from kvoffload.tiers.entry import Entry
+from kvoffload.tiers.shared.durability import sync_filesystem
 from kvoffload.units import MIB
 
 _THREADS = 4

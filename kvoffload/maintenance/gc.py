@@ -10,16 +10,12 @@ from kvoffload.keys import KEY_SCHEMA
 from kvoffload.maintenance.counting import count_blocks
 from kvoffload.maintenance.leftovers import Leftover, find_leftovers, remove_leftovers
 from kvoffload.settings import Settings
-from kvoffload.tiers.admin import (
-    Catalog,
-    Entry,
-    EvictionOrder,
-    EvictionPlan,
-    LiveTables,
-    PinnedBlocks,
-    Truncation,
-    space,
-)
+from kvoffload.tiers.disk import space
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.eviction import EvictionOrder, EvictionPlan, Truncation
+from kvoffload.tiers.disk.tables import LiveTables
+from kvoffload.tiers.entry import Entry
+from kvoffload.tiers.records import PinnedBlocks
 from kvoffload.units import NS_PER_SECOND
 
 _ANY_FULL_PART = -1

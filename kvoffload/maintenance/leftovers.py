@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvoffload.errors import DamageError
-from kvoffload.tiers.admin import ASIDE_SUFFIX, Catalog, Change, allocated_bytes, entry_key
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.layout import ASIDE_SUFFIX, allocated_bytes
+from kvoffload.tiers.disk.transactions import Change
+from kvoffload.tiers.entry import entry_key
 
 _ASIDE_SECONDS = 600  # a small file written aside is renamed within moments
 

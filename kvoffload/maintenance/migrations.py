@@ -10,7 +10,8 @@ from kvoffload.errors import KVOffloadError
 from kvoffload.keys import KEY_SCHEMA
 from kvoffload.maintenance.copy.ends import Progress
 from kvoffload.maintenance.copy.report import CopyReport
-from kvoffload.tiers.admin import Catalog, Tables
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.tables import Tables
 from kvoffload.units import format_size
 
 _GROUP = "kvoffload.migrations"

@@ -14,20 +14,13 @@ from kvoffload.errors import DamageError, StoreError
 from kvoffload.format.header import Header
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.maintenance.counting import count_blocks
-from kvoffload.tiers.admin import (
-    Catalog,
-    Change,
-    Entry,
-    Match,
-    Pin,
-    Purges,
-    Tombstone,
-    allocated_bytes,
-    delete_entries,
-    find_purged,
-    is_damage,
-    of_any_date,
-)
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.files import is_damage
+from kvoffload.tiers.disk.layout import allocated_bytes
+from kvoffload.tiers.disk.transactions import Change
+from kvoffload.tiers.entry import Entry
+from kvoffload.tiers.purging import Match, delete_entries, find_purged, of_any_date
+from kvoffload.tiers.records import Pin, Purges, Tombstone
 
 __all__ = ["Match", "PurgePlan", "apply_purge", "plan_purge"]
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from kvoffload.errors import InputError, suggestion
 from kvoffload.keys import Namespace
 from kvoffload.keys.fingerprint import model_label
-from kvoffload.tiers.admin import Catalog, all_usage
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.live import all_usage
 
 
 def namespace_ids(catalog: Catalog) -> set[str]:

@@ -10,17 +10,14 @@ from kvoffload.format.keyring import NO_KEYS
 from kvoffload.maintenance.checking import Damage, Findings, check_packs
 from kvoffload.maintenance.leftovers import find_leftovers, remove_leftovers
 from kvoffload.settings import Settings
-from kvoffload.tiers.admin import (
-    Catalog,
-    Change,
-    Counters,
-    DiskTier,
-    Entry,
-    LiveTables,
-    Run,
-    Tables,
-    copy_of_index,
-)
+from kvoffload.tiers.counters import Counters
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.crashes import copy_of_index
+from kvoffload.tiers.disk.search import Run
+from kvoffload.tiers.disk.tables import LiveTables, Tables
+from kvoffload.tiers.disk.tier import DiskTier
+from kvoffload.tiers.disk.transactions import Change
+from kvoffload.tiers.entry import Entry
 
 
 class _Files:

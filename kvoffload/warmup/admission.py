@@ -15,7 +15,13 @@ from kvoffload.format.header import label
 from kvoffload.keys import tenant_digest
 from kvoffload.maintenance.shared import inventory
 from kvoffload.settings import Settings
-from kvoffload.tiers.admin import Catalog, Layout, Link, Purges, SharedTombstones, Source, Tombstone, all_usage, tier_of
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.layout import Layout
+from kvoffload.tiers.live import all_usage
+from kvoffload.tiers.records import Purges, Source, Tombstone
+from kvoffload.tiers.shared.link import Link
+from kvoffload.tiers.shared.node import tier_of
+from kvoffload.tiers.shared.tombstones import SharedTombstones
 from kvoffload.units import NS_PER_SECOND
 from kvoffload.warmup.engines import EngineError, Keying
 from kvoffload.warmup.prompt import Prompt

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from kvoffload.errors import InputError, KVOffloadError
 from kvoffload.settings import resolve
-from kvoffload.tiers.admin import open_existing, pin_seconds, required_path
+from kvoffload.tiers.opening import open_existing, required_path
+from kvoffload.tiers.records import pin_seconds
 from kvoffload.units import parse_duration
 from kvoffload.warmup.admission import Admission
 from kvoffload.warmup.budget import Budget, parse_budget

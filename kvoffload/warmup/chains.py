@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from kvoffload.errors import InputError
 from kvoffload.keys import Chain, Lora, Namespace, fingerprint
-from kvoffload.tiers.admin import Catalog, all_usage
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.live import all_usage
 from kvoffload.warmup.apis import TITLES
 from kvoffload.warmup.engines import connector, encode_shared
 from kvoffload.warmup.prompt import Encoded, Prompt

@@ -13,23 +13,17 @@ from kvoffload.maintenance.selection import select_namespaces
 from kvoffload.maintenance.shared import inventory
 from kvoffload.maintenance.shared.heat import FleetHits, HotRange
 from kvoffload.settings import Settings
-from kvoffload.tiers.admin import (
-    Catalog,
-    Counters,
-    DiskTier,
-    FleetPurges,
-    Link,
-    Piece,
-    Reader,
-    SaveDroppedError,
-    dated,
-    head_bytes,
-    names,
-    open_or_create,
-    read_ranks,
-    reports,
-    required_path,
-)
+from kvoffload.tiers.counters import Counters
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.commit import SaveDroppedError
+from kvoffload.tiers.disk.tier import DiskTier
+from kvoffload.tiers.hosts import read_ranks
+from kvoffload.tiers.opening import open_or_create, required_path
+from kvoffload.tiers.records import dated
+from kvoffload.tiers.shared import names, reports
+from kvoffload.tiers.shared.link import Link
+from kvoffload.tiers.shared.purges import FleetPurges
+from kvoffload.tiers.shared.reading import Piece, Reader, head_bytes
 from kvoffload.warmup.budget import Budget
 from kvoffload.warmup.clock import Clock
 from kvoffload.warmup.report import Planned, WarmupProgress

@@ -7,7 +7,12 @@ from kvoffload.errors import InputError
 from kvoffload.keys import Chain, Namespace
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.settings import resolve
-from kvoffload.tiers.admin import Entry, Pin, Search, Visibility, open_existing, read_ranks
+from kvoffload.tiers.disk.search import Search
+from kvoffload.tiers.disk.visibility import Visibility
+from kvoffload.tiers.entry import Entry
+from kvoffload.tiers.hosts import read_ranks
+from kvoffload.tiers.opening import open_existing
+from kvoffload.tiers.records import Pin
 from kvoffload.warmup.clock import Clock
 
 Hashes = tuple[bytes, ...]

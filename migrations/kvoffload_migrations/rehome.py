@@ -16,7 +16,8 @@ from kvoffload.maintenance.copy.proof import Prover
 from kvoffload.maintenance.copy.report import CopyReport
 from kvoffload.maintenance.migrations import Assessment
 from kvoffload.maintenance.selection import by_short_id
-from kvoffload.tiers.admin import Catalog, Tables
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.tables import Tables
 from kvoffload.units import GIB, MIB
 from kvoffload_migrations.compatibility import route_between
 

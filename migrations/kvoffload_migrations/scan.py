@@ -8,7 +8,8 @@ from pathlib import Path
 
 from kvoffload.errors import InputError
 from kvoffload.maintenance.migrations import Assessment
-from kvoffload.tiers.admin import Catalog, Layout
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.layout import Layout
 from kvoffload_migrations.vllm_folder import entries_of, find_folders, size_of
 
 # In-process: model@world size@worker@hash@dtype, perhaps a layer, and tags. Server: model@rank@group@hash, and a salt.

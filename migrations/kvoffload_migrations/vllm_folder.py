@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Meta
 
 from kvoffload.errors import DamageError, InputError
-from kvoffload.tiers.admin import read_small_file
+from kvoffload.tiers.disk.layout import read_small_file
 from kvoffload.units import MIB
 
 _FOLDER = re.compile(r"(.*_[0-9a-f]{12})(?:_r([0-9]+))?")

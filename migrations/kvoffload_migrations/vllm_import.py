@@ -18,7 +18,7 @@ from kvoffload.maintenance.copy.proof import Prover
 from kvoffload.maintenance.copy.report import CopyReport, Proof
 from kvoffload.maintenance.migrations import Assessment
 from kvoffload.maintenance.selection import by_short_id
-from kvoffload.tiers.admin import Catalog
+from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.warmup.chains import Chains
 from kvoffload.warmup.reading import read_prompts
 from kvoffload.warmup.reading.roles import NO_ROLES, FieldRoles

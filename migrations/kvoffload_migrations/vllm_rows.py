@@ -16,7 +16,7 @@ from kvoffload.format.buffers import Bytes, aligned_bytes
 from kvoffload.format.header import PACK_BLOCKS, PAGE_BYTES, round_up
 from kvoffload.keys import Namespace
 from kvoffload.maintenance.copy.ends import ReadResult, Route, Segment
-from kvoffload.tiers.admin import is_damage
+from kvoffload.tiers.disk.files import is_damage
 from kvoffload_migrations.pages import Share, conversions_between, shares_of
 from kvoffload_migrations.vllm_folder import Folder, Group
 

@@ -12,7 +12,7 @@ import msgspec
 from kvoffload.errors import StoreError
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.maintenance.copy.ends import Conversion, Segment
-from kvoffload.tiers.admin import heat
+from kvoffload.policy.heat import heat
 
 COPIED, PRESENT = "copied", "present"  # every other decision is a reason for dropping the block
 UNKNOWN_HASH = bytes(HASH_BYTES)

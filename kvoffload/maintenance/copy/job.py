@@ -13,7 +13,7 @@ from kvoffload.maintenance.copy.block_table import COPIED, PRESENT, BlockTable, 
 from kvoffload.maintenance.copy.ends import Destination, Progress, Route, Source
 from kvoffload.maintenance.copy.planning import Planner, origin_after
 from kvoffload.maintenance.copy.report import CopyReport
-from kvoffload.tiers.admin import SaveDroppedError
+from kvoffload.tiers.disk.commit import SaveDroppedError
 
 _TASKS_AT_ONCE = 4
 

@@ -13,20 +13,17 @@ from kvoffload.format.header import Header
 from kvoffload.keys import Chain, Namespace
 from kvoffload.maintenance.copy.ends import ReadResult, Segment
 from kvoffload.maintenance.shared.catching_up import catch_up
-from kvoffload.tiers.admin import (
-    Catalog,
-    Change,
-    Counters,
-    DiskTier,
-    Entry,
-    Run,
-    Stretch,
-    Visibility,
-    is_damage,
-    space,
-    sync_filesystem,
-    tier_of,
-)
+from kvoffload.tiers.counters import Counters
+from kvoffload.tiers.disk import space
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.files import is_damage
+from kvoffload.tiers.disk.search import Run
+from kvoffload.tiers.disk.tier import DiskTier
+from kvoffload.tiers.disk.transactions import Change
+from kvoffload.tiers.disk.visibility import Visibility
+from kvoffload.tiers.entry import Entry, Stretch
+from kvoffload.tiers.shared.durability import sync_filesystem
+from kvoffload.tiers.shared.node import tier_of
 from kvoffload.units import KIB
 
 _NOTHING = np.empty((0, 0), np.uint8)

@@ -6,7 +6,11 @@ from collections.abc import Callable
 
 from kvoffload.errors import StoreError
 from kvoffload.format.header import Header
-from kvoffload.tiers.admin import Catalog, FleetPurges, Link, SharedError, remembered
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.shared.link import Link
+from kvoffload.tiers.shared.node import remembered
+from kvoffload.tiers.shared.purges import FleetPurges
+from kvoffload.tiers.shared.storage import SharedError
 
 
 def catch_up(catalog: Catalog, url: str) -> Callable[[Header], bool]:

@@ -9,18 +9,12 @@ from kvoffload.format.pack import repack
 from kvoffload.maintenance.copy.ends import Progress
 from kvoffload.maintenance.encrypting import KeyChangeReport, batches
 from kvoffload.maintenance.shared import inventory
-from kvoffload.tiers.admin import (
-    Entry,
-    Link,
-    SharedTombstones,
-    controls,
-    is_current,
-    key_ids,
-    mark_content,
-    names,
-    read_blocks,
-    reports,
-)
+from kvoffload.tiers.entry import Entry
+from kvoffload.tiers.shared import controls, key_ids, names, reports
+from kvoffload.tiers.shared.link import Link
+from kvoffload.tiers.shared.reading import is_current, read_blocks
+from kvoffload.tiers.shared.tombstones import SharedTombstones
+from kvoffload.tiers.shared.writing import mark_content
 
 
 def convert(link: Link, keyring: Keyring, *, trusts_plain: bool, dry_run: bool, progress: Progress) -> KeyChangeReport:

@@ -8,22 +8,13 @@ from kvoffload.format.keyring import Keyring
 from kvoffload.keys import Chain, Namespace
 from kvoffload.maintenance.copy.ends import ReadResult, Segment
 from kvoffload.maintenance.shared import inventory
-from kvoffload.tiers.admin import (
-    Entry,
-    Link,
-    Reader,
-    SaveDroppedError,
-    SharedTombstones,
-    Stretch,
-    Writer,
-    controls,
-    is_current,
-    is_expired,
-    names,
-    read_blocks,
-    reports,
-)
-from kvoffload.tiers.admin import shared_records as records
+from kvoffload.tiers.disk.commit import SaveDroppedError
+from kvoffload.tiers.entry import Entry, Stretch
+from kvoffload.tiers.shared import controls, names, records, reports
+from kvoffload.tiers.shared.link import Link
+from kvoffload.tiers.shared.reading import Reader, is_current, is_expired, read_blocks
+from kvoffload.tiers.shared.tombstones import SharedTombstones
+from kvoffload.tiers.shared.writing import Writer
 
 
 class SharedCopyTier:

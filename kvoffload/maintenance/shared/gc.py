@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from kvoffload.keys import KEY_SCHEMA
 from kvoffload.maintenance.shared import inventory
 from kvoffload.maintenance.shared.purge import is_near_a_purge, undeleted
-from kvoffload.tiers.admin import Link, Listed, names, reports
-from kvoffload.tiers.admin import shared_records as records
+from kvoffload.tiers.shared import names, records, reports
+from kvoffload.tiers.shared.link import Link
+from kvoffload.tiers.shared.storage import Listed
 
 UPLOAD_SECONDS = 3600  # what has lain in `incoming` for longer belongs to a dead writer
 SILENT_NODE_SECONDS = 30 * 86400

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from kvoffload.keys import Chain, Namespace
 from kvoffload.keys.hashing import HASH_BYTES
-from kvoffload.tiers.admin import Entry, Link, Stretch, hot
+from kvoffload.tiers.entry import Entry, Stretch
+from kvoffload.tiers.shared import hot
+from kvoffload.tiers.shared.link import Link
 
 LISTS = 32  # replicas see much the same traffic, so the latest few speak for all
 

@@ -10,19 +10,14 @@ from pathlib import Path
 
 from kvoffload.errors import DamageError, InputError
 from kvoffload.format.header import Header
-from kvoffload.tiers.admin import (
-    Catalog,
-    Change,
-    Entry,
-    Layout,
-    Link,
-    Listed,
-    head_bytes,
-    names,
-    read_entry,
-    read_header,
-)
-from kvoffload.tiers.admin import shared_records as records
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.layout import Layout
+from kvoffload.tiers.disk.transactions import Change
+from kvoffload.tiers.entry import Entry
+from kvoffload.tiers.shared import names, records
+from kvoffload.tiers.shared.link import Link
+from kvoffload.tiers.shared.reading import head_bytes, read_entry, read_header
+from kvoffload.tiers.shared.storage import Listed
 
 NAMES_PER_DELETE = 1000
 _ENTRIES_PER_CHANGE = 4096

@@ -12,23 +12,13 @@ from kvoffload.errors import DamageError
 from kvoffload.format.header import Header
 from kvoffload.maintenance.purge import Match, PurgePlan
 from kvoffload.maintenance.shared import inventory
-from kvoffload.tiers.admin import (
-    LATE_UPLOAD_NS,
-    Entry,
-    Link,
-    Listed,
-    Purges,
-    SharedTombstones,
-    Tombstone,
-    deepest_first,
-    find_purged,
-    horizon,
-    hot,
-    names,
-    of_any_date,
-    reports,
-)
-from kvoffload.tiers.admin import shared_records as records
+from kvoffload.tiers.entry import Entry
+from kvoffload.tiers.purging import deepest_first, find_purged, of_any_date
+from kvoffload.tiers.records import Purges, Tombstone, horizon
+from kvoffload.tiers.shared import hot, names, records, reports
+from kvoffload.tiers.shared.link import Link
+from kvoffload.tiers.shared.storage import Listed
+from kvoffload.tiers.shared.tombstones import LATE_UPLOAD_NS, SharedTombstones
 from kvoffload.units import NS_PER_SECOND
 
 _CLOCK_AHEAD_NS = 60 * NS_PER_SECOND

@@ -8,8 +8,11 @@ from kvoffload.format.keyring import Keyring
 from kvoffload.maintenance.checking import Damage, Findings, check_packs
 from kvoffload.maintenance.leftovers import Leftover
 from kvoffload.maintenance.shared import inventory
-from kvoffload.tiers.admin import Entry, Link, SharedTombstones, controls, is_current, names, read_blocks
-from kvoffload.tiers.admin import shared_records as records
+from kvoffload.tiers.entry import Entry
+from kvoffload.tiers.shared import controls, names, records
+from kvoffload.tiers.shared.link import Link
+from kvoffload.tiers.shared.reading import is_current, read_blocks
+from kvoffload.tiers.shared.tombstones import SharedTombstones
 
 
 class _Objects:

@@ -11,8 +11,7 @@ from kvoffload.tiers.disk.layout import Layout, allocated_bytes
 from kvoffload.tiers.disk.locks import LOCK_SECONDS
 from kvoffload.tiers.disk.recovery import Recovery
 from kvoffload.tiers.disk.tables import LiveTables, Tables
-from kvoffload.tiers.disk.transactions import Change as Change
-from kvoffload.tiers.disk.transactions import IndexedPacks
+from kvoffload.tiers.disk.transactions import Change, IndexedPacks
 from kvoffload.tiers.entry import Entry
 from kvoffload.units import KIB
 

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from kvoffload.tiers.admin import Layout, Records
+from kvoffload.tiers.disk.layout import Layout
+from kvoffload.tiers.records import Records
 from kvoffload_vllm.identity import variables
 from tests.cli.support import run
 from tests.rig import Engine, Server, run_forked, tiny_model, variations
