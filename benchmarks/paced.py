@@ -27,6 +27,7 @@ from benchmarks.traffic import (
     compare_without_reuse,
     first_token_while_decoding,
     forget,
+    run,
     serve_arrivals,
 )
 from tests.rig import Engine
@@ -47,7 +48,10 @@ def tokens(rng: random.Random, count: int) -> list[int]:
 
 
 def no_reuse(report: Report, engines: Engines, rounds: int) -> None:
-    before = engines[OURS].call(device_counts)
+    """RAM may be pinned as it fills, so that is timed apart. It is full by the end of the round that warms up."""
+    before, plain = engines[OURS].call(device_counts), run(engines, PLAIN, NO_REUSE).seconds
+    filling = [plain / run(engines, OURS, NO_REUSE).seconds for _ in range(2)]
+    report.ratio(f"Throughput with no reuse beside {PLAIN}, while RAM first fills", filling)
     compare_without_reuse(report, engines, NO_REUSE, rounds, {PLAIN: GPU_NO_REUSE_TARGET, PEER: None})
     waited = (engines[OURS].call(device_counts) - before)["compute_waited"]
     report.ratio("Time that compute waited for the bus", [1e3 * waited], at_most=0, unit="ms")
