@@ -42,6 +42,7 @@ class ModelCode:
     def __init__(self, models: Sequence[nn.Module]) -> None:
         self._parts: dict[str, tuple[object, ...]] = {}  # a new one is a change
         self._functions: dict[str, tuple[object, ...]] = {}  # a new one was imported or built on first use
+        self._shared: dict[str, tuple[object, ...]] = {}  # of helpers and libraries, which may come and go
         classes: set[type] = set()
         for kind in _HOOKS:
             self._parts[f"torch's global {kind.strip('_')}"] = _identities(_global_hooks(kind))
@@ -51,12 +52,13 @@ class ModelCode:
                 self._parts[f"the {kind.strip('_')} of {path}"] = _identities(getattr(module, kind).values())
             for label, owner in ((path, module), *((f"{path}.{name}", it) for name, it in helpers_of(module))):
                 classes.add(type(owner))
-                self._functions[f"the class of {label}"] = (type(owner),)
+                self._shared[f"the class of {label}"] = (type(owner),)
                 for name, function in _functions_in(vars(owner)):
                     if hasattr(type(owner), name):
                         self._parts[f"{label}.{name}"] = _identities([function])
                     else:  # engines build a layer's kernel anew whenever they load its weights
-                        self._functions[f"{label}.{name}"] = _definition(function)
+                        into = self._functions if owner is module else self._shared
+                        into[f"{label}.{name}"] = _definition(function)
         for cls in classes:
             inherited = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
             self._note_functions(f"{cls.__module__}.{cls.__qualname__}", inherited)
@@ -68,10 +70,12 @@ class ModelCode:
         for name in (*before._parts, *self._parts):
             if self._parts.get(name) != before._parts.get(name):
                 return name
-        return next((name for name, was in before._functions.items() if self._functions.get(name) != was), None)
+        changed = [name for name, was in before._functions.items() if self._functions.get(name) != was]
+        changed += [name for name, was in before._shared.items() if self._shared.get(name, was) != was]
+        return next(iter(changed), None)
 
     def _note_functions(self, owner: str, members: dict[str, Any]) -> None:
-        self._functions |= {f"{owner}.{name}": _identities([it]) for name, it in _functions_in(members)}
+        self._shared |= {f"{owner}.{name}": _identities([it]) for name, it in _functions_in(members)}
 
 
 def foreign_code(models: Sequence[nn.Module], packages: Iterable[str]) -> str | None:

@@ -109,6 +109,7 @@ def test_running_state_and_a_trainers_notes_are_no_change(model):
 
     watch = ModelWatch(lambda: [model])
     model[0].steps += 1
+    model[0].kernel = model[1].kernel = None  # as a step's metadata is dropped
     after(note, model, watch)
     assert (watch.version, watch.code_change) == (None, None)
 
