@@ -64,6 +64,7 @@ HOOKS = {
     "BlockPool.get_new_blocks": Hook(_POOL, "see a block reused"),
     "BlockPool.reset_prefix_cache": Hook(_POOL, "see all blocks reused"),
     "ElasticAllocator.free": Hook(None, "see kvcached unmap a block"),
+    "Scheduler.reset_prefix_cache": Hook("vllm.v1.core.sched.scheduler", "reset while steps are under way", False),
     "KVCacheManager.take_events": Hook(_MANAGER, "announce stored blocks again after a reset", False),
     "EngineCore.preprocess_add_request": Hook("vllm.v1.engine.core", "look a request up as it arrives", False),
     "EngineCoreProc._process_input_queue": Hook("vllm.v1.engine.core", "wake an idle engine", False),

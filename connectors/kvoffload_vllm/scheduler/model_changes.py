@@ -4,10 +4,12 @@ After a call that could have changed it, all workers digest it before the engine
 reach them in order, so each step runs on the weights that its keys were made for.
 """
 
+import functools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from vllm.v1.request import RequestStatus
 
 from kvoffload.connector.guard import Guard
@@ -21,6 +23,8 @@ from kvoffload_vllm.scheduler.provenance import Provenance
 from kvoffload_vllm.scheduler.request_state import RequestState
 
 logger = logging.getLogger("kvoffload")
+
+_AWAIT_STEPS = "kvoffload_await_steps"
 
 # vLLM's own calls that leave the model as it is. Any other is a reason to digest it.
 _HARMLESS_CALLS = any_of("""
@@ -56,6 +60,8 @@ class ModelChanges:
             return
         hooks.wrap("Executor.collective_rpc", self._note_call, executor)
         hooks.wrap("KVCacheManager.reset_prefix_cache", self._note_reset, manager)
+        setattr(manager, _AWAIT_STEPS, functools.partial(self._ask, _synchronize))
+        hooks.wrap("Scheduler.reset_prefix_cache", _reset_amid_steps)
 
     def follow(self, *, is_needed: bool = True) -> bool:
         """Have the model digested if it is in doubt. Return whether the engine has left its namespace over that.
@@ -134,7 +140,30 @@ class ModelChanges:
         return self._call_workers(question, args=args)
 
 
+def _reset_amid_steps(reset: Around, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    """For the sake of loads, vLLM holds freed blocks until their step's results are in, and then fails to reset.
+
+    Once the workers have finished those steps, nothing writes to the blocks. A drafter may still be waiting to.
+    """
+    await_steps = getattr(scheduler.kv_cache_manager, _AWAIT_STEPS, None)
+    defers = getattr(scheduler, "defer_block_free", False) and hasattr(scheduler, "_drain_deferred_frees")
+    if not (await_steps and defers) or scheduler.vllm_config.speculative_config:
+        return reset(scheduler, *args, **kwargs)
+    await_steps()
+    processed, scheduler.processed_step_seq = scheduler.processed_step_seq, scheduler.sched_step_seq
+    try:
+        scheduler._drain_deferred_frees()
+        return reset(scheduler, *args, **kwargs)
+    finally:
+        scheduler.processed_step_seq = processed
+
+
 # These run in each worker.
+
+
+def _synchronize(worker: Any) -> None:
+    if worker.device.type != "cpu":
+        torch.accelerator.synchronize()
 
 
 def _suspect(worker: Any, call: str) -> None:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.rig import BLOCK, Engine, random_tokens, tiny_model
+from tests.rig import BLOCK, Engine, random_tokens, tiny_model, variations
 from tests.rig.engine import scheduler_of, to_vllm
 from tests.vllm_connector.identity.support import HIT, TOKENS, ask_once, packs, uncached
 from tests.vllm_connector.identity.test_requests import pictured
@@ -109,7 +109,10 @@ def namespaces_in(log):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_five_updates_under_traffic(tmp_path, ranks):
-    arguments = EXTENSION | {"tensor_parallel_size": ranks}
+    arguments = EXTENSION | {
+        "tensor_parallel_size": ranks,
+        "before": variations.async_scheduling if ranks == 1 else None,
+    }
     with Engine(tiny_model(), tmp_path, **arguments) as engine:
         first, rounds = engine.ask(TOKENS).tokens, []
         for update in five_updates():
