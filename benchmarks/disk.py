@@ -19,7 +19,7 @@ import torch
 
 import kvoffload as kv
 from benchmarks.measure import Report, ratios, seconds, seconds_beside_a_busy_thread
-from kvoffload.tiers.ram.arena import Arena
+from kvoffload.transfer.host import aligned_bytes
 
 OURS, VLLM, VLLM_SPREAD, LMCACHE = "kvoffload", "vLLM", "vLLM on 16 threads", "LMCache"
 LARGE_KIB, LARGE_TARGETS = 2048, {"load": 1.2, "save": 1.0}
@@ -63,7 +63,7 @@ def read_raw(packs: list[Path], out: torch.Tensor, threads: int) -> None:
 
 
 def aligned_blocks(mib: int, block_kib: int) -> torch.Tensor:
-    return torch.from_numpy(Arena(mib << 20).whole()).view(torch.bfloat16).view(-1, 2, 1, 16, block_kib * 16)
+    return torch.from_numpy(aligned_bytes(mib << 20)).view(torch.bfloat16).view(-1, 2, 1, 16, block_kib * 16)
 
 
 def measure(root: Path, tiers: dict, blocks: torch.Tensor, out: torch.Tensor, rounds: int) -> dict:

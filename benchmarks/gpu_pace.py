@@ -7,11 +7,13 @@ Any number of these engines can run at once, each on a device of its own, and `E
 
 import functools
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from tests.rig import Engine
 from tests.rig.forks import scratch
+from tests.rig.service import SETUP
 from tests.simulated_gpu.device import Traits
 from tests.simulated_gpu.engine import SECONDS_PER_TOKEN, peer_config, simulated_engine
 
@@ -20,6 +22,7 @@ BATCH_TOKENS, POOL_TOKENS, LONGEST_TOKENS = 8192, 65536, 16384
 PREFILL_BYTES_PER_SECOND = TOKEN_BYTES / SECONDS_PER_TOKEN
 RAM_BYTES = 2 * POOL_TOKENS * TOKEN_BYTES  # a 64th of 16 GiB
 SETTINGS = {"load": "auto", "weights_id": "random", "ram_size": RAM_BYTES, "staging_size": "16MiB"}
+SERVICE_ENVIRONMENT = {SETUP: "benchmarks.gpu_pace.scale_the_store"}
 _MODEL = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -64,17 +67,32 @@ def _model() -> Path:
     return folder
 
 
+def scale_the_store() -> None:
+    """Cut the store's sizes in bytes, in an engine or a service, so that it has as many packs and segments."""
+    from kvoffload.format import header
+    from kvoffload.service import saves, write_behind, write_queue
+    from kvoffload.service.server import saves as slots
+    from kvoffload.tiers.ram import arena
+    from kvoffload.transfer import host
+
+    header.PACK_BLOCKS = PACK_TOKENS // BLOCK
+    for module in (arena, slots, write_behind):
+        module.PACK_BYTES //= SCALE
+    write_queue.GROUP_BYTES = saves.GROUP_BYTES = write_queue.GROUP_BYTES // SCALE
+    saves._KEPT_FOR_LOADS //= SCALE
+    arena._USUAL_SEGMENT_BYTES //= SCALE
+    host._LARGE_BLOCK_BYTES //= SCALE
+
+
 def _scale_down() -> None:
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
-    from kvoffload.format import header
-    from kvoffload.service import write_queue
     from kvoffload.transfer import copier, on_device
 
     CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *spec: [BLOCK])
     CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda cls: [_MODEL["hidden_size"]])
-    header.PACK_BLOCKS = PACK_TOKENS // BLOCK
-    write_queue.GROUP_BYTES //= SCALE
+    os.environ |= SERVICE_ENVIRONMENT
+    scale_the_store()
     on_device.DIRECT_BYTES //= SCALE
     on_device.STAGING_BYTES //= SCALE
     copier.Copier.__init__ = functools.partialmethod(copier.Copier.__init__, staging_bytes=on_device.STAGING_BYTES)

@@ -23,7 +23,7 @@ from benchmarks.slow_disk import set_disk_rate
 from benchmarks.traffic import Conversation, conversations, serve
 from kvoffload.tiers.measured import time_saved
 from tests.rig import SMOLLM, Engine
-from tests.vllm_connector.support import counters, settle
+from tests.vllm_connector.support import counters, in_its_service, settle
 
 MEDIAN_TARGET, P99_TARGET, QUEUE_TARGET, ESTIMATE_ERROR = 1.05, 1.25, 1.4, 0.25
 LEARNING = 10
@@ -74,7 +74,7 @@ def one_at_a_time(report: Report, it: Bench, title: str, speeds: tuple[float, ..
         before: Counter[str] = Counter()
         for at, (prompt, speed) in enumerate(zip(it.prompts, schedule, strict=True)):
             if at == 0 or speed != schedule[at - 1]:
-                ours.call(lambda llm, rate=speed * it.prefill_rate: set_disk_rate(rate))
+                ours.call(lambda llm, rate=speed * it.prefill_rate: in_its_service(set_disk_rate, rate))
             before = ours.call(counters) if at == LEARNING else before
             took = first_token(ours, prompt)
             times += [(took, first_token(it.plain, prompt))] if at >= LEARNING else []
@@ -97,7 +97,7 @@ def with_a_queue(
     """Conversations outgrow the engine's pool and the RAM tier. Reads and writes share the disk's rate."""
     ratios: dict[str, list[float]] = {"throughput": [], "median": [], "p99": []}
     with it.start(folder / "queue", ram_size=ram_size) as ours:
-        ours.call(lambda llm, rate=0.7 * it.prefill_rate: set_disk_rate(rate))
+        ours.call(lambda llm, rate=0.7 * it.prefill_rate: in_its_service(set_disk_rate, rate))
         for seed in range(rounds):
             cached, plain = (engine.call(serve, talk(seed), 8, 1, False) for engine in (ours, it.plain))
             ratios["throughput"].append(plain.seconds / cached.seconds)

@@ -59,13 +59,13 @@ class LmcacheDisk:
         from lmcache.utils import CacheEngineKey
         from lmcache.v1.memory_allocators.tensor_memory_allocator import TensorMemoryAllocator
 
-        from kvoffload.tiers.ram.arena import Arena
+        from kvoffload.transfer.host import aligned_bytes
 
         config = LMCacheEngineConfig.from_defaults(
             local_cpu=False, local_disk=str(folder), max_local_disk_size=100.0, extra_config={"use_odirect": True}
         )
         if LmcacheDisk._cpu is None:  # one pool for all rounds, whose pages are already touched
-            pool = torch.from_numpy(Arena(2 * blocks.nbytes).whole()).zero_()
+            pool = torch.from_numpy(aligned_bytes(2 * blocks.nbytes)).zero_()
             LmcacheDisk._cpu = LocalCPUBackend(config, dst_device="cpu", memory_allocator=TensorMemoryAllocator(pool))
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()

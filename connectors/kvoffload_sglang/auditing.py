@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from kvoffload.client.rank import RankStore
+from kvoffload.client.engine import WorkerStore
+
 from kvoffload.connector.auditing import CHECKPOINT_SECONDS, AuditEnd, Comparisons, worst_finding
 from kvoffload.connector.auditor import Auditor, Suspect
 from kvoffload.connector.choosing import Hit
@@ -32,7 +33,7 @@ class _Audit:
 
 
 class Auditing:
-    def __init__(self, store: RankStore, pools: Pools, part: int | None, ranks: int, count: Callable[[str], None]):
+    def __init__(self, store: WorkerStore, pools: Pools, part: int | None, ranks: int, count: Callable[[str], None]):
         """`part` is the first KV group's, or None if this rank stores nothing. `ranks` counts those that store."""
         self._store, self._pools, self._part, self._ranks, self._count = store, pools, part, ranks, count
         places, is_untested = tier_options(store.settings), versions.is_untested(versions.installed())

@@ -1,10 +1,9 @@
 """A rank's loads, from the pages that SGLang sets aside until nothing writes to them."""
 
-import itertools
 from concurrent.futures import Future
 from typing import Any
 
-from kvoffload.client.rank import RankStore
+from kvoffload.client.engine import WorkerStore
 from kvoffload.connector.choosing import load_budget
 from kvoffload.connector.cost_model import CostModel
 from kvoffload.connector.loading import GroupLoads, LoadResult
@@ -18,10 +17,10 @@ from kvoffload_sglang.pools import PageIds, Pools
 class _Job(Future[bool]):
     """The future that SGLang waits on for a load. It frees the pages then, so `cancel` only hastens the end."""
 
-    def __init__(self, attempt: Attempt, number: int, ids: PageIds, loads: GroupLoads) -> None:
+    def __init__(self, attempt: Attempt, ids: PageIds, loads: GroupLoads) -> None:
         super().__init__()
         assert attempt.hit
-        self.attempt, self.hit, self.number, self.loads = attempt, attempt.hit, number, loads
+        self.attempt, self.hit, self.loads = attempt, attempt.hit, loads
         self.ids: PageIds | None = ids  # until its loads have started
         self.is_wanted = True
 
@@ -34,7 +33,7 @@ class _Job(Future[bool]):
 class Loading:
     def __init__(
         self,
-        store: RankStore,
+        store: WorkerStore,
         pools: Pools,
         parts: list[int],
         model: CostModel,
@@ -45,21 +44,18 @@ class Loading:
         self._store, self._pools, self._parts = store, pools, parts
         self._model, self._tap, self._worth = model, tap, worth
         self._jobs: list[_Job] = []
-        self._numbers = itertools.count()
 
-    def take_number(self) -> int:
-        """Return the next load's number, by which ranks that share KV match loads. All ranks take one for each."""
-        return next(self._numbers)
-
-    def start(self, attempt: Attempt, number: int, slack: float, transfers: list[Any]) -> Future[bool]:
+    def start(self, attempt: Attempt, slack: float, transfers: list[Any]) -> Future[bool]:
         """Start loading the attempt's blocks up to its `stop` into the pages of `transfers`."""
         assert attempt.hit
         way, budget = attempt.hit.way(self._store, attempt.stop), None
         if self._store.settings.load != "always":
-            budget = load_budget(self._model, attempt.hit, way, slack, self._store.settings.ram_size, attempt)
+            budget = load_budget(
+                self._model, attempt.hit, way, slack, self._store.rank_ram_size(attempt.hit.chain.namespace), attempt
+            )
         indices = {transfer.name: transfer.device_indices for transfer in transfers}
         ids = PageIds([(group, indices[group.name]) for group in self._pools.groups])
-        self._jobs.append(job := _Job(attempt, number, ids, GroupLoads(self._store, budget)))
+        self._jobs.append(job := _Job(attempt, ids, GroupLoads(self._store, budget)))
         self._model.begin_job(attempt, way.nbytes)
         attempt.has_loaded = None
         self._start_loads(job)
@@ -97,12 +93,10 @@ class Loading:
                     request = LoadRange(chain, part, start, attempt.stop, attempt.stop - job.hit.local if counts else 0)
                     with self._pools.after_steps():
                         sink = self._pools.copier.sink(group.pages, pages, first_page)
-                    job.loads.add(request, self._store.start_load((job.number, index), request, sink))
-                    continue
+                    job.loads.add(request, self._store.start_load(request, sink))
             except Exception as error:
                 job.cancel()
                 self._store.counters.warn("errors.load", f"a load could not start: {error!r}")
-            self._store.skip_load((job.number, index))
 
     def _end(self, job: _Job, result: LoadResult) -> None:
         attempt = job.attempt

@@ -8,7 +8,7 @@ import functools
 import time
 from concurrent.futures import Future
 
-from kvoffload.client.rank import RankStore
+from kvoffload.client.engine import WorkerStore
 from kvoffload.connector.choosing import Choice, Hit, choose_load, trial_start
 from kvoffload.connector.cost_model import CostModel
 from kvoffload.connector.stats import StatsTap
@@ -24,7 +24,13 @@ FIRST_ANSWER_SECONDS = 0.002
 
 class Lookups:
     def __init__(
-        self, store: RankStore, model: CostModel, auditing: Auditing, tap: StatsTap, parts: list[int], pool_tokens: int
+        self,
+        store: WorkerStore,
+        model: CostModel,
+        auditing: Auditing,
+        tap: StatsTap,
+        parts: list[int],
+        pool_tokens: int,
     ) -> None:
         """`parts` are those that this rank reads itself."""
         self._store, self._model, self._auditing, self._tap, self._parts = store, model, auditing, tap, parts
@@ -163,7 +169,7 @@ class Lookups:
 
     def _prefetch(self, attempt: Attempt, hit: Hit, nbytes: int) -> int:
         """Start bringing a waiting hit into RAM if it fits beside `nbytes` of earlier ones. Return the new total."""
-        if nbytes <= (most := RAM_SHARE * self._store.settings.ram_size):
+        if nbytes <= (most := RAM_SHARE * self._store.rank_ram_size(hit.chain.namespace)):
             attempt.hit_bytes = attempt.hit_bytes or sum(hit.way(self._store, len(hit.chain)).nbytes.values())
             nbytes += attempt.hit_bytes
             if nbytes <= most and not attempt.prefetch:

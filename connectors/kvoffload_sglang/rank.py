@@ -11,7 +11,8 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
-from kvoffload.client.rank import RankStore
+from kvoffload.client.engine import WorkerStore
+
 from kvoffload.connector.auditing import AuditEnd
 from kvoffload.connector.choosing import new_cost_model
 from kvoffload.connector.guard import Guard
@@ -70,7 +71,7 @@ class Rank:
         self,
         tree: Any,
         params: Any,
-        store: RankStore,
+        store: WorkerStore,
         namespace: Namespace,
         pools: Pools,
         peers: Peers,
@@ -96,7 +97,7 @@ class Rank:
         self._lookups = Lookups(store, self._costs, self._auditing, self._tap, own_parts, pool_tokens)
         self._loading = Loading(store, pools, role.parts, self._costs, self._tap, self._worth)
         self._saving = Saving(store, pools, own_parts, self._auditing, lambda: self._is_on and store.mode == "on")
-        self._purges = PurgeWatch(store.path) if store.path and role.watches else None
+        self._purges = PurgeWatch(store.path, lambda: store.barred_until) if store.path and role.watches else None
         self._refusal: Refusal | None = None  # of every request, as all ranks know
         self._was_off = store.mode == "off"
         self._requests = weakref.WeakValueDictionary[object, Any]()  # by their handles
@@ -198,8 +199,7 @@ class Rank:
         if not pages:
             return 0, None
         attempt.expected = stop * self.pools.block_tokens
-        number = self._loading.take_number()
-        return pages, lambda transfers: self._loading.start(attempt, number, self._lookups.slack(attempt), transfers)
+        return pages, lambda transfers: self._loading.start(attempt, self._lookups.slack(attempt), transfers)
 
     def release(self, handle: object) -> None:
         """Forget a request that has ended or was aborted."""
@@ -219,7 +219,6 @@ class Rank:
             is_prefill = batch.forward_mode.is_extend() and batch.extend_lens
             spans = zip(batch.prefix_lens, batch.extend_lens, strict=True) if is_prefill else ()
             self._steps.begin([span for span in spans if span[1] > DECODE_TOKENS] if batch.reqs else None)
-            self._store.note_step(goes_on=True)
         for request in batch.reqs if batch.forward_mode.is_extend() else ():
             if (attempt := Attempt.of(request)) and not attempt.has_started:
                 self._start(request, attempt)
@@ -361,15 +360,12 @@ class Rank:
     def _poll(self) -> None:
         for sample in take_samples(self._store, self.pools.copier):
             self._costs.add_sample(sample)
-        self._store.take_changes()  # no scheduler mirrors this RAM tier
         self._loading.poll()
         self._lookups.poll()
         if self._saving.has_work and (began := time.monotonic()) and self._saving.poll():
             self._tap.observe("save", time.monotonic() - began)
         if self._silence and not self._saving.has_work:
             self._silence.poll()
-        if not self._lookups.is_stepping:
-            self._store.note_step(goes_on=False)
 
     def _publish(self) -> None:
         self._publish_at = time.monotonic() + _PUBLISH_SECONDS

@@ -6,7 +6,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kvoffload.client.rank import RankStore
+from kvoffload.client.engine import WorkerStore
+
 from kvoffload.connector.saving import run_to_save, save_pages
 from kvoffload.keys import Chain
 from kvoffload_sglang.attempt import Attempt
@@ -64,7 +65,7 @@ def lock_new_blocks(tree: Any, pools: Pools, request: Any, before: int, unlocked
 
 class Saving:
     def __init__(
-        self, store: RankStore, pools: Pools, parts: list[int], auditing: Auditing, may_save: Callable[[], bool]
+        self, store: WorkerStore, pools: Pools, parts: list[int], auditing: Auditing, may_save: Callable[[], bool]
     ) -> None:
         """`parts` has one for each KV group, or none if another rank saves the same KV."""
         self._store, self._pools, self._parts, self._auditing, self._may_save = store, pools, parts, auditing, may_save

@@ -1,16 +1,17 @@
 """Settles, among an engine's ranks, whether it can be served, in which namespace, and which rank keeps what."""
 
 import contextlib
+import hashlib
 import logging
 import secrets
 import socket
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from kvoffload.client.engine import EngineId, WorkerStore
 from sglang.srt.mem_cache.cpp_utils.native_hash import ensure_native_hash
 from sglang.srt.runtime_context import get_disagg, get_exec, get_memory, get_parallel, get_serving, get_spec
 
-from kvoffload.client.rank import RankStore
 from kvoffload.connector.auditor import PASSES_TO_SETTLE
 from kvoffload.connector.notes import Notes
 from kvoffload.connector.refusals import Refusal, UnsupportedError
@@ -33,7 +34,6 @@ from kvoffload_sglang.telemetry import Telemetry
 
 logger = logging.getLogger("kvoffload.sglang")
 
-_NO_RANK = -1
 _Result = TypeVar("_Result")
 
 
@@ -67,27 +67,24 @@ def start_rank(
     is_first_here, stored_rank = peers.rank == neighbours[0], 0 if pools.is_replicated else peers.rank
     engines = max(1, get_parallel().num_dp_ranks // get_parallel().nnodes)
     check_memory(settings.ram_size * engines, settings.staging_size * len(neighbours) * engines, memory_limit())
-    # Of ranks that hold the same KV, the first of each host reads it and keeps it, and the others copy from there.
-    has_followers = pools.is_replicated and len(neighbours) > 1
-    follows = has_followers and not is_first_here
+    follows = pools.is_replicated and not is_first_here  # of ranks that hold the same KV, each host's first saves it
     ram_size = 0 if follows else settings.ram_size // (1 if pools.is_replicated else len(neighbours))
+    engine = EngineId(hashlib.sha256(reports[0].secret.encode()).hexdigest()[:32])
     store = _on_all_ranks(
-        peers,
-        lambda: RankStore(arguments, ram_size, _NO_RANK if follows else stored_rank, may_lead=has_followers),
-        RankStore.close,
+        peers, lambda: WorkerStore(arguments, engine, stored_rank, ram_size, saves=not follows), WorkerStore.close
     )
-    invitation = peers.gather(store.lead(len(neighbours) - 1) if has_followers and not follows else None)[neighbours[0]]
-    _on_all_ranks(peers, lambda: store.follow(invitation) if follows and invitation else None, lambda _: store.close())
+    store.ranks = frozenset({stored_rank})  # each rank answers for itself, and SGLang takes the shortest hit
 
     if model.own_digest:
         values = digest_of(peers.gather(model.own_digest))
         chosen = _with_values(namespace, values, store) if peers.rank == 0 else namespace
         namespace = Namespace.from_dict(peers.gather(chosen.to_dict())[0])
     parts = [index for index, part in enumerate(namespace.parts) if part.rank == stored_rank]
+    store.attach(namespace)
     if not follows:
-        store.preload(namespace, parts)
+        store.preload(namespace, store.ranks)
     if peers.rank == 0:
-        _announce(store, namespace, settings.ram_size)
+        _announce(store, namespace)
     partitions = Partitions(reports[0].secret, is_tree_empty=not model.was_attached)
     role = Role(parts, not follows, is_first_here)
     rank = Rank(tree, params, store, namespace, pools, peers, role, model, partitions, telemetry)
@@ -137,7 +134,7 @@ def _namespace(by_rank: list[dict[str, Any]], pools: Pools, ranks: int) -> Names
     return Namespace(label, traits.pop("weights"), pools.block_tokens, traits=traits, parts=parts)
 
 
-def _with_values(sampled: Namespace, values: str, store: RankStore) -> Namespace:
+def _with_values(sampled: Namespace, values: str, store: WorkerStore) -> Namespace:
     """Add the digest of every value to the namespace of a `weights_id`, which has only a sample.
 
     An earlier release stored KV under the sample alone. The first weights that find such a namespace keep it.
@@ -152,7 +149,7 @@ def _with_values(sampled: Namespace, values: str, store: RankStore) -> Namespace
     return whole
 
 
-def _announce(store: RankStore, namespace: Namespace, ram_size: int) -> None:
+def _announce(store: WorkerStore, namespace: Namespace) -> None:
     log_namespace(store, namespace)
     if versions.is_untested(version := versions.installed()) and store.settings.audit:
         logger.warning(
@@ -160,8 +157,8 @@ def _announce(store: RankStore, namespace: Namespace, ram_size: int) -> None:
             version,
             PASSES_TO_SETTLE,
         )
-    if ram_size and store.settings.ram_size < max(part.block_bytes for part in namespace.parts):
-        warn_of_small_ram(ram_size, sum(part.block_bytes for part in namespace.parts))
+    if store.ram_size and store.rank_ram_size(namespace) < max(part.block_bytes for part in namespace.parts):
+        warn_of_small_ram(store.ram_size, sum(part.block_bytes for part in namespace.parts))
     try:
         inventories = list(store.inventories())
         is_new = not any(namespace in inventory.namespaces for inventory in inventories)

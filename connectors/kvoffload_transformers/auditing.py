@@ -5,7 +5,7 @@ import threading
 import torch
 
 from kvoffload import Chain, Store
-from kvoffload.client.engine import start_audit
+from kvoffload.client.store import start_audit
 from kvoffload.connector.auditor import Auditor, Suspect
 from kvoffload.format.comparison import BlockLayout, Finding, Layers
 from kvoffload.keys.part import dtype_name

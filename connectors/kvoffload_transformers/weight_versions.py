@@ -22,6 +22,8 @@ class WeightVersions:
             chosen = lasting
             if is_update and not self._belongs_on_disk(lasting):
                 chosen = version_namespace(lasting, [lasting.weights], persist=False)
+            if self._latest and self._latest[1].is_short_lived and self._latest[1] != chosen:
+                self._store.supersede(self._latest[1].id)
             self._latest = (lasting, chosen)
             return chosen
 

@@ -32,11 +32,10 @@ from kvoffload_vllm import multi_connector
 from kvoffload_vllm.identity.worker import WorkerIdentity
 from kvoffload_vllm.messages import Handshake, Step, WorkerReport
 from kvoffload_vllm.scheduler.side import SchedulerSide
-from kvoffload_vllm.startup import log_through_vllm, open_store, place_of
+from kvoffload_vllm.startup import log_through_vllm, open_store, place_of, service_of
 from kvoffload_vllm.telemetry.prometheus import PromMetrics
 from kvoffload_vllm.telemetry.stats import Stats
-from kvoffload_vllm.worker.preload import start_preload
-from kvoffload_vllm.worker.replicas import join_replicas, own_rank
+from kvoffload_vllm.worker.replicas import own_rank
 from kvoffload_vllm.worker.side import WorkerSide
 
 logger = logging.getLogger("kvoffload.vllm")
@@ -67,11 +66,9 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         replicas, is_worker = versions.tensor_replicas(kv_cache_config), role == KVConnectorRole.WORKER
         self._rank = rank = own_rank(replicas, place_of(_folder(arguments))) if is_worker else None
         try:
-            self.store = open_store(arguments, vllm_config.parallel_config, rank)
+            self.store = open_store(arguments, vllm_config, rank)
         except UnsupportedError as error:
             self._problem = str(error)
-        if rank:
-            join_replicas(self.store if isinstance(self.store, WorkerStore) else None, rank)
         self._counters = self.store.counters if self.store else Counters()
         self._tap = StatsTap(self._counters)
 
@@ -244,16 +241,13 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def handshake(self) -> Handshake:
         assert self._rank
-        handshake = Handshake(
+        return Handshake(
             self._rank,
             WorkerIdentity.current().report(self._vllm_config),
             self.worker.geometry if self.worker else {},
-            place_of(self.store.path) if self.store else "",
+            service_of(self.store) if self.store else "",
             self._problem or (None if self.worker else "a worker did not register its KV tensors"),
         )
-        if self.store and handshake.rank.saves:
-            start_preload(self.store, handshake)
-        return handshake
 
     def handle_preemptions(self, kv_connector_metadata: Step) -> None:
         """This is a step's first hook, whether or not a request was preempted."""
@@ -269,6 +263,8 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """Yield the GIL to the loads in an idle step. An engine in its caller's process would spin and keep it."""
+        if self.worker and self._step.is_idle:
+            self.worker.await_loads()
         for _ in range(_OFFERS_OF_THE_GIL if self._step.is_idle else 0):
             time.sleep(0)
 

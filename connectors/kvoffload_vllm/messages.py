@@ -14,7 +14,6 @@ from kvoffload.connector.auditing import AuditEnd
 from kvoffload.connector.cost_model import Budget
 from kvoffload.keys import Chain, Namespace
 from kvoffload.tiers.admin import Pin, Tombstone
-from kvoffload.tiers.ram.directory import RamChange
 from kvoffload.tiers.rates import Sample
 from kvoffload_vllm.identity.adapters import Claim
 from kvoffload_vllm.identity.worker import IdentityReport, IdentityUpdate
@@ -48,7 +47,7 @@ class Handshake(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     rank: Rank
     identity: IdentityReport
     geometry: dict[int, dict[str, Any]]  # for each KV group that has layers here
-    place: str  # equal for processes that see the same store
+    place: str  # equal for processes that use the same service
     problem: str | None
 
 
@@ -70,7 +69,7 @@ class Transfer(NamedTuple):
     claim: Claim | None
     runs: list[Run]
     hit_blocks: int = 0  # that a load spares the engine
-    number: int = 0  # tells a load from all others
+    number: int = 0  # of an audit
     budget: Budget | None = None  # of a load
     audits: frozenset[int] = frozenset()  # the numbers of those that a save's KV stands on
     is_partial: bool = False  # a save whose chain ends with a partly filled block
@@ -121,7 +120,6 @@ class Step(KVConnectorMetadata):  # type: ignore[misc]
     uses: list[Chain] = field(default_factory=list)  # that the engine's own cache served
     is_idle: bool = False  # nothing is computed in this step
     computed_before: int = 0  # how many earlier steps were not idle
-    may_be_last: bool = False  # no request is known to go on after it
     fetches: list[Fetch] = field(default_factory=list)
     cancelled: list[str] = field(default_factory=list)  # requests whose prefetches are not needed any more
     # Engine blocks that may be written from this step on. With None, none can be trusted to hold what it did.
@@ -161,7 +159,6 @@ class WorkerReport(KVConnectorWorkerMetadata):  # type: ignore[misc]
     samples: list[Sample] = field(default_factory=list)
     backlog_changes: list[BacklogChange] = field(default_factory=list)
     news: list[IdentityUpdate] = field(default_factory=list)
-    ram_changes: list[RamChange] = field(default_factory=list)
     host_updates: list[HostUpdate] = field(default_factory=list)
 
     def aggregate(self, other: "WorkerReport") -> "WorkerReport":

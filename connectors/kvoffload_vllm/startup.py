@@ -1,4 +1,4 @@
-"""Opens the store for a process of an engine. Wrong settings stop the engine; an unusable volume does not."""
+"""Joins the node's service for a process of an engine. Wrong settings stop the engine; an unusable volume does not."""
 
 import contextlib
 import logging
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kvoffload.client.engine import SchedulerStore, WorkerStore
+from kvoffload.client.engine import EngineId, LookupStore, SchedulerStore, WorkerStore
 from kvoffload.connector.refusals import UnsupportedError
 from kvoffload.connector.startup import check_memory, engine_settings, memory_limit
 from kvoffload.errors import StoreError
@@ -15,9 +15,11 @@ from kvoffload.tiers.admin import read_boot_id
 from kvoffload_vllm.messages import Rank
 
 
-def open_store(arguments: Mapping[str, Any], parallel: Any, rank: Rank | None) -> SchedulerStore | WorkerStore:
+def open_store(arguments: Mapping[str, Any], config: Any, rank: Rank | None) -> SchedulerStore | WorkerStore:
     """Open the store for this rank's worker, or for the scheduler. The ranks that save share `ram_size`."""
     try:
+        parallel = config.parallel_config
+        engine = EngineId(config.instance_id, parallel.data_parallel_index)
         settings = engine_settings(arguments, "kv_connector_extra_config")
         ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
         # The engines of a dense model are each told that they are alone, but keep their place among the host's.
@@ -25,9 +27,9 @@ def open_store(arguments: Mapping[str, Any], parallel: Any, rank: Rank | None) -
         here = max(1, ranks // parallel.nnodes_within_dp)
         check_memory(settings.ram_size * here // ranks, settings.staging_size * here, memory_limit(), engines)
         if rank is None:
-            return SchedulerStore(arguments)
+            return SchedulerStore(arguments, engine)
         share = settings.ram_size * rank.replicas // ranks if rank.saves else 0
-        return WorkerStore(arguments, share, may_lead=rank.saves and rank.replicas > 1)
+        return WorkerStore(arguments, engine, rank.stored, share, saves=rank.saves)
     except (StoreError, OSError) as error:
         raise UnsupportedError(str(error)) from error
 
@@ -39,6 +41,11 @@ def place_of(folder: Path | None) -> str:
         if folder and (status := folder.stat()):
             return f"{system}:{status.st_dev}:{status.st_ino}"
     return system
+
+
+def service_of(store: LookupStore) -> str:
+    """Equal for two processes exactly when one's lookups see what the other has saved."""
+    return f"{place_of(store.path)}:{store.service_address}"
 
 
 def log_through_vllm() -> None:

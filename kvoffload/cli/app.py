@@ -15,6 +15,7 @@ from kvoffload.errors import InputError, KVOffloadError
 
 # Verb -> "module:attribute" under kvoffload.cli, of a function or of a Typer with verbs of its own.
 COMMANDS = {
+    "serve": "serve:serve",
     "stats": "stats:stats",
     "ls": "ls:ls",
     "show": "show:show",

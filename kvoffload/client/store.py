@@ -5,27 +5,28 @@ from __future__ import annotations
 import atexit
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 from kvoffload.client.arrays import Blocks
 from kvoffload.errors import InputError, StoreError
-from kvoffload.format.header import MAX_BLOCK_BYTES, PACK_BYTES, PAGE_BYTES, longest_pack
+from kvoffload.format.comparison import Finding
+from kvoffload.format.header import MAX_BLOCK_BYTES, PAGE_BYTES, longest_pack
 from kvoffload.keys import Chain, Namespace, Part
-from kvoffload.service.core import Core
+from kvoffload.service.audits import Computed
+from kvoffload.service.core import Core, open_core
 from kvoffload.service.loads import LoadRange
 from kvoffload.service.prefetch import Prefetch
 from kvoffload.service.save_buffer import Buffer
-from kvoffload.service.saves import STALL_SECONDS, SaveRange
-from kvoffload.settings import Settings, check_tiers, combine, layers
+from kvoffload.service.saves import STALL_SECONDS, SaveRange, blocks_per_save
+from kvoffload.settings import Settings
 from kvoffload.threads import forks
-from kvoffload.tiers import opening
 from kvoffload.tiers.counters import Counters
-from kvoffload.tiers.disk.catalog import Catalog
-from kvoffload.tiers.key_file import read_keyring
 from kvoffload.tiers.load_handle import Load, Sink
+from kvoffload.tiers.ram.arena import Pool
 from kvoffload.transfer.host import Target
 from kvoffload.units import format_size
 
@@ -38,28 +39,10 @@ class Store:
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None, **settings: object) -> None:
-        self._open(settings if path is None else {**settings, "store": path}, {})
-        self._runtime.ram.warn_if_too_small(PAGE_BYTES)
-
-    def _open(self, arguments: Mapping[str, object], shares: Mapping[str, int], *, shares_ram: bool = False) -> None:
-        """Open the store. `shares` replace sizes that were given for a whole engine."""
-        try:
-            self._layers = layers(arguments)
-            given, settings = self._layers["environment"] | self._layers["argument"], combine(self._layers)[0]
-            check_tiers(settings)
-            self._keyring = read_keyring(settings.encryption_key_file)
-            self._layers["argument"] |= shares
-            self._path, catalog = settings.store, None
-            if self._path:
-                # The file's mode can change while we run, so only a given one keeps us from ever writing.
-                catalog = opening.open_or_create(self._path, combine({**self._layers, "file": {}})[0].mode)
-                catalog.encryption.keyring = self._keyring
-            if catalog and catalog.writable and (limit := opening.join(catalog, given.get("disk_size"))):
-                self._layers["file"]["disk_size"] = self._layers["argument"]["disk_size"] = limit
-            self._runtime_here: Core | None = Core(catalog, self._layers, shares_ram=shares_ram)
-        except OSError as error:
-            raise StoreError(f"cannot open the store: {error}") from None
-        self._counters = self._runtime_here.counters
+        core = open_core(settings if path is None else {**settings, "store": path})
+        self._runtime_here: Core | None = core
+        self._path, self._counters = core.settings.store, core.counters
+        core.ram.warn_if_too_small(PAGE_BYTES)
         atexit.register(self.close)
 
     @property
@@ -138,26 +121,28 @@ class Store:
         runtime = self._runtime
         # What is downloaded is kept only by a store that may save.
         find = functools.partial(runtime.lookup, local=self.mode != "on")
-        return runtime.prefetcher.start(chain, range(len(chain.namespace.parts)), 0, find)
+        return runtime.prefetcher.start(Prefetch(), chain, range(len(chain.namespace.parts)), 0, find)
 
     def preload(self, namespace: Namespace, parts: Iterable[int] | None = None) -> None:
         """Starts to fill spare RAM with the namespace's pinned and hottest blocks. It counts as no hit and no use."""
         if preload := self._runtime.preload:
             preload.start(namespace, set(range(len(namespace.parts)) if parts is None else parts))
 
+    def supersede(self, namespace_id: str) -> None:
+        """Makes a namespace's blocks the first to leave RAM, as when a model's weights have moved on."""
+        self._runtime.ram.demote(namespace_id)
+
     def run_blocks(self, namespace: Namespace, part: int) -> int:
         """The most blocks that one buffer takes."""
-        spec, settings = namespace.parts[part], self.settings
-        return longest_pack(
-            spec, min(PACK_BYTES, (settings.disk_size or settings.ram_size) // 16, settings.staging_size // 4)
-        )
+        settings = self.settings
+        return blocks_per_save(namespace.parts[part], settings.disk_size or settings.ram_size, settings.staging_size)
 
     def reserve(self, namespace: Namespace, part: int, blocks: int) -> Buffer | None:
         """Staging for `submit_save`, or None when the save is dropped and counted."""
         spec, saves = namespace.parts[part], self._runtime.saves
         if not 0 < blocks <= longest_pack(spec):
             raise InputError(f"a buffer takes from 1 to {self.run_blocks(namespace, part)} blocks, not {blocks}")
-        if self.mode == "on" and (memory := saves.allocate(0, blocks, spec.block_bytes)):
+        if self.mode == "on" and (memory := saves.allocate(Pool.of(namespace, part), 0, blocks)):
             return Buffer(memory)
         saves.drops.add("queue_full" if self.mode == "on" else "mode")
         return None
@@ -213,11 +198,13 @@ class Store:
         if (runtime := self._runtime_here) is None:
             raise StoreError("the store is closed")
         if runtime.forks != forks():
-            catalog = runtime.catalog and Catalog(runtime.catalog.layout, writable=runtime.catalog.writable)
-            if catalog:
-                catalog.encryption.keyring = self._keyring
-            runtime = self._runtime_here = Core(catalog, self._layers)
+            runtime = self._runtime_here = runtime.after_fork()
         return runtime
+
+
+def start_audit(store: Store, chain: Chain, parts: Sequence[Computed]) -> Future[Finding]:
+    """Compare the chain's last block, as a model has just computed it, with the stored one. It does not wait."""
+    return store._runtime.audits.start(chain, parts)
 
 
 def _checked_part(chain: Chain, part: int, start: int, stop: int) -> Part:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from concurrent import futures
 from typing import NamedTuple
 
-from kvoffload.client.engine import WorkerStore, start_audit
+from kvoffload.client.engine import WorkerStore
 from kvoffload.format.comparison import Finding, worst
 from kvoffload.keys import Chain
 from kvoffload.service.audits import Computed
@@ -38,7 +38,7 @@ class Comparisons:
     def start(self, number: int, chain: Chain, parts: Sequence[Computed]) -> None:
         """Start comparing these parts of the chain's last block. With no parts, the audit is skipped."""
         deadline = time.monotonic() + _COMPARING_SECONDS + self._store.settings.load_timeout
-        self._started[number] = _Comparison(chain, start_audit(self._store, chain, parts), deadline)
+        self._started[number] = _Comparison(chain, self._store.start_audit(chain, parts), deadline)
 
     def take_ended(self) -> list[AuditEnd]:
         """Return each comparison's finding once, when it has finished or timed out."""

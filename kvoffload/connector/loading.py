@@ -48,6 +48,7 @@ class GroupLoads:
 
     def poll(self) -> LoadResult | None:
         """Return the result once no load writes to the engine's blocks. Abort them when their budget is spent."""
+        self._store.receive()
         if self._late_at is None and None in [load.poll() for _, load in self._loads]:
             self._give_up_if_late()
         if None in (delivered := [load.poll() for _, load in self._loads]):
@@ -61,7 +62,7 @@ class GroupLoads:
         )
 
     def _give_up_if_late(self) -> None:
-        if not self._budget or self._store.is_following:  # a follower ends with its leader
+        if not self._budget:
             return
         done = whole = 0
         for request, load in self._loads:

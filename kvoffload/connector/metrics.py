@@ -38,7 +38,17 @@ FAMILIES = {
         "misses",
         "reason",
         "Lookups and loads that gave less than the store should have",
-        ("damaged", "timeout", "lookup_timeout", "lookup_error", "slow_tier", "error", "shared_down", "shared_timeout"),
+        (
+            "no_service",
+            "damaged",
+            "timeout",
+            "lookup_timeout",
+            "lookup_error",
+            "slow_tier",
+            "error",
+            "shared_down",
+            "shared_timeout",
+        ),
     ),
     "bypass": Family(
         "bypasses",
@@ -56,7 +66,7 @@ FAMILIES = {
         "errors",
         "kind",
         "Faults, none of which failed a request",
-        ("damaged_packs", "damaged_shared_packs", "index", "load", "scheduler"),
+        ("damaged_packs", "damaged_shared_packs", "index", "load", "scheduler", "service_lost"),
     ),
 }
 OTHER = Family("other", "name", "Counters that have no metric of their own", ())

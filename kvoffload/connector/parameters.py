@@ -39,7 +39,7 @@ def receipt_of(chain: Chain, lookahead: int, stored: int, store: LookupStore) ->
         "lora": {"name": chain.lora.name, "digest": chain.lora.digest} if chain.lora else None,
         "saves": store.mode == "on",
         "has_disk": bool(store.settings.disk_size),
-        "in_ram": store.hit_in_ram(chain),
+        "in_ram": store.hit_in_ram(chain, asks=True),
         "stored": stored,
         "hashes": b"".join(chain.hashes).hex(),
     }

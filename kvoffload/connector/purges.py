@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 
 from kvoffload.errors import KVOffloadError
@@ -16,13 +17,16 @@ POLL_SECONDS = 0.25
 _log = logging.getLogger("kvoffload")
 
 Purged = Purges
+_ANY_UNKNOWN_PURGE = Tombstone({"origin": "unknown"}, 0)  # which may cover all, and surely covers nothing
 EVERYTHING = Purges([Tombstone({}, 0)])
 
 
 class PurgeWatch:
     """Reads the store's tombstones on a thread of its own, since the disk may hang."""
 
-    def __init__(self, store: Path) -> None:
+    def __init__(self, store: Path, barred_until: Callable[[], int]) -> None:
+        """`barred_until` grows when the node may have missed one of the fleet's purges."""
+        self._barred_until, self._seen_bar = barred_until, barred_until()
         self._tombstones = Records(Layout(store)).tombstones
         self._new: deque[Tombstone] = deque()
         self._closing = threading.Event()
@@ -33,6 +37,9 @@ class PurgeWatch:
         threading.Thread(target=self._run, name="kvoffload-purges", daemon=True).start()
 
     def take_new(self) -> Purges | None:
+        if (bar := self._barred_until()) > self._seen_bar:
+            self._seen_bar = bar
+            self._new.append(_ANY_UNKNOWN_PURGE)
         return Purges(self._new.popleft() for _ in range(len(self._new))) if self._new else None
 
     def close(self) -> None:

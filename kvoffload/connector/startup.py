@@ -7,9 +7,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from kvoffload import native
 from kvoffload.client.engine import LookupStore
 from kvoffload.errors import InputError, KVOffloadError
 from kvoffload.keys import Namespace
+from kvoffload.service.core import describe_tiers
+from dataclasses import replace
 from kvoffload.settings import Settings, resolve
 from kvoffload.tiers.admin import Layout
 from kvoffload.units import format_size
@@ -31,8 +34,12 @@ def engine_settings(arguments: Mapping[str, Any], field: str) -> Settings:
 
 
 def log_namespace(store: LookupStore, namespace: Namespace) -> None:
-    place = store.path if store.settings.disk_size else "RAM only"
-    logger.info("kvoffload keeps KV in %s, in namespace %s.", place, namespace.id)
+    """Say which tiers, service and key are in use."""
+    settings, greeting = store.settings, store.service
+    tiers = describe_tiers(replace(settings, ram_size=store.ram_size), greeting.key_ids[0])
+    place = f" at {store.path}" if store.path else ""
+    logger.info("kvoffload keeps KV%s, through %s: %s. Its namespace is %s.", place, greeting, tiers, namespace.id)
+    native.warn_if_missing()
 
 
 def log_uncached(cause: str) -> None:

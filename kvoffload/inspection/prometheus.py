@@ -7,6 +7,9 @@ from collections.abc import Iterable, Mapping
 from kvoffload.inspection.stats import Stats
 
 _Sample = tuple[Mapping[str, object], float]
+Family = tuple[str, str, list[_Sample]]
+"""A metric's name, its meaning and its samples."""
+
 _PER_NAMESPACE = {
     "blocks": "Blocks held, each counted once however many parts it has.",
     "tokens": "Tokens in those blocks.",
@@ -17,7 +20,7 @@ _PER_NAMESPACE = {
 
 
 def prometheus_text(stats: Stats) -> str:
-    families: list[tuple[str, str, list[_Sample]]] = [
+    families: list[Family] = [
         ("disk_bytes", "Bytes allocated, the index included.", [({}, stats.disk_bytes)]),
         ("limit_bytes", "The most that the store may allocate.", [({}, stats.disk_size)]),
         ("ram_bytes", _PER_NAMESPACE["ram_bytes"], [({}, stats.ram_bytes)]),
@@ -39,16 +42,24 @@ def prometheus_text(stats: Stats) -> str:
         ("load_tokens_per_second", "The speed of loads, as last measured.", loads),
         ("prefill_tokens_per_second", "The speed of prefill, which a tier must beat.", prefills),
     ]
+    families += counter_families(stats.counters, "of all processes")
+    return families_text("kvoffload_store", stats.store, families)
+
+
+def counter_families(counts: Mapping[str, int], whose: str) -> list[Family]:
     counters: defaultdict[str, list[_Sample]] = defaultdict(list)
-    for name, count in stats.counters.items():
+    for name, count in counts.items():
         family, _, kind = name.partition(".")
         counters[re.sub("[^a-zA-Z0-9_]", "_", family)].append(({"kind": kind}, count))
-    families += [(f"{name}_total", f"The {name} counters of all processes.", rows) for name, rows in counters.items()]
-    return "".join(line for family in families for line in _lines(stats.store, *family))
+    return [(f"{name}_total", f"The {name} counters {whose}.", rows) for name, rows in counters.items()]
 
 
-def _lines(store: str, name: str, meaning: str, samples: list[_Sample]) -> Iterable[str]:
-    metric = f"kvoffload_store_{name}"
+def families_text(prefix: str, store: str, families: Iterable[Family]) -> str:
+    return "".join(line for family in families for line in _lines(prefix, store, *family))
+
+
+def _lines(prefix: str, store: str, name: str, meaning: str, samples: list[_Sample]) -> Iterable[str]:
+    metric = f"{prefix}_{name}"
     yield f"# HELP {metric} {meaning}\n# TYPE {metric} {'counter' if name.endswith('_total') else 'gauge'}\n"
     for labels, value in samples:
         pairs = ",".join(f'{label}="{_escaped(text)}"' for label, text in {"store": store, **labels}.items())

@@ -10,7 +10,7 @@ from kvoffload.settings import Settings
 
 class Policy:
     def __init__(self, tier: str, settings: Callable[[], Settings], capacity: Callable[[], int]) -> None:
-        """`tier` is "ram", of which each rank has its own, or "disk"."""
+        """`tier` is "ram" or "disk"."""
         self.tier, self._settings = tier, settings
         self.reuse = Reuse(capacity, self.block_bytes)
 
@@ -22,10 +22,9 @@ class Policy:
         return self._applied(self.reuse.save(chain, part, start, stop)) if self._learns() else LRU
 
     def block_bytes(self, chain: Chain, part: int) -> int:
-        """What a block takes in the tier, for a process that saves this part. Checkpoints are too few to count."""
-        own, parts = chain.namespace.parts[part], chain.namespace.parts
-        held = (it for it in parts if it.window is None and (self.tier == "disk" or it.rank == own.rank))
-        return sum(it.block_bytes for it in held) or own.block_bytes
+        """What a block takes in the tier. Checkpoints are too few to count, unless it has nothing else."""
+        parts = chain.namespace.parts
+        return sum(it.block_bytes for it in parts if it.window is None) or parts[part].block_bytes
 
     def _learns(self) -> bool:
         settings = self._settings()

@@ -1,4 +1,4 @@
-"""Holds a block that an engine has just computed against the stored one, off the engine's thread."""
+"""Holds a block that an engine has just computed against the stored one, on a thread of its own."""
 
 import contextlib
 import datetime
@@ -32,6 +32,13 @@ class Computed(NamedTuple):
     fill: Callable[[HostBlocks], Copy]
 
 
+class CopiedBlock(NamedTuple):
+    part: int
+    layout: BlockLayout
+    block: HostBlocks
+    copy: Copy
+
+
 class _Kept(list[HostBlocks]):
     """A load's target that copies nothing."""
 
@@ -47,26 +54,29 @@ class Audits:
 
     def start(self, chain: Chain, parts: Sequence[Computed]) -> Future[Finding]:
         """Audit the chain's last block. It does not wait, and whatever is in the way skips the audit."""
+        copies, last = [], len(chain) - 1
+        for part, layout, fill in parts:
+            if layout.is_readable and (memory := self._saves.allocate_for_load(chain, part, last, last + 1)):
+                copies.append(CopiedBlock(part, layout, memory.pieces[0], fill(memory.pieces[0])))
+        return self.compare(chain, copies)
+
+    def compare(self, chain: Chain, copies: list[CopiedBlock]) -> Future[Finding]:
+        """As `start`, for blocks that are on their way into staging or there already."""
         future: Future[Finding] = Future()
-        copies: list[tuple[Computed, HostBlocks, Copy]] = []
-        for computed in parts if self.pool.backlog() < _MOST_QUEUED else ():
-            size = chain.namespace.parts[computed.part].block_bytes
-            if computed.layout.is_readable and (block := self._saves.borrow(len(chain) - 1, size)):
-                copies.append((computed, block, computed.fill(block)))
         check = functools.partial(self._check, chain, copies, future)
-        if not (copies and self.pool.submit(check)):
+        if not (copies and self.pool.backlog() < _MOST_QUEUED and self.pool.submit(check)):
             for *_, copy in copies:  # or it could land in bytes that have gone to another block
                 copy.wait()
             future.set_result(Finding())
         return future
 
-    def _check(self, chain: Chain, copies: list[tuple[Computed, HostBlocks, Copy]], future: Future[Finding]) -> None:
+    def _check(self, chain: Chain, copies: list[CopiedBlock], future: Future[Finding]) -> None:
         finding = Finding()
         try:
             for *_, copy in copies:
                 copy.wait()
             gaps = {}
-            for (part, layout, _), block, _ in copies:
+            for part, layout, block, _ in copies:
                 stored = _Kept()
                 if self._loads.submit(LoadRange(chain, part, block.start, block.stop, 0), stored, None).wait():
                     gaps[part] = compare(stored[0].between(block.start, block.stop).rows(), block.rows(), layout)

@@ -1,37 +1,46 @@
-"""The tiers, threads and memory behind a Store. They belong to one process: a forked child makes its own."""
+"""The tiers, threads and memory behind a `Store` or a service. They belong to one process."""
 
+import contextlib
 import dataclasses
+import functools
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from kvoffload.errors import KVOffloadError
+from kvoffload.errors import KVOffloadError, StoreError
+from kvoffload.format.header import longest_pack
+from kvoffload.format.keyring import Keyring
 from kvoffload.keys import KEY_SCHEMA, Chain
 from kvoffload.native.workers import release_ended
 from kvoffload.service.audits import Audits
 from kvoffload.service.housekeeping import Housekeeping
-from kvoffload.service.loads import Loads
+from kvoffload.service.loads import Caller, LoadRange, Loads
 from kvoffload.service.local import LocalTiers
 from kvoffload.service.prefetch import Prefetcher
 from kvoffload.service.preload import Preload
 from kvoffload.service.saves import Drops, Saves
 from kvoffload.service.write_behind import WriteBehind
-from kvoffload.settings import Settings, combine, file_values
+from kvoffload.settings import Settings, check_tiers, combine, file_values, layers
 from kvoffload.threads import forks
+from kvoffload.tiers import opening
 from kvoffload.tiers.counters import Counters
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.io import io_depth
 from kvoffload.tiers.disk.rebuild import Limits
 from kvoffload.tiers.disk.tier import DiskTier
 from kvoffload.tiers.disk.watch import RecordWatch
+from kvoffload.tiers.key_file import read_keyring
+from kvoffload.tiers.load_handle import Load
 from kvoffload.tiers.probes import LocalProbes
-from kvoffload.tiers.ram.arena import Arena
+from kvoffload.tiers.ram.arena import Arena, Segment
+from kvoffload.tiers.ram.mapping import memory_thread
 from kvoffload.tiers.ram.rules import Rules
 from kvoffload.tiers.ram.tier import RamTier
 from kvoffload.tiers.tier import Found
-from kvoffload.transfer.pinning import pin
+from kvoffload.transfer.pinning import Pinner, pinner
+from kvoffload.units import format_size
 
 if TYPE_CHECKING:
     from kvoffload.service.shared_tier import SharedTier
@@ -40,13 +49,48 @@ _SECONDS_BETWEEN_REFRESHES = 1.0
 _REFRESHES_BETWEEN_CHORES = 5
 
 
+def open_core(arguments: Mapping[str, object], *, is_shared: bool = False) -> "Core":
+    """Open the store that these settings name. Other processes can map the memory of a core that `is_shared`."""
+    try:
+        given = layers(arguments)
+        check_tiers(settings := combine(given)[0])
+        keyring, catalog = read_keyring(settings.encryption_key_file), None
+        if settings.store:
+            # The file's mode can change while we run, so only a given one keeps us from ever writing.
+            catalog = opening.open_or_create(settings.store, combine({**given, "file": {}})[0].mode)
+            catalog.encryption.keyring = keyring
+        disk_size = (given["environment"] | given["argument"]).get("disk_size")
+        if catalog and catalog.writable and (limit := opening.join(catalog, disk_size)):
+            given["file"]["disk_size"] = given["argument"]["disk_size"] = limit
+        return Core(catalog, given, keyring, is_shared=is_shared)
+    except OSError as error:
+        raise StoreError(f"cannot open the store: {error}") from None
+
+
+def describe_tiers(settings: Settings, key_id: str | None) -> str:
+    tiers = (
+        f"{format_size(settings.ram_size)} of RAM",
+        f"{format_size(settings.disk_size)} on disk" if settings.disk_size else "no disk",
+        f"the shared tier {settings.shared}" if settings.shared else "no shared tier",
+        f"encrypted with key {key_id}" if key_id else "no encryption",
+        *([f"mode {settings.mode}"] if settings.mode != "on" else []),
+    )
+    return ", ".join(tiers)
+
+
+def trial_packs(depth: int) -> int:
+    """Return how many packs a trial read takes: as many as are read at once."""
+    return depth or 16
+
+
 class Core:
     def __init__(
-        self, catalog: Catalog | None, layers: Mapping[str, Mapping[str, Any]], *, shares_ram: bool = False
+        self, catalog: Catalog | None, given: dict[str, dict[str, Any]], keyring: Keyring, *, is_shared: bool = False
     ) -> None:
-        """With no `catalog` there is no folder at all. One that `shares_ram` lets other processes map its arena."""
-        self.forks, self.catalog, self._layers = forks(), catalog, layers
-        self.settings = settings = self._combine(layers["file"])
+        """With no `catalog` there is no folder at all. `given` has the settings of each origin."""
+        self.forks, self.catalog, self._layers, self.keyring = forks(), catalog, given, keyring
+        self.file_settings = given["file"]
+        self.settings = settings = self._combine(given["file"])
         self.counters = Counters()
         # A store's folder has its settings and purges also for a process that keeps no blocks there.
         self._folder = DiskTier(catalog, settings, self.counters) if catalog else None
@@ -57,8 +101,9 @@ class Core:
         self.disk = disk = self._folder if settings.disk_size else None
         self.watch = RecordWatch(catalog)
         self._read_records()
-        arena = Arena(settings.ram_size + settings.staging_size, shareable=shares_ram)
-        self._unpin = pin(arena.whole())
+        arena = Arena(settings.ram_size, settings.staging_size, is_shared=is_shared)
+        if not is_shared:  # or the workers do it, near their GPUs
+            arena.on_new_segment = functools.partial(_prepare, pinner(), faults_in=settings.ram_size > 0)
         rules = Rules(self.watch, has_other_tiers=bool(disk or settings.shared))
         self.ram = RamTier(arena, rules, lambda: self.settings, self.counters)
         self.local = LocalTiers(self.ram, self.watch, disk)
@@ -68,7 +113,7 @@ class Core:
         self.loads = Loads(self.ram, disk, depth, lambda: self.settings, self.counters, self.use)
         self.prefetcher = Prefetcher(self.ram, self.loads, depth, self.counters, self.refusal, self.local.hit_in_ram)
         self.audits = Audits(self.ram, disk, self.saves, self.loads, self.counters)
-        self.depth, self.probes = depth, LocalProbes(self.find, self.counters)
+        self.depth, self.probes = depth, LocalProbes(self.counters)
         self.shared = self._open_shared()
         self._follow(settings)
         self._closing = threading.Event()
@@ -79,17 +124,18 @@ class Core:
             self.ram.on_new_owner = self.housekeeping.record.request
         threading.Thread(target=self._keep_house, name="kvoffload-housekeeping", daemon=True).start()
 
-    def start_threads(self) -> None:
-        """Start now what would start on first use, since starting a thread waits for it."""
-        self.probes.pool.start()
-        self.loads.start_threads()
-        self.prefetcher.pool.start()
-        self.audits.pool.start()
-        self.saves.start_threads()
-        if self.behind:
-            self.behind.start()
-        if self.housekeeping:
-            self.housekeeping.record.pool.start()
+    def after_fork(self) -> "Core":
+        """Return a core of its own for a forked child, which has none of this one's threads or memory."""
+        catalog = self.catalog and Catalog(self.catalog.layout, writable=self.catalog.writable)
+        if catalog:
+            catalog.encryption.keyring = self.keyring
+        return Core(catalog, self._layers, self.keyring)
+
+    def resize(self, ram_size: int, staging_size: int) -> None:
+        if (ram_size, staging_size) != (self.ram.capacity, self.ram.staging_size):
+            self._layers["argument"] |= {"ram_size": ram_size, "staging_size": staging_size}
+            self.settings = dataclasses.replace(self.settings, ram_size=ram_size, staging_size=staging_size)
+            self.ram.resize(ram_size, staging_size)
 
     def refusal(self, chain: Chain) -> str | None:
         """Why nothing of this chain is served, whatever is stored."""
@@ -101,11 +147,16 @@ class Core:
         """Look a chain up in RAM and on disk."""
         if self.refusal(chain) or not chain.hashes:
             return Found(0, 0)
-        try:
+        with self.counting_lookup_errors():
             return self.local.find(chain)
+        return Found(self.local.hit_in_ram(chain) or 0, 0)
+
+    @contextlib.contextmanager
+    def counting_lookup_errors(self) -> Iterator[None]:
+        try:
+            yield
         except (OSError, KVOffloadError) as error:
             self.counters.warn("miss.lookup_error", f"a lookup failed: {error}")
-            return Found(self.local.hit_in_ram(chain) or 0, 0)
 
     def lookup(self, chain: Chain, *, local: bool = False) -> int:
         blocks = self.find(chain).blocks
@@ -124,9 +175,16 @@ class Core:
         self.probes.forget(chain)
         return blocks
 
-    def use(self, chain: Chain, blocks: int, hits: int, part: int | None = None) -> None:
+    def start_trial(self, hit: Chain, part: int, start: int, caller: Caller) -> Load:
+        """Read enough of a hit, from block `start` on, to measure the tier that has it."""
+        spec = hit.namespace.parts[part]
+        start = start if spec.window is None else max(start, hit.first_read(part, len(hit)))
+        stop = min(len(hit), start + trial_packs(self.depth) * longest_pack(spec))
+        return self.loads.fetch(LoadRange(hit, part, start, stop, 0), self.refusal(hit), caller)
+
+    def use(self, chain: Chain, blocks: int, hits: int, part: int | None = None, uses_disk: bool = True) -> None:
         self.ram.use(chain, blocks, part)
-        if self.behind and blocks:
+        if self.behind and blocks and uses_disk:
             self.behind.use(chain, blocks, hits, part)
 
     def flush(self, timeout: float | None) -> bool:
@@ -161,7 +219,7 @@ class Core:
         if self.preload:
             self.preload.wait(min(timeout, 1.0))
         self.ram.clear()
-        self._unpin()
+        self.ram.compaction.chore.pool.close()
         self.watch.close()
         if self.catalog:
             self.catalog.close()
@@ -211,7 +269,8 @@ class Core:
     def _read_settings(self) -> None:
         try:
             if self._folder:
-                self._follow(self._combine(file_values(self._folder.catalog.layout.root)))
+                self.file_settings = file_values(self._folder.catalog.layout.root)
+                self._follow(self._combine(self.file_settings))
         except (OSError, KVOffloadError) as error:
             self.counters.warn("errors.settings", f"the settings stay as they were: {error}")
 
@@ -221,6 +280,11 @@ class Core:
             self.watch.refresh()
         except (OSError, KVOffloadError) as error:
             self.counters.warn("errors.records", f"nothing is served until the store's purges can be read: {error}")
+
+
+def _prepare(pin: Pinner | None, segment: Segment, *, faults_in: bool) -> None:
+    if pin or faults_in:
+        memory_thread().submit(functools.partial(segment.memory.pin, pin) if pin else segment.memory.fault_in)
 
 
 def _seconds_until(deadline: float | None, otherwise: float) -> float:

@@ -2,9 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from kvoffload import native
 from kvoffload.errors import DamageError
 from kvoffload.format.header import PACK_BYTES
 from kvoffload.keys import Chain
@@ -17,7 +16,7 @@ from kvoffload.tiers.shared import names
 from kvoffload.tiers.shared.reading import Piece, Reader
 from kvoffload.tiers.shared.storage import SharedError
 from kvoffload.tiers.tier import Searchable
-from kvoffload.transfer.host import HostBlocks
+from kvoffload.transfer.host import HostBlocks, ScatteredBlocks
 
 MAX_DOWNLOADERS = 16
 _MAX_QUEUED_CELLS = 65536
@@ -63,7 +62,7 @@ class Downloads:
                 if piece.stop == stop and start % names.stride(chain.namespace.parts[part]) == 0:
                     self._confirm(chain, part, stop)
                 # Queued before the load can end, since the engine then saves the blocks that follow.
-                load._deliver([keeper.keep(piece)], "shared")
+                load._deliver(keeper.keep(piece), "shared")
                 load._await_copies()
                 position = piece.stop
         except DamageError:
@@ -84,22 +83,22 @@ class _Keeper:
         self._saves, self._chain, self._part = saves, chain, part
         has_parent = local.search(chain, lambda search: search.first_missing(part, start, start)) == start
         self._next, self._stop = start, len(chain) if has_parent and may_save else start
-        self._waiting: dict[int, tuple[Chain, HostBlocks]] = {}
+        self._waiting: dict[int, tuple[Chain, ScatteredBlocks]] = {}
         self._lock = threading.Lock()
 
-    def keep(self, piece: Piece) -> HostBlocks:
+    def keep(self, piece: Piece) -> Sequence[HostBlocks]:
         """Gives the piece back in staging, which is pinned, if there was room."""
         if piece.start >= self._stop:
-            return HostBlocks.of(piece.start, piece.blocks)
-        if (staged := self._saves.allocate(piece.start, piece.stop, piece.blocks.shape[1])) is None:
+            return [HostBlocks.of(piece.start, piece.blocks)]
+        if (staged := self._saves.allocate_for_load(self._chain, self._part, piece.start, piece.stop)) is None:
             self._stop = min(self._stop, piece.start)
             self._saves.drops.add("queue_full")
-            return HostBlocks.of(piece.start, piece.blocks)
-        native.copy(staged.rows(writable=True), piece.blocks)
+            return [HostBlocks.of(piece.start, piece.blocks)]
+        staged.fill_from(piece.blocks)
         with self._lock:
             self._waiting[piece.start] = (dated(self._chain, piece.header), staged)
             while self._next in self._waiting:
                 chain, blocks = self._waiting.pop(self._next)
                 self._next = blocks.stop
                 self._saves.keep(chain, self._part, blocks, is_new=False)
-        return staged
+        return staged.pieces

@@ -1,6 +1,7 @@
 """Takes a load through the tiers in order: one copy of all that RAM has, and the rest from the next tiers."""
 
 import functools
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from kvoffload.tiers.tier import TIERS
 from kvoffload.transfer.host import Copy, FinishedCopy, HostBlocks, Target
 
 LOADS_AT_ONCE = 6
+_READING_LOADS_AT_ONCE = 16  # for all engines of a node, and the ranks that wait for another's reads
 _MAX_QUEUED = 65536
 _MAX_SAMPLES = 64
 _WAIT_SECONDS = 0.01
@@ -36,7 +38,31 @@ class LoadRange(NamedTuple):
     hit_blocks: int
 
 
-class _NoTarget:
+class Caller:
+    """An engine's worker, as its loads know it. The disk and the shared tier are timed for each on its own."""
+
+    def __init__(self, engine: str | None) -> None:
+        self.engine, self._taking = engine, threading.Lock()
+        self.samples: deque[Sample] = deque(maxlen=_MAX_SAMPLES)
+        self.meters = {tier: Meter(tier, self.samples) for tier in TIERS[1:]}
+
+    def take_samples(self) -> list[Sample]:
+        with self._taking:
+            return [self.samples.popleft() for _ in range(len(self.samples))]
+
+
+def count_load(counters: Counters, request: LoadRange, load: Load) -> None:
+    """Count the hit of a load that has ended, and why it fell short."""
+    if load._failure:
+        counters.warn("errors.load", f"a copy failed: {load._failure}")
+    if load.shortfall not in (None, "cancelled"):
+        counters.add(f"miss.{load.shortfall}")
+    for tier, blocks in load.tiers.items():
+        hit_blocks = round(blocks * request.hit_blocks / (request.stop - request.start))
+        counters.add(f"hit_tokens.{tier}", hit_blocks * request.chain.namespace.block_tokens)
+
+
+class NoTarget:
     def start_copy(self, pieces: Sequence[HostBlocks], may_wait: bool) -> Copy:
         return FinishedCopy()
 
@@ -49,41 +75,48 @@ class Loads:
         depth: int,
         settings: Callable[[], Settings],
         counters: Counters,
-        use: Callable[[Chain, int, int, int], None],
+        use: Callable[[Chain, int, int, int, bool], None],
     ) -> None:
-        """`use` hears of the chain, the blocks, the hits and the part of each load that has ended."""
+        """`use` hears of each load's chain, blocks, hits and part, and whether the disk may hear too."""
         self._ram, self._disk, self._settings, self._counters, self._use = ram, disk, settings, counters, use
         self._reads = Reads(disk, ram, depth) if disk else None
         # Apart, so that a hung disk holds up no load from RAM.
-        self._ram_pool, self._disk_pool = ThreadPool("ram-load", LOADS_AT_ONCE), ThreadPool("load", LOADS_AT_ONCE)
+        self._ram_pool, self._disk_pool = (
+            ThreadPool("ram-load", LOADS_AT_ONCE),
+            ThreadPool("load", _READING_LOADS_AT_ONCE),
+        )
         self._under_way: set[Load] = set()
         self._fetches: dict[Load, LoadRange] = {}  # those of them that only bring blocks into RAM
         self._reading: set[Load] = set()  # those of the others that need more than RAM
-        self.samples: deque[Sample] = deque(maxlen=_MAX_SAMPLES)
-        self._meters = {tier: Meter(tier, self.samples) for tier in TIERS}
+        self._callers: dict[Load, Caller] = {}
+        self._readers: dict[Load, LoadRange] = {}  # loads and fetches that are bringing their blocks into RAM
+        self._becoming_reader = threading.Lock()
         self.on_fetched: Callable[[LoadRange, Sequence[HostBlocks]], None] = lambda request, pieces: None
         self.on_used: Callable[[LoadRange, Sequence[HostBlocks]], None] = lambda request, pieces: None
-        self.serves_engine = False  # which counts blocks as there once their copy has started, and polls late
         self.extend: Callable[[Load, Chain, int, int, int], None] | None = None  # takes over blocks that are not here
 
-    def start_threads(self) -> None:
-        self._ram_pool.start()
-        self._disk_pool.start()
-
-    def submit(
-        self, request: LoadRange, sink: Sink | Target, refusal: str | None, on_end: Callable[[Load], None] | None = None
-    ) -> Load:
+    def submit(self, request: LoadRange, sink: Sink | Target, refusal: str | None) -> Load:
         """Start a load. With a `refusal`, it ends at once for that reason."""
-        ended = functools.partial(self._ended, request, on_end)
-        return self._start(
-            Load(request.start, request.stop, sink, self._settings().load_timeout, ended), request, refusal
+
+        def on_end(load: Load) -> None:
+            count_load(self._counters, request, load)
+            self.note_end(request, load)
+
+        return self.start(
+            Load(request.start, request.stop, sink, self._settings().load_timeout, on_end), request, refusal
         )
 
-    def fetch(self, request: LoadRange, refusal: str | None) -> Load:
+    def fetch(self, request: LoadRange, refusal: str | None, caller: Caller | None) -> Load:
         """Bring blocks into the RAM tier. It measures their tier, and counts as no hit and no miss."""
-        load = Load(request.start, request.stop, _NoTarget(), self._settings().load_timeout, self._release)
+        load = Load(request.start, request.stop, NoTarget(), self._settings().load_timeout, self._release)
         self._fetches[load] = request
-        return self._start(load, request, refusal)
+        return self.start(load, request, refusal, caller)
+
+    def note_end(self, request: LoadRange, load: Load, *, uses_disk: bool = True) -> None:
+        """Hear that a load from `start` has ended."""
+        self._release(load)
+        if load.tiers:
+            self._use(request.chain, load._reached, int(request.hit_blocks > 0), request.part, uses_disk)
 
     @property
     def is_reading(self) -> bool:
@@ -102,7 +135,10 @@ class Loads:
         if self._reads:
             self._reads.workers.close()
 
-    def _start(self, load: Load, request: LoadRange, refusal: str | None) -> Load:
+    def start(self, load: Load, request: LoadRange, refusal: str | None, caller: Caller | None = None) -> Load:
+        """Fill a load whose end calls `note_end`."""
+        if caller:
+            self._callers[load] = caller
         load._on_delivery = functools.partial(self._delivered, request)
         try:
             self._under_way.add(load)
@@ -122,8 +158,6 @@ class Loads:
 
         if not (self._ram.rules.watch.is_current() and self._through_tiers(load, request, may_wait=False)):
             self._run(self._ram_pool, load, request.start, with_waiting)
-        elif self.serves_engine:
-            self._ram_pool.submit(load._await_copies)
 
     def _through_tiers(self, load: Load, request: LoadRange, *, may_wait: bool) -> bool:
         """Start a load through the tiers. Return False if that would wait, and may not."""
@@ -140,15 +174,14 @@ class Loads:
     def _from_ram(self, load: Load, request: LoadRange, *, may_wait: bool) -> _Gaps | None:
         """Return what RAM lacks, or None if this would wait, and may not."""
         held = self._ram.find(request.chain, request.part, request.start, request.stop)
-        if self.serves_engine and any(it.landing for it in held):
-            if not may_wait:
-                return None
-            for it in held:
-                if it.landing:
-                    it.landing.ended.wait(load._seconds_left())
+        caller = self._callers.get(load)
+        own_copies = [it.pending for it in held if it.pending and caller and it.pending.engine == caller.engine]
+        if own_copies and not may_wait:
+            return None
+        for copy in own_copies:
+            while not copy.ended.wait(_WAIT_SECONDS) and load._wants(request.start):
+                pass
         pieces = [it.blocks for it in held if _has_landed(it)]
-        if sum(map(len, pieces)) == load._stop - load._start and load not in self._fetches:
-            self._measure(load, "ram", load._began)
         if not load._deliver(pieces, "ram", may_wait=may_wait):
             return None
         edges = [request.start, *(edge for piece in pieces for edge in (piece.start, piece.stop)), request.stop]
@@ -156,12 +189,8 @@ class Loads:
 
     def _fill(self, load: Load, request: LoadRange, gaps: _Gaps) -> None:
         chain, part = request.chain, request.part
-        if load not in self._fetches and self._ram.capacity:
-            self._await_fetches(load, request)
-            # A prefetch or another load may have brought them meanwhile.
-            parts = [request._replace(start=start, stop=stop) for start, stop in gaps]
-            if not (gaps := [gap for it in parts for gap in self._from_ram(load, it, may_wait=True) or ()]):
-                return
+        if self._ram.capacity and not (gaps := self._take_from_other_readers(load, request, gaps)):
+            return
         began, runs, tier = time.monotonic(), [], "disk"
         found = self._disk.search(chain, lambda disk: [disk.runs(part, *gap) for gap in gaps]) if self._disk else None
         for place, (start, stop) in enumerate(gaps):
@@ -176,19 +205,38 @@ class Loads:
             self._measure(load, tier, began)
             self._reads.deliver(load, chain, part, runs)
 
-    def _await_fetches(self, load: Load, request: LoadRange) -> None:
-        """Wait for those that are bringing only blocks which this load wants, so that none is read twice."""
-        for fetch, (chain, part, start, stop, _) in self._fetches.copy().items():
-            is_within = (chain.namespace, part) == (request.chain.namespace, request.part) and stop <= request.stop
-            if is_within and stop > request.start and chain.hashes[stop - 1] == request.chain.hashes[stop - 1]:
-                while fetch.wait(_WAIT_SECONDS) is None and load._wants(max(start, request.start)):
-                    pass
+    def _take_from_other_readers(self, load: Load, request: LoadRange, gaps: _Gaps) -> _Gaps:
+        """Take from RAM what others bring there, so that no block is read twice. Return what is left to read.
+
+        The ranks of an MLA model all want the same blocks, and so may several engines, or a load and its prefetch.
+        """
+        while True:
+            with self._becoming_reader:
+                if (reader := self._reader_of(request, gaps[0][0])) is None:
+                    load._unless_ended(lambda: self._readers.update({load: request}))
+            if reader:
+                reader.wait(_WAIT_SECONDS)
+            parts = [request._replace(start=start, stop=stop) for start, stop in gaps]
+            gaps = [gap for it in parts for gap in self._from_ram(load, it, may_wait=True) or ()]
+            if not (gaps and load._wants(gaps[0][0])):
+                return []
+            if reader is None:
+                return gaps
+
+    def _reader_of(self, request: LoadRange, block: int) -> Load | None:
+        wanted = (request.chain.namespace, request.part, request.chain.hashes[block])
+        for load, (chain, part, _, stop, _) in self._readers.copy().items():
+            if load._reached <= block < stop and (chain.namespace, part, chain.hashes[block]) == wanted:
+                return load
+        return None
 
     def _measure(self, load: Load, tier: str, began: float) -> None:
-        load._unless_ended(lambda: self._meters[tier].begin(load, began))
+        if caller := self._callers.get(load):
+            load._unless_ended(lambda: caller.meters[tier].begin(load, began))
 
     def _delivered(self, request: LoadRange, load: Load, pieces: Sequence[HostBlocks], tier: str) -> None:
-        self._meters[tier].add(load, sum(piece.nbytes for piece in pieces))
+        if (caller := self._callers.get(load)) and tier in caller.meters:
+            caller.meters[tier].add(load, sum(piece.nbytes for piece in pieces))
         if load not in self._fetches:
             self.on_used(request, pieces)
         elif tier != "ram":
@@ -218,23 +266,10 @@ class Loads:
         self._under_way.discard(load)
         self._reading.discard(load)
         self._fetches.pop(load, None)
-        for meter in self._meters.values():
+        self._readers.pop(load, None)
+        for meter in caller.meters.values() if (caller := self._callers.pop(load, None)) else ():
             meter.end(load, is_telling=load.shortfall in (None, "timeout"))
-
-    def _ended(self, request: LoadRange, on_end: Callable[[Load], None] | None, load: Load) -> None:
-        self._release(load)
-        if on_end:
-            on_end(load)
-        if load._failure:
-            self._counters.warn("errors.load", f"a copy failed: {load._failure}")
-        if load.shortfall not in (None, "cancelled"):
-            self._counters.add(f"miss.{load.shortfall}")
-        for tier, blocks in load.tiers.items():
-            hit_blocks = round(blocks * request.hit_blocks / (request.stop - request.start))
-            self._counters.add(f"hit_tokens.{tier}", hit_blocks * request.chain.namespace.block_tokens)
-        if load.tiers:
-            self._use(request.chain, load._reached, int(request.hit_blocks > 0), request.part)
 
 
 def _has_landed(held: Held) -> bool:
-    return not held.landing or (held.landing.ended.is_set() and not held.landing.has_failed)
+    return not held.pending or (held.pending.ended.is_set() and not held.pending.has_failed)

@@ -14,18 +14,18 @@ _Result = TypeVar("_Result")
 class LocalTiers:
     def __init__(self, ram: BlocksInRam, watch: RecordWatch, disk: DiskTier | None) -> None:
         self.ram, self.disk, self._watch = ram, disk, watch
-        self.ranks: Container[int] | None = None  # those that `find` goes by, if the others are on other hosts
 
     def hit_in_ram(self, chain: Chain, start: int = 0) -> int | None:
         """Return the hit in RAM, without I/O, or None if there may have been a purge that has not been read yet."""
         return LocalHoldings(chain, self.ram, start=start).hit() if self._watch.is_current() else None
 
-    def find(self, chain: Chain) -> Found:
+    def find(self, chain: Chain, ranks: Container[int] | None = None, ram: BlocksInRam | None = None) -> Found:
+        """Look a chain up. Only these `ranks` count, and `ram` stands in for the RAM tier, if they are given."""
         self._watch.refresh()
-        in_ram = LocalHoldings(chain, self.ram).find(self.ranks)
+        in_ram = LocalHoldings(chain, ram := ram or self.ram).find(ranks)
         if in_ram.blocks == len(chain) or not self.disk:
             return in_ram
-        return self.search(chain, lambda holdings: holdings.find(self.ranks))
+        return self.disk.search(chain, lambda on_disk: LocalHoldings(chain, ram, on_disk).find(ranks))
 
     def search(self, chain: Chain, query: Callable[[Holdings], _Result]) -> _Result:
         self._watch.refresh()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kvoffload.format.header import longest_pack
 from kvoffload.keys import Chain
-from kvoffload.service.loads import LoadRange, Loads
+from kvoffload.service.loads import Caller, LoadRange, Loads
 from kvoffload.threads import ThreadPool
 from kvoffload.tiers.counters import Counters
 from kvoffload.tiers.load_handle import Load
@@ -23,7 +23,8 @@ _PAUSE_SECONDS = 0.002
 class Prefetch:
     """A prefetch under way."""
 
-    def __init__(self) -> None:
+    def __init__(self, caller: Caller | None = None, on_end: Callable[[], None] = lambda: None) -> None:
+        self._caller, self._on_end = caller, on_end
         self._ended, self._cancelled = threading.Event(), threading.Event()
         self._slice: Load | None = None
         self._blocks = 0
@@ -61,7 +62,7 @@ class Prefetcher:
         hit_in_ram: Callable[[Chain], int | None],
     ) -> None:
         self._ram, self._loads, self._counters, self._refusal, self._in_ram = ram, loads, counters, refusal, hit_in_ram
-        self._slice_packs, self._most_bytes = max(_SLICE_PACKS, 2 * depth), int(RAM_SHARE * ram.capacity)
+        self._slice_packs = max(_SLICE_PACKS, 2 * depth)
         self.pool = ThreadPool("prefetch", 1)
         self._under_way: set[Prefetch] = set()
         self._unused: OrderedDict[tuple[str, int, bytes], _Unused] = OrderedDict()  # by their first block
@@ -69,9 +70,14 @@ class Prefetcher:
         self._lock = threading.Lock()
         loads.on_fetched, loads.on_used = self._note_fetched, self._note_used
 
-    def start(self, chain: Chain, parts: Collection[int], start: int, find: Callable[[Chain], int]) -> Prefetch:
+    @property
+    def _most_bytes(self) -> int:
+        return int(RAM_SHARE * self._ram.capacity)
+
+    def start(
+        self, prefetch: Prefetch, chain: Chain, parts: Collection[int], start: int, find: Callable[[Chain], int]
+    ) -> Prefetch:
         """Fetch what a hit reads from block `start` on. `find` gives the hit, and may wait."""
-        prefetch = Prefetch()
 
         def run() -> None:
             try:
@@ -86,6 +92,7 @@ class Prefetcher:
         def end() -> None:
             self._under_way.discard(prefetch)
             prefetch._ended.set()
+            prefetch._on_end()
 
         self._under_way.add(prefetch)
         if len(self._under_way) > _MAX_QUEUED or not self.pool.submit(run):
@@ -120,7 +127,7 @@ class Prefetcher:
         if prefetch._cancelled.is_set():
             return False
         self._take_back((request.stop - request.start) * request.chain.namespace.parts[request.part].block_bytes)
-        load = prefetch._slice = self._loads.fetch(request, self._refusal(request.chain))
+        load = prefetch._slice = self._loads.fetch(request, self._refusal(request.chain), prefetch._caller)
         if prefetch._cancelled.is_set():
             load.abort()
         return load.wait() == request.stop - request.start

@@ -1,25 +1,22 @@
 """Fills the RAM tier with a namespace's pinned and hottest blocks. It takes only what live traffic leaves idle."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from kvoffload.errors import DamageError
-from kvoffload.format.header import PACK_BYTES, round_up
 from kvoffload.keys import Namespace
 from kvoffload.policy.heat import heat
-from kvoffload.tiers.disk.io import staging_bytes
 from kvoffload.tiers.disk.search import Run
 from kvoffload.tiers.disk.tier import DiskTier
 from kvoffload.tiers.entry import Entry
+from kvoffload.tiers.ram.arena import Pool
 from kvoffload.tiers.ram.tier import RamTier
 from kvoffload.tiers.records import Source
-from kvoffload.transfer.host import HostBlocks
 
 _PAUSE_SECONDS = 0.005
-_ENTRIES_BETWEEN_PAUSES = 128  # the scan holds the GIL, which the engine's loop needs
+_ENTRIES_BETWEEN_PAUSES = 128  # the scan holds the GIL, which lookups need
 
 
 class _Stretch(NamedTuple):
@@ -50,14 +47,13 @@ class Preload:
             thread.join(max(0.0, ends_at - time.monotonic()))
 
     def _run(self, namespace: Namespace, parts: Collection[int]) -> None:
+        # Each rank of an engine asks for its own parts, and a block serves only if all have found room.
+        own = sum(part.block_bytes for index, part in enumerate(namespace.parts) if index in parts)
+        share = own / sum(part.block_bytes for part in namespace.parts)
         try:
-            stretches = self._stretches(namespace.id, parts)
-            with contextlib.suppress(_Stopped):
-                for key, blocks in self._choose(stretches).items():
-                    self._give_way()
-                    self._load(namespace, key, blocks)
-            self._give_way()
-            self._touch_staging(sum(stretch.end * stretch.block_bytes for stretch in stretches))
+            for key, blocks in self._choose(self._stretches(namespace.id, parts), share).items():
+                self._give_way()
+                self._load(namespace, key, blocks)
         except _Stopped:
             pass
         except Exception as error:
@@ -87,16 +83,16 @@ class Preload:
                 ]
         return found
 
-    def _choose(self, stretches: list[_Stretch]) -> dict[bytes, int]:
+    def _choose(self, stretches: list[_Stretch], share: float) -> dict[bytes, int]:
         """How many leading blocks of each pack to load, in the order to load them."""
         chosen: dict[bytes, int] = {}
-        room = self._ram.capacity - self._ram.used
+        room = int(share * (self._ram.capacity - self._ram.used))
         for stretch in sorted(stretches, reverse=True):
-            room += round_up(chosen.get(stretch.key, 0) * stretch.block_bytes)
+            room += chosen.get(stretch.key, 0) * stretch.block_bytes
             wanted = max(stretch.end, chosen.get(stretch.key, 0))
             if blocks := min(wanted, room // stretch.block_bytes):
                 chosen[stretch.key] = blocks
-            room -= round_up(blocks * stretch.block_bytes)
+            room -= blocks * stretch.block_bytes
             if blocks < wanted or room <= 0:
                 break
         return chosen
@@ -110,23 +106,18 @@ class Preload:
         hashes = [header.hash_at(position) for position in range(run.stop - run.start)]
         if self._ram.has(namespace.id, header.part, hashes[-1]):
             return
-        if (memory := self._ram.arena.take(staging_bytes(run))) is None:
-            raise _Stopped
         try:
-            loaded = len(self._disk.read(run, memory.array))
+            rows = self._disk.read(run)
         except (OSError, DamageError):
             return  # evicted meanwhile, or damage that a load will find and repair
-        if loaded:
-            blocks_read = HostBlocks(run.start, run.start + loaded, header.block_bytes, memory.address, memory)
-            source, used_at = Source.of_header(header), entry.stretches[0].used_at
-            if not self._ram.offer(namespace, header.part, hashes[:loaded], blocks_read, source, used_at):
+        if len(rows):
+            if (slots := self._ram.arena.take(Pool.of(namespace, header.part), len(rows))) is None:
                 raise _Stopped
-            self._disk.counters.add("bytes.preloaded", blocks_read.nbytes)
-
-    def _touch_staging(self, stored_bytes: int) -> None:
-        """The first loads get these pages."""
-        if touch := self._ram.arena.claim_untouched(min(stored_bytes, 8 * PACK_BYTES, self._ram.staging_size // 4)):
-            touch()
+            (memory := self._ram.arena.blocks_in(slots, run.start)).fill_from(rows)
+            source, used_at = Source.of_header(header), entry.stretches[0].used_at
+            if not self._ram.offer(namespace, header.part, hashes[: len(rows)], memory, source, used_at):
+                raise _Stopped
+            self._disk.counters.add("bytes.preloaded", memory.nbytes)
 
     def _give_way(self) -> None:
         while self._is_loading() and not self._closing.is_set():

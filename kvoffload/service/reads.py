@@ -8,13 +8,14 @@ from kvoffload.errors import DamageError
 from kvoffload.keys import Chain
 from kvoffload.native.workers import Workers
 from kvoffload.tiers.disk.files import is_damage
-from kvoffload.tiers.disk.io import PackRead, staging_bytes
+from kvoffload.tiers.disk.io import PackRead
 from kvoffload.tiers.disk.search import Run
 from kvoffload.tiers.disk.tier import DiskTier
 from kvoffload.tiers.load_handle import Load
+from kvoffload.tiers.ram.arena import Pool
 from kvoffload.tiers.ram.tier import RamTier
 from kvoffload.tiers.records import Source
-from kvoffload.transfer.host import HostBlocks
+from kvoffload.transfer.host import HostBlocks, ScatteredBlocks
 
 _COPIES_PER_LOAD = 8  # more overlap better with the reads, and each takes the GIL from the engine
 _WAIT_SECONDS = 0.01  # on a slow disk, a load shows its progress and notices its end this often
@@ -36,7 +37,7 @@ class Reads:
             while waiting or reading:
                 if not load._wants(failure[0] if failure else (reading[0].run if reading else waiting[0]).start):
                     break
-                self._begin(waiting, reading)
+                self._begin(Pool.of(chain.namespace, part), waiting, reading)
                 if not reading:
                     load._await_copies()
                     time.sleep(0.001)  # the arena gets memory back without a word
@@ -53,28 +54,34 @@ class Reads:
         if failure:
             load._stop_at(*failure)
 
-    def _begin(self, waiting: deque[Run], reading: deque[PackRead]) -> None:
+    def _begin(self, pool: Pool, waiting: deque[Run], reading: deque[PackRead]) -> None:
         """Twice the depth is queued, so that the disk has work while this thread waits for the GIL."""
+        ram = self._ram
+        # What is read displaces as much once it is in RAM, so it may do that a little earlier.
+        most_staging = ram.staging_size + min(ram.staging_size // 2, ram.capacity // 8)
         while waiting and len(reading) < 2 * self.workers.threads:
-            if (size := staging_bytes(waiting[0])) > self._ram.arena.size:
+            run = waiting[0]
+            if (size := (run.stop - run.start) * pool.block_bytes) > ram.arena.size:
                 raise MemoryError(f"a pack of {size} bytes does not fit staging_size")
-            is_greedy = reading and sum(self._staged.copy().values()) + size > self._ram.staging_size // 2
-            if is_greedy or (memory := self._ram.allocate(size, self._ram.staging_size)) is None:
+            is_greedy = reading and sum(self._staged.copy().values()) + size > ram.staging_size // 2
+            if is_greedy or (memory := ram.allocate(pool, run.start, run.stop, most_staging)) is None:
                 return
-            reading.append(PackRead(self._disk, self.workers, waiting.popleft(), memory))
-            self._staged[reading[-1]] = size
+            waiting.popleft()
+            for blocks in memory.for_disk():
+                reading.append(PackRead(self._disk, self.workers, Run(run.entry, blocks.start, blocks.stop), blocks))
+                self._staged[reading[-1]] = blocks.nbytes
 
     def _deliver_ended(
         self, load: Load, chain: Chain, part: int, reading: deque[PackRead], failure: tuple[int, str] | None
     ) -> tuple[int, str] | None:
         """Return the first block that failed, and why."""
-        pieces = []
+        pieces: list[HostBlocks] = []
         try:
             while reading and reading[0].batch.wait(0):
                 del self._staged[read := reading.popleft()]
                 blocks, why = self._verified(read)
                 if blocks and not failure:
-                    pieces.append(blocks)
+                    pieces += blocks.pieces
                     self._ram.add(chain, part, blocks, Source.of_header(read.run.entry.header))
                 if why and not failure:
                     failure = (read.run.start + len(blocks or ()), why)
@@ -82,7 +89,7 @@ class Reads:
             load._deliver(pieces, "disk")
         return failure
 
-    def _verified(self, read: PackRead) -> tuple[HostBlocks | None, str | None]:
+    def _verified(self, read: PackRead) -> tuple[ScatteredBlocks | None, str | None]:
         """The valid leading blocks, and why they are not all of them."""
         run = read.run
         try:

@@ -3,25 +3,23 @@
 import functools
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from kvoffload import native
-from kvoffload.format.header import PACK_BYTES
-from kvoffload.keys import Chain
+from kvoffload.format.header import PACK_BYTES, longest_pack
+from kvoffload.keys import Chain, Part
 from kvoffload.service.save_buffer import Buffer
 from kvoffload.service.write_behind import WriteBehind
 from kvoffload.service.write_queue import GROUP_BYTES, MAX_QUEUED
 from kvoffload.threads import ThreadPool
 from kvoffload.tiers.counters import Counters
-from kvoffload.tiers.ram.directory import PendingCopy
+from kvoffload.tiers.ram.arena import Pool
 from kvoffload.tiers.ram.tier import RamTier
 from kvoffload.tiers.records import Source, dated
-from kvoffload.transfer.host import Bytes, Copy, HostBlocks
+from kvoffload.transfer.host import Bytes, ScatteredBlocks
 
 STALL_SECONDS = 30.0  # a caller that chose to wait gives up when nothing has finished for this long
-_MOST_KEPT_FOR_LOADS = 8 * PACK_BYTES
-_SAVES_AHEAD = 4
+_KEPT_FOR_LOADS = 8 * PACK_BYTES
 
 
 class SaveRange(NamedTuple):
@@ -33,6 +31,15 @@ class SaveRange(NamedTuple):
     stop: int
     step: int
     owner: object = None  # by which their writes can be spared from shedding
+
+
+def blocks_per_save(part: Part, tier_size: int, staging_size: int) -> int:
+    """The most blocks that are saved as one piece, which becomes one pack."""
+    return longest_pack(part, min(PACK_BYTES, tier_size // 16, staging_size // 4))
+
+
+def most_for_saves(staging_size: int) -> int:
+    return staging_size - min(max(_KEPT_FOR_LOADS, staging_size // 8), staging_size // 2)
 
 
 class Drops:
@@ -59,16 +66,16 @@ class Drops:
 class Saves:
     def __init__(self, ram: RamTier, behind: WriteBehind | None, drops: Drops) -> None:
         self._ram, self._behind, self.drops = ram, behind, drops
-        self._most_staging = ram.staging_size - min(_MOST_KEPT_FOR_LOADS, ram.staging_size // 2)
-        self._lander, self._toucher = ThreadPool("land", 1), ThreadPool("touch", 1)
+        self._lander = ThreadPool("land", 1)
         self._landed = threading.Condition()
         self._issued = self._finished = 0
         self._stalled_at: int | None = None  # how much had finished when a caller last gave up waiting
         self._share: Callable[[Chain, int, int, int], None] | None = None
 
-    def start_threads(self) -> None:
-        self._lander.start()
-        self._toucher.start()
+    @property
+    def most_staging(self) -> int:
+        """The share of staging that saves may take. The rest is kept for loads."""
+        return most_for_saves(self._ram.staging_size)
 
     def share_with(self, offer: Callable[[Chain, int, int, int], None]) -> None:
         """Have `offer` called with (chain, part, start, stop) once the last local tier has those blocks."""
@@ -77,34 +84,44 @@ class Saves:
         else:
             self._share = offer
 
-    def allocate(self, start: int, stop: int, block_bytes: int, spared: Collection[object] = ()) -> HostBlocks | None:
+    def allocate(self, pool: Pool, start: int, stop: int, most_staging: int | None = None) -> ScatteredBlocks | None:
         """Memory for these blocks of a chain. Writes are shed to make room only for what the RAM tier will keep."""
-        may_shed = stop * block_bytes <= self._ram.capacity
-        while (blocks := self._take(start, stop, block_bytes, self._most_staging)) is None:
-            if self._behind:
-                self._behind.queue.hurry()
-            if not (may_shed and self._behind and self._behind.shed(spared)):
+        may_shed = stop * pool.block_bytes <= self._ram.capacity
+        while (blocks := self._ram.allocate(pool, start, stop, most_staging or self.most_staging)) is None:
+            if not self.make_room(may_shed=may_shed):
                 return None
         return blocks if self._issued - self._finished < MAX_QUEUED else None
 
-    def borrow(self, position: int, block_bytes: int) -> HostBlocks | None:
-        """Memory for one block that will not be saved. It may come from what is kept for loads."""
-        return self._take(position, position + 1, block_bytes, self._ram.staging_size)
+    def allocate_for_load(self, chain: Chain, part: int, start: int, stop: int) -> ScatteredBlocks | None:
+        """As `allocate`, for blocks that a load or an audit waits for. It may take what is kept for loads."""
+        return self.allocate(Pool.of(chain.namespace, part), start, stop, self._ram.staging_size)
+
+    def make_room(self, *, may_shed: bool, spared: Collection[object] = ()) -> bool:
+        """Hurry the queued writes, and return whether any was shed. None of a `spared` owner is."""
+        if not self._behind:
+            return False
+        self._behind.queue.hurry()
+        return may_shed and self._behind.shed(spared)
 
     def submit(self, chain: Chain, part: int, start: int, buffer: Buffer, ready: Callable[[], object] | None) -> None:
-        blocks, waits = buffer._hand_over(start), [ready] if ready else []
+        (slots, filled), waits = buffer._hand_over(start), [ready] if ready else []
 
         def land() -> None:
             while waits:
                 waits.pop()()  # and let go of it, since it may be the last to have a view of the buffer
-            if private := self._private_copy(blocks) if buffer._is_exposed() else blocks:
-                self._keep(chain, part, private, is_new=True)
-            else:
-                self.drops.add("queue_full")
+            is_in_place, blocks = len(slots.pieces) == 1, slots
+            if is_in_place and buffer._is_exposed():
+                private = self._ram.allocate(Pool.of(chain.namespace, part), start, slots.stop, self._ram.arena.size)
+                if private is None:
+                    return self.drops.add("queue_full")
+                is_in_place, blocks = False, private
+            if not is_in_place:
+                blocks.fill_from(filled.rows())
+            return self._keep(chain, part, blocks, is_new=True)
 
         self._in_order(land, must_wait=bool(waits))
 
-    def keep(self, chain: Chain, part: int, blocks: HostBlocks, *, is_new: bool) -> None:
+    def keep(self, chain: Chain, part: int, blocks: ScatteredBlocks, *, is_new: bool) -> None:
         """Save blocks from `allocate` that are filled, and that nobody will write again."""
         self._in_order(functools.partial(self._keep, chain, part, blocks, is_new=is_new))
 
@@ -112,64 +129,22 @@ class Saves:
         """Have `copy_out` fill rows with the blocks from a given one on. It waits for the disk rather than shed."""
         chain, part = wanted.chain, wanted.part
         for start, stop in self._not_in_ram(wanted):
-            if (blocks := self._allocate_waiting(start, stop, chain.namespace.parts[part].block_bytes)) is None:
+            if (blocks := self._allocate_waiting(Pool.of(chain.namespace, part), start, stop)) is None:
                 self.drops.add("queue_full", f"no save has finished for {STALL_SECONDS:.0f} s")
                 return
-            copy_out(start, blocks.rows(writable=True))
+            for piece in blocks.pieces:
+                copy_out(piece.start, piece.rows(writable=True))
             self.keep(chain, part, blocks, is_new=True)
 
-    def gather(
-        self,
-        wanted: Sequence[SaveRange],
-        fill: Callable[[list[list[HostBlocks]]], Copy],
-        is_valid: Callable[[], bool] | None,
-        spared: Collection[object],
-    ) -> list[int]:
-        """Save with one copy, which `fill` starts into each run's pieces. Return how far there was room for each.
-
-        The pieces enter the RAM tier before their bytes do, so that a step may save more than staging holds.
-        `is_valid` is asked on another thread once they have landed, and may still refuse them all. No write of a
-        `spared` owner is shed to make room, so that a long prompt's end does not cost its beginning.
-        """
-        landing, reached = PendingCopy(), [run.stop for run in wanted]
-        pieces: list[list[HostBlocks]] = [[] for _ in wanted]
-        left_out: set[tuple[int, bytes]] = set()
-        try:
-            for place, run in enumerate(wanted):
-                chain, spec = run.chain, run.chain.namespace.parts[run.part]
-                # The disk takes no block before its parent.
-                if spec.window is None and any(at <= run.start and chain.hashes[at] == it for at, it in left_out):
-                    reached[place] = run.start
-                    continue
-                for start, stop in self._not_in_ram(run):
-                    if (blocks := self.allocate(start, stop, spec.block_bytes, spared)) is None:
-                        reached[place] = start
-                        left_out.add((start, chain.hashes[start]))
-                        break
-                    pieces[place].append(blocks)
-                    self._ram.add(chain, run.part, blocks, Source.of_chain(chain), landing, is_new=True)
-            if not any(pieces):
-                return reached
-            copy = fill(pieces)
-        except BaseException:
-            landing.end(has_failed=True)
-            raise
-
-        def land() -> None:
-            has_landed = False
-            try:
-                copy.wait()
-                has_landed = not is_valid or is_valid()
-            finally:
-                landing.end(has_failed=not has_landed)
-                for run in () if has_landed else wanted:
-                    self._ram.find(run.chain, run.part, run.start, run.stop)  # which drops them
-            for run, its_pieces in zip(wanted, pieces, strict=True):
-                for blocks in its_pieces if has_landed else ():
-                    self._pass_on(run.chain, run.part, blocks, is_new=True, owner=run.owner)
-
-        self._in_order(land, must_wait=bool(is_valid) or not copy.has_ended())
-        return reached
+    def pass_on(self, chain: Chain, part: int, blocks: ScatteredBlocks, *, is_new: bool, owner: object = None) -> None:
+        """Hand blocks that have landed to the tier after RAM."""
+        if chain.namespace.is_short_lived:
+            return
+        if self._behind:
+            for pack in blocks.for_disk():
+                self._behind.write(chain, part, pack, is_new=is_new, owner=owner)
+        elif self._share and is_new:
+            self._share(chain, part, blocks.start, blocks.stop)
 
     def flush(self, timeout: float | None) -> bool:
         """Whether all that was queued has finished, and no save was dropped since this thread's last flush."""
@@ -189,17 +164,16 @@ class Saves:
 
     def close(self) -> None:
         self._lander.close()
-        self._toucher.close()
 
     def _not_in_ram(self, wanted: SaveRange) -> Iterator[tuple[int, int]]:
         """The pieces to copy. Leading blocks that RAM has need no copy, and go to the next tier from there."""
-        chain, part, start, stop, step, owner = wanted
+        chain, part, start, stop, step, _ = wanted
         held = self._ram.find(chain, part, start, stop, unbroken=True)
-        for blocks, source, landing in held if held and self._ram.rules.watch.is_current() else ():
+        for blocks, source, pending in held if held and self._ram.rules.watch.is_current() else ():
             start = blocks.stop
-            if not landing:  # or they are on their way already
+            if not pending:  # or they are on their way already
                 self._in_order(
-                    functools.partial(self._pass_on, dated(chain, source), part, blocks, is_new=True, owner=owner)
+                    functools.partial(self.pass_on, dated(chain, source), part, ScatteredBlocks([blocks]), is_new=True)
                 )
         if start > wanted.start:
             self._ram.save_again(chain, part, wanted.start, start)
@@ -207,28 +181,13 @@ class Saves:
         for first in range(start, stop, step):
             yield first, min(first + step, stop)
 
-    def _take(self, start: int, stop: int, block_bytes: int, most_staging: int) -> HostBlocks | None:
-        size, arena = (stop - start) * block_bytes, self._ram.arena
-        if (extent := self._ram.allocate(size, most_staging)) is None:
-            return None
-        # While the RAM tier grows, each save takes new pages, and an engine's own thread is the first to write.
-        ahead = min(_SAVES_AHEAD * max(size, PACK_BYTES // 4), self._ram.capacity - self._ram.used - size)
-        if ahead > 0 and (touch := arena.claim_untouched(ahead)):
-            self._toucher.submit(touch)
-        return HostBlocks(start, stop, block_bytes, extent.address, extent)
-
-    def _private_copy(self, blocks: HostBlocks) -> HostBlocks | None:
-        if copy := self._take(blocks.start, blocks.stop, blocks.block_bytes, self._ram.arena.size):
-            native.copy(copy.rows(writable=True), blocks.rows())
-        return copy
-
-    def _allocate_waiting(self, start: int, stop: int, block_bytes: int) -> HostBlocks | None:
+    def _allocate_waiting(self, pool: Pool, start: int, stop: int) -> ScatteredBlocks | None:
         behind, found = self._behind, []
         # Enough to keep the disk busy. A longer queue would only touch more memory.
-        most = min(self._most_staging, behind.most_taken_bytes() + GROUP_BYTES) if behind else self._most_staging
+        most = min(self.most_staging, behind.most_taken_bytes() + GROUP_BYTES) if behind else self.most_staging
 
         def attempt(seconds: float) -> bool:
-            if not (behind and behind.queue.is_full()) and (blocks := self._take(start, stop, block_bytes, most)):
+            if not (behind and behind.queue.is_full()) and (blocks := self._ram.allocate(pool, start, stop, most)):
                 found.append(blocks)
             elif not behind or behind.queue.wait(behind.queue.hurry(), min(seconds, 0.05)):
                 time.sleep(0.001)  # the arena gets memory back without a word
@@ -237,7 +196,7 @@ class Saves:
         if self._stalled_at != self._progress() and self._wait(attempt, None):
             return found.pop()
         self._stalled_at = self._progress()
-        return self.allocate(start, stop, block_bytes)
+        return self.allocate(pool, start, stop)
 
     def _progress(self) -> int:
         return self._behind.queue.finished if self._behind else self._finished
@@ -253,17 +212,9 @@ class Saves:
             if attempt(left):
                 return True
 
-    def _keep(self, chain: Chain, part: int, blocks: HostBlocks, *, is_new: bool) -> None:
+    def _keep(self, chain: Chain, part: int, blocks: ScatteredBlocks, *, is_new: bool) -> None:
         self._ram.add(chain, part, blocks, Source.of_chain(chain), is_new=is_new)
-        self._pass_on(chain, part, blocks, is_new=is_new)
-
-    def _pass_on(self, chain: Chain, part: int, blocks: HostBlocks, *, is_new: bool, owner: object = None) -> None:
-        if chain.namespace.is_short_lived:
-            return
-        if self._behind:
-            self._behind.write(chain, part, blocks, is_new=is_new, owner=owner)
-        elif self._share and is_new:
-            self._share(chain, part, blocks.start, blocks.stop)
+        self.pass_on(chain, part, blocks, is_new=is_new)
 
     def _in_order(self, task: Callable[[], None], *, must_wait: bool = False) -> None:
         """Run a task after those before it: at once if it can, and otherwise on the thread that waits for copies."""

@@ -20,7 +20,7 @@ from kvoffload.tiers.disk.io import PackWrite
 from kvoffload.tiers.disk.tier import DiskTier
 from kvoffload.tiers.ram.tier import RamTier
 from kvoffload.tiers.records import dated
-from kvoffload.transfer.host import HostBlocks
+from kvoffload.transfer.host import ScatteredBlocks
 
 _SECONDS_BETWEEN_SWEEPS = 5.0
 _LEAST_PACKS_TAKEN = 16
@@ -57,7 +57,7 @@ class WriteBehind:
                 pool.submit(loop)
         return self._is_running
 
-    def write(self, chain: Chain, part: int, blocks: HostBlocks, *, is_new: bool, owner: object) -> None:
+    def write(self, chain: Chain, part: int, blocks: ScatteredBlocks, *, is_new: bool, owner: object) -> None:
         """Queue at most a pack's blocks. Those that came from the shared tier are not new, and do not go back to it."""
         save = Save(
             chain, part, blocks.start, blocks.stop, None, self.policy.save(chain, part, blocks.start, blocks.stop)
@@ -250,7 +250,7 @@ class WriteBehind:
     def _is_full(self, error: Exception | None) -> bool:
         return is_full(error, self._disk.catalog.layout.root)
 
-    def _retry_in_more_room(self, save: Save, blocks: HostBlocks | None) -> None:
+    def _retry_in_more_room(self, save: Save, blocks: ScatteredBlocks | None) -> None:
         """The filesystem may refuse a write although it shows free space: a quota, or its metadata, is used up."""
         try:
             self._complete(save, blocks)  # an earlier save of the group may have made room
@@ -271,7 +271,7 @@ class WriteBehind:
                 if allowed > missing:
                     self._complete(save._replace(stop=min(allowed, use.blocks)), None)
 
-    def _complete(self, save: Save, blocks: HostBlocks | None) -> None:
+    def _complete(self, save: Save, blocks: ScatteredBlocks | None) -> None:
         """Write, one pack at a time, what the disk lacks of a save and before it. The earlier blocks come from RAM."""
         (chain, part, start, stop, _, verdict), disk, written = save, self._disk, -1
         if not all(folder.exists() for folder in disk.catalog.layout.folders):
@@ -284,10 +284,11 @@ class WriteBehind:
             if missing <= written:  # it was evicted at once
                 raise SaveDroppedError("no_parent")
             if blocks and missing >= start:
-                disk.put(chain, part, missing, blocks.between(missing, stop).rows(), self._check_mode, verdict)
+                rows = blocks.between(missing, stop).joined().rows()
+                disk.put(chain, part, missing, rows, self._check_mode, verdict)
                 return
             held = self._ram.find(chain, part, missing, start if blocks else stop, unbroken=True) if fits else []
-            if not held or held[0].landing:
+            if not held or held[0].pending:
                 raise SaveDroppedError("no_parent")
             disk.put(dated(chain, held[0].source), part, missing, held[0].blocks.rows(), self._check_mode, verdict)
             written = missing

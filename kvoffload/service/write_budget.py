@@ -3,7 +3,6 @@
 import logging
 import threading
 import time
-from collections import OrderedDict
 
 from kvoffload.keys import Chain
 from kvoffload.policy.budget import Wear, blocks_worth_writing
@@ -13,14 +12,15 @@ from kvoffload.tiers.disk.tier import DiskTier
 from kvoffload.tiers.ram.tier import RamTier
 from kvoffload.units import format_size
 
-_MOST_UNWRITTEN = 1024
+_LEAST_BEFORE_SWEEP = 1024
 _log = logging.getLogger("kvoffload")
 
 
 class WriteBudget:
     def __init__(self, disk: DiskTier, ram: RamTier) -> None:
         self._disk, self._ram = disk, ram
-        self._unwritten: OrderedDict[BlockKey, Save] = OrderedDict()  # by their last blocks, the oldest first
+        self._unwritten: dict[BlockKey, Save] = {}  # by their last blocks, the oldest first
+        self._sweep_at = _LEAST_BEFORE_SWEEP
         self._lock = threading.Lock()
         self._has_held_back = False
 
@@ -52,19 +52,17 @@ class WriteBudget:
         return self._unwritten.get(block_key(save.chain, save.part, save.start - 1)) if is_chained else None
 
     def note_unwritten(self, save: Save) -> None:
+        """Remember a save for as long as RAM has its blocks. The newest stays anyway, for its prompt's next save."""
         with self._lock:
+            if len(self._unwritten) >= self._sweep_at:
+                self._unwritten = {key: it for key, it in self._unwritten.items() if self._is_in_ram(it)}
+                self._sweep_at = max(_LEAST_BEFORE_SWEEP, 2 * len(self._unwritten))
             self._unwritten[block_key(save.chain, save.part, save.stop - 1)] = save
-            while self._unwritten and (
-                len(self._unwritten) > _MOST_UNWRITTEN or not self._is_in_ram(next(iter(self._unwritten.values())))
-            ):
-                if len(self._unwritten) == 1:  # which the next save of its prompt asks for
-                    break
-                self._unwritten.popitem(last=False)
 
     def take_hottest(self) -> list[Save]:
         """What is only in RAM, the most likely to be reused first."""
         with self._lock:
-            saves, self._unwritten = list(reversed(self._unwritten.values())), OrderedDict()
+            saves, self._unwritten = list(reversed(self._unwritten.values())), {}
         return sorted(
             filter(self._is_in_ram, saves), key=lambda it: (not it.verdict.is_repeat, it.verdict.reuse_percentile)
         )

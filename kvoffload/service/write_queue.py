@@ -1,7 +1,6 @@
 """Saves and uses on their way to the disk, in order, and when the writer and the committer take the next group."""
 
 import itertools
-import math
 import threading
 import time
 from collections import Counter, deque
@@ -12,11 +11,11 @@ from kvoffload.format.header import PACK_BYTES
 from kvoffload.keys import Chain
 from kvoffload.tiers.disk.commit import Save, Use
 from kvoffload.tiers.disk.io import PackWrite
-from kvoffload.transfer.host import HostBlocks
+from kvoffload.transfer.host import ScatteredBlocks
 from kvoffload.units import MIB
 
-LINGER_SECONDS = 0.1  # each group costs some fifty system calls, and the engine a turn at the GIL for most
-QUIET_SECONDS = 0.005  # after this long without a save or a step, there is nothing to linger for
+LINGER_SECONDS = 0.1  # each group costs some fifty system calls
+QUIET_SECONDS = 0.005  # after this long without a save, there is nothing to linger for
 GROUP_BYTES = 4 * PACK_BYTES  # this much does not linger
 MAX_QUEUED = 4096
 _LEAST_CHAIN_BYTES = 8 * MIB  # that the chains of all items may take, however small staging is
@@ -27,7 +26,7 @@ _MOST_TAKEN = 128  # each has a file open
 @dataclass(eq=False)
 class Item:
     change: Save | Use
-    blocks: HostBlocks | None = None
+    blocks: ScatteredBlocks | None = None
     is_new: bool = True  # to the shared tier
     owner: object = None
     ticket: int = 0
@@ -73,8 +72,8 @@ class WriteQueue:
     def __init__(self, most_taken_bytes: Callable[[], int]) -> None:
         self.finished = 0
         self.is_closed = False
-        self._taken_at = self._moved_at = 0.0
-        self._busy_at = 0.0  # when the caller was last seen at work, or infinity while an engine has work
+        self._moved_at = 0.0
+        self._busy_at = 0.0  # when the last item was put
         self._most_taken_bytes = most_taken_bytes
         self._queued: deque[Item] = deque()
         self._taken: deque[Item] = deque()
@@ -97,20 +96,9 @@ class WriteQueue:
             item.ticket = self._issued = self._issued + 1
             self._queued.append(item)
             self._chains.count(item.chain, +1)
-            self._busy_at = max(self._busy_at, item.queued_at)
+            self._busy_at = item.queued_at
             self._queued_bytes += item.nbytes
             if len(self._queued) == 1 or self._is_large_enough():
-                self._may_take.notify()
-
-    def note_step(self, *, goes_on: bool) -> None:
-        """Hear that an engine has begun or ended a step, and whether it has more work."""
-        now, was_quiet = time.monotonic(), self._busy_at != math.inf
-        self._busy_at = math.inf if goes_on else now
-        # Lingering pays only for an engine that saves often. One that is killed soon after a save should keep it.
-        if self._queued and now > self._taken_at + 10 * LINGER_SECONDS:
-            self.hurry()
-        elif self._queued and not (goes_on or was_quiet):
-            with self._may_take:
                 self._may_take.notify()
 
     def hurry(self) -> int:
@@ -158,8 +146,8 @@ class WriteQueue:
         with self._may_take:
             while not self.is_closed and (seconds := self._seconds_until_due()) != 0:
                 self._may_take.wait(seconds)
-            group, self._taken_at = [], time.monotonic()
-            self._moved_at = self._moved_at if self._taken else self._taken_at
+            group: list[Item] = []
+            self._moved_at = self._moved_at if self._taken else time.monotonic()
             while not self.is_closed and self._queued and self._has_room():
                 group.append(item := self._queued.popleft())
                 self._taken.append(item)

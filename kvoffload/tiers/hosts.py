@@ -8,11 +8,10 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import msgspec
 
 from kvoffload.errors import DamageError, KVOffloadError
-from kvoffload.threads import Chore
 from kvoffload.tiers.counters import Counters
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.layout import Layout, read_small_file
-from kvoffload.tiers.records import Pin, Tombstone
+from kvoffload.tiers.records import Pin, Records, Tombstone
 from kvoffload.units import MIB
 
 _POLL_SECONDS = 0.25
@@ -26,13 +25,13 @@ def read_ranks(layout: Layout) -> dict[str, list[int]]:
     return {}
 
 
-def write_ranks(catalog: Catalog, namespace_id: str, ranks: Collection[int] | None) -> None:
+def write_ranks(layout: Layout, namespace_id: str, ranks: Collection[int] | None) -> None:
     """Record the ranks that this store holds, or None for all. Only commands go by it, so a failure is ignored."""
     wanted = None if ranks is None else sorted(ranks)
-    if catalog.writable and (known := read_ranks(catalog.layout)).pop(namespace_id, None) != wanted:
+    if (known := read_ranks(layout)).pop(namespace_id, None) != wanted:
         known |= {} if wanted is None else {namespace_id: wanted}
         with contextlib.suppress(OSError):
-            catalog.layout.replace_file(catalog.layout.ranks, msgspec.json.encode(known), durable=False)
+            layout.replace_file(layout.ranks, msgspec.json.encode(known), durable=False)
 
 
 class Host:
@@ -43,20 +42,22 @@ class Host:
 
     def __init__(
         self,
-        catalog: Catalog,
+        layout: Layout,
         counters: Counters,
         namespace_id: str,
         ranks: Collection[int],
         on_change: Callable[[], None],
+        delete_purged: Callable[[], None] | None,
     ) -> None:
-        self._catalog, self._counters, self._namespace, self._on_change = catalog, counters, namespace_id, on_change
+        """`delete_purged` starts `delete_all_purged` in the service. It is None for a store that may only be read."""
+        self._records, self._delete_purged = Records(layout), delete_purged
+        self._layout, self._counters, self._namespace, self._on_change = layout, counters, namespace_id, on_change
         self._known: set[str] = set()  # purges, by their narrowed ids
         self._purges: deque[Tombstone] = deque()
         self._pins: deque[list[Pin]] = deque(maxlen=1)
         self._summaries: tuple[object, object] = (None, None)
         self._inbox: deque[tuple[Sequence[Tombstone], Sequence[Pin] | None]] = deque([((), None)])
         self._woken, self._is_closed = threading.Event(), False
-        self._sweep = Chore("host-purges", self._delete_purged)
         threading.Thread(target=self._run, args=(ranks,), name="kvoffload-host", daemon=True).start()
 
     @property
@@ -85,10 +86,10 @@ class Host:
     def close(self) -> None:
         self._is_closed = True
         self._woken.set()
-        self._sweep.pool.close()
 
     def _run(self, ranks: Collection[int]) -> None:
-        write_ranks(self._catalog, self._namespace, ranks)
+        if self._delete_purged:
+            write_ranks(self._layout, self._namespace, ranks)
         while not self._is_closed:
             self._woken.clear()
             try:
@@ -101,7 +102,7 @@ class Host:
             self._woken.wait(_POLL_SECONDS)
 
     def _read(self) -> None:
-        records = self._catalog.records
+        records = self._records
         summaries = records.tombstones.summary(), records.pins.summary()
         if summaries[0] is not self._summaries[0]:
             # One that names nothing stands for a damaged file, which says nothing of other hosts.
@@ -118,13 +119,13 @@ class Host:
 
     def _write(self, purges: Sequence[Tombstone], pins: Sequence[Pin] | None) -> None:
         """A store that is only read takes none. The host that has the purge still misses, and so the engine does."""
-        if not self._catalog.writable:
+        if not self._delete_purged:
             return
-        records = self._catalog.records
+        records = self._records
         if new := [it for it in purges if it.id not in self._known]:
             for tombstone in new:
                 records.tombstones.add(tombstone)
-            self._sweep.request()
+            self._delete_purged()
         if pins is not None:
             held, wanted = records.pins.all(), {pin.id: pin for pin in pins}
             for name, pin in wanted.items():
@@ -135,11 +136,13 @@ class Host:
                 if (held[name].namespace, held[name].label) == (self._namespace, _COPIED_PIN):
                     records.pins.remove(name)
 
-    def _delete_purged(self) -> None:
-        from kvoffload.tiers.shared.purges import delete_purged
 
-        tombstones = self._catalog.records.tombstones
-        try:
-            delete_purged(self._catalog, tombstones.all().values(), tombstones.summary().cover)
-        except (OSError, KVOffloadError) as error:
-            self._counters.warn("errors.purge", f"what another host has purged is barred, but not deleted: {error}")
+def delete_all_purged(catalog: Catalog, counters: Counters) -> None:
+    """Delete the packs that the store's tombstones cover, as after another host's purge was copied here."""
+    from kvoffload.tiers.shared.purges import delete_purged
+
+    tombstones = catalog.records.tombstones
+    try:
+        delete_purged(catalog, tombstones.all().values(), tombstones.summary().cover)
+    except (OSError, KVOffloadError) as error:
+        counters.warn("errors.purge", f"what another host has purged is barred, but not deleted: {error}")

@@ -121,10 +121,13 @@ class Load:
                 if copy is not None:
                     self._copying.append(_Delivery(copy, pieces, tier))
                     self._handed_over += sum(map(len, pieces))
-                    if self._on_delivery:
-                        self._on_delivery(self, pieces, tier)
+                    self._note_delivery(pieces, tier)
                 self._update()
         return copy is not None
+
+    def _note_delivery(self, pieces: Sequence[HostBlocks], tier: str) -> None:
+        if self._on_delivery:
+            self._on_delivery(self, pieces, tier)
 
     def _await_copies(self) -> None:
         for delivery in reversed(self._copying.copy()):  # the last tends to end last, and is then the only wait

@@ -1,5 +1,7 @@
 """What a local tier holds of one chain, and the hit that follows from it. RAM and the disk answer alike."""
 
+import bisect
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
 from typing import NamedTuple, Protocol, TypeVar
@@ -69,6 +71,17 @@ class Searchable(Protocol):
 class BlocksInRam(Protocol):
     def reach(self, chain: Chain, part: int, start: int, stop: int) -> int:
         """The first block from `start` on that may not be served, up to `stop`. It neither waits nor does I/O."""
+
+
+class RamRuns(NamedTuple):
+    """The runs of one chain's blocks that RAM held at one moment."""
+
+    by_part: list[list[tuple[int, int]]]  # start and stop, in order, with gaps between them
+
+    def reach(self, chain: Chain, part: int, start: int, stop: int) -> int:
+        runs = self.by_part[part]
+        after = bisect.bisect(runs, start, key=operator.itemgetter(0))
+        return max(start, min(stop, runs[after - 1][1])) if after else start
 
 
 class LocalHoldings(Holdings):

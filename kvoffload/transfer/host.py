@@ -1,6 +1,7 @@
 """Blocks in host memory, and what a load needs of the place that they go to. It leaves torch unimported."""
 
 import functools
+import mmap
 import os
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias, runtime_checkable
@@ -8,12 +9,14 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from kvoffload import native
 from kvoffload.native.workers import Task, Workers
 from kvoffload.threads import usable_cores
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
 _MOST_COPYING_THREADS = 8  # these fill a socket's memory channels
+_LARGE_BLOCK_BYTES = 512 * 1024
 
 
 class HostBlocks:
@@ -44,6 +47,54 @@ class HostBlocks:
     def rows(self, *, writable: bool = False) -> Bytes:
         """An array over the same memory. Unless it is `writable`, numpy refuses to make it or any view of it so."""
         return np.asarray(_Exporter(self, writable))
+
+
+class ScatteredBlocks:
+    """Consecutive blocks of a chain, in one piece or several."""
+
+    __slots__ = ("block_bytes", "pieces", "start", "stop")
+
+    def __init__(self, pieces: Sequence[HostBlocks]) -> None:
+        self.pieces = pieces
+        self.start, self.stop, self.block_bytes = pieces[0].start, pieces[-1].stop, pieces[0].block_bytes
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * self.block_bytes
+
+    def between(self, start: int, stop: int) -> "ScatteredBlocks":
+        """Return some of the blocks, at least one."""
+        within = (it for it in self.pieces if it.start < stop and it.stop > start)
+        return ScatteredBlocks([it.between(max(start, it.start), min(stop, it.stop)) for it in within])
+
+    def for_disk(self) -> list["ScatteredBlocks"]:
+        """Cut the blocks into those that take one read or write each. Small ones are worth a copy to keep together."""
+        return [ScatteredBlocks([it]) for it in self.pieces] if self.block_bytes >= _LARGE_BLOCK_BYTES else [self]
+
+    def fill_from(self, rows: Bytes) -> None:
+        """Copy in as many leading blocks as `rows` has."""
+        for piece in self.pieces:
+            if len(own := rows[piece.start - self.start : piece.stop - self.start]):
+                native.copy(piece.rows(writable=True)[: len(own)], own)
+
+    def joined(self) -> HostBlocks:
+        """Return the blocks in one piece that starts on a page, as direct I/O needs. They are copied if need be."""
+        if len(self.pieces) == 1 and self.pieces[0].address % mmap.PAGESIZE == 0:
+            return self.pieces[0]
+        rows = aligned_bytes(self.nbytes).reshape(len(self), self.block_bytes)
+        for piece in self.pieces:
+            native.copy(rows[piece.start - self.start : piece.stop - self.start], piece.rows())
+        return HostBlocks.of(self.start, rows)
+
+
+def aligned_bytes(size: int) -> Bytes:
+    """Return page-aligned bytes from the heap, as direct I/O needs them."""
+    room = np.empty(size + mmap.PAGESIZE, np.uint8)
+    start = -room.ctypes.data % mmap.PAGESIZE
+    return room[start : start + size]
 
 
 class _Exporter:

@@ -1,6 +1,7 @@
 """Page-locks host memory in place, so that a GPU copies to and from it without a bounce buffer."""
 
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -27,7 +28,15 @@ def note_gpu(cuda: Any, index: int) -> None:
     _gpu = cuda, index
 
 
-def pin(array: NDArray[np.uint8]) -> Callable[[], None]:
+Pinner = Callable[[NDArray[np.uint8]], Callable[[], None]]
+
+
+def pinner() -> Pinner | None:
+    """Return `pin` for the calling thread's GPU, to be called on any thread. None if this process has used no GPU."""
+    return functools.partial(pin, gpu=gpu) if (gpu := _gpu or _current_gpu()) else None
+
+
+def pin(array: NDArray[np.uint8], gpu: tuple[Any, int] | None = None) -> Callable[[], None]:
     """Page-lock a contiguous array, and return the call that undoes it. Make that call before freeing the memory.
 
     Any thread may do either once a `Copier` exists. Until then, the calling thread's device counts. A process that has
@@ -36,7 +45,7 @@ def pin(array: NDArray[np.uint8]) -> Callable[[], None]:
 
     It takes 0.1 s for each GB, in which the driver holds up the engine's launches. No copy may span two such arrays.
     """
-    if not (array.nbytes and (gpu := _gpu or _current_gpu())):
+    if not (array.nbytes and (gpu := gpu or _gpu or _current_gpu())):
         return lambda: None
     cuda, index = gpu
     locked = [array.ctypes.data]  # not the array: a reference to it would keep its mmap from closing

@@ -6,7 +6,7 @@ import pytest
 
 from kvoffload.tiers.counters import Counters
 from kvoffload.tiers.disk.layout import Layout
-from kvoffload.tiers.hosts import Host, read_ranks, write_ranks
+from kvoffload.tiers.hosts import Host, delete_all_purged, read_ranks, write_ranks
 from kvoffload.tiers.records import Pin, Records, Tombstone
 from tests.cli.support import ids
 from tests.tiers.kit import (
@@ -29,7 +29,14 @@ PROMPT = chain((1, 6), ns=TWO_RANKS)
 def host_of(path, rank):
     open_store(path).close()
     with catalog_of(path, writable=True) as catalog:
-        host = Host(catalog, Counters(), TWO_RANKS.id, [rank], lambda: None)
+        host = Host(
+            catalog.layout,
+            Counters(),
+            TWO_RANKS.id,
+            [rank],
+            lambda: None,
+            lambda: delete_all_purged(catalog, Counters()),
+        )
         with contextlib.closing(host):
             wait_for(lambda: not host.is_adopting)
             yield host
@@ -38,7 +45,7 @@ def host_of(path, rank):
 def hold_only(path, ranks):
     open_store(path).close()
     with catalog_of(path, writable=True) as catalog:
-        write_ranks(catalog, TWO_RANKS.id, ranks)
+        write_ranks(catalog.layout, TWO_RANKS.id, ranks)
 
 
 def test_a_purge_from_while_the_engine_was_down_reaches_its_namespace_alone(tmp_path):

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from kvoffload.client.rank import RankStore
 
 from kvoffload import Namespace, Part
-from kvoffload.client.rank import RankStore
 from kvoffload.connector import silence
 from tests.rig import wait_until
 

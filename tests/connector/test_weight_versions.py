@@ -1,7 +1,6 @@
 import numpy as np
 
 from kvoffload import Namespace, Store
-from kvoffload.client.engine import WorkerStore
 from kvoffload.connector.weight_versions import version_namespace
 
 BLOCKS = 48  # of 8 KiB, so that a MiB holds two such chains and not three
@@ -40,7 +39,7 @@ def test_only_a_version_that_is_to_persist_reaches_the_disk_and_the_shared_tier(
 
 def test_a_superseded_version_leaves_ram_before_older_blocks_do():
     first, second = (version_namespace(loaded(), [digest], persist=False) for digest in "12")
-    with WorkerStore({"disk_size": 0, "eviction": "lru"}, 1 << 20) as store:
+    with Store(disk_size=0, eviction="lru", ram_size="1MiB") as store:
         oldest, superseded = save(store, loaded("cc")), save(store, first)
         store.supersede(first.id)
         assert store.lookup(superseded) == BLOCKS, "a replica may still hold those weights"

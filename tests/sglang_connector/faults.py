@@ -1,4 +1,4 @@
-"""Runs in an engine's processes, and spoils the store's reads and writes as a file says."""
+"""Runs in an engine's cache service, and spoils the store's reads and writes as a file says."""
 
 import errno
 import os

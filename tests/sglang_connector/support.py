@@ -63,4 +63,4 @@ def await_blocks(store, blocks):
 def faults(switch):
     """A prelude after which writing a word of `tests/sglang_connector/faults.py` to this file causes that fault."""
     switch.write_text("")
-    return f"from tests.sglang_connector.faults import follow; follow({str(switch)!r})"
+    return f"import os; os.environ['RIG_FAULT_SWITCH'] = {str(switch)!r}"

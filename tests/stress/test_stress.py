@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.stress import parsers, soak
+from tests.stress import parsers, service_soak, soak
 
 
 @pytest.mark.slow
@@ -20,3 +20,8 @@ def test_a_short_soak(tmp_path):
 def test_parsers_refuse_or_survive_any_edit(sample, position, inserted, removed):
     position = 1 + position % (len(sample) - 1)
     parsers.parse(sample[:position] + inserted + sample[position + removed :])
+
+
+@pytest.mark.slow
+def test_the_service_and_its_clients_survive_being_killed_and_stopped(tmp_path):
+    assert service_soak.soak(tmp_path, faults=10)["hits"] > 50

@@ -6,12 +6,12 @@ import threading
 import pytest
 import torch
 
-from kvoffload.client.engine import WorkerStore
 from kvoffload.errors import KVOffloadError
 from kvoffload.service.loads import LoadRange
 from kvoffload.service.saves import SaveRange
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.paged import PagedKV
+from tests.service.node import Worker
 from tests.tiers import kit
 from tests.transfer import late
 from tests.transfer.support import check_move, noise
@@ -53,12 +53,22 @@ def test_calls_do_not_grow_with_the_packs_and_none_waits(monkeypatch, page_bytes
         reached, saving = counted(device, lambda: store.gather(wanted, fill), monkeypatch)
         assert reached == [blocks // 2] * 2 and store.flush()
         request, ids = LoadRange(chains[1], 0, 0, blocks // 2, 1), range(128, 128 + blocks // 2)
-        load, loading = counted(device, lambda: store.start_load(0, request, copier.sink(pages, ids)), monkeypatch)
+
+        def start_load():
+            with store._membership.connection.lock:  # so that this thread is the one to take the delivery
+                load = store.start_load(request, copier.sink(pages, ids))
+                while not store.progress(load):
+                    store.receive()
+            return load
+
+        load, loading = counted(device, start_load, monkeypatch)
         assert (load.wait(), load.tiers) == (blocks // 2, {"ram": blocks // 2})
         assert torch.equal(cache[:, ids], cache[:, blocks // 2 : blocks])
         return saving, loading
 
-    with WorkerStore({"disk_size": 0, "staging_size": "1MiB"}, 64 << 20) as store:  # less than the step
+    with Worker(None, ram="64MiB", ns=namespace, disk_size=0, staging_size="64MiB") as worker:
+        store = worker.store
+        assert store.flush()
         (saving, loading), many = save_and_load(store, 2 * PACK), save_and_load(store, 64 * PACK)
     assert (saving, loading) == many
     assert (saving["driver"], loading["driver"], saving["wait"], loading["wait"]) == (1, 1, 0, 0)

@@ -2,7 +2,8 @@
 
 import logging
 
-from kvoffload.client.rank import RankStore
+from kvoffload.client.engine import WorkerStore
+
 from kvoffload.connector.refusals import Refusal
 from kvoffload.connector.weight_versions import version_namespace
 from kvoffload.keys import Namespace
@@ -15,7 +16,7 @@ _UNDER_WAY = Refusal("updating", "the weights are being updated, or their memory
 
 
 class Updates:
-    def __init__(self, loaded: Namespace, model: Model, peers: Peers, store: RankStore) -> None:
+    def __init__(self, loaded: Namespace, model: Model, peers: Peers, store: WorkerStore) -> None:
         self.namespace = loaded
         self.refusal: Refusal | None = None  # of every request, for as long as this generation lasts
         self.generation = 0  # KV is saved only by a request that began and still is in one generation

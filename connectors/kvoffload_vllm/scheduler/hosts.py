@@ -1,6 +1,6 @@
 """The scheduler's view of ranks whose store it cannot read, as those on other hosts. It asks them through the steps.
 
-What is in RAM on every rank, and what the first host lacks, is known without them.
+What the first host lacks is known without them.
 """
 
 import itertools
@@ -38,7 +38,8 @@ class OtherHosts:
         self._store, self._namespace, self._hosts = store, namespace, hosts
         elsewhere = {rank for ranks in hosts for rank in ranks}
         self._rank_count = len(elsewhere)
-        self._host = store.join_hosts(namespace, {part.rank for part in namespace.parts} - elsewhere, wake)
+        store.ranks = frozenset({part.rank for part in namespace.parts} - elsewhere)
+        self._host = store.open_host(namespace, store.ranks, wake)
         self._has_checkpoints = any(part.window for part in namespace.parts)
         self._lookups: dict[bytes, _Lookup] = {}
         self._asked: dict[int, _Lookup] = {}
@@ -79,7 +80,7 @@ class OtherHosts:
         if not lookup.is_agreed:
             return None
         del self._lookups[key]
-        return max(lookup.blocks, self._store.hit_in_ram(chain)), lookup.branch or 0
+        return lookup.blocks, lookup.branch or 0
 
     def take_orders(self) -> HostOrders | None:
         purges, pins = (self._host.take_purges(), self._host.take_pins()) if self._host else ([], None)
@@ -118,7 +119,7 @@ class OtherHosts:
         if lookup.branch is None:
             lookup.branch = self._store.branch_point(chain) if self._has_checkpoints else 0
         lookup.blocks, lookup.changed_at, hit = here, time.monotonic(), chain.head(here)
-        lookup.is_agreed = not here or self._store.hit_in_ram(hit) == here
+        lookup.is_agreed = not here
         if not lookup.is_agreed:
             number = next(self._numbers)
             lookup.awaited, lookup.is_shortened = self._rank_count, False

@@ -1,7 +1,6 @@
 """Takes a request on the scheduler from its lookup to the end of its load."""
 
 import functools
-import itertools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -48,10 +47,9 @@ class Loading:
         self._replayed, self._has_peers = replayed, has_peers
         self._store, self._groups, self._provenance = store, groups, provenance
         self._queue, self._model, self._tap = queue, model, tap
-        self._numbers = itertools.count()
         self._block_tokens = size = namespace.block_tokens
         ranks, has_checkpoints = len({part.rank for part in namespace.parts}), any(it.window for it in groups)
-        self.ram_bytes = store.engine_ram_size // ranks
+        self.ram_bytes = store.rank_ram_size(namespace)
         self.prefetching = Prefetching(store, model, self.lookups, queue, self.ram_bytes, ranks)
         self.worth = TimeSavedMeter(store, model, namespace, tap)
         self._choosing = Choosing(store, model, queue, self.prefetching, self.ram_bytes)
@@ -106,7 +104,7 @@ class Loading:
         if end != min(stop * self._block_tokens, attempt.partial_tokens or stop * self._block_tokens):
             runs = []
         hit, hit_blocks = attempt.hit.head(stop), 0 if state.is_warmup else tokens // self._block_tokens
-        return Transfer(request_id, hit, state.identity.claim, runs, hit_blocks, next(self._numbers), attempt.budget)
+        return Transfer(request_id, hit, state.identity.claim, runs, hit_blocks, budget=attempt.budget)
 
     def end(self, state: RequestState) -> None:
         """Every rank has reported. After a failure the engine looks the request up again."""

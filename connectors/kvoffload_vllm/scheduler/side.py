@@ -1,6 +1,7 @@
 """The scheduler's side of the connector: it follows each request, and tells the workers what to load and save."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import threading
@@ -44,14 +45,13 @@ from kvoffload_vllm.scheduler.queue import EngineQueue
 from kvoffload_vllm.scheduler.receipt import receipt
 from kvoffload_vllm.scheduler.request_state import Attempt, RequestState
 from kvoffload_vllm.scheduler.running import Running
-from kvoffload_vllm.scheduler.saving import is_at_last_step
-from kvoffload_vllm.startup import place_of
+from kvoffload_vllm.startup import service_of
 from kvoffload_vllm.telemetry.events import Announcer
 from kvoffload_vllm.telemetry.inventory import Inventory
 
 logger = logging.getLogger("kvoffload.vllm")
 
-ARRIVAL_SECONDS = 0.003  # that a new request waits for the disk's index, off the engine's thread
+ARRIVAL_SECONDS = 0.003  # that a new request waits for the service's answer, which spares it a step
 EXPECTED_REQUESTS = 16  # at the head of the queue
 EXPECT_SECONDS = 0.25
 _AUDITS_FAILED = Refusal("audit_failed", "stored KV is not what this engine computes")
@@ -88,6 +88,9 @@ class SchedulerSide:
         self._first = self.namespace or self._identity.template
         sizes = self._first or Namespace("", "00", self._block_tokens, parts=parts)
         self.hosts = self._join_hosts(handshakes)
+        if namespace := self.namespace:
+            store.attach(namespace)
+            store.preload(namespace, {part.rank for part in parts} if store.ranks is None else store.ranks)
         self.announcer = self._start_announcer(config)
         self._is_elastic, self._has_peers = elastic.is_elastic(manager.block_pool), has_peers
         self._queues_steps = (
@@ -118,8 +121,8 @@ class SchedulerSide:
         )
         self._backlog = Backlog(manager.block_pool, self._provenance)
         keeps_in_ram = self._loading.ram_bytes >= max(part.block_bytes for part in parts)
-        if store.engine_ram_size and not keeps_in_ram:
-            warn_of_small_ram(store.engine_ram_size, sum(part.block_bytes for part in parts))
+        if store.ram_size and not keeps_in_ram:
+            warn_of_small_ram(store.ram_size, sum(part.block_bytes for part in parts))
         self._running = Running(
             config,
             manager,
@@ -132,7 +135,7 @@ class SchedulerSide:
             replayed=replayed,
         )
         self._silence = SilenceWatch(store, self._block_tokens)
-        self._purges = PurgeWatch(store.path) if store.path else None
+        self._purges = PurgeWatch(store.path, lambda: store.barred_until) if store.path else None
         self._hints = Hints(store.counters.warn)
         self._loads: list[Transfer] = []
         self._computed_steps = 0
@@ -142,8 +145,8 @@ class SchedulerSide:
         self._unasked: dict[str, RequestState] = {}  # new requests that have not been looked up, the oldest first
         self._unstarted: dict[str, RequestState] = {}  # those, and the ones that still wait after a lookup
         self._expect_at = 0.0
+        self._engine_thread = threading.current_thread()
         self._holds_all = False  # until the end of this step's scheduling
-        self._engine_thread = threading.get_ident()
         arrivals.listen(manager, self._on_arrival)
         self._changes = ModelChanges(
             executor, manager, self._identity, self._provenance, self._requests, self._guard, auditing.withdraw
@@ -158,7 +161,7 @@ class SchedulerSide:
     def _join_hosts(self, handshakes: Sequence[Handshake]) -> OtherHosts | None:
         if not self._first:
             return None
-        if hosts := OtherHosts.among(handshakes, place_of(self._store.path)):
+        if hosts := OtherHosts.among(handshakes, service_of(self._store)):
             logger.info("kvoffload keeps ranks %s in the stores of other hosts.", ", ".join(map(str, hosts)))
             return OtherHosts(self._store, self._first, hosts, arrivals.waker(self._manager))
         self._store.note_all_ranks(self._first)
@@ -177,7 +180,7 @@ class SchedulerSide:
         def lookup(find: Callable[[Chain], int]) -> Callable[[Chain], int]:
             return lambda chain: 0 if chain.namespace != self.namespace or store.mode == "off" else find(chain)
 
-        lookups = {MEDIUM_CPU: lookup(store.hit_in_ram)}  # which routers weigh higher
+        lookups = {MEDIUM_CPU: lookup(functools.partial(store.hit_in_ram, asks=True))}  # which routers weigh higher
         if store.settings.disk_size or store.settings.shared:
             lookups[MEDIUM_STORAGE] = lookup(store.lookup)
         inventory = Inventory(config, manager, self._first, store)
@@ -209,11 +212,11 @@ class SchedulerSide:
             self.announcer.close()
 
     def _on_arrival(self, request: Any) -> None:
-        """Hash the prompt and ask the disk while the engine is busy with a step. `add` makes up for any failure."""
+        """Hash the prompt and ask the service while the engine is busy with a step. `add` makes up for any failure."""
         with contextlib.suppress(Exception):
             if requested_mode(request.kv_transfer_params) != "off" and (chain := early_chain(self._identity, request)):
                 answered = self._store.expect(self._loading.lookups.loadable(chain, request))
-                if answered and threading.get_ident() != self._engine_thread:
+                if answered and threading.current_thread() is not self._engine_thread:
                     answered.wait(ARRIVAL_SECONDS)
 
     def add(self, request: Any) -> None:
@@ -299,9 +302,8 @@ class SchedulerSide:
             self._provenance.distrust_all()
         loads, uses, self._loads, self._uses = self._loads, self._uses, [], []
         is_idle = not output.num_scheduled_tokens
-        may_be_last = all(is_at_last_step(state.request) for state in self._requests.values())
         step = Step(
-            self._without_tokens(loads), self._without_tokens(saves), uses, is_idle, self._computed_steps, may_be_last
+            self._without_tokens(loads), self._without_tokens(saves), uses, is_idle, self._computed_steps
         )
         with self._guard:
             self._auditing.plan(step, output.num_scheduled_tokens)
@@ -371,7 +373,8 @@ class SchedulerSide:
 
     def _apply_report(self, report: WorkerReport | None, finished_loads: set[str]) -> None:
         if report:
-            self._store.apply_changes(report.ram_changes)
+            if report.prefetch_ends:  # the service has said what they brought, before it told the workers
+                self._store.receive()
             self._identity.apply_updates(report.news)
             if self.hosts and (purges := self.hosts.apply(report.host_updates)):
                 self._provenance.evict(Purged(purges))

@@ -192,7 +192,8 @@ class Announcer:
         if not self._unswept and began >= self._next_sweep:
             self._unswept = [(medium, leaf) for medium in self._media for leaf in medium.announced.leaves()]
             self._next_sweep = began + SWEEP_SECONDS
-        while self._unswept and time.monotonic() < began + SWEEP_SECONDS_PER_TICK:
+        until = time.thread_time() + SWEEP_SECONDS_PER_TICK  # waits for the service cost the scheduler nothing
+        while self._unswept and time.thread_time() < until and time.monotonic() < began + TICK_SECONDS:
             medium, leaf = self._unswept.pop()
             if path := medium.announced.path(leaf):
                 self._withdraw(

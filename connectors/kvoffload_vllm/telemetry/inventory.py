@@ -3,7 +3,6 @@
 Those hashes come from token ids, which the store has only with `keep_tokens`, and never of salted prompts.
 """
 
-import functools
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -13,13 +12,10 @@ from vllm import SamplingParams
 from vllm.v1.request import Request
 
 from kvoffload.client.engine import SchedulerStore
-from kvoffload.errors import InputError
 from kvoffload.keys import Chain, Lora, Namespace
-from kvoffload.warmup.hottest import Hottest
 from kvoffload_vllm import versions
 
 TOKENS_PER_SECOND = 100_000  # which bounds the events, and the hashing beside the scheduler's thread
-_PAUSE_SECONDS = 0.005
 _MOST_ADAPTERS = 1024
 
 
@@ -33,7 +29,6 @@ class Inventory:
         self._adapters: dict[Lora, Any] = {}
         self._unlisted: deque[Lora | None] = deque()
         self._prefixes: Iterator[tuple[Any, Chain]] = iter(())
-        self._hottest: Hottest | None = None
         self._next_at = 0.0
 
     @property
@@ -47,7 +42,7 @@ class Inventory:
 
     def begin(self) -> None:
         """List everything, from the start."""
-        self._unlisted, self._prefixes, self._hottest = deque([None, *self._adapters]), iter(()), None
+        self._unlisted, self._prefixes = deque([None, *self._adapters]), iter(())
 
     def due(self) -> Iterator[tuple[Any, Chain]]:
         """Yield as many stored prefixes as the rate of announcing allows now."""
@@ -59,22 +54,14 @@ class Inventory:
             elif self._unlisted:
                 self._prefixes = self._list(self._unlisted.popleft())
             else:
-                self._hottest = None
                 return
 
     def _list(self, lora: Lora | None) -> Iterator[tuple[Any, Chain]]:
-        if not (catalog := self._store.catalog):
-            return
-        pause = functools.partial(time.sleep, _PAUSE_SECONDS)
-        try:
-            self._hottest = self._hottest or Hottest(catalog, self._namespace.id, self._store.settings.ttl, pause)
-        except InputError:  # nothing is stored yet, or no tokens
-            return
         hasher, lookahead = (
             versions.block_hasher(self._config, self._hash_tokens),
             versions.lookahead_tokens(self._config),
         )
-        for tokens in self._hottest.tokens_of(lora):
+        for tokens in self._store.stored_prefixes(self._namespace, lora):
             request = Request(
                 request_id="kvoffload-inventory",
                 prompt_token_ids=tokens,

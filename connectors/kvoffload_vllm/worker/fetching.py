@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 
 from kvoffload.client.engine import WorkerStore
-from kvoffload.service.prefetch import Prefetch
+from kvoffload.client.loads import RemotePrefetch
 from kvoffload_vllm.messages import Fetch, Rank
 
 
 class Fetching:
     def __init__(self, store: WorkerStore, rank: Rank) -> None:
         self._store, self._rank = store, rank
-        self._prefetches: dict[str, Prefetch] = {}
+        self._prefetches: dict[str, RemotePrefetch] = {}
 
     def follow(self, cancelled: Iterable[str], fetches: Iterable[Fetch]) -> None:
         """Start and cancel prefetches. They need no check of identity: blocks enter RAM by key, and loads check."""
@@ -25,7 +25,9 @@ class Fetching:
                 self._store.start_trial(hit, parts[0], start)
 
     def take_ended(self) -> list[str]:
-        ended = [request_id for request_id, prefetch in self._prefetches.items() if prefetch.poll() is not None]
+        if self._prefetches:
+            self._store.receive()
+        ended = [request_id for request_id, prefetch in self._prefetches.items() if prefetch.has_ended]
         for request_id in ended:
             del self._prefetches[request_id]
         return ended

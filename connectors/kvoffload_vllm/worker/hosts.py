@@ -26,7 +26,9 @@ class RemoteLookups:
             return
         if not self._has_joined:
             self._has_joined, self.is_first = True, self._rank.stored == ranks[0]
-            self._store.find_only({self._rank.stored})
+            self._store.ranks = frozenset({self._rank.stored})
+            self._store.attach(orders.namespace)
+            self._store.preload(orders.namespace, self._store.ranks)
             self._host = self._store.open_host(orders.namespace, ranks) if self.is_first else None
         if self._host:
             self._host.adopt(orders.purges, orders.pins)
@@ -34,7 +36,7 @@ class RemoteLookups:
         for number in list(self._questions)[:-_MOST_QUESTIONS]:  # a hung disk answers none
             del self._questions[number]
         for chain in () if self._is_adopting else orders.questions.values():
-            self._store.start_probe(chain)  # so that the answer is in by the end of this step
+            self._store.expect(chain)  # so that the answer is in by the end of this step
 
     def take_updates(self) -> list[HostUpdate]:
         asked = () if self._is_adopting else self._questions.items()

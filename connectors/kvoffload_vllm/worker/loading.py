@@ -4,6 +4,7 @@ A report takes the engine a step or two to act on. So on a GPU, a load is report
 the engine's stream waits for the rest. They are all queued by then, so nothing is left that could fail.
 """
 
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from kvoffload_vllm.identity.worker import WorkerIdentity
 from kvoffload_vllm.messages import LoadEnd, Rank, Run, Transfer
 
 EARLY_SECONDS = 0.008  # the longest that other requests may have to wait for a load
+_STARTING_SECONDS, _PAUSE_SECONDS = 0.006, 0.0002  # a hit of a few thousand tokens is queued within the first
 
 
 @dataclass
@@ -45,6 +47,12 @@ class Loading:
         if not (transfer.runs and has_pages):
             self._abandon(request)
         self._start_runs(request)
+
+    def await_start(self) -> None:
+        """Give new loads a moment to queue their copies. An engine that has nothing to compute would only spin."""
+        deadline = max((it.began for it in self._requests.values()), default=0.0) + _STARTING_SECONDS
+        while time.monotonic() < deadline and not any(map(_has_news, self._requests.values())):
+            time.sleep(_PAUSE_SECONDS)
 
     def take_ended(self, finished_requests: set[str], *, may_be_early: bool) -> list[LoadEnd]:
         """Return the loads whose blocks the engine may use. Each is reported once.
@@ -97,12 +105,11 @@ class Loading:
         request.sinks.append(sink)
         hit_blocks = transfer.hit_blocks if part == 0 and self._rank.saves else 0  # a hit counts once
         wanted = LoadRange(chain, part, run.start, run.stop, hit_blocks)
-        return wanted, self._store.start_load((transfer.number, run.group), wanted, sink)
+        return wanted, self._store.start_load(wanted, sink)
 
     def _abandon(self, request: _RequestLoad) -> None:
         request.is_refused = True
-        while request.unstarted:
-            self._store.skip_load((request.transfer.number, request.unstarted.pop().group))
+        request.unstarted.clear()
         request.loads.abort()
 
     def _end_of(self, request: _RequestLoad) -> LoadEnd | None:
@@ -113,12 +120,21 @@ class Loading:
         return LoadEnd(request.transfer.request_id, *result)
 
     def _early_end_of(self, request: _RequestLoad) -> LoadEnd | None:
-        lefts = [seconds for sink in request.sinks if (seconds := sink.seconds_left()) is not None]
-        if request.unstarted or not 0 < len(lefts) == len(request.sinks) or max(lefts) > EARLY_SECONDS:
+        if (left := _seconds_left(request)) > EARLY_SECONDS:
             return None
         if request.is_refused or not self._identity.allows(request.transfer.claim, saving=False):
             return None
         for sink in request.sinks:
             sink.hold_up_compute()
         self._reported.append(request.loads)
-        return LoadEnd(request.transfer.request_id, time.monotonic() - request.began + max(lefts), None, False)
+        return LoadEnd(request.transfer.request_id, time.monotonic() - request.began + left, None, False)
+
+
+def _seconds_left(request: _RequestLoad) -> float:
+    """How long the bus will take, which is unknown until all copies are queued."""
+    lefts = [sink.seconds_left() for sink in request.sinks]
+    return math.inf if request.unstarted else max((math.inf if it is None else it for it in lefts), default=math.inf)
+
+
+def _has_news(request: _RequestLoad) -> bool:
+    return request.loads.poll() is not None or _seconds_left(request) <= EARLY_SECONDS

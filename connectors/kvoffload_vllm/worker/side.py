@@ -66,7 +66,6 @@ class WorkerSide:
         self._saving.may_read_late = self._is_stream_ordered and self._hears_of_reuse_in_time
 
     def begin_step(self, step: Step) -> None:
-        self._store.note_step(goes_on=True)
         self._is_elastic = step.is_elastic
         self._saving.forget_reused(step.reused_blocks)
         if step.hosts:
@@ -86,14 +85,16 @@ class WorkerSide:
     def _follow_lease(self, order: Retain | Release) -> None:
         if isinstance(order, Release):
             self._store.release(order.lease_id, order.tenant, evicts=order.evicts)
-        elif self._pages:
-            part = self._rank.part(order.chain.namespace, next(iter(self._pages)))
-            self._store.retain(order.lease_id, order.chain, part, order.seconds)
+        else:
+            self._store.retain(order.lease_id, order.chain, order.seconds)
 
     def take_ended_loads(self, finished_requests: set[str]) -> list[LoadEnd]:
         ends = self._loading.take_ended(finished_requests, may_be_early=self._is_stream_ordered)
         self._report.load_ends += ends
         return ends
+
+    def await_loads(self) -> None:
+        self._loading.await_start()
 
     def end_step(self, step: Step, *, has_raised: bool) -> None:
         """The scheduler counts a block as filled once its step is planned, whether or not that step then runs."""
@@ -104,13 +105,11 @@ class WorkerSide:
         self._report.backlog_changes += self._saving.save(step.saves if self.has_pages else [])
         if step.awaits_gathers and may_gather:
             elastic.await_gathers(next(iter(self._pages.values())).device)
-        self._store.note_step(goes_on=not step.may_be_last)
 
     def take_report(self) -> WorkerReport | None:
-        # In this order, so that no prefetch is said to have ended before its blocks are known to be in RAM.
         prefetch_ends, samples = self._fetching.take_ended(), take_samples(self._store, self._copier)
-        report, changes = self._report, self._store.take_changes()
-        report.news, report.ram_changes = self._identity.take_updates(), changes if self._rank.saves else []
+        report = self._report
+        report.news = self._identity.take_updates()
         report.prefetch_ends, report.audit_ends = prefetch_ends, self._auditing.take_ended()
         report.host_updates = self._remote_lookups.take_updates()
         # The ranks of a host read alike and at the same time, so the first speaks for all.

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from kvoffload import native
 from kvoffload.errors import DamageError
+from kvoffload.format.header import PAGE_BYTES
 from kvoffload.format.pack import Pack, build_pack, header_seeds, matching_checksums
 from kvoffload.keys import Chain
 from kvoffload.native.workers import Batch, Kind, Workers
@@ -16,8 +17,7 @@ from kvoffload.threads import usable_cores
 from kvoffload.tiers.disk import locks
 from kvoffload.tiers.disk.search import Run
 from kvoffload.tiers.disk.tier import DiskTier
-from kvoffload.tiers.ram.arena import Extent
-from kvoffload.transfer.host import HostBlocks
+from kvoffload.transfer.host import ScatteredBlocks, aligned_bytes
 from kvoffload.units import NS_PER_SECOND
 
 _LEAST_DEPTH, _MOST_DEPTH = 4, 64
@@ -56,30 +56,32 @@ class _Task(NamedTuple):
         return self.numbers
 
 
-def staging_bytes(run: Run) -> int:
-    """The memory that `PackRead` needs."""
-    header = run.entry.header
-    return run.page_bytes if header.is_verbatim else (run.stop - run.start) * header.block_bytes
-
-
 class PackRead:
-    """A run on its way into staging, where it is verified."""
+    """A run on its way into `blocks`. Unless direct I/O can fill those, it is read and verified beside them."""
 
-    def __init__(self, disk: DiskTier, workers: Workers, run: Run, memory: Extent) -> None:
-        self.run, self._disk = run, disk
-        header, (page, skipped, _), files = run.entry.header, run.file_range, disk.catalog.files
-        address = memory.address + (skipped if header.is_verbatim else 0)
-        self._blocks = HostBlocks(run.start, run.stop, header.block_bytes, address, memory)
+    def __init__(self, disk: DiskTier, workers: Workers, run: Run, blocks: ScatteredBlocks) -> None:
+        self.run, self._disk, self._blocks = run, disk, blocks
+        header, (page, skipped, length), files = run.entry.header, run.file_range, disk.catalog.files
+        first = blocks.pieces[0]
+        is_aligned = not (skipped or length % PAGE_BYTES or first.address % PAGE_BYTES)
+        self._is_in_place = len(blocks.pieces) == 1 and (is_aligned or not header.is_verbatim)
+        if self._is_in_place:
+            memory = first.rows(writable=True).reshape(-1)
+        else:
+            memory = aligned_bytes(run.page_bytes if header.is_verbatim else blocks.nbytes)
+        skipped = skipped if header.is_verbatim else 0
+        self._rows = memory[skipped : skipped + blocks.nbytes].reshape(len(blocks), header.block_bytes)
         self._checksums = None
         if header.is_verbatim and workers.is_native:
-            self._checksums = native.Checksums(address, header.block_bytes, header_seeds(header, *run.positions))
+            address, seeds = memory.ctypes.data, header_seeds(header, *run.positions)
+            self._checksums = native.Checksums(address + skipped, header.block_bytes, seeds)
             path = _c_string(files.path(header.id))
-            read = (Kind.READ, path.buffer_info()[0], page, memory.address, run.page_bytes, files.direct)
+            read = (Kind.READ, path.buffer_info()[0], page, address, run.page_bytes, files.direct)
             self.batch = workers.start([_Task((*read, *self._checksums.arguments()), (path, memory, self._checksums))])
         else:
-            self.batch = workers.call(lambda: len(disk.read(run, memory.array)))
+            self.batch = workers.call(lambda: len(disk.read(run, lambda size: memory[:size])))
 
-    def valid_blocks(self) -> HostBlocks:
+    def valid_blocks(self) -> ScatteredBlocks | None:
         """The leading blocks that passed their checksums, once the batch has ended. Raises if the read failed."""
         outcome, run = self.batch.outcome(), self.run
         if isinstance(outcome.error, OSError) and outcome.error.errno in (errno.ELOOP, errno.ENXIO):
@@ -92,15 +94,24 @@ class PackRead:
             self._disk.read_rate.add(outcome.result, outcome.began_ns / NS_PER_SECOND, outcome.ended_ns / NS_PER_SECOND)
             whole = max(0, outcome.result - run.file_range[1]) // self._blocks.block_bytes
             valid = min(whole, matching_checksums(run.entry.header, run.positions[0], self._checksums.found()))
-        return self._blocks.between(run.start, run.start + valid)
+        if not self._is_in_place:
+            self._blocks.fill_from(self._rows[:valid])
+        return self._blocks.between(run.start, run.start + valid) if valid else None
 
 
 class PackWrite:
     """Blocks on their way into `incoming`. `rights` are the layout's `new_file_rights`."""
 
     def __init__(
-        self, disk: DiskTier, workers: Workers, chain: Chain, part: int, blocks: HostBlocks, rights: tuple[int, ...]
+        self,
+        disk: DiskTier,
+        workers: Workers,
+        chain: Chain,
+        part: int,
+        scattered: ScatteredBlocks,
+        rights: tuple[int, ...],
     ) -> None:
+        blocks = scattered.joined()
         self._disk, self._files, rows = disk, disk.catalog.files, blocks.rows()
         self._descriptor: int | None = None
         compress, keep_tokens = disk.should_compress(rows, chain.namespace.parts[part].dtype), disk.settings.keep_tokens

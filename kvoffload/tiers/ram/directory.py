@@ -9,10 +9,12 @@ from __future__ import annotations
 import bisect
 import itertools
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from sortedcontainers import SortedKeyList
 
 from kvoffload.keys import Chain, Namespace
 from kvoffload.policy.sharing import LONG_BLOCKS, OPEN_USES, is_recent
@@ -23,9 +25,10 @@ from kvoffload.transfer.host import HostBlocks
 
 
 class PendingCopy:
-    """A copy into the arena that may still be under way."""
+    """An engine's copy into the arena that may still be under way. Only that engine's loads wait for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, engine: str | None) -> None:
+        self.engine, self.began_at = engine, time.monotonic()
         self.ended = threading.Event()
         self.has_failed = False
 
@@ -34,29 +37,20 @@ class PendingCopy:
         self.ended.set()
 
 
-class RamChange(NamedTuple):
-    """Blocks that have entered a RAM tier or, with no `source`, have left it."""
-
-    namespace: str
-    part: int
-    hashes: Sequence[bytes]
-    source: Source | None
-
-
 @dataclass(eq=False, slots=True)
 class Cohort:
-    """The slots of one chain that have one rank."""
+    """The spans of one chain that have one rank."""
 
     rank: int
     tenant: str | None
     number: int = field(default_factory=itertools.count().__next__)  # which orders equal ranks
     is_queued: bool = False
-    slots: dict[Slot, None] = field(default_factory=dict)
-    by_depth: list[Slot] = field(default_factory=list)  # the same, the deepest last, once eviction has needed it
+    spans: dict[Span, None] = field(default_factory=dict)
+    by_depth: list[Span] = field(default_factory=list)  # the same, the deepest last, once eviction has needed it
 
 
 @dataclass(eq=False, slots=True)
-class Slot:
+class Span:
     """Consecutive blocks of one part. They are never written again, and `blocks.owner` is an extent of their own."""
 
     namespace: Namespace
@@ -64,7 +58,7 @@ class Slot:
     hashes: Sequence[bytes]
     blocks: HostBlocks
     source: Source
-    landing: PendingCopy | None
+    pending: PendingCopy | None
     used_at: int
     cohort: Cohort = field(init=False)
 
@@ -91,12 +85,12 @@ class Use:
 class Directory:
     def __init__(
         self,
-        capacity: int,
-        visible: Callable[[Slot], tuple[int, str]],
-        kept: Callable[[Slot], int],
+        capacity: Callable[[], int],
+        visible: Callable[[Span], tuple[int, str]],
+        kept: Callable[[Span], int],
         count: Callable[[str, int], None],
     ) -> None:
-        """`visible` gives a slot's leading blocks that may be served, and why the rest may not.
+        """`visible` gives a span's leading blocks that may be served, and why the rest may not.
 
         `kept` gives those that may not be evicted. Call `requeue_kept` when they may have become fewer.
         """
@@ -106,41 +100,42 @@ class Directory:
         self.usage: dict[tuple[object, ...], Usage] = {}
         self.namespaces: dict[str, Namespace] = {}
         self.version = 0  # changes with the contents
-        self.changes: list[RamChange] | None = None  # a list, if somebody takes them
+        self.by_segment: dict[int, dict[Span, None]] = {}
         self._visible, self._count = visible, count
-        self._slots: dict[tuple[str, int], dict[bytes, Slot]] = {}  # by namespace and part, then by each block's hash
-        self._order: list[Cohort] = []  # the next to go first
-        self._order_by_tenant: dict[str, list[Cohort]] = {}
+        self._spans: dict[tuple[str, int], dict[bytes, Span]] = {}  # by namespace and part, then by each block's hash
+        self._order = SortedKeyList(key=_turn)  # the next to go first
+        self._order_by_tenant: dict[str, SortedKeyList] = {}
         self._pinned: dict[Cohort, None] = {}  # out of the order, so that no eviction walks past them
         self._open_uses: list[Use] = []  # the latest last
 
     def runs(
         self, namespace_id: str, part: int, hashes: Sequence[bytes], start: int, stop: int, *, unbroken: bool = False
-    ) -> Iterator[tuple[Slot, int, int]]:
-        """Yield each slot with the chain's blocks that it holds in [start, stop). Drop what may not be served."""
-        slots, position = self._slots.get((namespace_id, part)), start
-        while slots and position < stop:
-            if (slot := slots.get(hashes[position])) is None:
+    ) -> Iterator[tuple[Span, int, int]]:
+        """Yield each span with the chain's blocks that it holds in [start, stop). Drop what may not be served."""
+        spans, position = self._spans.get((namespace_id, part)), start
+        while spans and position < stop:
+            if (span := spans.get(hashes[position])) is None:
                 if unbroken:
                     return
-                position += 1
-            elif self.check(slot):
-                end, first = min(slot.blocks.stop, stop), slot.blocks.start
+                rest = range(position, stop)
+                position = next(itertools.compress(rest, map(spans.__contains__, map(hashes.__getitem__, rest))), stop)
+            elif self.check(span):
+                end, first = min(span.blocks.stop, stop), span.blocks.start
                 # Each hash covers all before it, so blocks match up to some point and never after.
-                while slot.hashes[end - 1 - first] != hashes[end - 1]:
+                while span.hashes[end - 1 - first] != hashes[end - 1]:
                     end -= 1
-                yield slot, position, end
+                yield span, position, end
                 position = end
 
     def has(self, namespace_id: str, part: int, block_hash: bytes) -> bool:
-        return block_hash in self._slots.get((namespace_id, part), ())
+        return block_hash in self._spans.get((namespace_id, part), ())
 
-    def check(self, slot: Slot) -> bool:
-        """Drop what may not be served of a slot. Return whether all of it may."""
-        keep, reason = self._visible(slot)
-        if keep >= len(slot.hashes):
+    def check(self, span: Span) -> bool:
+        """Drop what may not be served of a span. Return whether all of it may."""
+        keep, reason = self._visible(span)
+        if keep >= len(span.hashes):
             return True
-        self.truncate(slot, keep, reason)
+        self.truncate(span, keep, reason)
         return False
 
     def use(self, chain: Chain, blocks: int, now: int, verdict: Verdict, saved_from: int = 0) -> Use:
@@ -157,51 +152,60 @@ class Directory:
             uses.append(use := Use(now, verdict, cohorts, namespace.id))
         for index, part in enumerate(namespace.parts):
             start = use.blocks if part.window is None else max(0, blocks - part.window)
-            for slot, _, end in list(self.runs(namespace.id, index, chain.hashes, start, blocks)):
-                self._raise(slot, end, use)
+            for span, _, end in list(self.runs(namespace.id, index, chain.hashes, start, blocks)):
+                self._raise(span, end, use)
         use.blocks = max(use.blocks, blocks)
         use.tip = chain.hashes[use.blocks - 1]
         return use
 
-    def add(self, new: Slot, use: Use | None = None) -> None:
+    def add(self, new: Span, use: Use | None = None) -> None:
         """Keep those of its blocks that are not here yet. With no `use`, they go first."""
         if use:
             cohort = next(cohort for end, cohort in use.cohorts if end >= new.blocks.stop)
         else:
             cohort = Cohort(min([self._clock, *(it.rank for it in self._order[:1])]) - 1, new.source.tenant)
-        slots = self._slots.setdefault((new.namespace.id, new.part), {})
-        for known in {slots[block_hash] for block_hash in slots.keys() & new.hashes}:
+        spans = self._spans.setdefault((new.namespace.id, new.part), {})
+        for known in {spans[block_hash] for block_hash in spans.keys() & new.hashes}:
             self.check(known)
-        slots, rest = self._slots.setdefault((new.namespace.id, new.part), slots), new
+        spans, rest = self._spans.setdefault((new.namespace.id, new.part), spans), new
         while True:
-            is_known = rest.hashes[0] in slots
-            alike = next((at for at, it in enumerate(rest.hashes) if (it in slots) != is_known), len(rest.hashes))
+            is_known = rest.hashes[0] in spans
+            alike = next((at for at, it in enumerate(rest.hashes) if (it in spans) != is_known), len(rest.hashes))
             tail = _cut_off(rest, alike) if alike < len(rest.hashes) else None
             if not is_known:
-                slots.update(dict.fromkeys(rest.hashes, rest))
+                spans.update(dict.fromkeys(rest.hashes, rest))
                 self._join(rest, cohort)
                 self._account(rest, +1)
                 if use:
-                    self._clock += ticks(rest.blocks.owner.size, self._capacity)
+                    self._clock += ticks(rest.blocks.owner.size, self._capacity())
                     self._raise(rest, rest.blocks.stop, use)
             if tail is None:
                 return
             rest = tail
 
-    def truncate(self, slot: Slot, keep: int, reason: str) -> None:
-        """Drop a slot's blocks after its first `keep`, if it is still here."""
-        if slot not in slot.cohort.slots or keep >= len(slot.hashes):
+    def truncate(self, span: Span, keep: int, reason: str) -> None:
+        """Drop a span's blocks after its first `keep`, if it is still here."""
+        if span not in span.cohort.spans or keep >= len(span.hashes):
             return
-        gone = self._split(slot, slot.blocks.start + keep) if keep else slot
-        slots = self._slots[key := (gone.namespace.id, gone.part)]
+        gone = self._split(span, span.blocks.start + keep) if keep else span
+        spans = self._spans[key := (gone.namespace.id, gone.part)]
         for block_hash in gone.hashes:
-            del slots[block_hash]
-        if not slots:
-            del self._slots[key]
+            del spans[block_hash]
+        if not spans:
+            del self._spans[key]
         self._leave(gone)
         self._account(gone, -1)
         if reason:
             self._count(f"evicted_blocks.ram_{reason}", len(gone.hashes))
+
+    def move(self, span: Span, pieces: Sequence[HostBlocks]) -> None:
+        """Let these pieces, which hold copies of a span's bytes, be its memory from now on."""
+        for piece in pieces:
+            rest = self._split(span, piece.stop)
+            self._note_segment(span, is_here=False)
+            span.blocks = piece
+            self._note_segment(span, is_here=True)
+            span = rest
 
     def evict(self, nbytes: int, reason: str, tenant: str | None = None, spared_since: int | None = None) -> bool:
         """Drop this many bytes, of one tenant or of any. False if only kept blocks were left before that.
@@ -212,19 +216,19 @@ class Directory:
         while self.used > goal:
             if not (order := self._order_by_tenant.get(tenant) if tenant else self._order):
                 return False
-            slot = self._deepest(cohort := self._next_to_go(order, spared_since))
-            if (kept := self._kept(slot)) == len(slot.hashes):
+            span = self._deepest(cohort := self._next_to_go(order, spared_since))
+            if (kept := self._kept(span)) == len(span.hashes):
                 self._unqueue(cohort)  # the others are its parents
                 self._pinned[cohort] = None
                 continue
-            self.truncate(slot, max(kept, len(slot.hashes) + (goal - self.used) // slot.blocks.block_bytes), reason)
+            self.truncate(span, max(kept, len(span.hashes) + (goal - self.used) // span.blocks.block_bytes), reason)
             if not tenant:  # or blocks of high ranks would keep all new ones out
                 self._clock = max(self._clock, cohort.rank)
         return True
 
     def demote(self, namespace_id: str) -> None:
         """Make a namespace's blocks the next to go, in the order that they had among themselves."""
-        cohorts = [it for it in self._order if next(iter(it.slots)).namespace.id == namespace_id]
+        cohorts = [it for it in self._order if next(iter(it.spans)).namespace.id == namespace_id]
         distance = cohorts[-1].rank - min(self._clock, self._order[0].rank) + 1 if cohorts else 0
         for cohort in cohorts:
             self._unqueue(cohort)
@@ -239,103 +243,114 @@ class Directory:
     def cohorts(self) -> list[Cohort]:
         return [*self._pinned, *self._order]
 
-    def _split(self, slot: Slot, block: int) -> Slot:
-        """Make the blocks from this one on a slot of their own, and return it, if there are any."""
-        if block >= slot.blocks.stop:
-            return slot
-        tail = _cut_off(slot, block - slot.blocks.start)
-        self._slots[slot.namespace.id, slot.part].update(dict.fromkeys(tail.hashes, tail))
-        tail.cohort, slot.cohort.slots[tail] = slot.cohort, None
-        slot.cohort.by_depth.clear()
+    def _split(self, span: Span, block: int) -> Span:
+        """Make the blocks from this one on a span of their own, and return it, if there are any."""
+        if block >= span.blocks.stop:
+            return span
+        tail = _cut_off(span, block - span.blocks.start)
+        self._spans[span.namespace.id, span.part].update(dict.fromkeys(tail.hashes, tail))
+        tail.cohort, span.cohort.spans[tail] = span.cohort, None
+        span.cohort.by_depth.clear()
+        self._note_segment(tail, is_here=True)
         return tail
 
-    def _raise(self, slot: Slot, stop: int, use: Use) -> None:
-        """Give a use's time and ranks to a slot's blocks before `stop`, unless theirs are later or higher."""
+    def _raise(self, span: Span, stop: int, use: Use) -> None:
+        """Give a use's time and ranks to a span's blocks before `stop`, unless theirs are later or higher."""
         for end, cohort in use.cohorts:
-            if (end := min(end, stop)) <= slot.blocks.start:
+            if (end := min(end, stop)) <= span.blocks.start:
                 continue
-            if slot.cohort.rank >= cohort.rank and slot.used_at >= use.used_at:
+            if span.cohort.rank >= cohort.rank and span.used_at >= use.used_at:
                 return
-            rest, slot.used_at = self._split(slot, end), max(slot.used_at, use.used_at)
-            if slot.cohort.rank < cohort.rank:
-                self._leave(slot)
-                self._join(slot, cohort)
-            if rest is slot:
+            rest, span.used_at = self._split(span, end), max(span.used_at, use.used_at)
+            if span.cohort.rank < cohort.rank:
+                self._leave(span)
+                self._join(span, cohort)
+            if rest is span:
                 return
-            slot = rest
+            span = rest
 
-    def _next_to_go(self, order: list[Cohort], spared_since: int | None) -> Cohort:
+    def _next_to_go(self, order: Sequence[Cohort], spared_since: int | None) -> Cohort:
         if spared_since is None:
             return order[0]
         return next((it for it in order if self._deepest(it).used_at < spared_since), order[0])
 
-    def _deepest(self, cohort: Cohort) -> Slot:
-        cohort.by_depth = cohort.by_depth or sorted(cohort.slots, key=_end)
+    def _deepest(self, cohort: Cohort) -> Span:
+        cohort.by_depth = cohort.by_depth or sorted(cohort.spans, key=_end)
         return cohort.by_depth[-1]
 
-    def _join(self, slot: Slot, cohort: Cohort) -> None:
-        slot.cohort, cohort.slots[slot] = cohort, None
+    def _join(self, span: Span, cohort: Cohort) -> None:
+        span.cohort, cohort.spans[span] = cohort, None
         if cohort.by_depth:
-            bisect.insort(cohort.by_depth, slot, key=_end)
+            bisect.insort(cohort.by_depth, span, key=_end)
         if not cohort.is_queued:
             self._pinned.pop(cohort, None)
             self._queue(cohort)
 
-    def _leave(self, slot: Slot) -> None:
-        cohort = slot.cohort
-        del cohort.slots[slot]
-        # A list that kept the slot would keep its memory.
-        if cohort.by_depth and cohort.by_depth.pop() is not slot:
+    def _leave(self, span: Span) -> None:
+        cohort = span.cohort
+        del cohort.spans[span]
+        # A list that kept the span would keep its memory.
+        if cohort.by_depth and cohort.by_depth.pop() is not span:
             cohort.by_depth.clear()
-        if not cohort.slots:
+        if not cohort.spans:
             self._pinned.pop(cohort, None)
             self._unqueue(cohort)
 
     def _queue(self, cohort: Cohort) -> None:
         cohort.is_queued = True
-        bisect.insort(self._order, cohort, key=_turn)
+        self._order.add(cohort)
         if cohort.tenant:
-            bisect.insort(self._order_by_tenant.setdefault(cohort.tenant, []), cohort, key=_turn)
+            if cohort.tenant not in self._order_by_tenant:
+                self._order_by_tenant[cohort.tenant] = SortedKeyList(key=_turn)
+            self._order_by_tenant[cohort.tenant].add(cohort)
 
     def _unqueue(self, cohort: Cohort) -> None:
         if cohort.is_queued:
             cohort.is_queued = False
             for order in (self._order, *([self._order_by_tenant[cohort.tenant]] if cohort.tenant else ())):
-                del order[bisect.bisect_left(order, _turn(cohort), key=_turn)]
+                order.remove(cohort)
             if cohort.tenant and not self._order_by_tenant[cohort.tenant]:
                 del self._order_by_tenant[cohort.tenant]
 
-    def _account(self, slot: Slot, sign: int) -> None:
-        source, namespace, size = slot.source, slot.namespace, sign * slot.blocks.owner.size
+    def _account(self, span: Span, sign: int) -> None:
+        source, namespace, size = span.source, span.namespace, sign * span.blocks.owner.size
         self.used, self.version = self.used + size, self.version + 1
         self.used_by[source.tenant] += size
         if not self.used_by[source.tenant]:
             del self.used_by[source.tenant]
         owner = (source.tenant, source.adapter, source.adapter_digest)
-        if (row := self.usage.get(key := (namespace.id, slot.part, *owner))) is None:
-            is_checkpoint = namespace.parts[slot.part].window is not None
-            row = Usage(namespace.id, namespace.key_schema, slot.part, is_checkpoint, namespace.block_tokens, *owner)
+        if (row := self.usage.get(key := (namespace.id, span.part, *owner))) is None:
+            is_checkpoint = namespace.parts[span.part].window is not None
+            row = Usage(namespace.id, namespace.key_schema, span.part, is_checkpoint, namespace.block_tokens, *owner)
             self.usage[key], self.namespaces[namespace.id] = row, namespace
-        row.blocks += sign * len(slot.hashes)
-        row.raw_bytes += sign * slot.blocks.nbytes
+        row.blocks += sign * len(span.hashes)
+        row.raw_bytes += sign * span.blocks.nbytes
         if not row.blocks:
             del self.usage[key]
-        if self.changes is not None:
-            self.changes.append(RamChange(namespace.id, slot.part, slot.hashes, source if sign > 0 else None))
+        self._note_segment(span, is_here=sign > 0)
+
+    def _note_segment(self, span: Span, *, is_here: bool) -> None:
+        spans = self.by_segment.setdefault(number := span.blocks.owner.segment.number, {})
+        if is_here:
+            spans[span] = None
+        else:
+            del spans[span]
+        if not spans:
+            del self.by_segment[number]
 
 
-def _cut_off(slot: Slot, keep: int) -> Slot:
-    """Shorten a slot to `keep` blocks, and return the rest, with memory of its own."""
-    whole, hashes = slot.blocks, slot.hashes
+def _cut_off(span: Span, keep: int) -> Span:
+    """Shorten a span to `keep` blocks, and return the rest, with memory of its own."""
+    whole, hashes = span.blocks, span.hashes
     head, tail = whole.between(whole.start, whole.start + keep), whole.between(whole.start + keep, whole.stop)
-    head.owner, tail.owner = whole.owner.split(tail.address)
-    slot.blocks, slot.hashes = head, hashes[:keep]
-    return Slot(slot.namespace, slot.part, hashes[keep:], tail, slot.source, slot.landing, slot.used_at)
+    head.owner, tail.owner = whole.owner.split(keep)
+    span.blocks, span.hashes = head, hashes[:keep]
+    return Span(span.namespace, span.part, hashes[keep:], tail, span.source, span.pending, span.used_at)
 
 
 def _turn(cohort: Cohort) -> tuple[int, int]:
     return cohort.rank, cohort.number
 
 
-def _end(slot: Slot) -> int:
-    return slot.blocks.stop
+def _end(span: Span) -> int:
+    return span.blocks.stop

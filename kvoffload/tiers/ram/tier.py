@@ -1,7 +1,7 @@
 """The RAM tier: the arena and its directory under one lock, within `ram_size`. No call waits for a disk or a device.
 
-Staging is whatever of the arena is in use and not in the directory: blocks on their way in, and evicted ones that a
-write, a copy or a caller still holds.
+Staging is whatever of the arena is taken and not in the directory: the empty slots that workers hold, blocks on their
+way in, and evicted ones that a write, a copy or a caller still holds.
 """
 
 import logging
@@ -17,12 +17,17 @@ from kvoffload.policy.verdict import LRU, Verdict
 from kvoffload.settings import Settings
 from kvoffload.tiers.counters import Counters
 from kvoffload.tiers.live import RamRecord
-from kvoffload.tiers.ram.arena import Arena, Extent
-from kvoffload.tiers.ram.directory import Directory, PendingCopy, RamChange, Slot
+from kvoffload.tiers.ram.arena import Arena, Pool
+from kvoffload.tiers.ram.compaction import Compaction
+from kvoffload.tiers.ram.directory import Directory, PendingCopy, Span
 from kvoffload.tiers.ram.rules import Rules
+from kvoffload.tiers.ram.slots import SlotRun
 from kvoffload.tiers.records import Source
-from kvoffload.transfer.host import HostBlocks
+from kvoffload.tiers.tier import RamRuns
+from kvoffload.transfer.host import HostBlocks, ScatteredBlocks
 from kvoffload.units import NS_PER_SECOND, format_size
+
+_STUCK_COPY_SECONDS = 10.0  # then its blocks give way, so that another engine can save them
 
 _log = logging.getLogger("kvoffload")
 
@@ -30,7 +35,7 @@ _log = logging.getLogger("kvoffload")
 class Held(NamedTuple):
     blocks: HostBlocks
     source: Source
-    landing: PendingCopy | None  # if the bytes are not there yet
+    pending: PendingCopy | None  # if the bytes are not there yet
 
 
 class RamTier:
@@ -38,10 +43,12 @@ class RamTier:
         self.arena, self.rules, self._settings = arena, rules, settings
         self.capacity = settings().ram_size
         self.staging_size = arena.size - self.capacity
-        self._directory = Directory(self.capacity, self._visible, self._kept, counters.add)
+        self._directory = Directory(lambda: self.capacity, self._visible, self._kept, counters.add)
         self.policy = Policy("ram", settings, lambda: self.capacity)
         self._leases, self._pins, self._leases_version = Leases(), rules.watch.pins, 0
         self._lock = threading.Lock()
+        self.overdraft = 0  # bytes by which staging may go into the tier's own room
+        self.compaction = Compaction(arena, self._directory, self._lock)
         self._swept = rules.purges()
         self.may_warn = True
         self.on_new_owner: Callable[[], object] = lambda: None  # a namespace, tenant or adapter has its first blocks
@@ -55,23 +62,51 @@ class RamTier:
         """Changes whenever the contents do."""
         return self._directory.version
 
-    def allocate(self, size: int, most_staging: int) -> Extent | None:
-        """Memory for blocks on their way, if staging stays within `most_staging` with it or is not in use at all."""
+    def resize(self, capacity: int, staging_size: int) -> None:
         with self._lock:
-            while not (in_use := self.arena.used() - self.used) or in_use + size <= most_staging:
-                if extent := self.arena.take(size):
-                    return extent
-                # The free bytes are not in one piece. Blocks that others still hold count as staging once evicted.
-                if size > self.arena.size or not self._evict(size, "size"):
-                    return self.arena.take(size)
+            self.capacity, self.staging_size = capacity, staging_size
+            self.arena.resize(capacity, staging_size)
+            self._evict(self.used - capacity, "size")
+
+    def staging_room(self, most_staging: int) -> int:
+        """The bytes that staging may still grow by, under this limit."""
+        return most_staging + self.overdraft - (self.arena.used() - self.used)
+
+    def allocate(self, pool: Pool, start: int, stop: int, most_staging: int) -> ScatteredBlocks | None:
+        """Memory for a chain's blocks [start, stop), as `take_slots` finds it."""
+        runs = self.take_slots(pool, stop - start, most_staging)
+        return self.arena.blocks_in(runs, start) if runs else None
+
+    def take_slots(self, pool: Pool, count: int, most_staging: int) -> list[SlotRun] | None:
+        """Take slots if staging stays within `most_staging` with them, or is not in use at all."""
+        size = count * pool.block_bytes
+        with self._lock:
+            while self.staging_room(most_staging) >= size or self.arena.used() == self.used:
+                if runs := self.arena.take(pool, count):
+                    return runs
+                elsewhere = sum(nbytes for other, nbytes in self.arena.free_bytes().items() if other != pool)
+                # Blocks that others still hold count as staging once they are evicted, which ends the loop.
+                if size > self.arena.size or elsewhere >= self.arena.segment_bytes or not self._evict(size, "size"):
+                    self.compaction.request(pool)
+                    return self.arena.take(pool, count)
             return None
+
+    def runs_of(self, chain: Chain, engine: str | None) -> RamRuns:
+        """What is here of each part of a chain, with the blocks that this engine is still copying in."""
+        by_part: list[list[tuple[int, int]]] = [[] for _ in chain.namespace.parts]
+        with self._lock:
+            for part, runs in enumerate(by_part):
+                for span, start, stop in self._directory.runs(chain.namespace.id, part, chain.hashes, 0, len(chain)):
+                    if not (pending := _pending(span)) or pending.engine == engine:
+                        runs.append((runs.pop()[0] if runs and runs[-1][1] == start else start, stop))
+        return RamRuns(by_part)
 
     def reach(self, chain: Chain, part: int, start: int, stop: int) -> int:
         with self._lock:
-            for slot, _, end in self._directory.runs(
+            for span, _, end in self._directory.runs(
                 chain.namespace.id, part, chain.hashes, start, stop, unbroken=True
             ):
-                if _pending(slot):
+                if _pending(span):
                     break
                 start = end
         return start
@@ -80,22 +115,25 @@ class RamTier:
         """What is here of blocks [start, stop), in order. It stays valid for as long as it is referred to."""
         with self._lock:
             runs = self._directory.runs(chain.namespace.id, part, chain.hashes, start, stop, unbroken=unbroken)
-            return [Held(slot.blocks.between(first, end), slot.source, _pending(slot)) for slot, first, end in runs]
+            return [Held(span.blocks.between(first, end), span.source, _pending(span)) for span, first, end in runs]
 
-    def holds(self, chain: Chain, part: int, blocks: HostBlocks) -> bool:
+    def holds(self, chain: Chain, part: int, blocks: ScatteredBlocks) -> bool:
         """Whether these very bytes are all in the tier, so that nothing is gained by letting go of them."""
-        last = blocks.between(blocks.stop - 1, blocks.stop)
+        last = blocks.pieces[-1].between(blocks.stop - 1, blocks.stop)
         return [held.blocks.address for held in self.find(chain, part, last.start, last.stop)] == [last.address]
 
     def drop(self, chain: Chain, part: int, start: int, stop: int, address: int) -> None:
         """Evict these blocks, if they still are the ones that lie at this address, and are not pinned."""
         with self._lock:
-            for slot, first, _ in list(self._directory.runs(chain.namespace.id, part, chain.hashes, start, stop)):
-                if slot.blocks.address == address + (first - start) * slot.blocks.block_bytes:
-                    self._directory.truncate(slot, self._kept(slot), "unused")
+            for span, first, _ in list(self._directory.runs(chain.namespace.id, part, chain.hashes, start, stop)):
+                if span.blocks.address == address + (first - start) * span.blocks.block_bytes:
+                    self._directory.truncate(span, self._kept(span), "unused")
 
     def has(self, namespace_id: str, part: int, block_hash: bytes) -> bool:
         return self._directory.has(namespace_id, part, block_hash)
+
+    def has_blocks_in(self, segment: int) -> bool:
+        return segment in self._directory.by_segment
 
     def keeps(self, chain: Chain, part: int) -> bool:
         """Whether such blocks are kept at all."""
@@ -110,13 +148,13 @@ class RamTier:
         self,
         chain: Chain,
         part: int,
-        blocks: HostBlocks,
+        blocks: ScatteredBlocks,
         source: Source,
-        landing: PendingCopy | None = None,
+        pending: PendingCopy | None = None,
         *,
         is_new: bool = False,
     ) -> None:
-        """Keep blocks that have an extent to themselves, as a use of the chain. None may change after `landing`.
+        """Keep blocks from `allocate`, as a use of the chain. None may change after `pending`.
 
         Those that are not new come from another tier, and their load tells the policy of them.
         """
@@ -125,7 +163,7 @@ class RamTier:
             return
         self.rules.note(source)
         start, stop = blocks.start, blocks.stop
-        hashes, directory = chain.hashes[start:stop], self._directory
+        directory = self._directory
         verdict = self.policy.save(chain, part, blocks.start, blocks.stop) if is_new else LRU
         if not is_new:
             self.policy.reuse.pass_time(blocks.nbytes)
@@ -136,34 +174,44 @@ class RamTier:
                 return
             known = list(directory.runs(chain.namespace.id, part, chain.hashes, blocks.start, blocks.stop))
             # They may have been purged a moment ago, and must not keep their successors out.
-            for slot, first, _ in known if known and not self.rules.watch.is_current() else ():
-                directory.truncate(slot, first - slot.blocks.start, "")
+            for span, first, _ in known if known and not self.rules.watch.is_current() else ():
+                directory.truncate(span, first - span.blocks.start, "")
             kinds = len(directory.usage)
-            directory.add(Slot(chain.namespace, part, hashes, blocks, source, landing, use.used_at), use)
+            for piece in blocks.pieces:
+                hashes = chain.hashes[piece.start : piece.stop]
+                directory.add(Span(chain.namespace, part, hashes, piece, source, pending, use.used_at), use)
             share, spared_since = int(self._settings().tenant_share * self.capacity), use.used_at if is_spared else None
             is_within_share = not chain.tenant or self._evict(
                 directory.used_by[chain.tenant] - share, "tenant_share", chain.tenant, spared_since
             )
             if not (self._evict(self.used - self.capacity, "size", None, spared_since) and is_within_share):
                 # They are pinned like all the others, but the limits hold.
-                older = {slot for slot, _, _ in known}
-                for slot, _, _ in list(directory.runs(chain.namespace.id, part, chain.hashes, start, stop)):
-                    if slot not in older:
-                        directory.truncate(slot, 0, "size")
+                older = {span for span, _, _ in known}
+                for span, _, _ in list(directory.runs(chain.namespace.id, part, chain.hashes, start, stop)):
+                    if span not in older:
+                        directory.truncate(span, 0, "size")
         if len(directory.usage) > kinds:
             self.on_new_owner()
 
     def offer(
-        self, namespace: Namespace, part: int, hashes: Sequence[bytes], blocks: HostBlocks, source: Source, used_at: int
+        self,
+        namespace: Namespace,
+        part: int,
+        hashes: Sequence[bytes],
+        blocks: ScatteredBlocks,
+        source: Source,
+        used_at: int,
     ) -> bool:
         """As `add`, but the blocks displace nothing and are the next to go. False if the tier has no room."""
         self.rules.note(source)
-        size, share = blocks.owner.size, self._settings().tenant_share * self.capacity
+        size, share = blocks.nbytes, self._settings().tenant_share * self.capacity
         with self._lock:
             if self.used + size > self.capacity:
                 return False
             if not source.tenant or self._directory.used_by[source.tenant] + size <= share:
-                self._directory.add(Slot(namespace, part, hashes, blocks, source, None, used_at))
+                for piece in blocks.pieces:
+                    own = hashes[piece.start - blocks.start : piece.stop - blocks.start]
+                    self._directory.add(Span(namespace, part, own, piece, source, None, used_at))
             return True
 
     def use(self, chain: Chain, blocks: int, part: int | None = None) -> None:
@@ -175,9 +223,9 @@ class RamTier:
         """Hear of a save of blocks that are here."""
         self._stamp(chain, stop, self.policy.save(chain, part, start, stop))
 
-    def retain(self, lease_id: str, chain: Chain, part: int, seconds: float) -> int:
-        """Keep the chain from eviction, stored yet or not, in a process that saves this part. Return how far."""
-        block_bytes = sum(it.block_bytes for it in chain.namespace.parts if it.rank == chain.namespace.parts[part].rank)
+    def retain(self, lease_id: str, chain: Chain, seconds: float) -> int:
+        """Keep the chain from eviction, stored yet or not. Return how far."""
+        block_bytes = sum(it.block_bytes for it in chain.namespace.parts)
         ends_at, share = time.monotonic() + seconds, self._settings().tenant_share
         with self._lock:
             return self._leases.retain(lease_id, chain, block_bytes, ends_at, self.capacity, share)
@@ -187,10 +235,10 @@ class RamTier:
             self._leases.expire(time.monotonic())
             freed = self._leases.release(tenant, lease_id)
             for cohort in self._directory.cohorts() if evicts and freed else ():
-                for slot in list(cohort.slots):
-                    kept = self._kept(slot)
-                    if kept < len(slot.hashes) and (slot.namespace.id, slot.hashes[kept]) in freed:
-                        self._directory.truncate(slot, kept, "invalidated")
+                for span in list(cohort.spans):
+                    kept = self._kept(span)
+                    if kept < len(span.hashes) and (span.namespace.id, span.hashes[kept]) in freed:
+                        self._directory.truncate(span, kept, "invalidated")
 
     def demote(self, namespace_id: str) -> None:
         with self._lock:
@@ -200,6 +248,8 @@ class RamTier:
         """Free what is purged or expired, which each lookup also checks for itself, and end the leases that are due."""
         with self._lock:
             self._leases.expire(time.monotonic())
+        if self.arena.mapped > self.arena.size:
+            self.compaction.request(None)
         purges, expired_at = self.rules.purges(), self._expired_at()
         was_purge, self._swept = purges != self._swept, purges
         if not was_purge and expired_at is None:
@@ -208,20 +258,9 @@ class RamTier:
             cohorts = self._directory.cohorts()
         for cohort in cohorts:
             with self._lock:
-                for slot in list(cohort.slots):
-                    if was_purge or slot.used_at <= (expired_at or 0):
-                        self._directory.check(slot)
-
-    def record_changes(self) -> None:
-        self._directory.changes = []
-
-    def take_changes(self) -> list[RamChange]:
-        """Return the directory's changes since the last call. Blocks count as entered once their copy has started."""
-        if not self._directory.changes:
-            return []
-        with self._lock:
-            changes, self._directory.changes = self._directory.changes, []
-        return changes
+                for span in list(cohort.spans):
+                    if was_purge or span.used_at <= (expired_at or 0):
+                        self._directory.check(span)
 
     def describe(self) -> tuple[RamRecord, list[Namespace]]:
         with self._lock:
@@ -233,8 +272,9 @@ class RamTier:
     def clear(self) -> None:
         with self._lock:
             for cohort in self._directory.cohorts():
-                for slot in list(cohort.slots):
-                    self._directory.truncate(slot, 0, "")
+                for span in list(cohort.spans):
+                    self._directory.truncate(span, 0, "")
+        self.arena.release_empty(0)
 
     def _evict(self, nbytes: int, reason: str, tenant: str | None = None, spared_since: int | None = None) -> bool:
         if self._pins is not self.rules.watch.pins or self._leases_version != self._leases.version:
@@ -242,8 +282,8 @@ class RamTier:
             self._directory.requeue_kept()
         return self._directory.evict(nbytes, reason, tenant, spared_since)
 
-    def _kept(self, slot: Slot) -> int:
-        return max(it.leading(slot.namespace.id, slot.hashes) for it in (self.rules.watch.pins, self._leases))
+    def _kept(self, span: Span) -> int:
+        return max(it.leading(span.namespace.id, span.hashes) for it in (self.rules.watch.pins, self._leases))
 
     def _stamp(self, chain: Chain, blocks: int, verdict: Verdict) -> None:
         if self.used:
@@ -253,14 +293,14 @@ class RamTier:
     def _expired_at(self) -> int | None:
         return time.time_ns() - int(ttl * NS_PER_SECOND) if (ttl := self._settings().ttl) else None
 
-    def _visible(self, slot: Slot) -> tuple[int, str]:
-        if slot.landing and slot.landing.has_failed:
+    def _visible(self, span: Span) -> tuple[int, str]:
+        if (copy := _pending(span)) and (copy.has_failed or time.monotonic() > copy.began_at + _STUCK_COPY_SECONDS):
             return 0, ""
-        if self.rules.is_purged(slot.source):
+        if self.rules.is_purged(span.source):
             return 0, "purged"
-        if (expired_at := self._expired_at()) is not None and slot.used_at <= expired_at:
-            return self.rules.watch.pins.leading(slot.namespace.id, slot.hashes), "expired"
-        return len(slot.hashes), ""
+        if (expired_at := self._expired_at()) is not None and span.used_at <= expired_at:
+            return self.rules.watch.pins.leading(span.namespace.id, span.hashes), "expired"
+        return len(span.hashes), ""
 
 
 def warn_of_small_ram(ram_size: int, block_bytes: int) -> None:
@@ -274,7 +314,7 @@ def warn_of_small_ram(ram_size: int, block_bytes: int) -> None:
     )
 
 
-def _pending(slot: Slot) -> PendingCopy | None:
-    """A copy that fails is marked so before it ends, and may do both after the slot was checked."""
-    landing = slot.landing
-    return landing if landing and (not landing.ended.is_set() or landing.has_failed) else None
+def _pending(span: Span) -> PendingCopy | None:
+    """A copy that fails is marked so before it ends, and may do both after the span was checked."""
+    pending = span.pending
+    return pending if pending and (not pending.ended.is_set() or pending.has_failed) else None

@@ -33,6 +33,11 @@ class FleetPurges(SharedTombstones):
         self._trust_ends_at, self._cut_off_at = began + TRUST_SECONDS, 0
         return new
 
+    @property
+    def barred_until(self) -> int:
+        """The time up to which all KV is in doubt, since this node may have missed a purge. 0 if none is."""
+        return max(self._cut_off_at, self.loss_noticed_at)
+
     def in_force(self) -> Purges:
         """Return what this node may not serve, without I/O. It is the same object until that changes.
 
@@ -41,7 +46,7 @@ class FleetPurges(SharedTombstones):
         """
         if (now := time.monotonic()) >= self._trust_ends_at:
             self._cut_off_at, self._trust_ends_at = time.time_ns(), now + TRUST_SECONDS
-        summary, barred_until = self.summary, max(self._cut_off_at, self.loss_noticed_at)
+        summary, barred_until = self.summary, self.barred_until
         if not barred_until:
             return summary
         if (cached := self._in_force)[:2] != (summary, barred_until):

@@ -236,7 +236,7 @@ class Uploads:
         """Read blocks to upload: from RAM if it has them all or the disk has none, and otherwise from the disk."""
         self._ram.rules.watch.refresh()
         held = self._ram.find(chain, part, start, stop, unbroken=True)
-        held = list(itertools.takewhile(lambda it: not it.landing and it.source.origin == held[0].source.origin, held))
+        held = list(itertools.takewhile(lambda it: not it.pending and it.source.origin == held[0].source.origin, held))
         is_whole = held and held[-1].blocks.stop == stop
         if not is_whole and self._disk.settings.disk_size and (found := self._from_disk(chain, part, start, stop)):
             return found

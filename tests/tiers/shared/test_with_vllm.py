@@ -6,11 +6,12 @@ import threading
 import pytest
 
 from tests.rig import BLOCK, Engine, random_tokens, tiny_model, wait_until
-from tests.rig.engine import scheduler_of
+from tests.rig.service import this_service
 from tests.tiers.encryption.support import IDS, NEW, key_file
 from tests.tiers.kit import entries
 from tests.tiers.shared.seaweed import s3_environment
 from tests.tiers.shared.valkey import ENVIRONMENT
+from tests.vllm_connector.support import in_its_service
 
 pytestmark = pytest.mark.engine
 
@@ -107,4 +108,4 @@ def test_every_request_is_right_whatever_happens_to_the_server_or_the_objects(pr
 
 
 def is_sharing(llm):
-    return scheduler_of(llm).connector.store._runtime.shared.is_up()
+    return in_its_service(lambda: this_service().core.shared.is_up())

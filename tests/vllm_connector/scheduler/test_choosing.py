@@ -6,18 +6,20 @@ import pytest
 
 from tests.rig import BLOCK, Engine, random_tokens, tiny_model, wait_until
 from tests.rig.engine import scheduler_of, to_vllm
+from tests.rig.service import this_service
 from tests.tiers.kit import cli_json, entries, run_cli
 from tests.vllm_connector.support import (
+    clear_ram,
     counters,
     from_store,
     held_blocks,
     held_calls,
     hold_up,
+    in_its_service,
     let_go,
     outcome,
     settle,
     uncached,
-    worker_connector,
 )
 
 pytestmark = pytest.mark.engine
@@ -84,7 +86,7 @@ def test_a_load_from_a_disk_that_has_just_hung_is_given_up_long_before_its_timeo
 def test_the_part_in_ram_is_loaded_and_the_declined_rest_joins_it_there(tmp_path, right):
     with Engine(tiny_model(), stored(tmp_path, PROMPTS[:1]), settings=AUTO | {"ram_size": "64MiB"}) as engine:
         wait_until(lambda: engine.call(counters)["bytes.preloaded"])
-        engine.call(lambda llm: worker_connector().store._runtime.ram.clear())
+        engine.call(clear_ram)
         assert engine.ask(PROMPTS[0][: 20 * BLOCK + 1], 1).cached == 20 * BLOCK
         engine.call(believe, disk=100)
         assert [outcome(from_store(engine, PROMPTS[0], 2)) for _ in range(2)] == [
@@ -126,7 +128,7 @@ def test_an_engine_that_only_ever_hits_computes_a_little_to_learn_its_speed(tmp_
 
 def queue_behind_a_long_answer(llm, prompt):
     wait_until(lambda: counters(llm)["bytes.preloaded"])
-    worker_connector().store._runtime.ram.clear()
+    clear_ram(llm)
     llm.llm_engine.add_request("first", *to_vllm([1, 2, 3], 2000)[:2])
     llm.llm_engine.add_request("second", *to_vllm(prompt, 2)[:2])
 
@@ -155,7 +157,7 @@ def test_an_abort_stops_the_prefetch(tmp_path):
         wait_until(lambda: (llm.llm_engine.step(), held_calls())[1])
         llm.llm_engine.abort_request(["second"])
         llm.llm_engine.step()
-        wait_until(lambda: not worker_connector().store._runtime.prefetcher._under_way)
+        wait_until(lambda: not in_its_service(lambda: len(this_service().core.prefetcher._under_way)))
         let_go(llm)
         llm.llm_engine.abort_request(["first"])
         settle(llm)

@@ -12,13 +12,15 @@ HYBRID = namespace(parts=[*FULL, *(part(rank=rank, group=1, window=1) for rank i
 
 
 def hit_and_questions(stores, prompt):
-    from kvoffload.client.engine import SchedulerStore, WorkerStore
+    from kvoffload.client.engine import EngineId, SchedulerStore, WorkerStore
     from kvoffload_vllm.messages import Rank
     from kvoffload_vllm.scheduler.hosts import OtherHosts
     from kvoffload_vllm.worker.hosts import RemoteLookups
 
-    hosts = OtherHosts(SchedulerStore({"store": stores[0]}), prompt.namespace, [[1]], lambda: None)
-    worker = RemoteLookups(WorkerStore({"store": stores[1], "staging_size": "1MiB"}, 0), Rank(0, 1, 2, 1))
+    hosts = OtherHosts(SchedulerStore({"store": stores[0]}, EngineId("one")), prompt.namespace, [[1]], lambda: None)
+    worker = RemoteLookups(
+        WorkerStore({"store": stores[1], "staging_size": "1MiB"}, EngineId("one"), 1, 0), Rank(0, 1, 2, 1)
+    )
     questions = []
 
     def step():

@@ -18,6 +18,7 @@ from tests.vllm_connector.support import (
     held_blocks,
     held_calls,
     hold_up,
+    in_its_service,
     let_go,
     look_up_in_step,
     outcome,
@@ -93,7 +94,7 @@ def test_hits_return_from_the_packs_when_the_index_is_lost(warm_store, right_tok
 
 
 def test_a_full_disk_drops_the_save_and_serves_on(warm_store, right_tokens):
-    def fill_disk(llm):
+    def fill_disk():
         def write(*args):
             raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -102,7 +103,7 @@ def test_a_full_disk_drops_the_save_and_serves_on(warm_store, right_tokens):
 
     other = random_tokens(100, seed=1)
     with Engine(tiny_model(), warm_store) as engine:
-        engine.call(fill_disk)
+        engine.call(lambda llm: in_its_service(fill_disk))
         first = engine.ask(other)
         assert outcome(from_store(engine, other)) == (3 * BLOCK, first.tokens)  # from RAM
         assert outcome(engine.ask(PROMPT)) == (FULL_HIT, right_tokens)

@@ -5,6 +5,7 @@ It supplies import placeholders and arithmetic only, never the scheduler, the ra
 
 import importlib.abc
 import importlib.machinery
+import os
 import sys
 import types
 
@@ -71,3 +72,10 @@ def look_first():
 
 
 sys.meta_path.insert(0, Finder())
+
+if "kvoffload.service.server" in sys.orig_argv and "RIG_FAULT_SWITCH" in os.environ:
+    os.register_at_fork(
+        after_in_child=lambda: importlib.import_module("tests.sglang_connector.faults").follow(
+            os.environ["RIG_FAULT_SWITCH"]
+        )
+    )

@@ -1,0 +1,97 @@
+"""The service's segments that a worker has mapped. Each is pinned in the background before a copy uses it."""
+
+import os
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from kvoffload.client.connection import Connection
+from kvoffload.service import protocol
+from kvoffload.tiers.ram.mapping import Mapping, memory_thread
+from kvoffload.tiers.ram.slots import SlotRun
+from kvoffload.transfer.host import HostBlocks
+from kvoffload.transfer.pinning import pinner
+
+_PAUSE_PER_PIN = 2  # times its length, since the driver holds up the engine's launches while it pins
+
+
+class MappedSegment:
+    def __init__(self, message: protocol.NewSegment, descriptor: int) -> None:
+        self.number, self.pool = message.number, message.pool
+        self.memory = Mapping(message.slots * message.pool.block_bytes, descriptor)
+        self.is_ready = threading.Event()
+        self.is_faulted_in = False
+
+
+class Segments:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._mapped: dict[int, MappedSegment] = {}
+        self._unpinned: OrderedDict[int, MappedSegment] = OrderedDict()  # the next to be pinned first
+        self._is_awaited = threading.Event()  # a load is waiting for a segment, so there is no pause
+        connection.on(protocol.NewSegment, self._map)
+        connection.on(protocol.DropSegment, self._drop)
+        connection.on_end(self._drop_all)
+
+    def __getitem__(self, number: int) -> MappedSegment:
+        return self._mapped[number]
+
+    def blocks_in(self, run: SlotRun, start: int) -> HostBlocks:
+        """The slots as a chain's blocks from `start` on. They keep their segment mapped, whatever the service does."""
+        segment = self._mapped[run.segment]
+        size = segment.pool.block_bytes
+        return HostBlocks(start, start + run.stop - run.start, size, segment.memory.address + run.start * size, segment)
+
+    def are_ready(self, segments: Iterable[MappedSegment]) -> bool:
+        """Return whether these are pinned. Those that are not go to the front of the queue."""
+        unready = [segment for segment in segments if not segment.is_ready.is_set()]
+        for segment in reversed(unready):
+            if segment.number in self._unpinned:
+                self._unpinned.move_to_end(segment.number, last=False)
+        return not unready
+
+    def await_ready(self, segment: MappedSegment, seconds: float) -> bool:
+        if not segment.is_ready.is_set():
+            self._is_awaited.set()
+        return segment.is_ready.wait(seconds)
+
+    def fault_in(self, segment: MappedSegment) -> None:
+        if not segment.is_faulted_in:
+            segment.is_faulted_in = True
+            memory_thread().submit(segment.memory.fault_in)
+
+    def _map(self, message: protocol.NewSegment) -> None:
+        descriptor = self._connection.channel.descriptors.popleft()
+        try:
+            segment = self._mapped[message.number] = MappedSegment(message, descriptor)
+        finally:
+            os.close(descriptor)
+        if pinner():
+            self._unpinned[message.number], segment.is_faulted_in = segment, True
+            memory_thread().submit(self._pin_next)
+        else:
+            segment.is_ready.set()
+            if message.has_blocks:
+                self.fault_in(segment)
+
+    def _pin_next(self) -> None:
+        with self._connection.lock:
+            segment = self._unpinned.popitem(last=False)[1] if self._unpinned else None
+        if segment:
+            began = time.monotonic()
+            try:
+                if pin := pinner():
+                    segment.memory.pin(pin)
+            finally:
+                segment.is_ready.set()
+            self._is_awaited.wait(_PAUSE_PER_PIN * (time.monotonic() - began))
+            self._is_awaited.clear()
+
+    def _drop(self, message: protocol.DropSegment) -> None:
+        del self._mapped[message.number]
+        self._unpinned.pop(message.number, None)
+
+    def _drop_all(self) -> None:
+        self._mapped.clear()
+        self._unpinned.clear()

@@ -1,0 +1,173 @@
+"""One worker's saves: the empty slots that it holds ahead of its steps, and the blocks that it has put into them."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kvoffload.format.header import PACK_BYTES, longest_pack
+from kvoffload.keys import Chain, Namespace
+from kvoffload.service import protocol
+from kvoffload.service.core import Core
+from kvoffload.service.protocol import ProtocolError
+from kvoffload.service.server.session import Session
+from kvoffload.tiers.ram.arena import Pool
+from kvoffload.tiers.ram.directory import PendingCopy
+from kvoffload.tiers.ram.slots import SlotRun, SlotSet
+from kvoffload.tiers.records import Source
+from kvoffload.transfer.host import ScatteredBlocks
+
+_SHARES_UNLANDED = 4  # a worker whose copies do not end gets no more slots beyond this many times its share
+_EAGER_SECONDS = 1.0  # after a save, for which a worker that is short of slots is refilled as soon as possible
+
+
+class _Blocks(NamedTuple):
+    chain: Chain
+    part: int
+    blocks: ScatteredBlocks
+    owner: int
+
+
+class WorkerSaves:
+    def __init__(self, core: Core, session: Session) -> None:
+        self._core, self._session = core, session
+        self.share = 0  # the bytes of empty slots that it should hold
+        self.largest_step = 0  # bytes
+        self._held: dict[Pool, SlotSet] = {}
+        self._unlanded: dict[int, tuple[PendingCopy, list[_Blocks]]] = {}
+        self._unlanded_bytes = 0
+        self._saved_at, self._may_shed, self._spared = -_EAGER_SECONDS, False, frozenset[int]()
+        self._wanted: dict[Pool, int] = {}  # slots, as of this namespace and share
+        self._planned_for: tuple[Namespace | None, int] = (None, 0)
+        self._is_short = False
+
+    @property
+    def held_bytes(self) -> int:
+        """The bytes of its empty slots, or of its share if that is more, and of the copies that have not landed."""
+        empty = sum(pool.block_bytes * held.count for pool, held in self._held.items())
+        return max(self.share, empty) + self._unlanded_bytes
+
+    @property
+    def is_eager(self) -> bool:
+        return self._is_short and time.monotonic() < self._saved_at + _EAGER_SECONDS
+
+    def holds_slots_of(self, segment: int) -> bool:
+        return any(held.has_segment(segment) for held in self._held.values())
+
+    def save(self, message: protocol.Save) -> None:
+        core, session = self._core, self._session
+        self.largest_step, self._saved_at = max(self.largest_step, message.wanted_bytes), time.monotonic()
+        self._may_shed, self._spared = message.may_shed, frozenset(message.spared)
+        if message.number in self._unlanded:
+            raise ProtocolError("a save has another's number")
+        chains, saved = [session.chain(wire) for wire in message.chains], list[_Blocks]()
+        # Entered first, so that slots which a bad message has named stay leased like all the others.
+        self._unlanded[message.number] = pending, _ = PendingCopy(session.hello.engine), saved
+        for run in message.runs:
+            saved.append(self._claim(chains, run))
+            self._unlanded_bytes += saved[-1].blocks.nbytes
+        if message.has_landed:
+            pending.end(has_failed=False)
+        for chain, part, blocks, _ in saved if core.settings.mode == "on" else ():
+            core.ram.add(chain, part, blocks, Source.of_chain(chain), pending, is_new=True)
+        if message.has_landed:
+            self.land(protocol.Landed(message.number, is_valid=True))
+
+    def land(self, message: protocol.Landed) -> None:
+        if message.number not in self._unlanded:
+            raise ProtocolError("a copy has landed that was never started")
+        core, (pending, saved) = self._core, self._unlanded.pop(message.number)
+        pending.end(has_failed=not message.is_valid)
+        for chain, part, blocks, owner in saved:
+            self._unlanded_bytes -= blocks.nbytes
+            if not message.is_valid:
+                core.ram.find(chain, part, blocks.start, blocks.stop)  # which drops them
+            elif core.settings.mode != "on":
+                core.saves.drops.add("mode")
+            elif self._session.hello.uses_disk or not core.disk:
+                core.saves.pass_on(chain, part, blocks, is_new=True, owner=owner)
+
+    def take(self, pool: Pool, runs: Iterable[SlotRun], start: int) -> ScatteredBlocks:
+        """Make slots that the worker held the memory of blocks from `start` on."""
+        taken: list[SlotRun] = []
+        for run in runs:
+            if pool not in self._held or not self._held[pool].remove(run):
+                for earlier in taken:
+                    self._held[pool].add(earlier)
+                raise ProtocolError("slots were named that the worker does not hold")
+            taken.append(run)
+        return self._core.ram.arena.blocks_in(taken, start)
+
+    def give_back(self, message: protocol.GiveBack) -> None:
+        for run in message.slots:
+            if not any(held.remove(run) for held in self._held.values()):
+                raise ProtocolError("slots were given back that the worker does not hold")
+            self._core.ram.arena.give_back([run])
+        self._held = {pool: held for pool, held in self._held.items() if held.count}
+
+    def refill(self, most_staging: int) -> None:
+        """Top up the worker's empty slots to its share, as far as staging allows."""
+        session, granted = self._session, list[SlotRun]()
+        if self._planned_for != (session.namespace, self.share):
+            self._plan()
+        self._is_short = False
+        if session.channel.is_mute or self._unlanded_bytes > _SHARES_UNLANDED * self.share:
+            return
+        for pool, wanted in self._wanted.items():
+            held = self._held.setdefault(pool, SlotSet())
+            # Small refills would cost a message for each save, and leave no neighbouring slots.
+            if (wanted - held.count) * pool.block_bytes >= min(PACK_BYTES, max(1, wanted * pool.block_bytes // 8)):
+                for run in self._more_slots(pool, wanted, held.count, most_staging):
+                    held.add(run)
+                    granted.append(run)
+                self._is_short |= held.count < wanted
+        if granted and session.namespace:
+            segments = {self._core.ram.arena.segments[run.segment] for run in granted}
+            session.send_with_segments(protocol.EmptySlots(session.namespace.id, granted), segments)
+
+    def fail_unlanded(self) -> None:
+        for pending, saved in self._unlanded.values():
+            pending.end(has_failed=True)
+            for chain, part, blocks, _ in saved:
+                self._core.ram.find(chain, part, blocks.start, blocks.stop)
+
+    def release_all(self) -> None:
+        """No copy of the worker's can be under way any more."""
+        self._unlanded.clear()
+        for held in self._held.values():
+            self._core.ram.arena.give_back(held.take(held.count))
+
+    def _plan(self) -> None:
+        """Divide the share among the pools, so that they last for equally many tokens."""
+        session = self._session
+        namespace, share = self._planned_for = session.namespace, self.share
+        if namespace and share:
+            parts = (at for at, part in enumerate(namespace.parts) if part.rank == session.hello.rank)
+            pools = Counter(Pool.of(namespace, part) for part in parts)
+            all_bytes = sum(pool.block_bytes * count for pool, count in pools.items())
+            self._wanted = {pool: max(1, share * count // all_bytes) for pool, count in pools.items()}
+        for pool, wanted in self._wanted.items():
+            if pool in self._held and self._held[pool].count > wanted:
+                session.send(protocol.TooManySlots(pool, wanted))
+
+    def _more_slots(self, pool: Pool, wanted: int, held: int, most_staging: int) -> list[SlotRun]:
+        ram = self._core.ram
+        while (room := ram.staging_room(most_staging) // pool.block_bytes) + held < (wanted + 1) // 2:
+            if not self._core.saves.make_room(may_shed=self._may_shed, spared=self._spared):
+                break
+        if wanted == 1:  # with one block the worker can go on, however large that is beside its share
+            return ram.take_slots(pool, 1, ram.staging_size) or []
+        count = min(wanted - held, room)
+        while count > 0:
+            if runs := ram.take_slots(pool, count, most_staging):
+                return runs
+            count = count // 2 if 2 * held < wanted else 0  # the rest may be on its way from another pool
+        return []
+
+    def _claim(self, chains: list[Chain], run: protocol.SavedRun) -> _Blocks:
+        if run.chain >= len(chains) or run.part >= len((chain := chains[run.chain]).namespace.parts):
+            raise ProtocolError("a save names a chain or a part that is not there")
+        count = sum(slots.stop - slots.start for slots in run.slots)
+        if run.start + count > len(chain) or count > longest_pack(chain.namespace.parts[run.part]):
+            raise ProtocolError("a save goes beyond its chain or its pack")
+        return _Blocks(chain, run.part, self.take(Pool.of(chain.namespace, run.part), run.slots, run.start), run.owner)

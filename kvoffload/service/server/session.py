@@ -1,0 +1,85 @@
+"""One client's connection, and the segments that it has been given."""
+
+import socket
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+
+from kvoffload.errors import InputError
+from kvoffload.keys import Chain, Namespace
+from kvoffload.service import protocol
+from kvoffload.service.channel import Channel
+from kvoffload.service.loads import Caller
+from kvoffload.service.protocol import ProtocolError, WireChain
+from kvoffload.tiers.ram.arena import Arena, Segment
+
+
+class Session:
+    def __init__(self, link: socket.socket, wake: Callable[[], None]) -> None:
+        self.channel = Channel(link, wake)
+        self.send = self.channel.send
+        self.hello = protocol.Hello()
+        self.has_joined = self.is_leaving = self.is_abandoned = False
+        self.caller = Caller(None)
+        self.namespace: Namespace | None = None  # the one that it is attached to
+        self.heard_at = time.monotonic()
+        self._described: OrderedDict[str, Namespace] = OrderedDict()
+        self._segments: set[int] = set()
+        self._sharing = threading.Lock()  # so that no message names a segment before the one that brings it
+
+    @property
+    def is_silent(self) -> bool:
+        return self.channel.is_mute or time.monotonic() > self.heard_at + protocol.SILENT_SECONDS
+
+    def join(self, hello: protocol.Hello) -> None:
+        self.hello, self.has_joined, self.caller = hello, True, Caller(hello.engine)
+
+    def describe(self, message: protocol.Describe) -> None:
+        try:
+            namespace = Namespace.from_dict(message.namespace)
+        except InputError as error:
+            raise ProtocolError(str(error)) from None
+        self._described[namespace.id] = namespace
+        self._described.move_to_end(namespace.id)
+        if len(self._described) > 2 * protocol.NAMESPACES_KEPT:
+            self._described.popitem(last=False)
+
+    def described(self, namespace_id: str) -> Namespace:
+        if namespace_id not in self._described:
+            raise ProtocolError("a namespace was named before it was described")
+        return self._described[namespace_id]
+
+    def chain(self, wire: WireChain, parts: Iterable[int] = ()) -> Chain:
+        """Return a message's chain, whose namespace must have these parts."""
+        namespace = self.described(wire.namespace)
+        if any(part >= len(namespace.parts) for part in parts):
+            raise ProtocolError("a part was named that the namespace lacks")
+        return wire.within(namespace)
+
+    def send_with_segments(self, message: protocol.EmptySlots | protocol.Delivery, segments: Iterable[Segment]) -> None:
+        """Send a message that names slots, after those of their segments that the client has not got yet."""
+        with self._sharing:
+            for segment in segments:
+                self._share(segment, has_blocks=isinstance(message, protocol.Delivery))
+            self.send(message)
+
+    def update_segments(self, arena: Arena, has_blocks: Callable[[int], bool], may_drop: Callable[[int], bool]) -> None:
+        """Give a worker all segments of its namespace and rank, to pin before a hit needs them. Take back the rest."""
+        own = (self.namespace and self.namespace.id, self.hello.rank)
+        wanted = {it.number: it for it in list(arena.segments.values()) if it.pool[:2] == own}
+        with self._sharing:
+            for number in filter(may_drop, self._segments - wanted.keys()):
+                self._segments.remove(number)
+                self.send(protocol.DropSegment(number))
+            for number in sorted(wanted.keys() - self._segments, reverse=True):
+                self._share(wanted[number], has_blocks=has_blocks(number))
+
+    def send_samples(self) -> None:
+        if samples := self.caller.take_samples():
+            self.send(protocol.Measured(samples))
+
+    def _share(self, segment: Segment, *, has_blocks: bool) -> None:
+        if segment.number not in self._segments:
+            self._segments.add(segment.number)
+            self.send(protocol.NewSegment(segment.number, segment.pool, segment.slots, has_blocks), segment)
