@@ -55,13 +55,21 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self.scheduler: SchedulerSide | None = None
         self.worker: WorkerSide | None = None
         self.is_member = False  # of a MultiConnector
+        self.shares_loads = False  # with the other members, so that a short hit displaces none of theirs
         multi_connector.note_creation(self)
-        self._problem: str | None = None
         self._executor: Any = None
         self._told_stop: str | None = None
         self._has_stepped = False
         self._step = Step()
         self._callers_error: BaseException | None = None
+        self._caches: dict[str, torch.Tensor] = {}
+        self._suspended: SchedulerSide | None = None  # closed for a process checkpoint
+        self._held_requests: list[Any] = []
+        self._open()
+
+    def _open(self) -> None:
+        vllm_config, kv_cache_config, role = self._vllm_config, self._kv_cache_config, self.role
+        self._problem: str | None = None
         arguments = multi_connector.own_arguments(vars(self._kv_transfer_config))
         replicas, is_worker = versions.tensor_replicas(kv_cache_config), role == KVConnectorRole.WORKER
         self._rank = rank = own_rank(replicas, place_of(_folder(arguments))) if is_worker else None
@@ -78,6 +86,19 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     @property
     def supports_transfer_polling(self) -> bool:
+        return True
+
+    @property
+    def has_unordered_loads(self) -> bool:
+        """A load's copies wait for all that the engine's stream held when it started."""
+        return False
+
+    @property
+    def supports_load_range(self) -> bool:
+        return bool(self.scheduler and self.scheduler.loads_ranges)
+
+    @classmethod
+    def supports_checkpoint(cls, vllm_config: Any) -> bool:
         return True
 
     @classmethod
@@ -108,6 +129,10 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return self.scheduler.why_stopped if self.scheduler else "unsupported"
 
     def shutdown(self) -> None:
+        self._caches = {}
+        self._close()
+
+    def _close(self) -> None:
         scheduler, worker, store = self.scheduler, self.worker, self.store
         self.scheduler = self.worker = self.store = None
         if scheduler:
@@ -118,6 +143,26 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             worker.release_pages()
         if store:
             store.close(max(0.0, deadline - time.monotonic()))
+
+    def checkpoint_prepare(self) -> None:
+        """Close the store, whose files, connections and pinned memory would not be valid in a restored process."""
+        if self.scheduler:
+            self._suspended, self._held_requests = self.scheduler, self.scheduler.requests
+        self._close()
+
+    def checkpoint_restore(self) -> None:
+        """vLLM restores the workers first, and maps their KV memory again last."""
+        self._open()
+        if self.role == KVConnectorRole.WORKER:
+            self.register_kv_caches(self._caches)
+            self.unregister_kv_caches()
+            return
+        if self._suspended:
+            self.meet_workers(self._executor.collective_rpc(multi_connector.handshake))
+        held, self._held_requests, self._suspended = self._held_requests, [], None
+        for request in held:
+            if not request.is_finished():
+                self.on_new_request(request)
 
     # In the scheduler.
 
@@ -151,7 +196,8 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
                     self.store,
                     self._tap,
                     in_order,
-                    has_peers=self.is_member,
+                    has_peers=self.is_member and not self.shares_loads,
+                    earlier=self._suspended,
                 )
             except UnsupportedError as error:
                 self._problem = str(error)
@@ -164,6 +210,8 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def on_new_request(self, request: Any) -> None:
         if self.scheduler:
             self.scheduler.add(request)
+        elif self._suspended:
+            self._held_requests.append(request)
         else:
             self._counters.add("bypass.unsupported")
 
@@ -178,6 +226,10 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if self.scheduler:
             self.scheduler.allocated(request, blocks, num_external_tokens)
+
+    def update_state_after_alloc_for_range(self, request: Any, blocks: Any, load_range: Any) -> None:
+        if self.scheduler:
+            self.scheduler.allocated(request, blocks, load_range.num_tokens, load_range.start_token)
 
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
         from vllm.v1.metrics.cache_hit_source import CacheHitSource  # which 0.30 lacks, and never asks for
@@ -221,6 +273,7 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     # In each worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self._caches = kv_caches
         if isinstance(self.store, WorkerStore) and self._rank:
             try:
                 identity = WorkerIdentity.current()

@@ -112,6 +112,14 @@ def wrap(name: str, hook: Around, owner: Any = None) -> None:
             note_missing(name)
 
 
+def unwrap(*objects: Any) -> None:
+    """Take off the hooks that were put on these objects themselves."""
+    for owner in objects:
+        for attribute, value in list(vars(owner).items()):
+            if inspect.isfunction(value) and hasattr(value, _MARK):
+                setattr(owner, attribute, inspect.unwrap(value, stop=lambda it: not hasattr(it, _MARK)))
+
+
 @contextlib.contextmanager
 def wrapped(name: str, hook: Around) -> Iterator[None]:
     """As `wrap`, for a class or module, and only for a while."""

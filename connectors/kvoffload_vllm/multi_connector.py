@@ -38,6 +38,7 @@ def mark_member(config: Any, role: Any) -> None:
     """A member's own copy of the config does not show that it is one."""
     if is_member(config) and (connector := _members.get(role.name)):
         connector.is_member = True
+        connector.shares_loads = config.kv_transfer_config.kv_connector_extra_config.get("load_policy") == "range_aware"
 
 
 def newest(role: str) -> Any:

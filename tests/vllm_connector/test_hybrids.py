@@ -102,6 +102,10 @@ def test_a_partial_block_holds_no_kv_that_must_not_be_stored_and_may_be_damaged(
         flip_block(tmp_path, 2, part=1)
         assert outcome(from_store(engine, FIRST)) == (2 * SIZE, right)
 
+        warmed = random_tokens(len(FIRST), seed=3)  # which has a state at its last whole block too
+        engine.ask(with_parameters(warmed, kvoffload_warmup=True), 1)
+        assert from_store(engine, warmed[: 2 * SIZE] + FIRST).cached == 2 * SIZE
+
 
 def test_prompts_that_never_become_hits_are_reported_with_the_reason(tmp_path):
     def withhold_states():

@@ -45,6 +45,10 @@ class SchedulerIdentity:
         self._streams: list[RequestIdentity] = []
         self._hasher = ThreadPoolExecutor(1, thread_name_prefix="kvoffload-hash")
 
+    def resume(self, count: Count) -> None:
+        """Go on in a process that was restored from a checkpoint, once the workers have digested the model."""
+        self.refusals, self.has_untold_change = Refusals(count), True
+
     def namespace(
         self,
         reports: Sequence[IdentityReport],

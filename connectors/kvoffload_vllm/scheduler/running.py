@@ -36,13 +36,24 @@ class Running:
         self._speculates = config.speculative_config is not None
         self._leaks_adapters = versions.leaks_adapters(config)
         self._saving = Saving(config, manager, groups, provenance, auditor)
-        saves_partial_blocks = partial_unit(groups, manager) is not None
-        self._states = DetachedStates(manager, groups, provenance, auditor, saves_partial_blocks=saves_partial_blocks)
+        self._has_partial_blocks = partial_unit(groups, manager) is not None
+        self._states = DetachedStates(
+            manager, groups, provenance, auditor, saves_partial_blocks=self._has_partial_blocks
+        )
 
     @property
     def has_unsaved(self) -> bool:
         """Whether there is KV to save that no running request will bring a step for."""
         return self._saving.has_leftovers or self._states.has_unsaved
+
+    def ask_for_checkpoint(self, state: RequestState) -> None:
+        """Have the engine keep a state at the last whole block that is saved, if it would not do so by itself."""
+        request, size = state.request, self._groups[0].engine_tokens * self._groups[0].span
+        is_cut_short = state.limits.saved_tokens < request.num_prompt_tokens
+        # `warm` confirms and pins whole blocks.
+        if (is_cut_short and any(it.window for it in self._groups)) or (state.is_warmup and self._has_partial_blocks):
+            last = min(state.most_saved_tokens, request.num_prompt_tokens - 1) // size * size
+            request.shared_prefix_boundary = last if state.is_warmup else request.shared_prefix_boundary or last
 
     def plan_saves(self, output: Any, on_start: Callable[[RequestState], None]) -> list[tuple[RequestState, Transfer]]:
         """Return the saves of this step. `on_start` is called for each request whose first step it is."""

@@ -20,7 +20,7 @@ from kvoffload.connector.purges import EVERYTHING, Purged, PurgeWatch
 from kvoffload.connector.refusals import Refusal, UnsupportedError
 from kvoffload.connector.silence import SilenceWatch
 from kvoffload.connector.stats import StatsTap
-from kvoffload.keys import Chain, Namespace
+from kvoffload.keys import Chain, Namespace, Part
 from kvoffload.tiers.admin import Tombstone
 from kvoffload.tiers.ram.tier import warn_of_small_ram
 from kvoffload_vllm import elastic, hooks, multi_connector
@@ -69,8 +69,9 @@ class SchedulerSide:
         handshakes: Sequence[Handshake],
         *,
         has_peers: bool,
+        earlier: "SchedulerSide | None" = None,
     ) -> None:
-        """Raises `UnsupportedError` if this engine cannot be served."""
+        """`earlier` was closed for a process checkpoint. Raises `UnsupportedError` if this engine cannot be served."""
         _check_workers(config.parallel_config, handshakes)
         self._groups = read_groups(config, cache_config, manager)
         parts, geometry = parts_and_geometry(handshakes, self._groups)
@@ -78,14 +79,13 @@ class SchedulerSide:
         self._store = store
         self._count = store.counters.add
         self._manager = manager
-        self._identity = SchedulerIdentity(
-            config, self._count, persists_versions=store.settings.persist_weight_versions
-        )
-        reports = [handshake.identity for handshake in handshakes]
-        if loaded := self._identity.namespace(reports, self._block_tokens, parts, {"geometry": geometry}):
-            self._identity.current = self._identity.loaded = resolve_namespace(loaded, reports, store)
-        # Weights that are unknown may yet be replaced. An engine that is refused for good has its sizes all the same.
-        self._first = self.namespace or self._identity.template
+        if earlier:
+            hooks.unwrap(manager, manager.block_pool, executor)
+            self._identity: SchedulerIdentity = earlier._identity
+            self._first: Namespace | None = earlier._first
+            self._identity.resume(self._count)
+        else:
+            self._settle_identity(config, handshakes, parts, geometry)
         sizes = self._first or Namespace("", "00", self._block_tokens, parts=parts)
         self.hosts = self._join_hosts(handshakes)
         if namespace := self.namespace:
@@ -140,7 +140,8 @@ class SchedulerSide:
         self._loads: list[Transfer] = []
         self._computed_steps = 0
         self._was_off = store.mode == "off"
-        self._guard = Guard(self._count)
+        self._guard: Guard = Guard(self._count)
+        self._guard.is_broken = bool(earlier and earlier._guard.is_broken)
         self._uses: list[Chain] = []
         self._unasked: dict[str, RequestState] = {}  # new requests that have not been looked up, the oldest first
         self._unstarted: dict[str, RequestState] = {}  # those, and the ones that still wait after a lookup
@@ -153,6 +154,28 @@ class SchedulerSide:
         )
         if refusal := hooks.check():
             self._identity.refuse_all(refusal)
+
+    def _settle_identity(
+        self, config: Any, handshakes: Sequence[Handshake], parts: Sequence[Part], geometry: dict[str, Any]
+    ) -> None:
+        store = self._store
+        self._identity = SchedulerIdentity(
+            config, self._count, persists_versions=store.settings.persist_weight_versions
+        )
+        reports = [handshake.identity for handshake in handshakes]
+        if loaded := self._identity.namespace(reports, self._block_tokens, parts, {"geometry": geometry}):
+            self._identity.current = self._identity.loaded = resolve_namespace(loaded, reports, store)
+        # Weights that are unknown may yet be replaced. An engine that is refused for good has its sizes all the same.
+        self._first = self.namespace or self._identity.template
+
+    @property
+    def requests(self) -> list[Any]:
+        return [state.request for state in self._requests.values()]
+
+    @property
+    def loads_ranges(self) -> bool:
+        """Whether any run of a hit's blocks can be loaded by itself, which a window or a state cannot."""
+        return all(group.kind == "full" for group in self._groups)
 
     @property
     def namespace(self) -> Namespace | None:
@@ -263,21 +286,21 @@ class SchedulerSide:
             self._unasked.pop(request.request_id, None)
             self._auditing.note_lookup(state)
             state.attempt = Attempt(time.time_ns(), local=local_tokens // self._block_tokens)
-            # The engine keeps a recurrent state only where it expects a request to resume.
-            if state.limits.saved_tokens < request.num_prompt_tokens and any(it.window for it in self._groups):
-                limit = state.most_saved_tokens // self._block_tokens * self._block_tokens
-                request.shared_prefix_boundary = request.shared_prefix_boundary or limit
+            self._running.ask_for_checkpoint(state)
             if "off" not in (state.mode, self._store.mode):
                 return self._loading.look_up(state)
             state.attempt.miss_reason = "bypass.request" if state.mode == "off" else "bypass.mode_off"
         return 0
 
-    def allocated(self, request: Any, blocks: Any, tokens: int) -> None:
+    def allocated(self, request: Any, blocks: Any, tokens: int, start: int | None = None) -> None:
+        """`start` is where the load begins, if another connector supplies what lies before that."""
         if tokens and self._first:
             # The request now waits for a report, so after a fault the workers get a load that fails.
             load = Transfer(request.request_id, Chain(self._first, ()), None, [])
             with self._guard:
-                load = self._loading.begin(self._requests[request.request_id], blocks.blocks, tokens)
+                state = self._requests[request.request_id]
+                state.attempt.local = state.attempt.local if start is None else start // self._block_tokens
+                load = self._loading.begin(state, blocks.blocks, tokens)
             self._loads.append(load)
 
     def hit_sources(self, request: Any, tokens: int) -> dict[str, int]:

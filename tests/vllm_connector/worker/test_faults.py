@@ -1,6 +1,7 @@
 """A tier that is damaged, full, slow or hung costs a recompute and nothing else."""
 
 import errno
+import operator
 import os
 import shutil
 
@@ -21,6 +22,7 @@ from tests.vllm_connector.support import (
     in_its_service,
     let_go,
     look_up_in_step,
+    needs_rig_kernels,
     outcome,
     packs,
     uncached,
@@ -201,12 +203,14 @@ def test_a_copy_that_raises_fails_no_request(warm_store, right_tokens):
         assert counts["errors.load"] and counts["dropped_saves.error"]
 
 
-@pytest.mark.parametrize(("owner", "method", "hit"), [("_saving", "of_running", FULL_HIT), ("_loading", "begin", 0)])
+@pytest.mark.parametrize(
+    ("owner", "method", "hit"), [("_running._saving", "of_running", FULL_HIT), ("_loading", "begin", 0)]
+)
 def test_a_fault_in_the_scheduler_side_turns_the_cache_off_and_nothing_else(
     warm_store, right_tokens, owner, method, hit
 ):
     def break_planning(llm):
-        setattr(getattr(scheduler_of(llm).connector.scheduler, owner), method, None)
+        setattr(operator.attrgetter(owner)(scheduler_of(llm).connector.scheduler), method, None)
 
     with Engine(tiny_model(), warm_store) as engine:
         engine.call(break_planning)
@@ -216,18 +220,22 @@ def test_a_fault_in_the_scheduler_side_turns_the_cache_off_and_nothing_else(
         assert engine.call(held_blocks) == 0
 
 
+@needs_rig_kernels
 @pytest.mark.parametrize("saves_on_the_way_out", [False, True])
 def test_nothing_is_saved_from_a_forward_pass_that_raised_or_on_top_of_it(tmp_path, saves_on_the_way_out):
     def fail_once(llm):
-        def run_out_of_memory(*unused):
-            hook.remove()
+        from tests.rig import kernels
+
+        def run_out_of_memory(*unused, **options):
+            kernels.scaled_dot_product_attention = attend
             try:
                 raise MemoryError
             finally:
                 if saves_on_the_way_out:  # as the older model runner does by itself
                     worker_connector().wait_for_save()
 
-        (hook,) = llm.apply_model(lambda model: model.model.layers[2].register_forward_pre_hook(run_out_of_memory))
+        # A hook on the model would itself stop the cache.
+        attend, kernels.scaled_dot_product_attention = kernels.scaled_dot_product_attention, run_out_of_memory
         look_up_in_step(llm)
         llm.llm_engine.add_request("0", *to_vllm(PROMPT, 1)[:2])
         with pytest.raises(MemoryError):
