@@ -21,9 +21,8 @@ import torch
 import kvoffload as kv
 from benchmarks.disk import read_raw
 from benchmarks.measure import Report, interleaved, ratios, seconds, seconds_beside_a_busy_thread
-from kvoffload.tiers.ram.arena import Arena
 from kvoffload.transfer.copier import Copier
-from kvoffload.transfer.host import HostBlocks
+from kvoffload.transfer.host import HostBlocks, aligned_bytes
 from kvoffload.transfer.paged import PagedKV
 from kvoffload.transfer.pinning import pin
 
@@ -41,7 +40,7 @@ class Bench:
         self.pages = PagedKV([layer.transpose(1, 2) for layer in self.cache], 2 * blocks)
         self.copier = Copier([self.pages])
         self.ids, self.spare_ids = np.split(np.random.default_rng(0).permutation(2 * blocks), 2)
-        self.host = Arena(blocks * self.pages.block_bytes).whole().reshape(blocks, -1)
+        self.host = aligned_bytes(blocks * self.pages.block_bytes).reshape(blocks, -1)
         self._unpin = pin(self.host)
         self.plain_host = torch.zeros(self.host.size, dtype=torch.uint8, pin_memory=device.type != "cpu")
         self.plain_device = torch.zeros(self.host.size, dtype=torch.uint8, device=device)
@@ -98,7 +97,7 @@ def copies(report: Report, bench: Bench, repeats: int) -> None:
     compare("load from the RAM tier", bench.load, pinned, lambda: device.copy_(host), TARGET)
     bench.check_and_clear()
     packs = list((bench.stores["disk"].path / "packs").iterdir())
-    raw = functools.partial(read_raw, packs, torch.from_numpy(Arena(host.nbytes).whole()).view(bench.host.shape), 6)
+    raw = functools.partial(read_raw, packs, torch.from_numpy(aligned_bytes(host.nbytes)).view(bench.host.shape), 6)
     compare("load from disk", lambda: bench.load("disk"), "raw direct reads into host memory", raw, None)
     bench.check_and_clear()
 

@@ -32,7 +32,7 @@ from tests.rig import ON_GPU, Engine, run_forked, tiny_model
 from tests.rig.engine import scheduler_of
 from tests.simulated_gpu.engine import PEER, peer_config, simulated_engine
 from tests.vllm_connector.fast_path import fallback_of
-from tests.vllm_connector.support import counters, settle, worker_connector
+from tests.vllm_connector.support import clear_ram, counters, settle
 
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
@@ -79,7 +79,7 @@ def first_tokens(report: Report, engines: dict[str, Engine], tokens: int, rounds
     def from_tier(tier: str) -> float:
         ours.call(settle)
         if tier == "disk":
-            ours.call(lambda llm: worker_connector().store._runtime.ram.clear())
+            ours.call(clear_ram)
         before, took = ours.call(counters), timed(OURS, hit)
         if (ours.call(counters) - before)[f"hit_tokens.{tier}"] != hit:
             sys.exit(f"the hit did not come from {tier}")
@@ -106,9 +106,9 @@ def first_tokens(report: Report, engines: dict[str, Engine], tokens: int, rounds
 
 def choose_loads(llm: Any) -> None:
     """Each tier's first token is timed with `load=always`, and traffic with the default."""
-    runtime = scheduler_of(llm).connector.store._runtime
-    runtime._layers["argument"]["load"] = "auto"
-    runtime._read_settings()
+    membership = scheduler_of(llm).connector.store._membership
+    membership._layers["argument"]["load"] = "auto"
+    membership._follow(membership.state)
 
 
 def starts(folder: Path, is_rehearsal: bool) -> dict[str, Callable[[], Engine]]:

@@ -6,9 +6,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvoffload.client.loads import RemotePrefetch
 from kvoffload.connector.choosing import Choice, Hit
 from kvoffload.keys import Chain
-from kvoffload.service.prefetch import Prefetch
 from kvoffload_sglang.identity.requests import Keys
 
 _ATTRIBUTE = "kvoffload_attempt"
@@ -42,7 +42,7 @@ class Attempt:
     answer: Future[Any] | None = None  # that SGLang waits for
     hit: Hit | None = None  # if it goes beyond the engine's own
     hit_bytes: int = 0
-    prefetch: Prefetch | None = None
+    prefetch: RemotePrefetch | None = None
     choice: Choice | None = None
     can_audit: bool | None = None  # None while the store is asked for the checkpoint before the hit's last
     is_audit_due: bool | None = None

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from kvoffload.client.engine import WorkerStore
-
 from kvoffload.connector.auditing import CHECKPOINT_SECONDS, AuditEnd, Comparisons, worst_finding
 from kvoffload.connector.auditor import Auditor, Suspect
 from kvoffload.connector.choosing import Hit

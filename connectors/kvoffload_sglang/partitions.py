@@ -7,7 +7,8 @@ suffix on the salt that the tree sees. What they had there is never matched agai
 import time
 from typing import NamedTuple
 
-from kvoffload.connector.purges import EVERYTHING, Labels, Purged
+from kvoffload.connector.purges import EVERYTHING
+from kvoffload.tiers.records import Labels, Purges
 
 _MOST_PURGES = 256  # that each request is held against
 
@@ -22,11 +23,11 @@ class Partitions:
         """`secret` keeps a client from naming a partition in its own salt."""
         self._secret, self._count = secret, 0
         self._first = Partition("", time.time_ns())
-        self._purges: list[tuple[Purged, Partition]] = []
+        self._purges: list[tuple[Purges, Partition]] = []
         if not is_tree_empty:
             self.leave_behind(EVERYTHING)
 
-    def leave_behind(self, purged: Purged) -> None:
+    def leave_behind(self, purged: Purges) -> None:
         """Move later requests that `purged` covers to a new partition. All ranks call it at the same point."""
         if purged is EVERYTHING or len(self._purges) >= _MOST_PURGES:
             self._purges, purged = [], EVERYTHING

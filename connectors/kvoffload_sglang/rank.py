@@ -12,21 +12,20 @@ from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 from kvoffload.client.engine import WorkerStore
-
 from kvoffload.connector.auditing import AuditEnd
 from kvoffload.connector.choosing import new_cost_model
 from kvoffload.connector.guard import Guard
 from kvoffload.connector.loading import take_samples
 from kvoffload.connector.outcomes import RequestOutcome
 from kvoffload.connector.parameters import is_warmup, receipt_of, requested_mode, saves_generated, wants_receipt
-from kvoffload.connector.purges import EVERYTHING, Purged, PurgeWatch, labels_of
+from kvoffload.connector.purges import EVERYTHING, PurgeWatch
 from kvoffload.connector.refusals import REMEDIES, Refusal, Refusals
 from kvoffload.connector.silence import SilenceWatch
 from kvoffload.connector.stats import StatsTap
 from kvoffload.connector.steps import DECODE_TOKENS, StepTimer
 from kvoffload.connector.time_saved import TimeSavedMeter
 from kvoffload.keys import Chain, Namespace
-from kvoffload.tiers.records import Tombstone
+from kvoffload.tiers.records import Purges, Tombstone, labels_of
 from kvoffload.warmup.engines import RECEIPT_FIELD
 from kvoffload_sglang.attempt import Attempt
 from kvoffload_sglang.auditing import Auditing
@@ -48,7 +47,7 @@ _PUBLISH_SECONDS = 0.1
 _AUDITS_FAILED = Refusal("audit_failed", "stored KV is not what this engine computes")
 _OFF = "off"
 
-_News = Purged | AuditEnd | str
+_News = Purges | AuditEnd | str
 
 
 class Role(NamedTuple):
@@ -287,7 +286,7 @@ class Rank:
             if isinstance(news, AuditEnd):
                 if chain := self._auditing.apply(news):
                     self._distrust(chain)
-            elif isinstance(news, Purged):
+            elif isinstance(news, Purges):
                 self._partitions.leave_behind(news)
                 self._auditing.auditor.lift_bars(news.surely_covers)
             else:
@@ -412,4 +411,4 @@ class Rank:
         self._saving.drop(lambda other: other.hashes[:1] == (root,), "audit_failed")
         if self._auditing.auditor.has_stopped:
             self._refusal = _AUDITS_FAILED
-        self._partitions.leave_behind(EVERYTHING if self._refusal else Purged([Tombstone({"root": root.hex()}, 0)]))
+        self._partitions.leave_behind(EVERYTHING if self._refusal else Purges([Tombstone({"root": root.hex()}, 0)]))

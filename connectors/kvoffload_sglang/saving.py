@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kvoffload.client.engine import WorkerStore
-
 from kvoffload.connector.saving import run_to_save, save_pages
 from kvoffload.keys import Chain
 from kvoffload_sglang.attempt import Attempt

@@ -8,10 +8,10 @@ import socket
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from kvoffload.client.engine import EngineId, WorkerStore
 from sglang.srt.mem_cache.cpp_utils.native_hash import ensure_native_hash
 from sglang.srt.runtime_context import get_disagg, get_exec, get_memory, get_parallel, get_serving, get_spec
 
+from kvoffload.client.engine import EngineId, WorkerStore
 from kvoffload.connector.auditor import PASSES_TO_SETTLE
 from kvoffload.connector.notes import Notes
 from kvoffload.connector.refusals import Refusal, UnsupportedError
@@ -21,7 +21,7 @@ from kvoffload.errors import InputError, KVOffloadError, StoreError
 from kvoffload.inspection.cold_start import explain_cold_start
 from kvoffload.keys import Namespace
 from kvoffload.keys.fingerprint import model_label
-from kvoffload.tiers.admin import read_boot_id
+from kvoffload.tiers.disk.index import read_boot_id
 from kvoffload.tiers.ram.tier import warn_of_small_ram
 from kvoffload_sglang import versions
 from kvoffload_sglang.identity.causality import check_causal

@@ -4,7 +4,7 @@ import threading
 
 from kvoffload import Namespace, Store
 from kvoffload.connector.weight_versions import version_namespace
-from kvoffload.tiers.admin import Layout
+from kvoffload.tiers.disk.layout import Layout
 
 
 class WeightVersions:

@@ -21,7 +21,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-from kvoffload import native
 from kvoffload.client.engine import SchedulerStore, WorkerStore
 from kvoffload.connector.refusals import UnsupportedError
 from kvoffload.connector.startup import SHUTDOWN_SECONDS, log_namespace, log_uncached
@@ -50,7 +49,6 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         log_through_vllm()
-        native.warn_if_missing()
         self.store: SchedulerStore | WorkerStore | None = None
         self.scheduler: SchedulerSide | None = None
         self.worker: WorkerSide | None = None

@@ -13,8 +13,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from kvoffload.connector.auditing import AuditEnd
 from kvoffload.connector.cost_model import Budget
 from kvoffload.keys import Chain, Namespace
-from kvoffload.tiers.admin import Pin, Tombstone
 from kvoffload.tiers.rates import Sample
+from kvoffload.tiers.records import Pin, Tombstone
 from kvoffload_vllm.identity.adapters import Claim
 from kvoffload_vllm.identity.worker import IdentityReport, IdentityUpdate
 

@@ -11,7 +11,7 @@ from kvoffload.client.engine import EngineId, LookupStore, SchedulerStore, Worke
 from kvoffload.connector.refusals import UnsupportedError
 from kvoffload.connector.startup import check_memory, engine_settings, memory_limit
 from kvoffload.errors import StoreError
-from kvoffload.tiers.admin import read_boot_id
+from kvoffload.tiers.disk.index import read_boot_id
 from kvoffload_vllm.messages import Rank
 
 

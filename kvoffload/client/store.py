@@ -11,11 +11,12 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+from kvoffload.client.arguments import check_callable, checked_part, checked_range, checked_timeout, is_integer
 from kvoffload.client.arrays import Blocks
 from kvoffload.errors import InputError, StoreError
 from kvoffload.format.comparison import Finding
 from kvoffload.format.header import MAX_BLOCK_BYTES, PAGE_BYTES, longest_pack
-from kvoffload.keys import Chain, Namespace, Part
+from kvoffload.keys import Chain, Namespace
 from kvoffload.service.audits import Computed
 from kvoffload.service.core import Core, open_core
 from kvoffload.service.loads import LoadRange
@@ -66,7 +67,7 @@ class Store:
 
     def save(self, chain: Chain, blocks: Any, *, part: int = 0, start: int = 0) -> None:
         """Queues the chain's blocks from `start` on. It waits for room, and `blocks` is reusable on return."""
-        spec = _checked_part(chain, part, start, len(chain) if isinstance(chain, Chain) else 0)
+        spec = checked_range(chain, part, start)
         source = Blocks("blocks", blocks, spec, start, len(chain))
         if spec.block_bytes > MAX_BLOCK_BYTES:
             raise InputError(f"a block of {format_size(spec.block_bytes)} is over the limit of 1 GiB")
@@ -85,16 +86,16 @@ class Store:
         when nothing has finished for 30. It waits for uploads too while the shared tier answers, but returns True
         whether or not they succeed. With no disk, it waits until the saves are in RAM.
         """
-        return self._runtime.flush(timeout)
+        return self._runtime.flush(None if timeout is None else checked_timeout(timeout))
 
     def lookup(self, chain: Chain, *, local: bool = False) -> int:
         """The number of leading blocks present in all parts; with `local`, on this node. It does not count as use."""
-        _checked_part(chain, 0, 0, 0)
+        checked_range(chain)
         return self._runtime.lookup(chain, local=local)
 
     def load(self, chain: Chain, out: Any, *, part: int = 0, start: int = 0) -> int:
         """Fills `out` with the chain's blocks from `start` on. Returns how many were loaded and verified in a row."""
-        spec = _checked_part(chain, part, start, len(chain) if isinstance(chain, Chain) else 0)
+        spec = checked_range(chain, part, start)
         target = Blocks("out", out, spec, start, len(chain), writable=True)
         stop = len(chain) if len(chain.namespace.parts) == 1 else max(start, self.lookup(chain))
         load = self.submit_load(chain, part, start, stop, target)
@@ -105,10 +106,12 @@ class Store:
 
     def probe(self, chain: Chain, *, local: bool = False) -> int | None:
         """As `lookup`, or None while the disk or the shared tier has not answered: ask again. It gives up by itself."""
+        checked_range(chain)
         return self._runtime.probe(chain, local=local)
 
     def touch(self, chain: Chain) -> None:
         """Counts as a use of the chain's blocks, as when the engine's own cache served them."""
+        checked_range(chain)
         if chain.hashes:
             self._runtime.use(chain, len(chain), hits=1)
 
@@ -117,7 +120,7 @@ class Store:
 
         Prefetched blocks that no load has used take at most half of `ram_size`, and the oldest give way.
         """
-        _checked_part(chain, 0, 0, 0)
+        checked_range(chain)
         runtime = self._runtime
         # What is downloaded is kept only by a store that may save.
         find = functools.partial(runtime.lookup, local=self.mode != "on")
@@ -125,8 +128,14 @@ class Store:
 
     def preload(self, namespace: Namespace, parts: Iterable[int] | None = None) -> None:
         """Starts to fill spare RAM with the namespace's pinned and hottest blocks. It counts as no hit and no use."""
+        checked_part(namespace, 0)
+        if not isinstance(parts, Iterable | None):
+            raise InputError(f"parts must list the numbers of parts, not be {parts!r}")
+        wanted = list(range(len(namespace.parts)) if parts is None else parts)
+        for part in wanted:
+            checked_part(namespace, part)
         if preload := self._runtime.preload:
-            preload.start(namespace, set(range(len(namespace.parts)) if parts is None else parts))
+            preload.start(namespace, set(wanted))
 
     def supersede(self, namespace_id: str) -> None:
         """Makes a namespace's blocks the first to leave RAM, as when a model's weights have moved on."""
@@ -135,12 +144,14 @@ class Store:
     def run_blocks(self, namespace: Namespace, part: int) -> int:
         """The most blocks that one buffer takes."""
         settings = self.settings
-        return blocks_per_save(namespace.parts[part], settings.disk_size or settings.ram_size, settings.staging_size)
+        return blocks_per_save(
+            checked_part(namespace, part), settings.disk_size or settings.ram_size, settings.staging_size
+        )
 
     def reserve(self, namespace: Namespace, part: int, blocks: int) -> Buffer | None:
         """Staging for `submit_save`, or None when the save is dropped and counted."""
-        spec, saves = namespace.parts[part], self._runtime.saves
-        if not 0 < blocks <= longest_pack(spec):
+        spec, saves = checked_part(namespace, part), self._runtime.saves
+        if not is_integer(blocks) or not 0 < blocks <= longest_pack(spec):
             raise InputError(f"a buffer takes from 1 to {self.run_blocks(namespace, part)} blocks, not {blocks}")
         if self.mode == "on" and (memory := saves.allocate(Pool.of(namespace, part), 0, blocks)):
             return Buffer(memory)
@@ -156,8 +167,13 @@ class Store:
         committed in order, blocks already stored are skipped, and full-attention blocks need their parent stored.
         If the caller still has a view of the buffer by then, the bytes are copied once more, out of its reach.
         """
+        if not isinstance(buffer, Buffer):
+            raise InputError(f"buffer must come from reserve(), not be a {type(buffer).__name__}")
+        if ready is not None:
+            check_callable("ready", ready)
+        checked_range(chain, part, start)
         count, block_bytes = buffer.array.shape
-        if _checked_part(chain, part, start, start + count).block_bytes != block_bytes:
+        if checked_range(chain, part, start, start + count).block_bytes != block_bytes:
             raise InputError("the buffer was reserved for blocks of another size")
         self._runtime.saves.submit(chain, part, start, buffer, ready)
 
@@ -169,15 +185,18 @@ class Store:
         A hit loads every part and should count once: this load counts as `hit_blocks`, by default as its own length
         for part 0 and as nothing for the others.
         """
-        _checked_part(chain, part, start, stop)
+        checked_range(chain, part, start, stop)
+        if not hasattr(sink, "start_copy"):
+            check_callable("sink", sink)
         if hit_blocks is None:
             hit_blocks = 0 if part else stop - start
         return self._runtime.loads.submit(
             LoadRange(chain, part, start, stop, hit_blocks), sink, self._runtime.refusal(chain)
         )
 
-    def close(self, timeout: float = STALL_SECONDS) -> None:
+    def close(self, timeout: float | None = STALL_SECONDS) -> None:
         """Finishes queued saves within `timeout` seconds. It also runs at exit."""
+        timeout = checked_timeout(timeout)
         runtime, self._runtime_here = self._runtime_here, None
         atexit.unregister(self.close)
         if runtime is not None and runtime.forks == forks():
@@ -205,13 +224,3 @@ class Store:
 def start_audit(store: Store, chain: Chain, parts: Sequence[Computed]) -> Future[Finding]:
     """Compare the chain's last block, as a model has just computed it, with the stored one. It does not wait."""
     return store._runtime.audits.start(chain, parts)
-
-
-def _checked_part(chain: Chain, part: int, start: int, stop: int) -> Part:
-    if not isinstance(chain, Chain):
-        raise InputError(f"chain must come from Namespace.chain(), not be a {type(chain).__name__}")
-    if not isinstance(part, int) or not 0 <= part < len(chain.namespace.parts):
-        raise InputError(f"there is no part {part!r}: the namespace has {len(chain.namespace.parts)}")
-    if not 0 <= start <= stop <= len(chain):
-        raise InputError(f"blocks {start} to {stop} are not within the chain's {len(chain)}")
-    return chain.namespace.parts[part]

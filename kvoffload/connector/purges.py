@@ -9,14 +9,11 @@ from pathlib import Path
 
 from kvoffload.errors import KVOffloadError
 from kvoffload.tiers.disk.layout import Layout
-from kvoffload.tiers.records import Labels as Labels
 from kvoffload.tiers.records import Purges, Records, Tombstone
-from kvoffload.tiers.records import labels_of as labels_of
 
 POLL_SECONDS = 0.25
 _log = logging.getLogger("kvoffload")
 
-Purged = Purges
 _ANY_UNKNOWN_PURGE = Tombstone({"origin": "unknown"}, 0)  # which may cover all, and surely covers nothing
 EVERYTHING = Purges([Tombstone({}, 0)])
 

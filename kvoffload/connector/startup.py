@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,8 @@ from kvoffload.client.engine import LookupStore
 from kvoffload.errors import InputError, KVOffloadError
 from kvoffload.keys import Namespace
 from kvoffload.service.core import describe_tiers
-from dataclasses import replace
 from kvoffload.settings import Settings, resolve
-from kvoffload.tiers.admin import Layout
+from kvoffload.tiers.disk.layout import Layout
 from kvoffload.units import format_size
 
 SHUTDOWN_SECONDS = 20.0  # for queued saves, within the 30 that Kubernetes allows by default

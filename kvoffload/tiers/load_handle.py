@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from kvoffload.errors import InputError
 from kvoffload.transfer.host import Bytes, Copy, FinishedCopy, HostBlocks, Target
 
 Sink = Callable[[int, Bytes], object]
@@ -45,7 +46,7 @@ class Load:
         self._on_end = on_end
         self._began = time.monotonic()
         self._deadline = self._began + timeout
-        self._starting = 0  # calls of the target
+        self._starting: list[int] = []  # the threads that are in a call of the target
         self._copying: list[_Delivery] = []
         self._delivered: dict[int, tuple[int, str]] = {}  # beyond a gap, by their first block
         self._failure: Exception | None = None
@@ -62,6 +63,8 @@ class Load:
 
     def wait(self, timeout: float | None = None) -> int | None:
         """As `poll`, but waits for the end, or for `timeout` seconds."""
+        if timeout is None and threading.get_ident() in self._starting:
+            raise InputError("a sink cannot wait for its own load, which ends only when the sink has returned")
         give_up = float("inf") if timeout is None else time.monotonic() + timeout
         if timeout is None:
             self._await_copies()
@@ -77,9 +80,10 @@ class Load:
         self._stop_at(self._start, "cancelled")
 
     def cancel(self) -> None:
-        """Ends the load. It waits only for copies that are already under way."""
+        """Ends the load. Unless its own sink calls this, it waits for the copies that are already under way."""
         self.abort()
-        self.wait()
+        if threading.get_ident() not in self._starting:
+            self.wait()
 
     def _unless_ended(self, call: Callable[[], None]) -> None:
         with self._changed:
@@ -111,13 +115,13 @@ class Load:
             target, pieces = self._target, [piece for piece in pieces if piece.start < min(piece.stop, self._stop)]
             if target is None or not pieces:
                 return True
-            self._starting += 1
+            self._starting.append(threading.get_ident())
         copy = None
         try:
             copy = target.start_copy(pieces, may_wait)
         finally:
             with self._changed:
-                self._starting -= 1
+                self._starting.remove(threading.get_ident())
                 if copy is not None:
                     self._copying.append(_Delivery(copy, pieces, tier))
                     self._handed_over += sum(map(len, pieces))

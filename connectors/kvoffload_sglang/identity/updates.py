@@ -3,7 +3,6 @@
 import logging
 
 from kvoffload.client.engine import WorkerStore
-
 from kvoffload.connector.refusals import Refusal
 from kvoffload.connector.weight_versions import version_namespace
 from kvoffload.keys import Namespace

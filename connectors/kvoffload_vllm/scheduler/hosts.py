@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from kvoffload.client.engine import SchedulerStore
 from kvoffload.keys import Chain, Namespace
 from kvoffload.settings import MODES
-from kvoffload.tiers.admin import Tombstone
+from kvoffload.tiers.records import Tombstone
 from kvoffload_vllm.messages import Handshake, HostOrders, HostUpdate
 
 _NEWS_LASTS_SECONDS = 0.5

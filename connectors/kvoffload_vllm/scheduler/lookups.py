@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from kvoffload.client.engine import SchedulerStore
 from kvoffload.connector.auditor import Auditor
-from kvoffload.connector.purges import labels_of
 from kvoffload.keys import Chain
+from kvoffload.tiers.records import labels_of
 from kvoffload_vllm.groups import Group
 from kvoffload_vllm.scheduler import partial_hits
 from kvoffload_vllm.scheduler.hosts import OtherHosts

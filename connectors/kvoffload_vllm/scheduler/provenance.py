@@ -9,7 +9,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvoffload.connector.purges import EVERYTHING, Labels, Purged
+from kvoffload.connector.purges import EVERYTHING
+from kvoffload.tiers.records import Labels, Purges
 from kvoffload_vllm import elastic, hooks
 from kvoffload_vllm.groups import Group, with_tables
 from kvoffload_vllm.hooks import Around
@@ -97,7 +98,7 @@ class Provenance:
         if producer := self._producers.get(source_id):
             self._producers.setdefault(destination_id, producer)
 
-    def evict(self, purged: Purged) -> None:
+    def evict(self, purged: Purges) -> None:
         """Take what a purge may cover out of the engine's prefix cache. Requests that hold those blocks run on."""
         for producer in set(self._producers.values()):
             producer.is_purged |= purged.may_cover(producer.labels)

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import time
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ class EngineQueue:
         self._shares = bool(config.cache_config.enable_prefix_caching)
         self._unstarted: dict[RequestState, int] = {}
         self._unstarted_tokens = self._prefilling_tokens = 0
+        self._may_run: OrderedDict[str, Any] = OrderedDict()  # all running requests, and some that are not
         self.steps = StepTimer(model, config.parallel_config.pipeline_parallel_size + 2)
 
     def add(self, state: RequestState) -> None:
@@ -33,6 +35,12 @@ class EngineQueue:
     def remove(self, state: RequestState) -> None:
         """Take out a request that has started to run, or has ended."""
         self._unstarted_tokens -= self._unstarted.pop(state, 0)
+        if state.request.status != RequestStatus.RUNNING:
+            self._may_run.pop(state.request.request_id, None)
+
+    def note_allocation(self, request: Any) -> None:
+        """The engine has given a request blocks, as it does each time before it lets one run."""
+        self._may_run[request.request_id] = request
 
     def begin_step(self, scheduled: Mapping[str, int]) -> None:
         prefills, self._prefilling_tokens = [], 0
@@ -44,7 +52,9 @@ class EngineQueue:
         self.steps.begin(prefills if scheduled else None)
 
     def is_stepping(self) -> bool:
-        return any(state.request.status == RequestStatus.RUNNING for state in self._examined())
+        while self._may_run and next(iter(self._may_run.values())).status != RequestStatus.RUNNING:
+            self._may_run.popitem(last=False)
+        return bool(self._may_run)
 
     def slack(self, state: RequestState) -> float:
         """Seconds that a request can wait at no cost: it would without a cache, and the engine has other work."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kvoffload.connector.cost_model import Budget, LoadPlan
-from kvoffload.connector.purges import Labels
 from kvoffload.keys import Chain
+from kvoffload.tiers.records import Labels
 from kvoffload_vllm.identity.requests import RequestIdentity
 from kvoffload_vllm.messages import LoadEnd
 from kvoffload_vllm.scheduler.limits import Limits

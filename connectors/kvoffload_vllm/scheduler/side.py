@@ -16,13 +16,13 @@ from kvoffload.client.engine import SchedulerStore
 from kvoffload.connector.choosing import new_cost_model
 from kvoffload.connector.guard import Guard
 from kvoffload.connector.parameters import is_warmup, requested_mode, saves_generated
-from kvoffload.connector.purges import EVERYTHING, Purged, PurgeWatch
+from kvoffload.connector.purges import EVERYTHING, PurgeWatch
 from kvoffload.connector.refusals import Refusal, UnsupportedError
 from kvoffload.connector.silence import SilenceWatch
 from kvoffload.connector.stats import StatsTap
 from kvoffload.keys import Chain, Namespace, Part
-from kvoffload.tiers.admin import Tombstone
 from kvoffload.tiers.ram.tier import warn_of_small_ram
+from kvoffload.tiers.records import Purges, Tombstone
 from kvoffload_vllm import elastic, hooks, multi_connector
 from kvoffload_vllm.geometry import parts_and_geometry
 from kvoffload_vllm.groups import partial_unit, read_groups, replayed_tokens
@@ -294,6 +294,7 @@ class SchedulerSide:
 
     def allocated(self, request: Any, blocks: Any, tokens: int, start: int | None = None) -> None:
         """`start` is where the load begins, if another connector supplies what lies before that."""
+        self._queue.note_allocation(request)
         if tokens and self._first:
             # The request now waits for a report, so after a fault the workers get a load that fails.
             load = Transfer(request.request_id, Chain(self._first, ()), None, [])
@@ -325,9 +326,7 @@ class SchedulerSide:
             self._provenance.distrust_all()
         loads, uses, self._loads, self._uses = self._loads, self._uses, [], []
         is_idle = not output.num_scheduled_tokens
-        step = Step(
-            self._without_tokens(loads), self._without_tokens(saves), uses, is_idle, self._computed_steps
-        )
+        step = Step(self._without_tokens(loads), self._without_tokens(saves), uses, is_idle, self._computed_steps)
         with self._guard:
             self._auditing.plan(step, output.num_scheduled_tokens)
             step.hosts = self.hosts.take_orders() if self.hosts else None
@@ -400,7 +399,7 @@ class SchedulerSide:
                 self._store.receive()
             self._identity.apply_updates(report.news)
             if self.hosts and (purges := self.hosts.apply(report.host_updates)):
-                self._provenance.evict(Purged(purges))
+                self._provenance.evict(Purges(purges))
             for end in report.load_ends:
                 if state := self._requests.get(end.request_id):
                     state.attempt.load_ends.append(end)
@@ -423,7 +422,7 @@ class SchedulerSide:
             self._identity.refuse_all(_AUDITS_FAILED)
             self._provenance.evict(EVERYTHING)
         else:
-            self._provenance.evict(Purged([Tombstone({"root": chain.hashes[0].hex()}, 0)]))
+            self._provenance.evict(Purges([Tombstone({"root": chain.hashes[0].hex()}, 0)]))
         for attempt in (state.attempt for state in self._requests.values()):
             if attempt.producer and attempt.producer.is_purged:  # no tombstone bars what it would save
                 attempt.cursors = {}

@@ -20,7 +20,6 @@ from kvoffload.service.core import Core, describe_tiers, open_core
 from kvoffload.service.server.loop import Service
 from kvoffload.service.server.reports import LogRelay
 from kvoffload.tiers.disk.layout import Layout
-from kvoffload.units import format_size
 
 _FOLDER_SECONDS = 1.0
 _log = logging.getLogger("kvoffload")

@@ -304,13 +304,10 @@ class RamTier:
 
 
 def warn_of_small_ram(ram_size: int, block_bytes: int) -> None:
-    example = f"{ram_size}GiB" if ram_size < 4096 else "8GiB"
     _log.warning(
-        "kvoffload keeps nothing in RAM: ram_size is %s, and one block takes at least %s. "
-        'A number without a unit counts bytes, so write it like "%s".',
+        "kvoffload keeps nothing in RAM: ram_size is %s, and one block takes at least %s.",
         format_size(ram_size),
         format_size(block_bytes),
-        example,
     )
 
 
