@@ -76,6 +76,6 @@ def test_the_readmes_commands_and_then_a_restart_as_in_the_manifest(tmp_path, mo
     with Server(tiny_model(), env=variables, **as_arguments(container["args"])) as server:
         again = server.ask(tokens)
         assert (again.cached, again.tokens) == (3 * BLOCK, cold.tokens)
-        commands = examples("README.md", "sh", places | {"http://localhost:8000": server.url})[1]
+        commands = examples("README.md", "sh", places | {"http://localhost:8000": server.url})[3]
         wait_until(lambda: re.search(r"Hit rate +[1-9]", run_shell(commands)))
         assert f"{3 * BLOCK} of {len(tokens)} tokens would hit" in run_shell(commands)
