@@ -24,6 +24,8 @@ NAMES = (
     *WITH_PEERS,
     "sglang_ttft",
     "paced",
+    "node",
+    "service",
     "worth",
     "audit_gap",
     "audits",

@@ -10,6 +10,8 @@ from kvoffload import settings
 from kvoffload.cli import common
 from kvoffload.service.addresses import OF_ENGINES_ONLY
 
+_REPORTED = ("store", "ram_size", "disk_size", "shared", "mode")
+
 
 def serve(
     *,
@@ -18,6 +20,7 @@ def serve(
         int | None, typer.Option(min=0, max=65535, metavar="N", help="Serve /metrics and /health on this port.")
     ] = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address for --port.")] = "127.0.0.1",
+    as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON once it serves.")] = False,
     **given: str | None,
 ) -> None:
     """Run the node's cache service, whose RAM all engines of the store share, and which outlives them.
@@ -39,8 +42,11 @@ def serve(
     logging.basicConfig(format="%(asctime)s %(levelname)s kvoffload: %(message)s", force=True)
     service, log = open_service(arguments), logging.getLogger("kvoffload")
     try:
-        where = "" if port is None else f"; /metrics and /health are at {start_http(service, host, port)}"
-        log.info("%s%s", describe(service.core), where)
+        url = None if port is None else start_http(service, host, port)
+        log.info("%s%s", describe(service.core), f"; /metrics and /health are at {url}" if url else "")
+        if as_json:
+            opened = {name: getattr(service.core.settings, name) for name in _REPORTED}
+            print(common.to_json(opened | {"key_id": service.core.keyring.writing_id, "url": url}), flush=True)
     except BaseException:
         service.stop()
         raise

@@ -16,7 +16,7 @@ from tests.cli.support import COMMANDS, HOSTILE, all_bytes, hit, ids
 from tests.tiers.kit import NS, chain, namespace, open_store, run_cli, save, snapshot
 
 KVOFFLOAD = [sys.executable, "-m", "kvoffload"]
-CREATE_A_STORE = {"demo", "import", "warm"}
+CREATE_A_STORE = {"demo", "import", "serve", "warm"}
 SALT = "a-secret-salt"
 ODD = namespace(model=HOSTILE, weights="cd", traits={HOSTILE: HOSTILE, "scale": float("inf")})
 READING = [

@@ -1,9 +1,12 @@
 """`kvoffload serve`: one RAM tier for a node, which outlives its engines, and which they outlive."""
 
+import json
 import os
 import random
 import signal
 import stat
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -160,6 +163,14 @@ def test_it_says_what_it_opened_and_writes_its_hottest_blocks_at_sigterm(path):
         assert service.stop() == 0
     with kit.open_store(path) as store:
         assert kit.load(store, PROMPT) == 40
+
+
+def test_a_script_can_wait_for_its_line_of_json(path):
+    command = [sys.executable, "-m", "kvoffload", "serve", "--store", path, "--ram-size", "2MiB", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        opened = json.loads(process.stdout.readline())
+        process.terminate()
+    assert (opened["store"], opened["ram_size"], opened["url"], process.returncode) == (str(path), 2 << 20, None, 0)
 
 
 def test_a_second_service_is_refused_and_the_socket_is_as_private_as_the_store(service, path):
