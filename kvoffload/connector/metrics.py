@@ -33,7 +33,7 @@ FAMILIES = {
     "uploaded": Family("uploaded", "unit", "What was sent to the shared tier", ("blocks",)),
     "shared_requests": Family("shared_requests", "operation", "Requests made to the shared tier", ()),
     "dropped_uploads": Family("dropped_uploads", "reason", "Uploads that were given up", ("queue_full", "error")),
-    "evicted_blocks": Family("evicted_blocks", "reason", "Blocks that this engine evicted", ()),
+    "evicted_blocks": Family("evicted_blocks", "reason", "Blocks that the service evicted", ()),
     "miss": Family(
         "misses",
         "reason",

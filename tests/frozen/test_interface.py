@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from kvoffload.settings import Settings
 from kvoffload.tiers.counters import Counters
 from kvoffload.tiers.load_handle import Load
 from tests.docs.pages import ROOT
+from tests.rig.service import NodeService
 
 PINNED = Path(__file__).with_name("interface.txt")
 # Handed out by the store, and never constructed by a caller.
@@ -91,8 +93,14 @@ def metric_names():
     yield from (f"metric {PREFIX}{timing}_seconds" for timing in TIMINGS)
 
 
+def service_metric_names():
+    with tempfile.TemporaryDirectory() as folder, NodeService(folder, disk_size=0, ram_size="2MiB") as service:
+        gauges = re.findall(r"# TYPE (\w+) gauge", service.get("/metrics"))
+    return [f"metric {name}{{store}}" for name in gauges]
+
+
 def present():
-    return {*python_names(), *setting_names(), *metric_names()}
+    return {*python_names(), *setting_names(), *metric_names(), *service_metric_names()}
 
 
 @pytest.mark.slow

@@ -76,7 +76,7 @@ def test_the_costs_follow_from_the_counts():
 
     gets, puts = (sum(row[at] * share for row, share in zip(table, (0, 90, 8, 2), strict=True)) // 100 for at in (2, 3))
     assert f"{gets:,} GET/s, {puts:,} PUT/s and ${dollars(gets, puts):,} a day" in PAGE
-    polls = 2 * REPLICAS * (1 / tier.POLL_SECONDS + 6 / PUBLISH_SECONDS)
-    reports = 7 * REPLICAS / PUBLISH_SECONDS
+    polls = REPLICAS * (1 / tier.POLL_SECONDS + 6 / PUBLISH_SECONDS)
+    reports = 4 * REPLICAS / PUBLISH_SECONDS
     assert f"{polls:.0f} GET/s and ${dollars(polls, reports)} a day" in PAGE
     assert f"Within {tier.POLL_SECONDS:.0f} s" in PAGE
