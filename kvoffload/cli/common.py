@@ -141,6 +141,11 @@ def print_error(message: str) -> None:
     print(f"kvoffload: {plain(message)}", file=sys.stderr)
 
 
+def print_unseen_ram(services: Iterable[str]) -> None:
+    for service in services:
+        print_error(f"this leaves out the RAM of {service}")
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print aligned columns, never cut or wrapped. Those that hold only numbers and sizes are aligned right."""
     lines = ([f"{cell:,}" if isinstance(cell, int) else plain(cell) for cell in row] for row in rows)

@@ -8,6 +8,7 @@ from kvoffload import settings
 from kvoffload.cli import common
 from kvoffload.cli.selectors import places
 from kvoffload.inspection.doctor import Check, examine
+from kvoffload.inspection.service_checks import examine_services
 
 _BEFORE_THE_TIER = ("store", "permissions", "settings")  # if one fails, the store cannot say which tier it has
 
@@ -20,7 +21,7 @@ def doctor(
     ] = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Check a store, or an empty folder meant for one: filesystem, permissions, space, speed and engine.
+    """Check a store, or an empty folder meant for one: filesystem, permissions, space, speed, engine and service.
 
     To measure the disk it writes up to 256 MiB to a temporary file there. On the shared tier it tries to list, create,
     read and delete, and names the missing permission. It exits with 1 if a check fails.
@@ -31,10 +32,11 @@ def doctor(
     """
     given = settings.environment_values() | settings.parse_values({"store": store, "shared": shared})
     checks = []
-    if "store" in given or "shared" not in given:
+    if has_folder := "store" in given or "shared" not in given:
         with common.progress("Measuring the disk"):
             checks += examine(common.store_path(store), model)
     if not any(check.name in _BEFORE_THE_TIER and check.status == "failed" for check in checks):
+        checks += examine_services(common.store_path(store)) if has_folder else ()
         checks += _shared_checks(store, shared)
     has_failed = any(check.status == "failed" for check in checks)
     if as_json:

@@ -14,6 +14,7 @@ from kvoffload.cli.common import plain, short
 from kvoffload.cli.selectors import places
 from kvoffload.errors import InputError, KVOffloadError
 from kvoffload.inspection.explain import Explainer, Explanation
+from kvoffload.inspection.services import running_services, unseen_ram
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.layout import Layout
 from kvoffload.warmup.prompt import Problem
@@ -36,8 +37,8 @@ def explain(
 ) -> None:
     """Say how many tokens of a prompt would hit, and why no more.
 
-    It answers for each namespace, or for those of --namespace and --model. It also looks in the store's shared tier,
-    or with --shared and no store, in that tier alone. It does not count as a use.
+    It answers for each namespace, or for those of --namespace and --model. It looks in the service's RAM, on disk
+    and in the shared tier, or with --shared and no store, in that tier alone. It does not count as a use.
     A line that cannot be read is reported, and the rest are answered.
 
     \b
@@ -56,7 +57,8 @@ def explain(
         view, known, failure = _shared_tier(stack, catalog, shared)
         if failure and is_shared_alone:
             raise KVOffloadError(failure)
-        explainer = Explainer(catalog, request.chains(catalog, stack), request.namespaces(known), view)
+        services = stack.enter_context(running_services(catalog.layout))
+        explainer = Explainer(catalog, request.chains(catalog, stack), request.namespaces(known), view, services)
         answered = unanswered = 0
         for item in itertools.chain(first, read):
             try:
@@ -73,6 +75,7 @@ def explain(
                 common.print_json(explanation)
             else:
                 _print(explanation, "" if is_alone else f"{explanation.where}: ")
+        common.print_unseen_ram(unseen_ram(services))
     if failure:
         common.print_error(failure)
     if failure or unanswered:

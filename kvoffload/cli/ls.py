@@ -4,7 +4,7 @@ import enum
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
-from typing import Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
@@ -27,7 +27,11 @@ from kvoffload.inspection.scratch import sorted_on_disk
 from kvoffload.maintenance.selection import select_namespaces
 from kvoffload.policy.heat import heat
 from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.live import ram_records, ram_usage
 from kvoffload.units import format_size
+
+if TYPE_CHECKING:
+    from kvoffload.service.protocol import ListedRun
 
 
 class Kind(enum.StrEnum):
@@ -49,6 +53,21 @@ class _Listing(NamedTuple):
     row_type: type
     headings: Sequence[str]
     cells: Callable[[Any], Sequence[object]]
+    in_ram: Callable[[Any], object] | None = None  # the cell of a last column, while anything is in RAM
+
+
+def _runs_in_ram(catalog: Catalog) -> Iterator["ListedRun"]:
+    if any(it.service and it.usage for it in ram_records(catalog.layout)):
+        from kvoffload.inspection.services import running_services, unseen_ram  # which needs numpy
+
+        with running_services(catalog.layout) as services:
+            for service in services:
+                yield from service.runs()
+            common.print_unseen_ram(unseen_ram(services))
+
+
+def _prefix_in_ram(row: listing.ListedPrefix) -> str:
+    return f"{row.ram_blocks:,} of {row.blocks:,}" + ", RAM only" * row.is_only_in_ram
 
 
 def _use(row: Any) -> tuple[object, ...]:
@@ -70,12 +89,14 @@ _LISTINGS = {
         listing.NamespaceRow,
         ("namespace", "schema", "blocks", "tokens", *_USE, "model"),
         lambda row: (short(row.id), row.key_schema, row.blocks, row.tokens, *_use(row), row.model or "?"),
+        lambda row: row.ram_blocks,
     ),
     Kind.prefixes: _Listing(
-        listing.prefix_rows,
-        listing.PrefixRow,
+        lambda catalog, wanted: listing.prefix_rows(catalog, wanted, _runs_in_ram(catalog)),
+        listing.ListedPrefix,
         ("prefix", "extends", "namespace", "tokens", *_USE, *_OWNER),
         lambda row: (short(row.id), short(row.parent), short(row.namespace), row.tokens, *_use(row), *_owner(row)),
+        _prefix_in_ram,
     ),
     Kind.packs: _Listing(
         listing.pack_rows,
@@ -158,5 +179,8 @@ def ls(
             first = list(itertools.islice(rows, 1))
         if as_json:
             common.print_json_array(itertools.chain(first, rows))
+        elif (in_ram := chosen.in_ram) and ram_usage(catalog.layout):
+            cells = ((*chosen.cells(row), in_ram(row)) for row in itertools.chain(first, rows))
+            common.print_table((*chosen.headings, "blocks in RAM"), cells)
         else:
             common.print_table(chosen.headings, map(chosen.cells, itertools.chain(first, rows)))

@@ -16,7 +16,7 @@ from kvoffload.inspection.stats import model_of
 from kvoffload.maintenance.purge import Match
 from kvoffload.maintenance.selection import select_namespaces
 from kvoffload.tiers.disk.catalog import Catalog
-from kvoffload.tiers.live import all_usage, ram_records
+from kvoffload.tiers.live import all_usage
 from kvoffload.tiers.records import PurgeField
 from kvoffload.units import format_size, parse_duration
 from kvoffload.warmup.chains import Chains
@@ -122,7 +122,7 @@ def purge(
 
 
 def _unmatched(given: Sequence[Prompt], roots: Sequence[Sequence[str]], plan: purge_scope.PurgeResults) -> list[Prompt]:
-    found = {entry.header.root.hex() for place in plan if place for entry in place.entries}
+    found = plan.roots
     return [prompt for prompt, own in zip(given, roots, strict=True) if found.isdisjoint(own)]
 
 
@@ -179,12 +179,9 @@ def _summary(catalog: Catalog, outcome: purge_scope.PurgeResults, verb: str) -> 
         lines.append(f"  {counted(len(purge.leftovers), 'file')} that the index does not hold")
     if purge.pins:
         lines.append(f"  {counted(len(purge.pins), 'pin')}")
-    if not any(place and place.entries for place in outcome):
+    lines += outcome.ram.lines(verb)
+    if not (outcome.roots or outcome.ram.uncounted):
         lines.append("Nothing stored matches. A purge still bars whatever running engines have computed so far.")
-    if holders := sum(bool(record.usage) for record in ram_records(catalog.layout)):
-        lines.append(
-            f"That does not count the RAM of running engines ({holders:,} hold blocks), where it holds at once."
-        )
     return lines + outcome.shared_lines()
 
 
@@ -211,6 +208,7 @@ def _render(
             "pins": len(purge.pins),
             "tombstone_ids": [tombstone.id for tombstone in purge.tombstones],
             "undeleted": purge.undeleted,
+            "ram": outcome.ram.totals(),
             "shared": outcome.shared_totals(),
             "notes": notes,
             "unmatched": [prompt.where for prompt in unmatched],

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from kvoffload.cli import common
+from kvoffload.cli.purge_ram import RamPurge, look_in_ram
 from kvoffload.cli.selectors import places
 from kvoffload.errors import InputError, KVOffloadError
 from kvoffload.maintenance.purge import Match, PurgePlan, apply_purge, plan_purge
@@ -24,6 +25,13 @@ if TYPE_CHECKING:
 class PurgeResults(NamedTuple):
     local: PurgePlan | None
     shared: PurgePlan | None
+    ram: RamPurge
+
+    @property
+    def roots(self) -> set[str]:
+        """The first blocks of all that it takes."""
+        entries = (entry for plan in (self.local, self.shared) if plan for entry in plan.entries)
+        return self.ram.roots | {entry.header.root.hex() for entry in entries}
 
     @property
     def main(self) -> PurgePlan:
@@ -57,21 +65,27 @@ class Scope:
         return inventory.undescribed(self.link) - self.known.records.namespaces().keys()
 
     def plan(self, matches: Sequence[Match]) -> PurgeResults:
-        local = plan_purge(self.local, matches) if self.local else None
+        local, ram = plan_purge(self.local, matches) if self.local else None, self._in_ram(matches)
         if self.link is None:
-            return PurgeResults(local, None)
+            return PurgeResults(local, None, ram)
         from kvoffload.maintenance.shared import purge as fleet
 
-        return PurgeResults(local, fleet.plan_purge(self.link, matches))
+        return PurgeResults(local, fleet.plan_purge(self.link, matches), ram)
 
     def apply(self, matches: Sequence[Match], progress: Callable[[int, int], None]) -> PurgeResults:
+        ram = self._in_ram(matches)
         local = apply_purge(self.local, matches, progress) if self.local else None
+        if ram.blocks:
+            self._in_ram(matches)  # so that they are freed by the time we say so
         if self.link is None:
-            return PurgeResults(local, None)
+            return PurgeResults(local, None, ram)
         from kvoffload.maintenance.shared import purge as fleet
 
         tombstones = local.tombstones if local else [Tombstone(dict(match), time.time_ns()) for match in matches]
-        return PurgeResults(local, fleet.apply_purge(self.link, tombstones, progress))
+        return PurgeResults(local, fleet.apply_purge(self.link, tombstones, progress), ram)
+
+    def _in_ram(self, matches: Sequence[Match]) -> RamPurge:
+        return look_in_ram(self.local.layout, matches) if self.local else RamPurge()
 
 
 @contextlib.contextmanager
@@ -100,7 +114,7 @@ def opened(store: str | None, shared: str | None, *, writable: bool, needs_packs
                 raise
             scope = Scope(local, local, failure=f"the shared tier {url} and the other nodes are left out: {error}")
         if local:
-            scope.known.layout.live = local.layout.live  # for what engines hold in RAM
+            scope.known.layout.live = local.layout.live  # for what is in RAM
         for namespace in local.records.namespaces().values() if local and scope.link else ():
             scope.known.records.add_namespace(namespace)
         yield scope

@@ -21,6 +21,7 @@ from kvoffload.errors import InputError
 from kvoffload.inspection.prometheus import prometheus_text
 from kvoffload.inspection.stats import Amount, EngineSpeeds, Stats, gather_stats
 from kvoffload.keys import KEY_SCHEMA
+from kvoffload.tiers.live import service_name
 from kvoffload.tiers.measured import LOAD_WAIT, PREFILL_SAVED
 from kvoffload.units import format_size
 
@@ -77,7 +78,12 @@ def _print_stats(found: Stats) -> None:
         fields["Written a day"] = f"{format_size(found.bytes_written_per_day)}{budget}, in the last 24 hours"
     if found.ram_blocks:
         held = f"{format_size(found.ram_bytes)} of {format_size(found.ram_size)}"
-        fields["In RAM"] = f"{counted(found.ram_blocks, 'block')}, {held}, in running processes"
+        fields["In RAM"] = f"{counted(found.ram_blocks, 'block')}, {held}"
+    for number, it in enumerate(found.services, 1):
+        name, held = service_name(it.pid, is_standalone=it.is_standalone), format_size(it.ram_bytes)
+        fields[f"Service {number}" if found.services[1:] else "Service"] = (
+            f"{name}: {counted(it.engines, 'engine')}, {held} of {format_size(it.ram_size)}"
+        )
     if found.stale_blocks:
         fields["Stale blocks"] = f"{found.stale_blocks:,} of another key schema, never served: see kvoffload migrate"
     if found.pins:

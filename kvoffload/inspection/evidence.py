@@ -11,7 +11,7 @@ import msgspec
 from kvoffload.format.header import Header
 from kvoffload.inspection.listing import moment
 from kvoffload.inspection.tree import Span, kept_tokens
-from kvoffload.keys import Chain
+from kvoffload.keys import Chain, Namespace
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.search import Search
 from kvoffload.tiers.disk.tables import LiveTables
@@ -19,6 +19,7 @@ from kvoffload.tiers.disk.visibility import Visibility
 from kvoffload.tiers.entry import Entry, entry_key
 from kvoffload.tiers.hosts import read_ranks
 from kvoffload.tiers.records import labels_of
+from kvoffload.tiers.tier import Holdings, LocalHoldings, RamRuns
 from kvoffload.warmup.prompt import common_length
 
 QUOTED_TOKENS = 12
@@ -47,19 +48,25 @@ class Evidence:
         )
         self._is_purged = is_purged or catalog.records.tombstones.summary().cover
 
-    def hit(self, chain: Chain) -> int:
+    def parts(self, namespace: Namespace) -> list[int]:
+        """Return the parts that this host answers for."""
+        ranks = self._ranks.get(namespace.id)
+        return [at for at, part in enumerate(namespace.parts) if ranks is None or part.rank in ranks]
+
+    def hit(self, chain: Chain, ram: RamRuns) -> int:
         """Return the blocks that a lookup would hit, less those missing from the files. No checksum is read."""
 
         def usable(entry: Entry) -> int:
             return 0 if self._is_purged(entry.header) else min(self._visible(entry), self._on_disk(entry))
 
-        return Search(self._tables, chain, usable).hit(self._ranks.get(chain.namespace.id))
+        return LocalHoldings(chain, ram, Search(self._tables, chain, usable)).hit(self._ranks.get(chain.namespace.id))
 
-    def reasons(self, chain: Chain, tokens: Sequence[int], hit: int) -> list[Reason]:
+    def reasons(self, chain: Chain, tokens: Sequence[int], hit: int, ram: RamRuns) -> list[Reason]:
         position, indexed = hit * chain.namespace.block_tokens, Search(self._tables, chain, lambda entry: entry.blocks)
-        if (most := indexed.hit(self._ranks.get(chain.namespace.id))) > hit:
+        held = LocalHoldings(chain, ram, indexed)
+        if (most := held.hit(self._ranks.get(chain.namespace.id))) > hit:
             return [self._withheld([run.entry for run in indexed.needed(most) if run.stop > hit], position)]
-        if reasons := list(self._missing_parts(chain, indexed, hit)):
+        if reasons := list(self._missing_parts(chain, held, hit)):
             return reasons
         runs = indexed.runs(0, 0, hit) if chain.namespace.parts[0].window is None else []
         last = runs[-1].entry if runs and runs[-1].stop == hit else None
@@ -86,10 +93,10 @@ class Evidence:
             return Reason("damaged", f"{where}, but their file is missing or cut short: run kvoffload verify.")
         return Reason("expired", f"{where}, but were unused for longer than the store's ttl.")
 
-    def _missing_parts(self, chain: Chain, indexed: Search, hit: int) -> Iterator[Reason]:
-        ranks, size = self._ranks.get(chain.namespace.id), chain.namespace.block_tokens
-        parts = {at: part for at, part in enumerate(chain.namespace.parts) if ranks is None or part.rank in ranks}
-        full = {at: indexed.first_missing(at, 0, len(chain)) for at, part in parts.items() if part.window is None}
+    def _missing_parts(self, chain: Chain, held: Holdings, hit: int) -> Iterator[Reason]:
+        size = chain.namespace.block_tokens
+        parts = {at: chain.namespace.parts[at] for at in self.parts(chain.namespace)}
+        full = {at: held.first_missing(at, 0, len(chain)) for at, part in parts.items() if part.window is None}
         shortest, longest = min(full.values(), default=len(chain)), max(full.values(), default=0)
         for at in (at for at, blocks in full.items() if blocks == shortest < longest):
             rank, group = parts[at].rank, parts[at].group
@@ -97,7 +104,7 @@ class Evidence:
             details = {"rank": rank, "group": group, "tokens": shortest * size}
             yield Reason("missing_part", f"{message}{longest * size:,}. A hit needs all parts.", details)
         for at, part in parts.items() if full and shortest > hit else ():
-            if part.window and indexed.first_missing(at, max(0, shortest - part.window), shortest) < shortest:
+            if part.window and held.first_missing(at, max(0, shortest - part.window), shortest) < shortest:
                 message = (
                     f"Full attention is cached to token {shortest * size:,}, but rank {part.rank} has no state there "
                     f"for KV group {part.group} (a sliding window or recurrent layers). A hit ends where it has."

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -14,11 +14,13 @@ from kvoffload.inspection.models import decoder
 from kvoffload.inspection.stats import lasting_settings, stored_adapters
 from kvoffload.keys import KEY_SCHEMA, Chain, Lora, Namespace
 from kvoffload.tiers.disk.catalog import Catalog
-from kvoffload.tiers.disk.tables import LiveTables
+from kvoffload.tiers.live import all_usage
+from kvoffload.tiers.tier import RamRuns
 from kvoffload.warmup.chains import Chains, chain_of
 from kvoffload.warmup.prompt import Encoded, Prompt
 
 if TYPE_CHECKING:
+    from kvoffload.inspection.services import RunningService
     from kvoffload.inspection.shared_view import SharedView
 
 _MOST_COMPARED = 8
@@ -47,15 +49,20 @@ class Explanation(msgspec.Struct):
 
 class Explainer:
     def __init__(
-        self, catalog: Catalog, chains: Chains, chosen: Collection[str] = (), shared: "SharedView | None" = None
+        self,
+        catalog: Catalog,
+        chains: Chains,
+        chosen: Collection[str] = (),
+        shared: "SharedView | None" = None,
+        services: Sequence["RunningService"] = (),
     ) -> None:
         """Answer for the `chosen` namespaces, or for all, since which one an engine uses cannot be seen from here."""
         self._chains, self._settings = chains, lasting_settings(catalog)
-        self._shared, self._decoder = shared, functools.cache(decoder)
+        self._shared, self._services, self._decoder = shared, services, functools.cache(decoder)
         self._evidence = Evidence(catalog, self._settings.ttl, shared.is_purged if shared else None)
         self._namespaces = (shared.namespaces if shared else {}) | catalog.records.namespaces()
         self._adapters = stored_adapters(catalog)
-        usage = LiveTables(catalog.read).usage()
+        usage = all_usage(catalog)
         self._salted = {row.namespace for row in usage if row.tenant}
         self._holders: dict[object, list[tuple[int, Namespace]]] = {}  # of the prompt that is being explained
         self._takes_all = not chosen
@@ -85,7 +92,8 @@ class Explainer:
     def _outcome(self, prompt: Prompt, encoded: Encoded, namespace: Namespace, lora: Lora | None) -> NamespaceHit:
         whole = chain_of(namespace, encoded, lora, prompt.cache_salt)
         chain, size = _asked_for(whole, prompt, encoded), namespace.block_tokens
-        hit = local = self._evidence.hit(chain)
+        hit, ram = self._on_node(chain)
+        local = hit
         if self._shared and local < len(chain):
             hit = self._shared.hit(chain, local)
         if refusal := self._refusal(namespace):
@@ -93,7 +101,7 @@ class Explainer:
         elif hit == len(chain):
             reasons = [_completeness(chain, len(encoded.tokens), len(chain) < len(whole))]
         else:
-            reasons = self._evidence.reasons(chain, encoded.tokens, hit) if hit == local else [absence(hit * size)]
+            reasons = self._evidence.reasons(chain, encoded.tokens, hit, ram) if hit == local else [absence(hit * size)]
             reasons = self._with_text(reasons, encoded.tokens, namespace, hit * size)
             reasons += self._elsewhere(prompt, encoded, namespace, lora, hit * size)
             if (hint := self._chains.template_hint([prompt])) and any(it.kind == "absent" for it in reasons):
@@ -101,8 +109,17 @@ class Explainer:
         if hit and not lora and prompt.model and not f"/{namespace.model}".rstrip("/").endswith(f"/{prompt.model}"):
             message = f"This takes {prompt.model} for a name of the base model. If it is an adapter, pass --adapter."
             reasons.append(Reason("assumes_base", message))
-        tiers = {tier: blocks * size for tier, blocks in (("disk", local), ("shared", hit - local)) if blocks}
+        in_ram = _from_ram(chain, ram, local, self._evidence.parts(namespace))
+        by_tier = {"ram": in_ram, "disk": local - in_ram, "shared": hit - local}
+        tiers = {tier: blocks * size for tier, blocks in by_tier.items() if blocks}
         return NamespaceHit(namespace.id, namespace.model, lora, len(encoded.tokens), hit * size, tiers, reasons)
+
+    def _on_node(self, chain: Chain) -> tuple[int, RamRuns]:
+        """Return the hit in RAM and on disk, and that RAM's runs. An engine has one service, so the best counts."""
+        found = [runs for service in self._services if (runs := service.runs_of(chain))]
+        hits = [(self._evidence.hit(chain, it), it) for it in found or [RamRuns([[] for _ in chain.namespace.parts])]]
+        parts = self._evidence.parts(chain.namespace)
+        return max(hits, key=lambda it: (it[0], _from_ram(chain, it[1], it[0], parts)))
 
     def _with_text(self, reasons: list[Reason], tokens: list[int], namespace: Namespace, position: int) -> list[Reason]:
         """Quote the prompt around the point where it stops matching, in the first reason that is about that point."""
@@ -154,7 +171,7 @@ class Explainer:
         self, prompt: Prompt, encoded: Encoded, namespace: Namespace, lora: Lora | None, salt: str | None
     ) -> int:
         chain = _asked_for(chain_of(namespace, encoded, lora, salt), prompt, encoded)
-        return self._evidence.hit(chain) * namespace.block_tokens
+        return self._on_node(chain)[0] * namespace.block_tokens
 
     def _elsewhere(
         self, prompt: Prompt, encoded: Encoded, namespace: Namespace, lora: Lora | None, own: int
@@ -204,6 +221,18 @@ def _asked_for(chain: Chain, prompt: Prompt, encoded: Encoded) -> Chain:
     if "engine" not in chain.namespace.traits or prompt.awaits_turn or prompt.is_cut:
         return chain
     return chain.head(max(0, len(encoded.tokens) - 1) // chain.namespace.block_tokens)
+
+
+def _from_ram(chain: Chain, ram: RamRuns, hit: int, parts: Collection[int]) -> int:
+    """Return the blocks of a hit for which RAM has all that is read. A checkpoint stands for the blocks before it."""
+    if not any(ram.by_part):
+        return 0
+    starts = {part: chain.first_read(part, hit) for part in parts}
+    first = min(starts.values(), default=hit)
+    elsewhere = {
+        at for part, start in starts.items() for at in range(start, hit) if ram.reach(chain, part, at, hit) == at
+    }
+    return hit - len(elsewhere) - (first if first in elsewhere else 0)
 
 
 def _completeness(chain: Chain, prompt_tokens: int, skips_last: bool) -> Reason:

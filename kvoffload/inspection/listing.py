@@ -1,21 +1,27 @@
 """The rows that `ls` and `show` print."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from kvoffload.format.header import Header
 from kvoffload.inspection import tree
+from kvoffload.inspection.ram_prefixes import RamPrefixes
 from kvoffload.inspection.stats import NamespaceAmount, namespace_amounts
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.tables import LiveTables, Usage
 from kvoffload.tiers.entry import Entry
-from kvoffload.tiers.records import Pin
+from kvoffload.tiers.live import ram_usage
+from kvoffload.tiers.records import Pin, Source
 from kvoffload.units import NS_PER_SECOND
+
+if TYPE_CHECKING:
+    from kvoffload.service.protocol import ListedRun
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,7 @@ class Filter:
     tenants: Collection[str] = ()
     adapters: Collection[str] = ()
 
-    def __call__(self, item: Header | Usage) -> bool:
+    def __call__(self, item: Header | Usage | Source) -> bool:
         tests = ((item.namespace, self.namespaces), (item.tenant, self.tenants), (item.adapter, self.adapters))
         return all(not allowed or value in allowed for value, allowed in tests)
 
@@ -47,6 +53,11 @@ class PrefixRow(msgspec.Struct):
     disk_bytes: int
     hits: int
     used_at: datetime
+
+
+class ListedPrefix(PrefixRow):
+    ram_blocks: int  # how many of its blocks are in RAM
+    is_only_in_ram: bool  # the disk lacks its last block
 
 
 class PackRow(msgspec.Struct):
@@ -88,7 +99,8 @@ def moment(time_ns: int) -> datetime:
 def namespace_rows(catalog: Catalog, wanted: Filter) -> Iterator[NamespaceRow]:
     """Yield the namespaces, the largest first. A namespace's hits are those of the chains that it still holds."""
     usage = LiveTables(catalog.read).usage()
-    leads, amounts = tree.lead_parts(usage), namespace_amounts(catalog, filter(wanted, usage))
+    leads, usage = tree.lead_parts(usage), [*usage, *ram_usage(catalog.layout)]
+    amounts, held = namespace_amounts(catalog, filter(wanted, usage)), {row.namespace for row in usage}
     hits: Counter[str] = Counter()
     used_at: dict[str, int] = {}
     for entry in catalog.entries():
@@ -101,12 +113,30 @@ def namespace_rows(catalog: Catalog, wanted: Filter) -> Iterator[NamespaceRow]:
         last = moment(used_at[amount.id]) if amount.id in used_at else None
         yield NamespaceRow(**msgspec.structs.asdict(amount), hits=hits[amount.id], used_at=last)
     for name, empty in {} if wanted.tenants or wanted.adapters else catalog.records.namespaces().items():
-        if name not in leads and (not wanted.namespaces or name in wanted.namespaces):
+        if name not in held and (not wanted.namespaces or name in wanted.namespaces):
             yield NamespaceRow(id=name, model=empty.model, key_schema=empty.key_schema, block_tokens=empty.block_tokens)
 
 
-def prefix_rows(catalog: Catalog, wanted: Filter) -> Iterator[PrefixRow]:
-    return map(prefix_row, tree.walk(catalog, wanted))
+def prefix_rows(catalog: Catalog, wanted: Filter, in_ram: Iterable["ListedRun"] = ()) -> Iterator[ListedPrefix]:
+    """Yield the disk's prefixes, and then those that only RAM has. RAM counts no hits."""
+    ram = RamPrefixes(run for run in in_ram if wanted(run.source))
+    for node in tree.walk(catalog, wanted):
+        yield ListedPrefix(**msgspec.structs.asdict(prefix_row(node)), ram_blocks=ram.count(node), is_only_in_ram=False)
+    for name, parent, blocks, ram_blocks, run in ram.the_rest():
+        yield ListedPrefix(
+            id=name,
+            parent=parent,
+            namespace=run.source.namespace,
+            tenant=run.source.tenant,
+            adapter=run.source.adapter,
+            blocks=blocks,
+            tokens=blocks * run.block_tokens,
+            disk_bytes=0,
+            hits=0,
+            used_at=moment(run.used_at),
+            ram_blocks=ram_blocks,
+            is_only_in_ram=True,
+        )
 
 
 def prefix_row(node: tree.Node) -> PrefixRow:

@@ -59,6 +59,15 @@ class EngineSpeeds(msgspec.Struct):
     tiers: dict[str, float]
 
 
+class ServiceSummary(msgspec.Struct):
+    pid: int  # in its own container
+    is_standalone: bool  # started by `kvoffload serve`
+    version: str
+    engines: int
+    ram_bytes: int
+    ram_size: int
+
+
 class Stats(Amount, kw_only=True):
     """A whole store's totals. Its `disk_bytes` includes the index, as the limit does."""
 
@@ -66,6 +75,7 @@ class Stats(Amount, kw_only=True):
     mode: str
     disk_size: int
     ram_size: int  # of those processes together
+    services: list[ServiceSummary]
     stale_blocks: int
     pins: int
     namespaces: list[NamespaceAmount]
@@ -88,6 +98,7 @@ def lasting_settings(catalog: Catalog) -> Settings:
 
 def gather_stats(catalog: Catalog) -> Stats:
     rows, settings = all_usage(catalog), lasting_settings(catalog)
+    records = ram_records(catalog.layout)
     total, saved = _amount(rows), time_saved(counts := lifetime_counts(catalog.layout))
     total["disk_bytes"] += catalog.overhead_bytes()
     adapters = _grouped((row for row in rows if row.adapter is not None), lambda row: (row.adapter, row.adapter_digest))
@@ -97,7 +108,12 @@ def gather_stats(catalog: Catalog) -> Stats:
         store=str(catalog.layout.root),
         mode=settings.mode,
         disk_size=settings.disk_size,
-        ram_size=sum(record.ram_size for record in ram_records(catalog.layout)),
+        ram_size=sum(record.ram_size for record in records),
+        services=[
+            ServiceSummary(it.pid, not it.address, it.version, it.engines, record.used, record.ram_size)
+            for record in records
+            if (it := record.service)
+        ],
         stale_blocks=_amount(row for row in rows if row.key_schema != KEY_SCHEMA)["blocks"],
         bytes_written_per_day=catalog.read(lambda tables: tables.ledger.wear.bytes_a_day(time.time_ns())),
         disk_writes_per_day=settings.disk_writes_per_day,

@@ -10,7 +10,7 @@ from kvoffload.policy.policy import Policy
 from kvoffload.threads import Chore
 from kvoffload.tiers.disk.tier import DiskTier
 from kvoffload.tiers.learned import LearnedFile
-from kvoffload.tiers.live import LiveFile
+from kvoffload.tiers.live import LiveFile, ServiceRecord
 from kvoffload.tiers.measured import Speeds, write_speeds
 from kvoffload.tiers.ram.tier import RamTier
 
@@ -21,14 +21,22 @@ class Housekeeping:
     def __init__(self, folder: DiskTier, ram: RamTier, policies: Iterable[Policy]) -> None:
         self._learned = [LearnedFile(folder.catalog.layout, policy) for policy in policies]
         self._folder, self._ram, self._catalog = folder, ram, folder.catalog
-        self._live, self._published = LiveFile(folder.catalog.layout), ram.version
+        self._live = LiveFile(folder.catalog.layout)
+        self._service: ServiceRecord | None = None
+        self._published: tuple[int, ServiceRecord | None] = ram.version, None
         self._described: set[str] = set()
         self._is_closing = False
         self.speeds: dict[str, Speeds] = {}  # by namespace, until they are written
         self.record, self.upkeep = Chore("record", self._publish), Chore("upkeep", self._keep_up)
 
     def is_record_due(self) -> bool:
-        return self._catalog.writable and self._published != self._ram.version
+        return self._catalog.writable and self._published != (self._ram.version, self._service)
+
+    def announce(self, service: ServiceRecord) -> None:
+        """Name the service in the record, so that commands find it."""
+        if service != self._service:
+            self._service = service
+            self.record.request()
 
     def close(self, timeout: float) -> None:
         self._is_closing = True
@@ -44,11 +52,12 @@ class Housekeeping:
         elif self.is_record_due():
             with self._counting_faults("errors.record", "cannot tell the store what is in RAM"):
                 version, (record, namespaces) = self._ram.version, self._ram.describe()
+                record.service = self._service
                 self._live.publish(record)
                 for namespace in namespaces:
                     if namespace.id not in self._described:
                         self._folder.describe(namespace)
-                self._published, self._described = version, {namespace.id for namespace in namespaces}
+                self._published, self._described = (version, record.service), {it.id for it in namespaces}
 
     def _keep_up(self) -> None:
         self._described = set()  # somebody may have deleted a namespace's file

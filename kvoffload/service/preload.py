@@ -115,7 +115,7 @@ class Preload:
                 raise _Stopped
             (memory := self._ram.arena.blocks_in(slots, run.start)).fill_from(rows)
             source, used_at = Source.of_header(header), entry.stretches[0].used_at
-            if not self._ram.offer(namespace, header.part, hashes[: len(rows)], memory, source, used_at):
+            if not self._ram.offer(namespace, header.part, hashes[: len(rows)], memory, source, used_at, header.parent):
                 raise _Stopped
             self._disk.counters.add("bytes.preloaded", memory.nbytes)
 

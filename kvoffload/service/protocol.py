@@ -14,6 +14,7 @@ from kvoffload.tiers.measured import Speeds
 from kvoffload.tiers.ram.arena import Pool
 from kvoffload.tiers.ram.slots import SlotRun
 from kvoffload.tiers.rates import Sample
+from kvoffload.tiers.records import PurgeField, Source
 from kvoffload.tiers.tier import Found, RamRuns
 
 HEARTBEAT_SECONDS = 0.25
@@ -276,6 +277,24 @@ class DeletePurged(_Call):
     pass
 
 
+class FindInRam(_Call):
+    """The result is the chain's `RamRuns`."""
+
+    chain: WireChain
+
+
+class ListRam(_Call):
+    """The result is the next few `ListedRun`s, or none after the last."""
+
+    is_first: bool
+
+
+class MatchInRam(_Call):
+    """Free what has been purged. The result is the `MatchedBlocks` that these matches select of the rest."""
+
+    matches: list[dict[PurgeField, str]]
+
+
 # From the service.
 
 
@@ -377,7 +396,28 @@ class Reply(_Message):
     result: Any
 
 
-Call = Flush | Leave | WaitingLookup | Audit | ListNamespaces | MeasureNamespace | ListPrefixes | DeletePurged
+class ListedRun(msgspec.Struct, array_like=True):
+    """Consecutive blocks in RAM, of the one part that stands for its namespace."""
+
+    source: Source
+    block_tokens: int
+    start: int
+    parent: bytes | None
+    hashes: bytes
+    used_at: int
+
+
+class MatchedBlocks(msgspec.Struct, array_like=True):
+    namespace: str
+    root: bytes
+    part: int
+    blocks: int
+    nbytes: int
+
+
+Call = (Flush | Leave | WaitingLookup | Audit | ListNamespaces | MeasureNamespace | ListPrefixes | DeletePurged) | (
+    FindInRam | ListRam | MatchInRam
+)
 FromClient = (
     (Hello | Describe | Attach | Alive | Lookup | Save | Landed | GiveBack | StartLoad | StartPrefetch | Cancel)
     | (Release | Use | Retain | EndRetain | Preload | Supersede | NoteSpeeds)

@@ -1,4 +1,4 @@
-"""What running processes hold in RAM, as a file each in the store, for commands that cannot see that memory.
+"""What running processes hold in RAM, as a file each in the store, which also tells commands where a service is.
 
 A process keeps its file locked, so one that can be locked is a dead process's.
 """
@@ -22,9 +22,22 @@ _MAX_BYTES = 64 * MIB
 _READS = 5  # the file is rewritten in place, so a read may see half of each version
 
 
+class ServiceRecord(msgspec.Struct):
+    version: str
+    pid: int  # in its own container
+    address: str | None  # None for `kvoffload serve`, which listens in the store's folder
+    engines: int
+    ram_size: int
+
+
 class RamRecord(msgspec.Struct):
     ram_size: int
     usage: list[Usage]  # whose `raw_bytes` are in RAM
+    service: ServiceRecord | None = None  # or else the RAM is that of a program's own `Store`
+
+    @property
+    def used(self) -> int:
+        return sum(row.raw_bytes for row in self.usage)
 
 
 class LiveFile:
@@ -54,8 +67,12 @@ class LiveFile:
         return locks.create_locked(self._layout, self._path)
 
 
+def service_name(pid: int | None, *, is_standalone: bool) -> str:
+    return ("kvoffload serve" if is_standalone else "the service that engines started") + (f" (pid {pid})" * bool(pid))
+
+
 def ram_records(layout: Layout) -> list[RamRecord]:
-    """One for each running process that holds blocks in RAM, at most about a second old."""
+    """One for each running service, and each program that has had blocks in RAM, at most about a second old."""
     files = live_files(layout, "*.ram")
     live = (descriptor for _, descriptor in files if not locks.try_lock(descriptor, shared=True))
     return [record for record in map(_read, live) if record]

@@ -18,6 +18,8 @@ from tests.cli.conftest import Cli
 from tests.cli.support import COMMANDS, SQL, hit, ids
 from tests.migration import kit as migration
 from tests.migration import test_import as old_tier
+from tests.rig.service import NodeService
+from tests.service.node import Worker
 from tests.tiers import kit
 from tests.tiers.encryption import support as encryption
 from tests.tiers.kit import chain, open_store, save
@@ -127,6 +129,20 @@ def with_a_shared_tier(run):
     run("gc (shared)", "--shared", url, "--max-size", "1")
 
 
+def beside_a_service(run):
+    small = {"ram_size": "2MiB", "staging_size": "2MiB", "min_free": 0}
+    with (
+        NodeService("served", disk_size=0, **small),
+        Worker(Path("served")) as worker,
+        open_store("served", **small) as own,
+    ):
+        worker.save(chain((1, 4)))
+        save(own, chain((2, 1)))
+        kit.wait_for(lambda: run("stats", "--store", "served")["ram_blocks"] == 5)
+        run("doctor", "--store", "served")
+        run("purge", "--store", "served", "--model", "test", "--dry-run")
+
+
 def warm_and_simulate(run):
     prompts = write_lines(Path("prompts.jsonl"), [{"prompt": prose(40)}, {"prompt": prose(40)}, {"prompt": "b"}, "{"])
     with StandIn(Path("warmed")) as server:
@@ -188,6 +204,7 @@ def test_nothing_is_taken_away_and_what_is_added_is_pinned(tmp_path, monkeypatch
     with_a_model(run, monkeypatch)
     inspect_and_clean(run)
     with_a_shared_tier(run)
+    beside_a_service(run)
     warm_and_simulate(run)
     migrate(run)
     encrypt(run, monkeypatch)

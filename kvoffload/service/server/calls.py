@@ -10,6 +10,7 @@ from kvoffload.errors import InputError
 from kvoffload.service import protocol
 from kvoffload.service.audits import CopiedBlock
 from kvoffload.service.core import Core
+from kvoffload.service.server.contents import RamContents
 from kvoffload.service.server.saves import WorkerSaves
 from kvoffload.service.server.session import Session
 from kvoffload.tiers.hosts import delete_all_purged
@@ -28,6 +29,7 @@ class Calls:
         self._places = threading.BoundedSemaphore(_MOST_AT_ONCE)
         self._stored: StoredPrefixes | None = None
         self._prefixes: Iterator[list[int]] = iter(())
+        self._contents = RamContents(core)
 
     def start(self, message: protocol.Call) -> None:
         core, session = self._core, self._session
@@ -44,6 +46,12 @@ class Calls:
                 self._run(message.number, lambda: (it := self._inventory(message.tier)) and it.size(namespace))
             case protocol.ListPrefixes():
                 self._run(message.number, lambda: self._next_prefixes(message))
+            case protocol.FindInRam():
+                self._run(message.number, functools.partial(self._contents.find, session.chain(message.chain)))
+            case protocol.ListRam():
+                self._run(message.number, lambda: self._contents.next_runs(is_first=message.is_first))
+            case protocol.MatchInRam():
+                self._run(message.number, lambda: self._contents.match(message.matches))
             case protocol.DeletePurged() if core.catalog and core.catalog.writable:
                 self._run(message.number, functools.partial(delete_all_purged, core.catalog, core.counters))
             case _:

@@ -21,6 +21,7 @@ from kvoffload.service.server.loads import WorkerLoads
 from kvoffload.service.server.reports import CountRelay, LogRelay
 from kvoffload.service.server.saves import WorkerSaves
 from kvoffload.service.server.session import Session
+from kvoffload.tiers.live import ServiceRecord
 from kvoffload.units import MIB
 
 SHUTDOWN_SECONDS = 20.0  # for the last writes, within the 30 that Kubernetes allows by default
@@ -51,7 +52,9 @@ class Service:
         self._is_stopping = False
         self._beat_at = self._began_at = time.monotonic()
         self._has_served, self._largest_steps = False, 0
+        self._address = None if is_standalone else os.fsdecode(listener.getsockname())
         self.listen(listener)
+        self._announce()
 
     @property
     def is_healthy(self) -> bool:
@@ -235,6 +238,7 @@ class Service:
             client.loads.release_all()
             client.saves.release_all()
         self._share_out()
+        self._announce()
         self._report()
         state = self._state()
         for client in self.clients:
@@ -245,6 +249,11 @@ class Service:
                 client.session.send(state)
         if self._has_served or now > self._began_at + _FIRST_CLIENT_SECONDS:
             self._stop_if_unused()
+
+    def _announce(self) -> None:
+        if housekeeping := self.core.housekeeping:
+            engines, size = {it.session.hello.engine for it in self.clients} - {None}, self.core.ram.capacity
+            housekeeping.announce(ServiceRecord(addresses.version(), os.getpid(), self._address, len(engines), size))
 
     def _state(self) -> protocol.State:
         core = self.core

@@ -60,6 +60,7 @@ class Span:
     source: Source
     pending: PendingCopy | None
     used_at: int
+    parent: bytes | None  # the hash of the block before its first
     cohort: Cohort = field(init=False)
 
 
@@ -345,7 +346,9 @@ def _cut_off(span: Span, keep: int) -> Span:
     head, tail = whole.between(whole.start, whole.start + keep), whole.between(whole.start + keep, whole.stop)
     head.owner, tail.owner = whole.owner.split(keep)
     span.blocks, span.hashes = head, hashes[:keep]
-    return Span(span.namespace, span.part, hashes[keep:], tail, span.source, span.pending, span.used_at)
+    return Span(
+        span.namespace, span.part, hashes[keep:], tail, span.source, span.pending, span.used_at, hashes[keep - 1]
+    )
 
 
 def _turn(cohort: Cohort) -> tuple[int, int]:

@@ -21,4 +21,7 @@ class Rules:
         return (self.watch.purges, self.fleet_purges()) if self.fleet_purges else (self.watch.purges,)
 
     def is_purged(self, source: Source) -> bool:
-        return any((it.of_any_origin if self._has_unknown_origins else it).cover(source) for it in self.purges())
+        return any(self.covers(it, source) for it in self.purges())
+
+    def covers(self, purges: Purges, source: Source) -> bool:
+        return (purges.of_any_origin if self._has_unknown_origins else purges).cover(source)

@@ -7,7 +7,7 @@ way in, and evicted ones that a write, a copy or a caller still holds.
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from kvoffload.keys import KEY_SCHEMA, Chain, Namespace
@@ -36,6 +36,22 @@ class Held(NamedTuple):
     blocks: HostBlocks
     source: Source
     pending: PendingCopy | None  # if the bytes are not there yet
+
+
+class SpanFacts(NamedTuple):
+    """A span as it was at one moment, without its memory."""
+
+    namespace: Namespace
+    part: int
+    start: int
+    hashes: Sequence[bytes]
+    parent: bytes | None
+    source: Source
+    used_at: int
+
+    @property
+    def block_bytes(self) -> int:
+        return self.namespace.parts[self.part].block_bytes
 
 
 class RamTier:
@@ -179,7 +195,8 @@ class RamTier:
             kinds = len(directory.usage)
             for piece in blocks.pieces:
                 hashes = chain.hashes[piece.start : piece.stop]
-                directory.add(Span(chain.namespace, part, hashes, piece, source, pending, use.used_at), use)
+                parent = chain.hashes[piece.start - 1] if piece.start else None
+                directory.add(Span(chain.namespace, part, hashes, piece, source, pending, use.used_at, parent), use)
             share, spared_since = int(self._settings().tenant_share * self.capacity), use.used_at if is_spared else None
             is_within_share = not chain.tenant or self._evict(
                 directory.used_by[chain.tenant] - share, "tenant_share", chain.tenant, spared_since
@@ -201,6 +218,7 @@ class RamTier:
         blocks: ScatteredBlocks,
         source: Source,
         used_at: int,
+        parent: bytes | None,
     ) -> bool:
         """As `add`, but the blocks displace nothing and are the next to go. False if the tier has no room."""
         self.rules.note(source)
@@ -211,7 +229,8 @@ class RamTier:
             if not source.tenant or self._directory.used_by[source.tenant] + size <= share:
                 for piece in blocks.pieces:
                     own = hashes[piece.start - blocks.start : piece.stop - blocks.start]
-                    self._directory.add(Span(namespace, part, own, piece, source, None, used_at))
+                    self._directory.add(Span(namespace, part, own, piece, source, None, used_at, parent))
+                    parent = own[-1]
             return True
 
     def use(self, chain: Chain, blocks: int, part: int | None = None) -> None:
@@ -268,6 +287,19 @@ class RamTier:
             namespaces = {row.namespace: self._directory.namespaces[row.namespace] for row in usage}
             self._directory.namespaces = namespaces
         return RamRecord(self.capacity, usage), list(namespaces.values())
+
+    def spans(self) -> Iterator[SpanFacts]:
+        """Yield all that may be served, and free the rest. Lookups get their turn between segments."""
+        directory = self._directory
+        for segment in list(directory.by_segment):
+            with self._lock:
+                for span in list(directory.by_segment.get(segment, ())):
+                    directory.check(span)
+                found = [
+                    SpanFacts(it.namespace, it.part, it.blocks.start, it.hashes, it.parent, it.source, it.used_at)
+                    for it in directory.by_segment.get(segment, ())
+                ]
+            yield from found
 
     def clear(self) -> None:
         with self._lock:
