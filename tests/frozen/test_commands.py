@@ -7,6 +7,7 @@ import enum
 import json
 import os
 import re
+import subprocess
 import sys
 import typing
 from pathlib import Path
@@ -141,6 +142,11 @@ def beside_a_service(run):
         kit.wait_for(lambda: run("stats", "--store", "served")["ram_blocks"] == 5)
         run("doctor", "--store", "served")
         run("purge", "--store", "served", "--model", "test", "--dry-run")
+    command = [sys.executable, "-m", "kvoffload", "serve", "--store", "served", "--port=0", "--ram-size=2MiB", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as service:
+        line = service.stdout.readline()
+        service.terminate()
+    run.lines.update(field_lines(json.loads(line), "serve prints $"))
 
 
 def warm_and_simulate(run):
