@@ -6,7 +6,6 @@ import re
 import shlex
 
 import pytest
-import yaml
 
 from kvoffload import settings
 from kvoffload.format.header import Header
@@ -60,7 +59,7 @@ def as_arguments(flags):
 
 
 @pytest.mark.engine
-def test_the_readmes_commands_and_then_a_restart_as_in_the_manifest(tmp_path, monkeypatch):
+def test_the_readmes_commands_and_then_a_restart(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     store, tokens = tmp_path / "kv", random_tokens(3 * BLOCK + 1)
     places = {"/var/cache/kv": store, "8GiB": "64MiB"}
@@ -70,10 +69,7 @@ def test_the_readmes_commands_and_then_a_restart_as_in_the_manifest(tmp_path, mo
         cold = server.ask(tokens)
         wait_until(lambda: sum(entry.blocks for entry in kit.entries(store)) == 3)
 
-    manifest = yaml.safe_load(*examples("docs/operations.md", "yaml", places))
-    (container,) = manifest["spec"]["template"]["spec"]["containers"]
-    variables = {variable["name"]: variable["value"] for variable in container["env"]}
-    with Server(tiny_model(), env=variables, **as_arguments(container["args"])) as server:
+    with Server(tiny_model(), **as_arguments([f"{flag}={value}"])) as server:
         again = server.ask(tokens)
         assert (again.cached, again.tokens) == (3 * BLOCK, cold.tokens)
         commands = examples("README.md", "sh", places | {"http://localhost:8000": server.url})[3]

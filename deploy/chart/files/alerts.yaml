@@ -1,0 +1,1 @@
+../../../docs/monitoring/alerts.yaml
