@@ -11,16 +11,18 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from kvoffload.errors import StoreError
+from kvoffload.format.keyring import Keyring
 from kvoffload.keys import Chain, Namespace
-from kvoffload.service import protocol
+from kvoffload.service import proofs, protocol
 from kvoffload.service.channel import Channel
 from kvoffload.service.protocol import WireChain
 
+_Message = TypeVar("_Message")
 _decoder: msgspec.msgpack.Decoder[protocol.FromService] = msgspec.msgpack.Decoder(protocol.FromService)
 _channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 _log = logging.getLogger("kvoffload")
@@ -33,7 +35,7 @@ class Connection:
         """Raises `StoreError` unless the service greets within this time."""
         self._woken = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         weakref.finalize(self, os.close, self._woken).atexit = False
-        self.channel = Channel(link, self._wake, takes_descriptors=True)
+        self.channel = Channel(link, self._wake, is_client=True)
         _channels.add(self.channel)
         self.send = self.channel.send
         self.lock = threading.RLock()  # held while a message is handled
@@ -45,7 +47,7 @@ class Connection:
         self._described: set[str] = set()
         self._holds, self._heard_at = 0, time.monotonic()
         try:
-            self.greeting = self._read_greeting(link, seconds)
+            self.greeting = self._read_first(protocol.Greeting, seconds)
         except BaseException:
             self.channel.close()
             raise
@@ -56,6 +58,15 @@ class Connection:
         if self.is_open and time.monotonic() > self._heard_at + protocol.SILENT_SECONDS:
             self.receive()  # it may be this process that was held up
         return self.is_open and time.monotonic() <= self._heard_at + protocol.SILENT_SECONDS
+
+    def exchange_proofs(self, keyring: Keyring, seconds: float) -> bool:
+        """Before `start`: prove to the service that this process holds the key, and return whether it does too."""
+        nonces = self.greeting.nonce + (own := os.urandom(proofs.NONCE_BYTES))
+        self.send(protocol.Proof(own, proofs.make_proof(keyring, "client", nonces)))
+        with contextlib.suppress(ConnectionResetError, StoreError):
+            theirs = self._read_first(protocol.Proof, seconds)
+            return proofs.is_proven(keyring, "service", nonces, theirs.mac, self.channel.socket)
+        return False
 
     def on(self, kind: type, handler: Callable[[Any], None]) -> None:
         self._handlers[kind] = handler
@@ -156,15 +167,16 @@ class Connection:
             self._handlers.clear()  # which refer to the segments
             self.channel.close()
 
-    def _read_greeting(self, link: socket.socket, seconds: float) -> protocol.Greeting:
+    def _read_first(self, kind: type[_Message], seconds: float) -> _Message:
+        """Wait for a message that the service sends alone, before the reading thread has started."""
         poller, deadline = select.poll(), time.monotonic() + seconds
-        poller.register(link, select.POLLIN)
+        poller.register(self.channel.socket, select.POLLIN)
         try:
             while not (bodies := self.channel.receive()):
                 if not poller.poll(max(0.0, deadline - time.monotonic()) * 1000):
                     raise StoreError(f"the cache service has not answered in {seconds:.0f} s")
             self._heard_at = time.monotonic()
-            return msgspec.msgpack.decode(bodies[0], type=protocol.Greeting)
+            return msgspec.msgpack.decode(bodies[0], type=kind)
         except (EOFError, protocol.ProtocolError, msgspec.MsgspecError):
             raise ConnectionResetError("the cache service ended as it was joined") from None
 

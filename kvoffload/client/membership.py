@@ -44,7 +44,8 @@ class Membership(Generic[_Parts]):
         self._layers = layers(arguments)
         self.settings = self._given = combine(self._layers)[0]
         check_tiers(self.settings)
-        self._key_ids = list(read_keyring(self.settings.encryption_key_file).ids)
+        self._keyring = read_keyring(self.settings.encryption_key_file)
+        self._key_ids = list(self._keyring.ids)
         given, store = self._layers["environment"] | self._layers["argument"], self.settings.store
         self._address = addresses.private_address(given, self._key_ids, None if store else group)
         self._hello = hello
@@ -96,7 +97,10 @@ class Membership(Generic[_Parts]):
         except (OSError, StoreError) as error:
             reason: str | None = str(error)
         else:
-            if not (reason := launcher.why_not_join(connection.greeting, self._given, self._key_ids)):
+            reason = launcher.why_not_join(connection.greeting, self._given, self._key_ids)
+            if not reason and self._keyring and not connection.exchange_proofs(self._keyring, _GREETING_SECONDS):
+                reason = "one of the two could not prove that it holds the key, or they see other uids"
+            if not reason:
                 return connection
             connection.channel.close()
         if reason != self._refused and self._hello.rank in (None, 0):

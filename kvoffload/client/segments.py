@@ -90,8 +90,9 @@ class Segments:
 
     def _drop(self, message: protocol.DropSegment) -> None:
         del self._mapped[message.number]
-        self._unpinned.pop(message.number, None)
+        if segment := self._unpinned.pop(message.number, None):
+            segment.is_ready.set()  # a load that is waiting for it copies from unpinned memory, which is only slower
 
     def _drop_all(self) -> None:
-        self._mapped.clear()
-        self._unpinned.clear()
+        for number in list(self._mapped):
+            self._drop(protocol.DropSegment(number))

@@ -6,6 +6,8 @@ import copy
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from blake3 import blake3
+
 from kvoffload.errors import StoreError
 from kvoffload.format.header import Header
 
@@ -33,6 +35,11 @@ class Keyring:
     @property
     def writing_id(self) -> str | None:
         return self.ids[0]
+
+    def sign(self, message: bytes) -> bytes:
+        """Return a MAC under a key that is derived from the first, and is used for nothing that is stored."""
+        key = blake3(next(iter(self._keys.values())), derive_key_context="kvoffload 2026 service proof").digest()
+        return blake3(message, key=key).digest()
 
     def with_plain(self) -> Keyring:
         """Return one that reads plain packs too: to check them, or because an operator vouches for them."""

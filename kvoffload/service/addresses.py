@@ -44,9 +44,13 @@ def private_address(given: Mapping[str, object], key_ids: object, group: str | N
     return f"\0kvoffload-{blake3(ascii(identity).encode()).hexdigest(length=16)}"
 
 
-def is_same_user(link: socket.socket) -> bool:
+def peer_uid(link: socket.socket) -> int:
     _, uid, _ = struct.unpack("3I", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return bool(uid == os.geteuid())
+    return int(uid)
+
+
+def is_same_user(link: socket.socket) -> bool:
+    return peer_uid(link) == os.geteuid()
 
 
 def listen_at(address: str) -> socket.socket:

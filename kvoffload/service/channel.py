@@ -32,13 +32,13 @@ class _Outgoing(NamedTuple):
 class Channel:
     """Any thread may send. One at a time receives."""
 
-    def __init__(self, link: socket.socket, on_backlog: Callable[[], None], *, takes_descriptors: bool = False) -> None:
+    def __init__(self, link: socket.socket, on_backlog: Callable[[], None], *, is_client: bool = False) -> None:
         """`on_backlog` asks the owner to call `flush` once the socket has room again."""
         link.setblocking(False)
         self.socket, self._on_backlog = link, on_backlog
         self.descriptors: deque[int] = deque()  # received, in the order of the messages that they came with
         self.is_mute = False  # nothing more is sent
-        self._ancillary_bytes = socket.CMSG_SPACE(64) if takes_descriptors else 0
+        self._is_client, self._ancillary_bytes = is_client, socket.CMSG_SPACE(64) if is_client else 0
         self._outbox: deque[_Outgoing] = deque()
         self._outbox_bytes = 0
         self._inbox, self._buffer = bytearray(), memoryview(bytearray(_READ_BYTES))
@@ -49,7 +49,7 @@ class Channel:
         return bool(self._outbox)
 
     def send(self, message: msgspec.Struct, attached: HasDescriptor | None = None) -> None:
-        """Queue a message. If the other side has left too many unread, it gets no more, and sees the stream end."""
+        """Queue a message. If the other side has left too many unread, it gets no more."""
         body = msgspec.msgpack.encode(message)
         with self._sending:
             if self._outbox_bytes + len(body) > MOST_QUEUED_BYTES:
@@ -89,7 +89,9 @@ class Channel:
 
     def discard_input(self) -> None:
         """As `receive`, for a stream that has stopped making sense."""
-        is_open = self._read()
+        is_open = True
+        with contextlib.suppress(ProtocolError):
+            is_open = self._read()
         self._inbox.clear()
         if not is_open:
             raise EOFError
@@ -105,7 +107,7 @@ class Channel:
     def _read(self) -> bool:
         for _ in range(_MOST_READS):
             try:
-                count, ancillary, _, _ = self.socket.recvmsg_into(
+                count, ancillary, flags, _ = self.socket.recvmsg_into(
                     [self._buffer], self._ancillary_bytes, socket.MSG_CMSG_CLOEXEC
                 )
             except BlockingIOError:
@@ -114,6 +116,8 @@ class Channel:
                 return False
             for _, _, data in ancillary:
                 self.descriptors.extend(array.array("i", data))
+            if flags & socket.MSG_CTRUNC:  # or each later descriptor would be taken for another segment's
+                raise ProtocolError("a descriptor was lost, as happens at the limit of open files")
             if not count:
                 return False
             self._inbox += self._buffer[:count]
@@ -144,5 +148,8 @@ class Channel:
     def _mute(self) -> None:
         self.is_mute, self._outbox_bytes = True, 0
         self._outbox.clear()
-        with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_WR)
+        if self._is_client:  # whose end of the stream would end its leases, perhaps under a copy
+            self._on_backlog()
+        else:
+            with contextlib.suppress(OSError):
+                self.socket.shutdown(socket.SHUT_WR)

@@ -41,6 +41,7 @@ class Greeting(msgspec.Struct):
     shared: str | None = None
     uploads: bool = False
     ttl: float = 0.0
+    nonce: bytes = b""
 
     def __str__(self) -> str:
         return "the node's `kvoffload serve`" if self.is_standalone else f"a service of its own (pid {self.pid})"
@@ -94,6 +95,13 @@ class WireChain(msgspec.Struct, array_like=True):
 
 class _Message(msgspec.Struct, array_like=True, tag=True):
     pass
+
+
+class Proof(_Message):
+    """Before `Hello`, and in answer to that: the sender holds the store's key."""
+
+    nonce: Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
+    mac: bytes
 
 
 # From a client.
@@ -420,7 +428,7 @@ Call = (Flush | Leave | WaitingLookup | Audit | ListNamespaces | MeasureNamespac
 )
 FromClient = (
     (Hello | Describe | Attach | Alive | Lookup | Save | Landed | GiveBack | StartLoad | StartPrefetch | Cancel)
-    | (Release | Use | Retain | EndRetain | Preload | Supersede | NoteSpeeds)
+    | (Proof | Release | Use | Retain | EndRetain | Preload | Supersede | NoteSpeeds)
     | Call
 )
 FromService = (

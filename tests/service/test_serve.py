@@ -4,6 +4,7 @@ import json
 import os
 import random
 import signal
+import socket
 import stat
 import subprocess
 import sys
@@ -12,8 +13,9 @@ import threading
 import numpy as np
 import pytest
 
-from kvoffload.service import addresses, protocol
-from tests.rig.service import NodeService
+from kvoffload.client.connection import Connection
+from kvoffload.service import addresses, proofs, protocol
+from tests.rig.service import NodeService, this_service
 from tests.service.node import HeldCopy, Worker
 from tests.tiers import kit
 from tests.tiers.encryption.support import NEW, key_file
@@ -200,6 +202,44 @@ def test_an_engine_with_other_keys_tier_or_version_says_why_and_starts_its_own(
     monkeypatch.setattr(addresses, "version", lambda: "9.9")
     assert "and this engine 9.9" in cause()
     assert service.metric("ram_bytes") == 0
+
+
+def test_in_an_encrypted_store_neither_side_gets_kv_by_merely_naming_the_key(path, tmp_path, monkeypatch, caplog):
+    keyed = {"encryption_key_file": key_file(tmp_path, NEW)}
+    with NodeService(path, **SMALL, **keyed) as service, Worker(path, **keyed) as worker:
+        worker.save(PROMPT)
+        assert (worker.service_pid, worker.load(PROMPT)) == (service.process.pid, 40)
+        for hello in (protocol.Hello("keyless", 0, True), protocol.Hello()):
+            connection = Connection(addresses.connect_in_store(path), 30)
+            connection.send(hello)
+            connection.send(protocol.StartLoad(0, connection.wire(PROMPT), 0, 0, 40, 0, 10.0))
+            connection.channel.socket.settimeout(30)
+            while (received := socket.recv_fds(connection.channel.socket, 65536, 8))[0]:
+                assert not received[1], "it was given memory"
+            connection.channel.close()
+        service.call(lambda: setattr(proofs, "make_proof", lambda *given: bytes(32)))  # as one without the key would
+        with Worker(path, disk_size=0, **keyed) as wary:
+            assert wary.service_pid != service.process.pid and "could not prove" in caplog.text
+
+
+def test_the_service_and_not_its_engines_allocates_the_memory(service, path):
+    def allocated_and_mapped():
+        segments = this_service().core.ram.arena.segments.values()
+        return sum(os.fstat(it.descriptor).st_blocks * 512 for it in segments), sum(it.size for it in segments)
+
+    with Worker(path) as worker:
+        assert worker.store.flush()
+        allocated, mapped = service.call(allocated_and_mapped)
+        assert allocated == mapped > 0
+
+
+def test_a_reply_that_cannot_be_encoded_fails_its_call_alone(path):
+    with kit.open_store(path) as store:
+        kit.save(store, chain((1, 2), ns=kit.namespace(traits={"seed": 2**70})))
+    with NodeService(path, **SMALL) as service, Worker(path) as worker:
+        assert list(worker.store.inventories()) == []
+        worker.save(PROMPT)
+        assert worker.load(PROMPT) == 40 and service.metric("errors_total", "service") == 1
 
 
 def test_an_engine_without_a_disk_writes_nothing_to_the_services(path):

@@ -77,7 +77,7 @@ class Dispatcher:
                     core.housekeeping.speeds[session.described(message.namespace).id] = message.speeds
             case protocol.Audit():
                 calls.audit(message, saves)
-            case protocol.Hello():
+            case protocol.Hello() | protocol.Proof():
                 raise ProtocolError("a client has said hello twice")
             case _:
                 calls.start(message)

@@ -82,7 +82,11 @@ class Service:
         """Serve until `stop`, and then write the hottest of what is only in RAM."""
         try:
             while not self._is_stopping:
-                self._turn()
+                try:
+                    self._turn()
+                except Exception as error:  # whatever it is, it must not cost the whole node its RAM
+                    self.core.counters.warn("errors.service", f"a turn of the service's loop failed: {error!r}")
+                    time.sleep(_EAGER_SECONDS)
         finally:
             self._finish()
 
@@ -121,18 +125,17 @@ class Service:
         if not (self._is_standalone or addresses.is_same_user(link)):
             link.close()
             return
-        core, session = self.core, Session(link, self._wake)
+        core = self.core
+        session = Session(link, self._wake, core.keyring if self._is_standalone else None)
         loads = WorkerLoads(core, session, self._dispatcher.tell_engine)
         calls = Calls(core, session, lambda session, reply: self.post(lambda: self._reply(session, reply)))
         self._connected[link.fileno()] = Client(session, loads, WorkerSaves(core, session), calls)
         self._poller.register(link, select.EPOLLIN)
         settings, key_ids = core.settings, list(core.keyring.ids)
         uploads = bool(settings.shared) and settings.shared_mode == "on"
-        session.send(
-            protocol.Greeting(
-                addresses.version(), os.getpid(), self._is_standalone, key_ids, settings.shared, uploads, settings.ttl
-            )
-        )
+        greeting = protocol.Greeting(addresses.version(), os.getpid(), self._is_standalone, key_ids, settings.shared)
+        greeting.uploads, greeting.ttl, greeting.nonce = uploads, settings.ttl, session.nonce
+        session.send(greeting)
 
     def _serve(self, client: Client, events: int) -> None:
         session = client.session
@@ -151,6 +154,10 @@ class Service:
 
     def _handle(self, client: Client, message: protocol.FromClient) -> None:
         session = client.session
+        if isinstance(message, protocol.Proof):
+            session.exchange_proofs(message)
+            return
+        session.check_rights(message)
         if not session.has_joined:
             if not isinstance(message, protocol.Hello):
                 raise ProtocolError("a client did not begin with hello")
@@ -237,6 +244,8 @@ class Service:
             _, client = self._gone.popleft()
             client.loads.release_all()
             client.saves.release_all()
+        for client in self.clients:
+            client.saves.forget_old_steps()
         self._share_out()
         self._announce()
         self._report()
@@ -270,7 +279,11 @@ class Service:
 
     def _reply(self, session: Session, reply: protocol.Reply) -> None:
         self._report()  # so that whoever has waited for a flush finds it counted
-        session.send(reply)
+        try:
+            session.send(reply)
+        except (ValueError, OverflowError) as error:
+            self.core.counters.warn("errors.service", f"a reply could not be sent: {error}")
+            session.send(protocol.Reply(reply.number, None))
 
     def _watch_backlogs(self) -> None:
         for descriptor, client in self._connected.items():

@@ -20,6 +20,7 @@ from kvoffload.service.core import Core, describe_tiers, open_core
 from kvoffload.service.server.loop import Service
 from kvoffload.service.server.reports import LogRelay
 from kvoffload.tiers.disk.layout import Layout
+from kvoffload.tiers.ram.arena import Segment
 
 _FOLDER_SECONDS = 1.0
 _log = logging.getLogger("kvoffload")
@@ -36,6 +37,7 @@ def open_service(arguments: Mapping[str, object], listener: socket.socket | None
         if listener is None:
             assert core.catalog
             listener = addresses.listen_in_store(core.catalog.layout)
+            core.ram.arena.on_new_segment = _allocate
     except BaseException:
         core.close(1.0)
         raise
@@ -53,6 +55,12 @@ def describe(core: Core) -> str:
     """Say what a service has opened."""
     tiers = describe_tiers(core.settings, core.keyring.writing_id)
     return f"version {addresses.version()} serves {core.settings.store}: {tiers}"
+
+
+def _allocate(segment: Segment) -> None:
+    """Linux charges a page to the cgroup that allocates it, which would otherwise be that of some engine."""
+    with contextlib.suppress(OSError):
+        os.posix_fallocate(segment.descriptor, 0, segment.size)
 
 
 def _tune_process() -> None:

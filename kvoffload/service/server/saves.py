@@ -18,6 +18,7 @@ from kvoffload.tiers.records import Source
 from kvoffload.transfer.host import ScatteredBlocks
 
 _SHARES_UNLANDED = 4  # a worker whose copies do not end gets no more slots beyond this many times its share
+_WINDOW_SECONDS = 30.0
 _EAGER_SECONDS = 1.0  # after a save, for which a worker that is short of slots is refilled as soon as possible
 
 
@@ -32,7 +33,8 @@ class WorkerSaves:
     def __init__(self, core: Core, session: Session) -> None:
         self._core, self._session = core, session
         self.share = 0  # the bytes of empty slots that it should hold
-        self.largest_step = 0  # bytes
+        self._largest_steps, self._window_ends_at = [0, 0], 0.0  # bytes, in the window before and in this one
+        self._lacked_slots = False  # in its last save
         self._held: dict[Pool, SlotSet] = {}
         self._unlanded: dict[int, tuple[PendingCopy, list[_Blocks]]] = {}
         self._unlanded_bytes = 0
@@ -40,6 +42,16 @@ class WorkerSaves:
         self._wanted: dict[Pool, int] = {}  # slots, as of this namespace and share
         self._planned_for: tuple[Namespace | None, int] = (None, 0)
         self._is_short = False
+
+    @property
+    def largest_step(self) -> int:
+        """The most bytes that it has lately wanted to save at once."""
+        return max(self._largest_steps)
+
+    def forget_old_steps(self) -> None:
+        """Or one burst would keep a part of the tier empty for good."""
+        if (now := time.monotonic()) >= self._window_ends_at:
+            self._largest_steps, self._window_ends_at = [self._largest_steps[1], 0], now + _WINDOW_SECONDS
 
     @property
     def held_bytes(self) -> int:
@@ -56,7 +68,7 @@ class WorkerSaves:
 
     def save(self, message: protocol.Save) -> None:
         core, session = self._core, self._session
-        self.largest_step, self._saved_at = max(self.largest_step, message.wanted_bytes), time.monotonic()
+        self._largest_steps[1], self._saved_at = max(self._largest_steps[1], message.wanted_bytes), time.monotonic()
         self._may_shed, self._spared = message.may_shed, frozenset(message.spared)
         if message.number in self._unlanded:
             raise ProtocolError("a save has another's number")
@@ -66,6 +78,7 @@ class WorkerSaves:
         for run in message.runs:
             saved.append(self._claim(chains, run))
             self._unlanded_bytes += saved[-1].blocks.nbytes
+        self._lacked_slots = sum(it.blocks.nbytes for it in saved) < message.wanted_bytes
         if message.has_landed:
             pending.end(has_failed=False)
         for chain, part, blocks, _ in saved if core.settings.mode == "on" else ():
@@ -116,7 +129,8 @@ class WorkerSaves:
         for pool, wanted in self._wanted.items():
             held = self._held.setdefault(pool, SlotSet())
             # Small refills would cost a message for each save, and leave no neighbouring slots.
-            if (wanted - held.count) * pool.block_bytes >= min(PACK_BYTES, max(1, wanted * pool.block_bytes // 8)):
+            least = 1 if self._lacked_slots else min(PACK_BYTES, max(1, wanted * pool.block_bytes // 8))
+            if (wanted - held.count) * pool.block_bytes >= least:
                 for run in self._more_slots(pool, wanted, held.count, most_staging):
                     held.add(run)
                     granted.append(run)
@@ -141,13 +155,14 @@ class WorkerSaves:
         """Divide the share among the pools, so that they last for equally many tokens."""
         session = self._session
         namespace, share = self._planned_for = session.namespace, self.share
+        before = self._wanted
         if namespace and share:
             parts = (at for at, part in enumerate(namespace.parts) if part.rank == session.hello.rank)
             pools = Counter(Pool.of(namespace, part) for part in parts)
             all_bytes = sum(pool.block_bytes * count for pool, count in pools.items())
             self._wanted = {pool: max(1, share * count // all_bytes) for pool, count in pools.items()}
         for pool, wanted in self._wanted.items():
-            if pool in self._held and self._held[pool].count > wanted:
+            if wanted < before.get(pool, 0):
                 session.send(protocol.TooManySlots(pool, wanted))
 
     def _more_slots(self, pool: Pool, wanted: int, held: int, most_staging: int) -> list[SlotRun]:

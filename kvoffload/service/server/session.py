@@ -1,5 +1,6 @@
 """One client's connection, and the segments that it has been given."""
 
+import os
 import socket
 import threading
 import time
@@ -7,16 +8,21 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
 from kvoffload.errors import InputError
+from kvoffload.format.keyring import Keyring
 from kvoffload.keys import Chain, Namespace
-from kvoffload.service import protocol
+from kvoffload.service import proofs, protocol
 from kvoffload.service.channel import Channel
 from kvoffload.service.loads import Caller
 from kvoffload.service.protocol import ProtocolError, WireChain
 from kvoffload.tiers.ram.arena import Arena, Segment
 
+_OPEN_TO_COMMANDS = (protocol.Describe, protocol.Alive, protocol.FindInRam, protocol.ListRam, protocol.MatchInRam)
+
 
 class Session:
-    def __init__(self, link: socket.socket, wake: Callable[[], None]) -> None:
+    def __init__(self, link: socket.socket, wake: Callable[[], None], keyring: Keyring | None) -> None:
+        """With a `keyring`, the client gets no KV and no tokens until it has proven that it holds the key."""
+        self._keyring, self.nonce, self.is_trusted = keyring, os.urandom(proofs.NONCE_BYTES), not keyring
         self.channel = Channel(link, wake)
         self.send = self.channel.send
         self.hello = protocol.Hello()
@@ -31,6 +37,18 @@ class Session:
     @property
     def is_silent(self) -> bool:
         return self.channel.is_mute or time.monotonic() > self.heard_at + protocol.SILENT_SECONDS
+
+    def exchange_proofs(self, theirs: protocol.Proof) -> None:
+        nonces = self.nonce + theirs.nonce
+        if not (self._keyring and proofs.is_proven(self._keyring, "client", nonces, theirs.mac, self.channel.socket)):
+            raise ProtocolError("a client could not prove that it holds the key")
+        self.is_trusted = True
+        self.send(protocol.Proof(self.nonce, proofs.make_proof(self._keyring, "service", nonces)))
+
+    def check_rights(self, message: protocol.FromClient) -> None:
+        """Without the key, a command learns only what the headers of encrypted packs would tell it too."""
+        if not (self.is_trusted or message == protocol.Hello() or isinstance(message, _OPEN_TO_COMMANDS)):
+            raise ProtocolError("a client that has not proven that it holds the key asked for more than a listing")
 
     def join(self, hello: protocol.Hello) -> None:
         self.hello, self.has_joined, self.caller = hello, True, Caller(hello.engine)
