@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterable
 
@@ -14,14 +15,22 @@ from kvoffload.transfer.host import HostBlocks
 from kvoffload.transfer.pinning import pinner
 
 _PAUSE_PER_PIN = 2  # times its length, since the driver holds up the engine's launches while it pins
+_ALLOCATION_SECONDS = 2.0
 
 
 class MappedSegment:
     def __init__(self, message: protocol.NewSegment, descriptor: int) -> None:
         self.number, self.pool = message.number, message.pool
+        self._descriptor, self.close_descriptor = descriptor, weakref.finalize(self, os.close, descriptor)
         self.memory = Mapping(message.slots * message.pool.block_bytes, descriptor)
         self.is_ready = threading.Event()
         self.is_faulted_in = False
+
+    def await_allocation(self) -> None:
+        """Give `kvoffload serve` time to allocate the pages, or pinning would charge them to this engine's cgroup."""
+        deadline = time.monotonic() + _ALLOCATION_SECONDS
+        while os.fstat(self._descriptor).st_blocks * 512 < self.memory.size and time.monotonic() < deadline:
+            time.sleep(0.002)
 
 
 class Segments:
@@ -62,15 +71,12 @@ class Segments:
             memory_thread().submit(segment.memory.fault_in)
 
     def _map(self, message: protocol.NewSegment) -> None:
-        descriptor = self._connection.channel.descriptors.popleft()
-        try:
-            segment = self._mapped[message.number] = MappedSegment(message, descriptor)
-        finally:
-            os.close(descriptor)
+        segment = self._mapped[message.number] = MappedSegment(message, self._connection.channel.descriptors.popleft())
         if pinner():
             self._unpinned[message.number], segment.is_faulted_in = segment, True
             memory_thread().submit(self._pin_next)
         else:
+            segment.close_descriptor()
             segment.is_ready.set()
             if message.has_blocks:
                 self.fault_in(segment)
@@ -79,6 +85,9 @@ class Segments:
         with self._connection.lock:
             segment = self._unpinned.popitem(last=False)[1] if self._unpinned else None
         if segment:
+            if self._connection.greeting.is_standalone:
+                segment.await_allocation()
+            segment.close_descriptor()
             began = time.monotonic()
             try:
                 if pin := pinner():

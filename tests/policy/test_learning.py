@@ -188,9 +188,9 @@ def test_a_pin_holds_until_it_expires_and_is_never_shortened(path, tier, monkeyp
 def test_leases_hold_a_bounded_share_until_they_end(monkeypatch):
     with open_store(None, tenant_share="25%", **TIERS["ram"]) as store:
         ram, greedy = store._runtime.ram, chain((3, ROOM), cache_salt="acme")
-        assert (ram.retain("a", chain((1, 20)), 0, 60), ram.retain("b", chain((2, 20)), 0, 600)) == (20, 20)
-        assert ram.retain("a", greedy, 0, 600) == ROOM // 8
-        assert ram.retain("c", chain((4, ROOM)), 0, 600) == ROOM // 2 - ROOM // 8 - 40
+        assert (ram.retain("a", chain((1, 20)), 60), ram.retain("b", chain((2, 20)), 600)) == (20, 20)
+        assert ram.retain("a", greedy, 600) == ROOM // 8
+        assert ram.retain("c", chain((4, ROOM)), 600) == ROOM // 2 - ROOM // 8 - 40
         assert all(save(store, it) for it in (chain((1, 30)), chain((2, 30)), greedy))
         ram.release(greedy.tenant, "b")  # which is not theirs
 

@@ -16,6 +16,7 @@ PROMPT = chain((1, 40))
 
 
 def test_engines_share_it_bring_their_ram_and_leave_nothing_running(path):
+    before = set(threading.enumerate())
     with Worker(path) as first:
         with Worker(path, ram="2MiB") as second:
             pid = first.service_pid
@@ -24,7 +25,7 @@ def test_engines_share_it_bring_their_ram_and_leave_nothing_running(path):
             assert (second.probe(chain((1, 50))), second.load(chain((1, 50))), second.tiers) == (40, 40, {"ram": 40})
             assert second.counts["hit_tokens.ram"] == 40 * BLOCK_TOKENS
         first.save(chain((2, 8)))
-        assert len([it for it in threading.enumerate() if it.name.startswith("kvoffload")]) <= 6
+        assert len(set(threading.enumerate()) - before) <= 6
     wait_for(lambda: not is_running(pid))
     with kit.open_store(path) as store:
         assert (kit.load(store, PROMPT), kit.load(store, chain((2, 8)))) == (40, 8)

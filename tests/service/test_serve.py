@@ -229,8 +229,7 @@ def test_the_service_and_not_its_engines_allocates_the_memory(service, path):
 
     with Worker(path) as worker:
         assert worker.store.flush()
-        allocated, mapped = service.call(allocated_and_mapped)
-        assert allocated == mapped > 0
+        wait_for(lambda: (sizes := service.call(allocated_and_mapped))[0] == sizes[1] > 0)
 
 
 def test_a_reply_that_cannot_be_encoded_fails_its_call_alone(path):

@@ -55,8 +55,8 @@ spec:
           resources:
             requests: {cpu: {{ quote $engine.cpu }}, memory: {{ include "kvoffload.sum" (list $engine.ownMemory) }}}
             limits:
-              # A page of the service's memory is charged to whoever touches it first, and one engine may touch them
-              # all. The service's request has reserved them on the node, so only this limit counts them again.
+              # While the node's service is away, the engine starts one of its own. The service's request has
+              # reserved that memory on the node, so only this limit counts it again.
               memory: {{ include "kvoffload.sum" (list $engine.ownMemory .Values.ramSize .Values.stagingSize) }}
               {{- with $engine.gpus }}
               nvidia.com/gpu: {{ . }}

@@ -21,6 +21,7 @@ from kvoffload.service.server.loop import Service
 from kvoffload.service.server.reports import LogRelay
 from kvoffload.tiers.disk.layout import Layout
 from kvoffload.tiers.ram.arena import Segment
+from kvoffload.tiers.ram.mapping import memory_thread
 
 _FOLDER_SECONDS = 1.0
 _log = logging.getLogger("kvoffload")
@@ -59,8 +60,7 @@ def describe(core: Core) -> str:
 
 def _allocate(segment: Segment) -> None:
     """Linux charges a page to the cgroup that allocates it, which would otherwise be that of some engine."""
-    with contextlib.suppress(OSError):
-        os.posix_fallocate(segment.descriptor, 0, segment.size)
+    memory_thread().submit(lambda: os.posix_fallocate(segment.descriptor, 0, segment.size))
 
 
 def _tune_process() -> None:

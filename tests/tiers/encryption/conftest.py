@@ -11,6 +11,9 @@ def use_keys(tmp_path, monkeypatch):
     """Gives commands these keys, or none."""
 
     def use_keys(*keys):
-        monkeypatch.setenv(VARIABLE, str(key_file(tmp_path, *keys)) if keys else "")
+        if keys:
+            monkeypatch.setenv(VARIABLE, str(key_file(tmp_path, *keys)))
+        else:
+            monkeypatch.delenv(VARIABLE, raising=False)
 
     return use_keys
