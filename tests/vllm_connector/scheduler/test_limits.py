@@ -1,5 +1,7 @@
 """The connector's arithmetic, with no engine."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from kvoffload import InputError
@@ -39,8 +41,9 @@ def test_the_second_engine_of_a_dense_model_counts_the_first(tmp_path):
     parallel = ParallelConfig(data_parallel_size=2, data_parallel_size_local=2)
     parallel.data_parallel_rank_local = 1
     parallel.reconfigure_for_independent_dp_rank()
+    config = SimpleNamespace(parallel_config=parallel, instance_id="engine")
     with pytest.raises(InputError, match="in each of 2 data-parallel engines, but memory is limited"):
-        startup.open_store({"store": tmp_path, "ram_size": memory_limit() * 6 // 10}, parallel, None)
+        startup.open_store({"store": tmp_path, "ram_size": memory_limit() * 6 // 10}, config, None)
 
 
 @pytest.mark.parametrize(
