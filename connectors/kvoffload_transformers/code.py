@@ -26,6 +26,7 @@ VERSIONED = ("torch", "transformers", "peft")  # whose versions are in the names
 _TRUSTED = {*VERSIONED, "accelerate", "kernels", "huggingface_hub", "typing_extensions", "kvoffload_transformers"}
 _TRUSTED |= sys.stdlib_module_names - {"unittest"}
 _FOLLOWED = re.compile(r"(transformers|peft|torch\.nn)(\..*)?")
+_DEVICE_MODULES = (torch.cuda, getattr(torch, "accelerator", None))  # they compute nothing, and vLLM patches them
 _ARGUMENT_CLASSES = (torch.Tensor, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer)
 REGISTERED = ""  # the name of a held function that every forward pass may call
 
@@ -100,7 +101,7 @@ class Code:
     def _bind(self, owner: Any, names: set[str]) -> list[Any]:
         """Record and check what a class or a Python module holds under these names, and return that."""
         scope, module, is_library = vars(owner), _home(owner), _is_library(owner)
-        if not is_library and _is_trusted(module):
+        if (not is_library and _is_trusted(module)) or any(owner is it for it in _DEVICE_MODULES):
             return []
         if isinstance(owner, type):
             self._members.setdefault(owner, set(scope))

@@ -93,7 +93,7 @@ def test_data_parallel_ranks_with_other_experts_share_a_namespace_and_leave_it_t
     with Server(
         tiny_model("moe"), tmp_path, api_server_count=1, env=env, before=supply_collectives, **arguments
     ) as server:
-        found = re.findall(r"in namespace (\w+)", server.log)
+        found = re.findall(r"Its namespace is (\w+)", server.log)
         assert (len(found), len(set(found))) == (2, 1)
         server.client.headers["X-data-parallel-rank"] = "0"
         (_, old), again = first_engines_answer(), first_engines_answer()

@@ -104,7 +104,7 @@ def from_store(engine, prompt):
 
 
 def namespaces_in(log):
-    return re.findall(r"kvoffload .* in namespace (\w+)", log)
+    return re.findall(r"kvoffload .* (?:in namespace|Its namespace is) (\w+)", log)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -46,6 +46,7 @@ def test_hits_damage_and_bypasses_reach_the_metrics_and_the_log_line(server):
     assert value(server, "bypasses_total", reason="request") == 1
     by_source = [s for s in scrape(server) if s.name.endswith("cached_by_source_total") and s.value]
     assert [(sample.labels["source"], sample.value) for sample in by_source] == [("disk", HIT)]
+    wait_until(lambda: server.ask([1], 1) and "load_tokens_per_second{" in server.client.get("/metrics").text)
     assert value(server, "load_tokens_per_second", tier="disk") > 0 == value(server, "stopped")
     assert value(server, "bytes_total", operation="written") == pack.stat().st_size
     assert min(value(server, f"{timing}_seconds_sum") for timing in ("lookup", "load", "save")) > 0
