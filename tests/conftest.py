@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -7,6 +8,8 @@ from tests.tiers.kit import open_store
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+LONG_SET = set((Path(__file__).parent / "long_set.txt").read_text().splitlines())
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -27,6 +30,8 @@ def store(path):
 
 
 def pytest_runtest_setup(item):
+    if (item.get_closest_marker("long") or item.nodeid in LONG_SET) and not os.environ.get("RIG_LONG"):
+        pytest.skip("set RIG_LONG=1 for the long set")
     if item.get_closest_marker("gpu"):
         import torch
 

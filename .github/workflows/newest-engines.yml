@@ -23,7 +23,7 @@ jobs:
       ENGINE: ${{ matrix.engine }}
       VENV: ${{ matrix.venv }}
       OVERRIDES: scripts/${{ matrix.overrides }}
-      RIG_SGLANG: all
+      RIG_LONG: "1"
     steps:
       - uses: actions/checkout@v4
         with:

@@ -1,12 +1,11 @@
 """The warning that prompts are computed and none could be a hit, over a real store."""
 
-import numpy as np
 import pytest
-from kvoffload.client.rank import RankStore
 
 from kvoffload import Namespace, Part
 from kvoffload.connector import silence
 from tests.rig import wait_until
+from tests.service.node import Worker
 
 SIZE = 512
 HYBRID = Namespace(
@@ -17,12 +16,13 @@ HYBRID = Namespace(
 def warnings_after(tmp_path, caplog, tokens, parts, *, hit_at=None):
     """Compute prompts that never repeat, and save these parts of each."""
     clock = [0.0]
-    with RankStore({"store": str(tmp_path)}, 1 << 20, 0) as store:
+    with Worker(tmp_path, ns=HYBRID) as worker:
+        store = worker.store
         watch = silence.SilenceWatch(store, SIZE, lambda: clock[0])
         for number in range(silence.PROMPTS + 3):
             chain = HYBRID.chain([number] * tokens)
             for part in parts:
-                store.save(chain, np.zeros((len(chain), 64), np.uint8), part=part)
+                worker.save(chain, part)
             if number == hit_at:
                 watch.note_hit()
             elif watch.wants(tokens):

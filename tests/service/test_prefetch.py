@@ -120,7 +120,7 @@ def test_with_no_ram_tier_nothing_is_read_and_a_wrong_argument_is_named(cold):
         store.prefetch([1, 2])
 
 
-@pytest.mark.parametrize(("ram_size", "advice"), [("200KiB", "one block takes at least 256.0 KiB"), (0, None), ("256KiB", None)])
+@pytest.mark.parametrize(("ram_size", "advice"), [("200KiB", "takes at least 256.0 KiB"), (0, None), ("256KiB", None)])
 def test_a_ram_tier_that_holds_no_block_gets_one_warning(tmp_path, caplog, ram_size, advice):
     prompt = chain((1, 2), ns=namespace(256 << 10))
     with caplog.at_level(logging.WARNING, "kvoffload"), open_store(tmp_path, ram_size=ram_size) as store:

@@ -1,6 +1,5 @@
 import functools
 import json
-import os
 import shutil
 
 import pytest
@@ -16,7 +15,7 @@ FULL_HIT = 20 * BLOCK
 NO_RAM = {"ram_size": 0, "compression": "off"}
 LORA = {"enable_lora": True, "lora_backend": "torch_native", "max_lora_rank": 8}
 
-long_set = pytest.mark.skipif(os.environ.get("RIG_SGLANG") != "all", reason="set RIG_SGLANG=all for the long set")
+long_set = pytest.mark.long
 
 
 @functools.cache

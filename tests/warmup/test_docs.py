@@ -46,8 +46,9 @@ def test_the_commands_that_use_a_server(examples, server, store):
     with kit.open_store(store, keep_tokens=True) as opened:
         assert kit.save(opened, kit.chain((1, 3), ns=OLD))
     commands = [command for command in examples("sh") if "--server" in command]
+    commands.insert(0, commands.pop(1))  # a log without salts is refused once the store has a tenant
     printed = [subprocess.check_output(["sh", "-c", command], text=True) for command in commands]
-    assert "5 warmed" in printed[0] and "from 10 requests" in printed[1] and "1 warmed" in printed[2]
+    assert "from 10 requests" in printed[0] and "5 warmed" in printed[1] and "1 warmed" in printed[2]
     assert "1 warmed" in printed[3]
     assert server.stored_tokens({"model": "sql", "messages": chat("You write SQL.")}) == 28
 
