@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import random
 import sys
 import tempfile
@@ -78,8 +79,10 @@ def four_engines(report: Report, rounds: int) -> None:
         runs = [{name: round_robin(engines, seed) for name, engines in nodes.items()} for seed in range(rounds)]
     (peer_seconds, peer_hits), (seconds, hits) = (zip(*(run[name] for run in runs), strict=True) for name in nodes)
     title = f"Four engines behind round-robin routing, beside four of {PEER}"
-    report.ratio(f"{title}: hit tokens", ratios(hits, peer_hits), at_least=2)
+    report.ratio(f"{title}: their hit tokens as a share of ours", ratios(peer_hits, hits), at_most=0.5)
     report.ratio(f"{title}: throughput", ratios(peer_seconds, seconds), at_least=1.5)
+    prompt_tokens = CONVERSATIONS * sum(itertools.accumulate(TURNS))
+    report.figure("four engines, kvoffload: prompt tokens cached", [100 * it / prompt_tokens for it in hits], "%")
 
 
 def main() -> None:

@@ -61,7 +61,7 @@ def table(results: list[dict]) -> str:
     rows = ["| Measurement | Median (lowest-highest) | Target |", "|---|---|---|"]
     for result in sorted(results, key=lambda result: "at_least" not in result):
         values, name, unit = result["values"], result["name"], result["unit"]
-        figure = f"{spread(values, digits_for(values))} {unit}".replace(" x", "x")
+        figure = f"{spread(values, digits_for(values))} {unit}".replace(" x", "x").strip()
         target = verdict(values, result.get("at_least"), result.get("at_most"))[1]
         rows.append(f"| {name} | {f'**{figure}**' if 'at_least' in result else figure} | {target} |")
     return "\n".join(rows)
