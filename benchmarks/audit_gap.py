@@ -126,7 +126,9 @@ def main() -> None:
         worst = max(max(found) for (_, dtype), found in valid.items() if dtype == kept)
         report.ratio(f"{label}: largest error of valid KV", [100 * worst], at_most=tolerance, unit="%")
         for fault, found in ((fault, found) for (fault, dtype), found in wrong.items() if dtype == kept):
-            report.ratio(f"{label}: error with {fault}", [100 * it for it in found], at_least=tolerance, unit="%")
+            report.figure(f"{label}: error with {fault}", [100 * it for it in found], "%")
+        least = min(min(found) for (_, dtype), found in wrong.items() if dtype == kept)
+        report.ratio(f"{label}: smallest error of wrong KV", [100 * least], at_least=tolerance, unit="%")
     for (name, kept), found in valid.items():
         report.figure(f"valid, {name.partition('/')[2]}, {dtype_name(kept)}", [100 * it for it in found], "%")
     report.finish()

@@ -17,6 +17,7 @@ from tests.vllm_connector.support import counters, settle
 
 ENGINES = (("llama", {}), ("llama", {"kv_cache_dtype": "fp8"}), ("gemma3", {}), ("moe", {}))
 PROMPTS = 100
+EVERY_HIT_TARGET = 0.67  # half as much time again, of which a hundredth is 0.5%
 
 
 def false_alarms(report: Report, folder: Path, count: int) -> None:
@@ -40,7 +41,7 @@ def false_alarms(report: Report, folder: Path, count: int) -> None:
 
 def cost(report: Report, folder: Path, rounds: int) -> None:
     """Every request hits. Checking all of them shows what checking a hundredth costs, which is below the noise."""
-    talk, shares = conversations(100, [1024], seed=0), ("0", "1%", "100%")
+    talk, shares = conversations(100, [1024], seed=0), ("0", "100%")
 
     def seconds(engine: Engine) -> float:
         engine.call(settle)
@@ -60,8 +61,7 @@ def cost(report: Report, folder: Path, rounds: int) -> None:
         times = interleaved({share: lambda share=share: with_share(share) for share in shares}, rounds)
         if engine.call(counters)["audits.passed"] < 100 * rounds:
             sys.exit("the hits were not audited")
-    report.ratio("Throughput at the default, beside audit=0", ratios(times["0"], times["1%"]), at_least=0.995)
-    report.ratio("Throughput at 100%, beside audit=0", ratios(times["0"], times["100%"]))
+    report.ratio("Throughput at 100%, beside audit=0", ratios(times["0"], times["100%"]), at_least=EVERY_HIT_TARGET)
 
 
 def _set_share(llm: object, share: str) -> None:

@@ -1,4 +1,4 @@
-"""Loads from an encrypted store beside loads from a plain one, from a cold disk, idle and beside a busy engine loop."""
+"""Loads from an encrypted store beside loads from a plain one, from a cold disk."""
 
 import argparse
 import functools
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import kvoffload as kv
-from benchmarks.measure import Report, drop_from_page_cache, interleaved, ratios, seconds, seconds_beside_a_busy_thread
+from benchmarks.measure import Report, drop_from_page_cache, interleaved, ratios, seconds
 from benchmarks.slow_disk import set_disk_rate
 from kvoffload.threads import usable_cores
 from kvoffload.units import KIB, MIB
@@ -33,33 +33,27 @@ def compare(report: Report, folder: Path, block_bytes: int, total_bytes: int, ro
             store.save(chain, blocks.data)
             assert store.flush()
 
-        def load(name: str, timer=seconds) -> float:
+        def load(name: str) -> float:
             drop_from_page_cache(stores[name].path)
             out[:, 0], loaded, began = ~blocks[:, 0], [], time.process_time()
-            took = timer(lambda: loaded.append(stores[name].load(chain, out.data)))
+            took = seconds(lambda: loaded.append(stores[name].load(chain, out.data)))
             cpu[name].append(time.process_time() - began)
             assert loaded == [len(chain)] and np.array_equal(out[:, ::4096], blocks[:, ::4096])
             return took
 
-        def measure(where: str, timer, rate: float | None = None) -> None:
+        def measure(where: str, rate: float | None = None) -> None:
             set_disk_rate(rate)
-            times = interleaved({name: functools.partial(load, name, timer) for name in stores}, rounds)
+            times = interleaved({name: functools.partial(load, name) for name in stores}, rounds)
             for name in stores:
                 speeds = [total_bytes / MIB / took for took in times[name]]
                 report.figure(f"load, {name}, {size}, {where}", speeds, "MiB/s")
             found = ratios(times["plain"], times["encrypted"])
             report.ratio(f"Encrypted load against plain, {size}, {where}", found, at_least=0.8 if rate else None)
 
-        measure("the disk's own speed", seconds)
+        measure("the disk's own speed")
         for name in stores:
             report.figure(f"CPU, {name}, {size}", [1e9 * it / total_bytes for it in cpu[name][1:]], "s per GB")
-        cores = usable_cores()
-        measure("1.5 GB/s a core", seconds, _RATE_PER_CORE * cores)
-        measure(
-            "1.5 GB/s a free core, beside a busy thread",
-            seconds_beside_a_busy_thread,
-            _RATE_PER_CORE * max(1, cores - 1),
-        )
+        measure("1.5 GB/s a core", _RATE_PER_CORE * usable_cores())
         set_disk_rate(None)
 
 

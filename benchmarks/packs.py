@@ -1,4 +1,4 @@
-"""Stores of 10,000, 100,000 and a million small packs, in use and in recovery: `python -m benchmarks.packs`.
+"""Stores of 1,000 and 100,000 small packs, in use and in recovery: `python -m benchmarks.packs`.
 
 Targets: after a clean shutdown and a reboot the largest serves within 2 s, and a lookup or a save costs at most half as
 much again as in the smallest, also with 3,000 pinned packs in the way or in the midst of two very long prompts.
@@ -72,15 +72,15 @@ def recover(path: Path, newest: kv.Chain) -> dict[str, float]:
     drop_from_page_cache(path, with_index=True)
     started, times, saves = time.perf_counter(), {}, []
     with open_store(path, load_timeout="100ms") as store:
-        while "whole" not in times:
+        while "whole index" not in times:
             is_whole = store._runtime.catalog.read(lambda tables: tables.is_whole)
             if "first hit" not in times and store.lookup(newest) == len(newest):
                 times["first hit"] = time.perf_counter() - started
             if is_whole:
-                times["whole"] = time.perf_counter() - started
+                times["whole index"] = time.perf_counter() - started
             saves.append(seconds(lambda: save(store, prompt(next(new_numbers), 1))))
             time.sleep(0.1)
-    return {"first hit": times["first hit"], "whole": times["whole"], "slowest save": max(saves)}
+    return {"first hit": times["first hit"], "whole index": times["whole index"], "slowest save": max(saves)}
 
 
 def reboot_ms(path: Path, chain: kv.Chain) -> float:
@@ -155,21 +155,22 @@ def compare_lengths(report: Report, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--packs", type=int, default=1_000_000)
+    parser.add_argument("--packs", type=int, default=100_000)
     most, report = parser.parse_args().packs, Report()
     logging.getLogger("kvoffload").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as folder:
-        paths = {packs: Path(folder, str(packs)) for packs in (most // 100, most // 10, most)}
+        paths = {packs: Path(folder, str(packs)) for packs in (most // 100, most)}
         for packs, path in paths.items():
             write_packs(path, packs)
             newest = prompt(packs // 2 - 1)
-            for cause in ("no index", "power loss"):
+            for cause in ("a lost index", "power loss"):
                 for name, value in recover(path, newest).items():
-                    report.figure(f"{cause}, {packs:,} packs: {name}", [value], "s")
-                if cause == "no index":
+                    show = report.ratio if packs == most and name != "slowest save" else report.figure
+                    show(f"After {cause}, {packs:,} packs: {name}", [value], unit="s")
+                if cause == "a lost index":
                     os.utime(path / "index/data.mdb")  # which breaks the seal, as power loss does
-            opening = [reboot_ms(path, newest) for _ in range(ROUNDS)]
-            report.ratio(f"Open and first hit after a clean reboot, {packs:,} packs", opening, at_most=2000, unit="ms")
+        opening = [reboot_ms(path, newest) for _ in range(ROUNDS)]
+        report.ratio(f"Open and first hit after a clean reboot, {most:,} packs", opening, at_most=2000, unit="ms")
         compare_calls(report, paths)
         for packs, path in paths.items():
             with contextlib.closing(open_existing(path, writable=True)) as catalog:

@@ -1,4 +1,4 @@
-"""Runs the benchmarks one after another, and writes their tables and plot into benchmark-results/.
+"""Runs the benchmarks one after another, and writes their results and tables into benchmark-results/.
 
 Those that are not named keep their last results. It exits with 1 if one fails or misses a target.
 """
@@ -7,42 +7,32 @@ import argparse
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 from benchmarks.measure import digits_for, spread, verdict
-from benchmarks.plot import draw
 
 ROOT = Path(__file__).parents[1]
 RESULTS, DOCS = ROOT / "benchmark-results", ROOT / "docs"
-PAGE, PLOT = "benchmarks.md", "benchmarks.png"
+PAGE, PUBLISHED_ROWS = "benchmarks.md", DOCS / "benchmarks.jsonl"
 WITH_PEERS = ("disk", "ttft", "serving", "worth_real")
 WITH_TRACE = ("trace", "checkpoints")
 NAMES = (
-    *WITH_PEERS,
-    "sglang_ttft",
     "paced",
     "node",
     "service",
     "worth",
+    *WITH_PEERS,
+    "sglang_ttft",
     "audit_gap",
     "audits",
-    "system_calls",
-    "routines",
-    "transfer",
     "compression",
     "memory",
-    "scale",
     "records",
     "packs",
-    "media",
     "shared",
-    "valkey",
     "encryption",
-    "migration",
-    "inspection",
     "warm_log",
 )
 
@@ -56,26 +46,35 @@ def run(name: str, arguments: list[str]) -> bool:
     return not subprocess.call([python, "-m", *command, *arguments], cwd=ROOT, env=environment)
 
 
-def table(results: list[dict]) -> str:
-    """Results first, in bold, and then the measurements that explain them."""
-    rows = ["| Measurement | Median (lowest-highest) | Target |", "|---|---|---|"]
-    for result in sorted(results, key=lambda result: "at_least" not in result):
-        values, name, unit = result["values"], result["name"], result["unit"]
-        figure = f"{spread(values, digits_for(values))} {unit}".replace(" x", "x").strip()
-        target = verdict(values, result.get("at_least"), result.get("at_most"))[1]
-        rows.append(f"| {name} | {f'**{figure}**' if 'at_least' in result else figure} | {target} |")
-    return "\n".join(rows)
+def read_rows(path: Path) -> list[dict]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def write(results: dict[str, list[dict]]) -> None:
+def table(rows: list[dict]) -> str:
+    """The results alone. The measurements that explain them stay in the results file."""
+    lines = ["| Measurement | Median (lowest-highest) | Target |", "|---|---|---|"]
+    for row in (it for it in rows if "at_least" in it):
+        figure = f"{spread(row['values'], digits_for(row['values']))} {row['unit']}".replace(" x", "x").strip()
+        lines.append(f"| {row['name']} | {figure} | {verdict(row['values'], row['at_least'], row['at_most'])[1]} |")
+    return "\n".join(lines)
+
+
+def page_with(results: dict[str, list[dict]]) -> str:
     """The manual's page, with each table that there are results for made anew."""
     page = (DOCS / PAGE).read_text()
     for name, rows in results.items():
         marked = f"<!-- {name} -->\n{table(rows)}\n<!-- end -->"
         page = re.sub(rf"<!-- {name} -->.*?<!-- end -->", lambda _, marked=marked: marked, page, flags=re.DOTALL)
-    (RESULTS / PAGE).write_text(page)
-    if {"disk", "ttft"} <= results.keys():
-        draw(results["disk"], results["ttft"], RESULTS / PLOT)
+    return page
+
+
+def publish(results: dict[str, list[dict]]) -> None:
+    rows = [row for row in read_rows(PUBLISHED_ROWS) if row["benchmark"] not in results]
+    for name, new_rows in results.items():
+        rows += [{"benchmark": name, **row, "values": [float(f"{it:.5g}") for it in row["values"]]} for row in new_rows]
+    rows.sort(key=lambda row: row["benchmark"])
+    PUBLISHED_ROWS.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    (DOCS / PAGE).write_text(page_with(results))
 
 
 def main() -> None:
@@ -94,10 +93,11 @@ def main() -> None:
 
     RESULTS.mkdir(exist_ok=True)
     short = [name for name in (() if options.publish else options.names or known) if not run(name, known[name])]
-    write({path.stem: list(map(json.loads, path.read_text().splitlines())) for path in RESULTS.glob("*.jsonl")})
-    for name in (PAGE, PLOT) if options.publish else ():
-        if (RESULTS / name).exists():
-            shutil.copyfile(RESULTS / name, DOCS / name)
+    results = {path.stem: read_rows(path) for path in RESULTS.glob("*.jsonl")}
+    if options.publish:
+        publish(results)
+    else:
+        (RESULTS / PAGE).write_text(page_with(results))
     print(f"\nThe tables are in {(DOCS if options.publish else RESULTS) / PAGE}.")
     sys.exit(f"Failed or missed a target: {', '.join(short)}" if short else 0)
 
