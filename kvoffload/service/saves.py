@@ -3,7 +3,7 @@
 import functools
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from kvoffload.format.header import PACK_BYTES, longest_pack
@@ -136,15 +136,18 @@ class Saves:
                 copy_out(piece.start, piece.rows(writable=True))
             self.keep(chain, part, blocks, is_new=True)
 
-    def pass_on(self, chain: Chain, part: int, blocks: ScatteredBlocks, *, is_new: bool, owner: object = None) -> None:
-        """Hand blocks that have landed to the tier after RAM."""
+    def pass_on(
+        self, chain: Chain, part: int, packs: Sequence[ScatteredBlocks], *, is_new: bool, owner: object = None
+    ) -> None:
+        """Hand consecutive packs that have landed to the tier after RAM."""
         if chain.namespace.is_short_lived:
             return
         if self._behind:
-            for pack in blocks.for_disk():
-                self._behind.write(chain, part, pack, is_new=is_new, owner=owner)
+            files = [it for pack in packs for it in pack.for_disk()]
+            self._behind.write(chain, part, files, is_new=is_new, owner=owner)
         elif self._share and is_new:
-            self._share(chain, part, blocks.start, blocks.stop)
+            for pack in packs:
+                self._share(chain, part, pack.start, pack.stop)
 
     def flush(self, timeout: float | None) -> bool:
         """Whether all that was queued has finished, and no save was dropped since this thread's last flush."""
@@ -172,9 +175,8 @@ class Saves:
         for blocks, source, pending in held if held and self._ram.rules.watch.is_current() else ():
             start = blocks.stop
             if not pending:  # or they are on their way already
-                self._in_order(
-                    functools.partial(self.pass_on, dated(chain, source), part, ScatteredBlocks([blocks]), is_new=True)
-                )
+                pass_on = functools.partial(self.pass_on, dated(chain, source), part, is_new=True)
+                self._in_order(functools.partial(pass_on, [ScatteredBlocks([blocks])]))
         if start > wanted.start:
             self._ram.save_again(chain, part, wanted.start, start)
         del held  # which would keep evicted blocks in staging
@@ -214,7 +216,7 @@ class Saves:
 
     def _keep(self, chain: Chain, part: int, blocks: ScatteredBlocks, *, is_new: bool) -> None:
         self._ram.add(chain, part, blocks, Source.of_chain(chain), is_new=is_new)
-        self.pass_on(chain, part, blocks, is_new=is_new)
+        self.pass_on(chain, part, [blocks], is_new=is_new)
 
     def _in_order(self, task: Callable[[], None], *, must_wait: bool = False) -> None:
         """Run a task after those before it: at once if it can, and otherwise on the thread that waits for copies."""

@@ -1,8 +1,8 @@
-"""Takes landed blocks to the disk. One thread starts their writes, and one commits whatever is written as a group."""
+"""Takes landed blocks to the disk. One thread starts their writes, and commits whatever is written as a group."""
 
 import contextlib
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from kvoffload.errors import KVOffloadError
 from kvoffload.format.header import PACK_BYTES, PAGE_BYTES
@@ -32,7 +32,7 @@ class WriteBehind:
         """`drop` hears the reason for each save that does not reach the disk, and perhaps a message."""
         self._disk, self._ram, self._drop = disk, ram, drop
         self._workers = Workers("write", depth)
-        self._threads = ThreadPool("commit", 1), ThreadPool("save", 1)
+        self._thread = ThreadPool("commit", 1)
         self._is_running = False
         self.policy, self._budget = (
             Policy("disk", lambda: disk.settings, lambda: disk.capacity),
@@ -50,23 +50,22 @@ class WriteBehind:
         return min(packs * PACK_BYTES, self._disk.settings.disk_size // 16, self._ram.staging_size // 4)
 
     def start(self) -> bool:
-        """Start the threads that write and commit. Return False if the process is at its limit of threads."""
-        if not self._is_running and all(pool.start() for pool in self._threads):
+        """Start the thread that writes and commits. Return False if the process is at its limit of threads."""
+        if not self._is_running and self._thread.start():
             self._is_running = True
-            for pool, loop in zip(self._threads, (self._commit_groups, self._write_groups), strict=True):
-                pool.submit(loop)
+            self._thread.submit(self._run)
         return self._is_running
 
-    def write(self, chain: Chain, part: int, blocks: ScatteredBlocks, *, is_new: bool, owner: object) -> None:
-        """Queue at most a pack's blocks. Those that came from the shared tier are not new, and do not go back to it."""
-        save = Save(
-            chain, part, blocks.start, blocks.stop, None, self.policy.save(chain, part, blocks.start, blocks.stop)
-        )
+    def write(self, chain: Chain, part: int, packs: Sequence[ScatteredBlocks], *, is_new: bool, owner: object) -> None:
+        """Queue consecutive packs. Those that came from the shared tier are not new, and do not go back to it."""
+        verdict = self.policy.save(chain, part, packs[0].start, packs[-1].stop)
+        saves = [Save(chain, part, it.start, it.stop, None, verdict) for it in packs]
         if self.queue.is_closed or self.queue.is_full():
-            self._budget.note_unwritten(save)
-            self._drop("closed" if self.queue.is_closed else "shed", None)
+            for save in saves:
+                self._budget.note_unwritten(save)
+                self._drop("closed" if self.queue.is_closed else "shed", None)
         elif self.start():
-            self.queue.put(Item(save, blocks, is_new, owner))
+            self.queue.put(*(Item(save, it, is_new, owner) for save, it in zip(saves, packs, strict=True)))
         else:
             self._drop("error", "no thread could be started for a save")
 
@@ -110,18 +109,21 @@ class WriteBehind:
         for item in self.queue.close():
             if isinstance(item.change, Save):
                 self._drop("closed", None)
-        for part in (*self._threads, self._workers):
-            part.close()
+        self._thread.close()
+        self._workers.close()
 
-    def _write_groups(self) -> None:
-        while group := self.queue.take():
-            try:
-                self._start_writes([(item, item.change) for item in group if isinstance(item.change, Save)])
-            except Exception as error:
-                for item in group:
-                    if isinstance(item.change, Save) and not item.write:
-                        item.error = item.error or error.with_traceback(None)
-            self.queue.mark_started(group)
+    def _run(self) -> None:
+        while self.queue.await_work():
+            self._start_group(self.queue.take())
+            self._commit_group(self.queue.written())
+
+    def _start_group(self, group: list[Item]) -> None:
+        try:
+            self._start_writes([(item, item.change) for item in group if isinstance(item.change, Save)])
+        except Exception as error:
+            for item in group:
+                if isinstance(item.change, Save) and not item.write:
+                    item.error = item.error or error.with_traceback(None)
 
     def _start_writes(self, saves: list[tuple[Item, Save]]) -> None:
         if not saves:
@@ -132,7 +134,7 @@ class WriteBehind:
             self._sweep_at = time.monotonic() + _SECONDS_BETWEEN_SWEEPS
             disk.catalog.files.abandoned(delete=True)
         wanted, wear = [], self._budget.wear()
-        on_its_way = sum(item.nbytes for item in list(self._being_written.values()) if item.write) if wear else 0
+        on_its_way = sum(item.nbytes for item in self._being_written.values() if item.write) if wear else 0
         for (item, save), first in zip(saves, disk.guess_missing([save for _, save in saves]), strict=True):
             if first is None:
                 item.error = SaveDroppedError("purged")
@@ -179,8 +181,8 @@ class WriteBehind:
     def _is_repeat(self, item: Item, save: Save) -> bool:
         return self._being_written.setdefault(block_key(save.chain, save.part, save.stop - 1), item) is not item
 
-    def _commit_groups(self) -> None:
-        while group := self.queue.take_written():
+    def _commit_group(self, group: list[Item]) -> None:
+        if group:
             try:
                 self._commit(group)
             except Exception as error:  # without this thread, nothing would ever be saved again

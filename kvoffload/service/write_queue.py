@@ -1,6 +1,5 @@
-"""Saves and uses on their way to the disk, in order, and when the writer and the committer take the next group."""
+"""Saves and uses on their way to the disk, in order, and when the next group is written or committed."""
 
-import itertools
 import threading
 import time
 from collections import Counter, deque
@@ -21,6 +20,7 @@ MAX_QUEUED = 4096
 _LEAST_CHAIN_BYTES = 8 * MIB  # that the chains of all items may take, however small staging is
 _BYTES_PER_HASH = 88  # as an object in a tuple
 _MOST_TAKEN = 128  # each has a file open
+_POLL_SECONDS = 0.005  # between looks at the queue, while writes are under way
 
 
 @dataclass(eq=False)
@@ -31,7 +31,6 @@ class Item:
     owner: object = None
     ticket: int = 0
     queued_at: float = field(default_factory=time.monotonic)
-    is_started: bool = False
     write: PackWrite | None = None
     error: Exception | None = None
     chain: Chain = field(init=False)  # as it was queued, whatever becomes of `change`
@@ -67,7 +66,7 @@ class _HeldChains:
 
 
 class WriteQueue:
-    """An item is queued, taken by the writer, started, and finished by the committer. Only a queued one can be shed."""
+    """Any thread may queue an item. One takes it, to write it, and finishes it. Only a queued one can be shed."""
 
     def __init__(self, most_taken_bytes: Callable[[], int]) -> None:
         self.finished = 0
@@ -80,7 +79,7 @@ class WriteQueue:
         self._queued_bytes = self._taken_bytes = self._issued = self._hurried = 0
         self._chains = _HeldChains()
         lock = threading.Lock()
-        self._may_take, self._has_started, self._has_finished = (threading.Condition(lock) for _ in range(3))
+        self._may_take, self._has_finished = threading.Condition(lock), threading.Condition(lock)
 
     def is_full(self) -> bool:
         """Whether no more items may be put. Their blocks lie within staging, but their chains do not."""
@@ -91,14 +90,16 @@ class WriteQueue:
         """Whether writes have been under way for this long, and none has finished."""
         return bool(self._taken) and time.monotonic() - self._moved_at > seconds
 
-    def put(self, item: Item) -> None:
+    def put(self, *items: Item) -> None:
         with self._may_take:
-            item.ticket = self._issued = self._issued + 1
-            self._queued.append(item)
-            self._chains.count(item.chain, +1)
-            self._busy_at = item.queued_at
-            self._queued_bytes += item.nbytes
-            if len(self._queued) == 1 or self._is_large_enough():
+            was_empty = not self._queued
+            for item in items:
+                item.ticket = self._issued = self._issued + 1
+                self._queued.append(item)
+                self._chains.count(item.chain, +1)
+                self._busy_at = item.queued_at
+                self._queued_bytes += item.nbytes
+            if was_empty or self._is_large_enough():
                 self._may_take.notify()
 
     def hurry(self) -> int:
@@ -137,46 +138,44 @@ class WriteQueue:
         with self._may_take:
             self.is_closed = True
             self._may_take.notify()
-            self._has_started.notify()
             queued = set(self._queued)
         return self._remove(queued)
 
-    def take(self) -> list[Item]:
-        """Wait for the next group to write. It is empty once the queue is closed."""
+    def await_work(self) -> bool:
+        """Wait until items are due or taken. Return False once the queue is closed and all of them have finished."""
         with self._may_take:
-            while not self.is_closed and (seconds := self._seconds_until_due()) != 0:
+            while not (self._taken or self.is_closed) and (seconds := self._seconds_until_due()) != 0:
                 self._may_take.wait(seconds)
+            return bool(self._taken) or not self.is_closed
+
+    def take(self) -> list[Item]:
+        """Return the next group to write, if one is due."""
+        with self._may_take:
             group: list[Item] = []
+            if self.is_closed or self._seconds_until_due() != 0:
+                return group
+            most_bytes = self._most_taken_bytes()
             self._moved_at = self._moved_at if self._taken else time.monotonic()
-            while not self.is_closed and self._queued and self._has_room():
+            while self._queued and len(self._taken) < _MOST_TAKEN:
+                if self._taken_bytes + (size := self._queued[0].nbytes) > most_bytes and self._taken:
+                    break
                 group.append(item := self._queued.popleft())
                 self._taken.append(item)
-                self._queued_bytes, self._taken_bytes = (
-                    self._queued_bytes - item.nbytes,
-                    self._taken_bytes + item.nbytes,
-                )
+                self._queued_bytes, self._taken_bytes = self._queued_bytes - size, self._taken_bytes + size
             return group
 
-    def mark_started(self, group: list[Item]) -> None:
-        with self._has_started:
-            for item in group:
-                item.is_started = True
-            self._has_started.notify()
-
-    def take_written(self) -> list[Item]:
-        """Wait for the next group to commit: what ends soon after the first, while the disk has more to do."""
-        with self._has_started:
-            self._has_started.wait_for(lambda: self._taken[0].is_started if self._taken else self.is_closed)
+    def written(self) -> list[Item]:
+        """Wait a moment for the writes. Return the leading items that have ended, unless more are worth waiting for."""
+        is_overdue = self.is_stalled(LINGER_SECONDS)
+        until = time.monotonic() + (LINGER_SECONDS if is_overdue else _POLL_SECONDS)
         group: list[Item] = []
-        until, room = None, self._most_taken_bytes() // 2
-        while (room > 0 or not self._queued) and (started := self._started_after(len(group))):
-            for item in started:
-                if item.write and not item.write.batch.wait(None if until is None else until - time.monotonic()):
-                    return group
-                group.append(item)
-                until, room = until or time.monotonic() + LINGER_SECONDS, room - item.nbytes
-                if room <= 0 and self._queued:  # which wait for this room
-                    break
+        room = self._most_taken_bytes() // 2
+        for item in self._taken:
+            if item.write and not item.write.batch.wait(0 if group and is_overdue else until - time.monotonic()):
+                return group if is_overdue else []
+            group.append(item)
+            if (room := room - item.nbytes) <= 0 and self._queued:  # which wait for this room, to keep the disk busy
+                break
         return group
 
     def finish(self, count: int) -> None:
@@ -188,12 +187,6 @@ class WriteQueue:
                 item.blocks = item.write = item.error = None  # whoever hears of this finds the memory free
             self.finished, self._moved_at = self.finished + count, time.monotonic()
             self._has_finished.notify_all()
-            if self._queued:
-                self._may_take.notify()
-
-    def _started_after(self, count: int) -> list[Item]:
-        with self._has_started:
-            return list(itertools.takewhile(lambda item: item.is_started, itertools.islice(self._taken, count, None)))
 
     def _remove(self, items: set[Item]) -> list[Item]:
         with self._may_take:
@@ -209,15 +202,11 @@ class WriteQueue:
         oldest = self._taken or self._queued
         return not oldest or oldest[0].ticket > ticket
 
-    def _has_room(self) -> bool:
-        size = self._taken_bytes + self._queued[0].nbytes
-        return not self._taken or (len(self._taken) < _MOST_TAKEN and size <= self._most_taken_bytes())
-
     def _is_large_enough(self) -> bool:
         return self._queued_bytes >= min(GROUP_BYTES, self._most_taken_bytes() // 2) or len(self._queued) >= _MOST_TAKEN
 
     def _seconds_until_due(self) -> float | None:
-        if not (self._queued and self._has_room()):
+        if not self._queued:
             return None
         if self._is_large_enough() or self._queued[0].ticket <= self._hurried:
             return 0

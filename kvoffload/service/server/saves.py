@@ -22,11 +22,20 @@ _WINDOW_SECONDS = 30.0
 _EAGER_SECONDS = 1.0  # after a save, for which a worker that is short of slots is refilled as soon as possible
 
 
-class _Blocks(NamedTuple):
+class _Packs(NamedTuple):
+    """Consecutive packs of a chain. The tiers and their policies take them as one save."""
+
     chain: Chain
     part: int
-    blocks: ScatteredBlocks
     owner: int
+    packs: list[ScatteredBlocks]
+
+    @property
+    def blocks(self) -> ScatteredBlocks:
+        return ScatteredBlocks([piece for pack in self.packs for piece in pack.pieces])
+
+    def is_followed_by(self, chain: Chain, run: protocol.SavedRun) -> bool:
+        return chain is self.chain and (run.part, run.owner, run.start) == (self.part, self.owner, self.packs[-1].stop)
 
 
 class WorkerSaves:
@@ -36,7 +45,7 @@ class WorkerSaves:
         self._largest_steps, self._window_ends_at = [0, 0], 0.0  # bytes, in the window before and in this one
         self._lacked_slots = False  # in its last save
         self._held: dict[Pool, SlotSet] = {}
-        self._unlanded: dict[int, tuple[PendingCopy, list[_Blocks]]] = {}
+        self._unlanded: dict[int, tuple[PendingCopy, list[_Packs]]] = {}
         self._unlanded_bytes = 0
         self._saved_at, self._may_shed, self._spared = -_EAGER_SECONDS, False, frozenset[int]()
         self._wanted: dict[Pool, int] = {}  # slots, as of this namespace and share
@@ -72,17 +81,22 @@ class WorkerSaves:
         self._may_shed, self._spared = message.may_shed, frozenset(message.spared)
         if message.number in self._unlanded:
             raise ProtocolError("a save has another's number")
-        chains, saved = [session.chain(wire) for wire in message.chains], list[_Blocks]()
+        chains, saved = [session.chain(wire) for wire in message.chains], list[_Packs]()
         # Entered first, so that slots which a bad message has named stay leased like all the others.
         self._unlanded[message.number] = pending, _ = PendingCopy(session.hello.engine), saved
+        unlanded_before = self._unlanded_bytes
         for run in message.runs:
-            saved.append(self._claim(chains, run))
-            self._unlanded_bytes += saved[-1].blocks.nbytes
-        self._lacked_slots = sum(it.blocks.nbytes for it in saved) < message.wanted_bytes
+            pack, chain = self._claim(chains, run), chains[run.chain]
+            if saved and saved[-1].is_followed_by(chain, run):
+                saved[-1].packs.append(pack)
+            else:
+                saved.append(_Packs(chain, run.part, run.owner, [pack]))
+            self._unlanded_bytes += pack.nbytes
+        self._lacked_slots = self._unlanded_bytes - unlanded_before < message.wanted_bytes
         if message.has_landed:
             pending.end(has_failed=False)
-        for chain, part, blocks, _ in saved if core.settings.mode == "on" else ():
-            core.ram.add(chain, part, blocks, Source.of_chain(chain), pending, is_new=True)
+        for it in saved if core.settings.mode == "on" else ():
+            core.ram.add(it.chain, it.part, it.blocks, Source.of_chain(it.chain), pending, is_new=True)
         if message.has_landed:
             self.land(protocol.Landed(message.number, is_valid=True))
 
@@ -91,14 +105,15 @@ class WorkerSaves:
             raise ProtocolError("a copy has landed that was never started")
         core, (pending, saved) = self._core, self._unlanded.pop(message.number)
         pending.end(has_failed=not message.is_valid)
-        for chain, part, blocks, owner in saved:
-            self._unlanded_bytes -= blocks.nbytes
+        for chain, part, owner, packs in saved:
+            start, stop = packs[0].start, packs[-1].stop
+            self._unlanded_bytes -= (stop - start) * packs[0].block_bytes
             if not message.is_valid:
-                core.ram.find(chain, part, blocks.start, blocks.stop)  # which drops them
+                core.ram.find(chain, part, start, stop)  # which drops them
             elif core.settings.mode != "on":
                 core.saves.drops.add("mode")
             elif self._session.hello.uses_disk or not core.disk:
-                core.saves.pass_on(chain, part, blocks, is_new=True, owner=owner)
+                core.saves.pass_on(chain, part, packs, is_new=True, owner=owner)
 
     def take(self, pool: Pool, runs: Iterable[SlotRun], start: int) -> ScatteredBlocks:
         """Make slots that the worker held the memory of blocks from `start` on."""
@@ -142,8 +157,8 @@ class WorkerSaves:
     def fail_unlanded(self) -> None:
         for pending, saved in self._unlanded.values():
             pending.end(has_failed=True)
-            for chain, part, blocks, _ in saved:
-                self._core.ram.find(chain, part, blocks.start, blocks.stop)
+            for chain, part, _, packs in saved:
+                self._core.ram.find(chain, part, packs[0].start, packs[-1].stop)
 
     def release_all(self) -> None:
         """No copy of the worker's can be under way any more."""
@@ -179,10 +194,10 @@ class WorkerSaves:
             count = count // 2 if 2 * held < wanted else 0  # the rest may be on its way from another pool
         return []
 
-    def _claim(self, chains: list[Chain], run: protocol.SavedRun) -> _Blocks:
+    def _claim(self, chains: list[Chain], run: protocol.SavedRun) -> ScatteredBlocks:
         if run.chain >= len(chains) or run.part >= len((chain := chains[run.chain]).namespace.parts):
             raise ProtocolError("a save names a chain or a part that is not there")
         count = sum(slots.stop - slots.start for slots in run.slots)
         if run.start + count > len(chain) or count > longest_pack(chain.namespace.parts[run.part]):
             raise ProtocolError("a save goes beyond its chain or its pack")
-        return _Blocks(chain, run.part, self.take(Pool.of(chain.namespace, run.part), run.slots, run.start), run.owner)
+        return self.take(Pool.of(chain.namespace, run.part), run.slots, run.start)

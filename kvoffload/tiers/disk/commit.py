@@ -6,9 +6,9 @@ from typing import NamedTuple
 from kvoffload.format.pack import Pack
 from kvoffload.keys import Chain
 from kvoffload.policy.verdict import LRU, Verdict
-from kvoffload.tiers.disk.search import Search
+from kvoffload.tiers.disk.search import Run, Search
 from kvoffload.tiers.disk.transactions import Change
-from kvoffload.tiers.disk.uses import new_entry, record_use, stamp_use
+from kvoffload.tiers.disk.uses import UseStamp, new_entry, record_use, stamp_use
 from kvoffload.tiers.entry import Entry
 from kvoffload.tiers.records import Purges
 
@@ -71,10 +71,16 @@ class Commit:
 
     def apply(self, items: Sequence[Save | Use]) -> list[Result]:
         """Apply leading items, up to one whose blocks have yet to be written, since the next may be their children."""
-        results = []
-        for item in items:
-            results.append(result := self._use(item) if isinstance(item, Use) else self._save(item))
-            if result.missing and (isinstance(item, Use) or not item.pack or result.missing[item.part] >= item.start):
+        results: list[Result] = []
+        while len(results) < len(items):
+            item = items[len(results)]
+            results += (
+                [self._use(item)]
+                if isinstance(item, Use)
+                else self._save(_consecutive(item, items[len(results) + 1 :]))
+            )
+            missing = results[-1].missing
+            if missing and (isinstance(item, Use) or not item.pack or missing[item.part] >= item.start):
                 break
         return results
 
@@ -92,23 +98,51 @@ class Commit:
         )
         return Result({part: end for part, end in enumerate(ends) if end < use.blocks})
 
-    def _save(self, save: Save) -> Result:
-        chain, part, start, stop, pack, verdict = save
+    def _save(self, saves: Sequence[Save]) -> list[Result]:
+        """Apply the first of consecutive saves. If its pack is added, the others need no search of their own."""
+        (chain, part, start, stop, pack, verdict), last_stop = saves[0], saves[-1].stop
         # Under the lock, which a purge takes after it has written its tombstone.
         if pack and self._purges.cover(pack.header):
-            return Result({}, error=SaveDroppedError("purged"))
+            return [Result({}, error=SaveDroppedError("purged"))]
         search = Search(self._tables, chain, self._visible)
-        stamp = stamp_use(self._tables, chain, stop, verdict, start)
+        stamp = stamp_use(self._tables, chain, last_stop, verdict, start)
         self._saved_at.append(stamp.used_at)
         if stamp.goes_on:  # the packs of that use need no second look
             search.skip_used(stamp.used_at, stamp.ranks, start, stop - start)
         missing = search.first_missing(part, start, stop)
         is_orphan = missing < start and block_key(chain, part, start - 1) in self._beyond_failures
-        record_use(self._tables, runs := search.needed(stop), stamp)
+        record_use(self._tables, runs := search.needed(last_stop), stamp)
         if is_orphan:
             self._beyond_failures.add(block_key(chain, part, stop - 1))
             self._tables.totals.open_uses = []
-        if pack and pack.header.depth == (start if is_orphan else missing):
-            self._change.add(new_entry(pack.header, len(pack.head), stamp, runs))
-            return Result({part: missing} if is_orphan else {}, is_added=True)
-        return Result({part: missing} if missing < stop and not is_orphan else {})
+        if not (pack and pack.header.depth == (start if is_orphan else missing)):
+            return [Result({part: missing} if missing < stop and not is_orphan else {})]
+        self._add(pack, stamp, runs)
+        if is_orphan:
+            return [Result({part: missing}, is_added=True)]
+        added = 1
+        for save in saves[1:]:
+            if not save.pack or search.run_end(part, save.start) > save.start:
+                break
+            self._add(save.pack, stamp, runs)
+            added += 1
+        return [Result({}, is_added=True)] * added
+
+    def _add(self, pack: Pack, stamp: UseStamp, runs: Sequence[Run]) -> None:
+        start, stop = pack.header.depth, pack.header.depth + pack.header.blocks
+        beside = [it for it in runs if it.stop > start and it.start < stop]
+        self._change.add(new_entry(pack.header, len(pack.head), stamp, beside))
+
+
+def _consecutive(first: Save, later: Sequence[Save | Use]) -> list[Save]:
+    """Return a save, with the leading ones of `later` whose packs go on from it without a gap."""
+    saves = [first]
+    for it in later if first.pack and not first.pack.header.checkpoint else ():
+        if not (isinstance(it, Save) and it.pack and it.chain is first.chain):
+            break
+        if (it.part, it.verdict) != (first.part, first.verdict) or not saves[
+            -1
+        ].stop == it.start == it.pack.header.depth:
+            break
+        saves.append(it)
+    return saves
