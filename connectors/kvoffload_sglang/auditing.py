@@ -7,14 +7,13 @@ import functools
 import itertools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from kvoffload.client.engine import WorkerStore
-from kvoffload.connector.auditing import CHECKPOINT_SECONDS, AuditEnd, Comparisons, worst_finding
-from kvoffload.connector.auditor import Auditor, Suspect
+from kvoffload.connector.auditing import CHECKPOINT_SECONDS, AuditEnd, Comparisons, OpenAudit
+from kvoffload.connector.auditor import Auditor
 from kvoffload.connector.choosing import Hit
 from kvoffload.connector.geometry import block_layout
-from kvoffload.format.comparison import Finding
 from kvoffload.keys import Chain
 from kvoffload.service.audits import Computed
 from kvoffload.settings import tier_options
@@ -24,11 +23,8 @@ from kvoffload_sglang.pools import Pools
 
 
 @dataclass
-class _Audit:
-    chain: Chain  # up to the block that is compared
-    suspect: Suspect
+class _Audit(OpenAudit):
     attempt: Attempt
-    findings: list[Finding] = field(default_factory=list)
 
 
 class Auditing:
@@ -64,10 +60,9 @@ class Auditing:
     def open(self, attempt: Attempt, stop: int) -> None:
         """Open an audit of the block before `stop`. All ranks must call it."""
         assert attempt.chain is not None
-        # The engine's own share of the hit may have been loaded too, for an earlier request.
-        suspect = Suspect(0, attempt.chain.hashes[0])
         attempt.audit = next(self._numbers)
-        self._open[attempt.audit] = _Audit(replace(attempt.chain.head(stop), tokens=None), suspect, attempt)
+        # SGLang's tree does not tell which blocks of its own hit were loaded for an earlier request.
+        self._open[attempt.audit] = _Audit(replace(attempt.chain.head(stop), tokens=None), 0, attempt)
 
     def block_of(self, number: int) -> int:
         return len(self._open[number].chain) - 1
@@ -106,6 +101,4 @@ class Auditing:
         if len(audit.findings) < self._ranks:
             return None
         del self._open[end.number]
-        finding = worst_finding(audit.findings)
-        self.auditor.note(audit.chain, audit.suspect, finding)
-        return audit.chain if finding.outcome == "failed" else None
+        return audit.chain if audit.close(self.auditor) else None

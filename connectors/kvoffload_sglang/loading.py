@@ -4,9 +4,10 @@ from concurrent.futures import Future
 from typing import Any
 
 from kvoffload.client.engine import WorkerStore
-from kvoffload.connector.choosing import load_budget
-from kvoffload.connector.cost_model import CostModel
+from kvoffload.connector.choosing import load_budget, note_late_load
+from kvoffload.connector.cost_model import Budget, CostModel, LoadPlan
 from kvoffload.connector.loading import GroupLoads, LoadResult
+from kvoffload.connector.request import Phase
 from kvoffload.connector.stats import StatsTap
 from kvoffload.connector.time_saved import TimeSavedMeter
 from kvoffload.service.loads import LoadRange
@@ -17,16 +18,19 @@ from kvoffload_sglang.pools import PageIds, Pools
 class _Job(Future[bool]):
     """The future that SGLang waits on for a load. It frees the pages then, so `cancel` only hastens the end."""
 
-    def __init__(self, attempt: Attempt, ids: PageIds, loads: GroupLoads) -> None:
+    def __init__(self, attempt: Attempt, way: LoadPlan, budget: Budget | None, ids: PageIds, loads: GroupLoads) -> None:
         super().__init__()
         assert attempt.hit
         self.attempt, self.hit, self.loads = attempt, attempt.hit, loads
+        self.way, self.budget = way, budget
         self.ids: PageIds | None = ids  # until its loads have started
         self.is_wanted = True
 
     def cancel(self) -> bool:
         self.is_wanted = False
         self.loads.abort()
+        if self.attempt.phase is Phase.LOADING:  # the request may now run, since the pages will never be its own
+            self.attempt.move_to(Phase.NO_LOAD)
         return False
 
 
@@ -48,6 +52,7 @@ class Loading:
     def start(self, attempt: Attempt, slack: float, transfers: list[Any]) -> Future[bool]:
         """Start loading the attempt's blocks up to its `stop` into the pages of `transfers`."""
         assert attempt.hit
+        attempt.move_to(Phase.LOADING)
         way, budget = attempt.hit.way(self._store, attempt.stop), None
         if self._store.settings.load != "always":
             budget = load_budget(
@@ -55,9 +60,8 @@ class Loading:
             )
         indices = {transfer.name: transfer.device_indices for transfer in transfers}
         ids = PageIds([(group, indices[group.name]) for group in self._pools.groups])
-        self._jobs.append(job := _Job(attempt, ids, GroupLoads(self._store, budget)))
+        self._jobs.append(job := _Job(attempt, way, budget, ids, GroupLoads(self._store, budget)))
         self._model.begin_job(attempt, way.nbytes)
-        attempt.has_loaded = None
         self._start_loads(job)
         return job
 
@@ -74,7 +78,6 @@ class Loading:
             job.cancel()
             self._start_loads(job)
             job.loads.cancel()
-            job.attempt.has_loaded = False
             self._model.end_job(job.attempt)
             job.set_result(False)
 
@@ -101,18 +104,18 @@ class Loading:
     def _end(self, job: _Job, result: LoadResult) -> None:
         attempt = job.attempt
         self._jobs.remove(job)
-        attempt.is_hit = attempt.has_loaded = job.is_wanted and result.first_bad is None
-        job.set_result(attempt.has_loaded)
+        attempt.is_hit = job.is_wanted and result.first_bad is None
+        job.set_result(attempt.is_hit)
         self._model.end_job(attempt)
-        if attempt.has_loaded:
+        if not job.is_wanted:
+            return
+        attempt.end_load(result)
+        if result.first_bad is None:
             attempt.saved_to = max(attempt.saved_to, attempt.stop)
-        elif result.first_bad is not None and job.is_wanted and result.late_at is None:
+        elif result.late_at is None:
             attempt.saved_to, attempt.on_node = min(attempt.saved_to, result.first_bad), 0
-        attempt.was_late, attempt.timed_out = result.late_at is not None, result.timed_out
-        way = (attempt.choice and attempt.choice.way) or job.hit.way(self._store, attempt.stop)
-        if result.late_at is not None:
-            self._model.note_late(way, result.seconds, result.late_at)
-        if self._worth and job.is_wanted and not attempt.is_warmup:
+        note_late_load(self._model, job.way, job.budget, result)
+        if self._worth:
             self._tap.observe("load", result.seconds)
-            stop = attempt.stop * job.hit.chain.namespace.block_tokens if attempt.has_loaded else attempt.start
-            self._worth.note_load(attempt.start, stop, way.nbytes, result.seconds)
+            stop = job.way.stop if attempt.is_hit else attempt.start
+            self._worth.note_load(attempt, job.way, attempt.start, stop, result.seconds)

@@ -9,8 +9,9 @@ import time
 from concurrent.futures import Future
 
 from kvoffload.client.engine import WorkerStore
-from kvoffload.connector.choosing import Choice, Hit, choose_load, trial_start
+from kvoffload.connector.choosing import Choice, Hit, choose_load, may_await_lookup, trial_start
 from kvoffload.connector.cost_model import CostModel
+from kvoffload.connector.request import Phase
 from kvoffload.connector.stats import StatsTap
 from kvoffload.service.prefetch import RAM_SHARE
 from kvoffload_sglang.attempt import Attempt
@@ -20,6 +21,7 @@ _STANDSTILL_SECONDS = 0.25
 POOL_SHARE = 0.25  # of the engine's tokens, that requests which have not started may hold for their loads
 # The index answers within this, and a request that has to be asked again loses a whole step.
 FIRST_ANSWER_SECONDS = 0.002
+_ABOUT_TO_LOAD = (Phase.OFFERED, Phase.LOADING)
 
 
 class Lookups:
@@ -50,11 +52,12 @@ class Lookups:
         self._queue[attempt.handle] = attempt
         if attempt.chain is not None:
             self._probing.append(attempt)
-            if answered := self._store.expect(attempt.chain.head(attempt.loadable)):
+            if answered := self._store.expect(attempt.wanted):
                 self._newest_answer = functools.partial(answered.wait, FIRST_ANSWER_SECONDS)
 
     def await_answer(self, attempt: Attempt) -> None:
         """Create the attempt's `answer`. SGLang holds the request back until that is done."""
+        attempt.begin_lookup()
         attempt.answer, self._has_unanswered = Future(), True
 
     def remove(self, handle: object) -> None:
@@ -93,15 +96,15 @@ class Lookups:
         for other in self._queue.values():
             if other is attempt:
                 break
-            if other.has_loaded is not None or other.answer is None:
-                start = other.stop * other.chain.namespace.block_tokens if other.chain and other.has_loaded else 0
+            if other.phase in (Phase.QUEUED, Phase.LOADED, Phase.NO_LOAD):
+                has_loaded = other.phase is Phase.LOADED
+                start = other.stop * other.chain.namespace.block_tokens if other.chain and has_loaded else 0
                 work += self._model.computing_seconds(max(start, other.start), other.tokens) or 0.0
         return work
 
     def _probe(self, attempt: Attempt) -> bool:
         """Ask the store how much of the attempt's chain it has. Return whether it has answered."""
-        assert attempt.chain is not None
-        chain = attempt.chain.head(attempt.loadable)
+        chain = attempt.wanted
         if attempt.on_node is None and (on_node := self._store.probe(chain, local=True)) is not None:
             attempt.on_node = attempt.saved_to = on_node
             if any(part.window for part in chain.namespace.parts):
@@ -122,19 +125,20 @@ class Lookups:
                 continue
             if (hit := attempt.hit or self._hit_of(attempt)) and attempt.is_awaited:
                 leader = loads.get(hit.chain.hashes[-1])
-                if leader and leader.has_loaded and leader.stop == len(hit.chain):
+                if leader and leader.phase is Phase.LOADED and leader.stop == len(hit.chain):
                     attempt.is_hit = True  # SGLang matches each request again as it starts
                     self._answer(attempt, 0)
-                elif leader and leader.has_loaded is None:
-                    pass
+                elif leader and leader.phase in _ABOUT_TO_LOAD:
+                    attempt.move_to(Phase.WAITING)
                 elif may_wait and attempt.may_wait and self._lacks_room(attempt, tokens, pinned):
+                    attempt.move_to(Phase.WAITING)
                     prefetched, pinned = self._prefetch(attempt, hit, prefetched), pinned + attempt.start
                     tokens = int(self._most_tokens) + 1  # so that no later one overtakes it
                 else:
                     self._choose(attempt, hit)
-            if hit and attempt.stop and attempt.has_loaded is not False:
+            if hit and attempt.phase in (*_ABOUT_TO_LOAD, Phase.LOADED):
                 tokens += attempt.stop * hit.chain.namespace.block_tokens - attempt.start
-                self._moved_at = time.monotonic() if attempt.has_loaded is None else self._moved_at
+                self._moved_at = time.monotonic() if attempt.phase in _ABOUT_TO_LOAD else self._moved_at
                 loads.setdefault(hit.chain.hashes[-1], attempt)
             self._has_unanswered |= attempt.is_awaited
 
@@ -149,10 +153,11 @@ class Lookups:
             return None
         size, stored = attempt.chain.namespace.block_tokens, attempt.stored
         if stored is None:
-            if self._may_await(attempt, attempt.loadable * size):
+            tokens, waited = range(attempt.start, attempt.loadable * size), time.monotonic() - attempt.arrived_at
+            if may_await_lookup(self._store, self._model, tokens, waited, functools.partial(self.slack, attempt)):
                 return None
-            stored = attempt.on_node or self._store.hit_in_ram(attempt.chain.head(attempt.loadable))
-            attempt.reason = None if stored * size > attempt.start else "miss.slow_lookup"
+            stored = attempt.on_node or self._store.hit_in_ram(attempt.wanted)
+            attempt.miss_reason = None if stored * size > attempt.start else "miss.slow_lookup"
         self._tap.observe("lookup", time.monotonic() - attempt.arrived_at)
         if stored * size <= attempt.start:
             self._answer(attempt, 0)
@@ -161,12 +166,6 @@ class Lookups:
         attempt.hit = Hit(attempt.chain.head(stored), attempt.start // size, on_node)
         return attempt.hit
 
-    def _may_await(self, attempt: Attempt, stop: int) -> bool:
-        settings, waited = self._store.settings, time.monotonic() - attempt.arrived_at
-        if waited >= settings.load_timeout or settings.load == "always":
-            return waited < settings.load_timeout
-        return self._model.may_await_lookup(attempt.start, stop, waited, functools.partial(self.slack, attempt))
-
     def _prefetch(self, attempt: Attempt, hit: Hit, nbytes: int) -> int:
         """Start bringing a waiting hit into RAM if it fits beside `nbytes` of earlier ones. Return the new total."""
         if nbytes <= (most := RAM_SHARE * self._store.rank_ram_size(hit.chain.namespace)):
@@ -174,6 +173,7 @@ class Lookups:
             nbytes += attempt.hit_bytes
             if nbytes <= most and not attempt.prefetch:
                 chain = hit.chain if self._store.mode == "on" else hit.chain.head(hit.on_node)
+                attempt.prefetched_bytes = {**hit.way(self._store, max(hit.local, len(chain))).nbytes, "ram": 0}
                 attempt.prefetch = self._store.start_prefetch(chain, self._parts, hit.local)
         return nbytes
 
@@ -199,5 +199,6 @@ class Lookups:
 
     def _answer(self, attempt: Attempt, stop: int) -> None:
         if attempt.is_awaited and attempt.answer:
-            attempt.stop, attempt.has_loaded = stop, None if stop else False
+            attempt.stop = stop
             attempt.answer.set_result(attempt)
+            attempt.move_to(Phase.OFFERED if stop else Phase.NO_LOAD)

@@ -12,20 +12,20 @@ from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 from kvoffload.client.engine import WorkerStore
-from kvoffload.connector.auditing import AuditEnd
+from kvoffload.connector.auditing import AUDITS_FAILED, AuditEnd, distrusted
 from kvoffload.connector.choosing import new_cost_model
 from kvoffload.connector.guard import Guard
 from kvoffload.connector.loading import take_samples
-from kvoffload.connector.outcomes import RequestOutcome
 from kvoffload.connector.parameters import is_warmup, receipt_of, requested_mode, saves_generated, wants_receipt
 from kvoffload.connector.purges import EVERYTHING, PurgeWatch
 from kvoffload.connector.refusals import REMEDIES, Refusal, Refusals
+from kvoffload.connector.request import Phase
 from kvoffload.connector.silence import SilenceWatch
 from kvoffload.connector.stats import StatsTap
 from kvoffload.connector.steps import DECODE_TOKENS, StepTimer
 from kvoffload.connector.time_saved import TimeSavedMeter
 from kvoffload.keys import Chain, Namespace
-from kvoffload.tiers.records import Purges, Tombstone, labels_of
+from kvoffload.tiers.records import Purges, labels_of
 from kvoffload.warmup.engines import RECEIPT_FIELD
 from kvoffload_sglang.attempt import Attempt
 from kvoffload_sglang.auditing import Auditing
@@ -44,7 +44,6 @@ SHUTDOWN_SECONDS = 12.0  # SGLang kills a scheduler 15 s after it has told it to
 MOST_RETRIES = 2
 _QUIESCE_SECONDS = 1.0
 _PUBLISH_SECONDS = 0.1
-_AUDITS_FAILED = Refusal("audit_failed", "stored KV is not what this engine computes")
 _OFF = "off"
 
 _News = Purges | AuditEnd | str
@@ -131,17 +130,17 @@ class Rank:
         partition = self._partitions.of(labels, is_set_apart=self._keys.needs_own_branch(request, found))
         request.cache_salt = (attempt.salt or "") + partition.suffix or None
         if refusal := self._refusal or self._updates.refusal or (found if isinstance(found, Refusal) else None):
-            attempt.reason = f"bypass.{refusal.reason}"
+            attempt.miss_reason = f"bypass.{refusal.reason}"
             self._refusals.log(refusal)
         elif attempt.mode == "off":
-            attempt.reason = "bypass.request"
+            attempt.miss_reason = "bypass.request"
         elif isinstance(found, Keys) and chain is not None:
             attempt.keys = found
             attempt.chain = replace(chain, computed_at=partition.began_at, must_be_written=attempt.is_warmup)
             trusted = len(self._auditing.auditor.trusted(chain))
             attempt.loadable = min(trusted, request._compute_max_prefix_len(attempt.tokens) // self.pools.block_tokens)
             if self._store.mode == "off" or trusted < len(chain):
-                attempt.reason = "bypass.mode_off" if self._store.mode == "off" else "bypass.audit_failed"
+                attempt.miss_reason = "bypass.mode_off" if self._store.mode == "off" else "bypass.audit_failed"
         with self._guard:
             self._lookups.add(attempt)
         self._arriving = request
@@ -173,8 +172,11 @@ class Rank:
         if (attempt := Attempt.of(request)) is None:
             return None
         attempt.start = request.prefix_len
-        if self._is_on and not attempt.timed_out and attempt.loadable * self.pools.block_tokens > attempt.start:
-            self._lookups.await_answer(attempt)
+        if self._is_on and attempt.loadable * self.pools.block_tokens > attempt.start:
+            if attempt.has_given_up:
+                attempt.miss_reason = attempt.miss_reason or "miss.gave_up"
+            else:
+                self._lookups.await_answer(attempt)
         return attempt.answer
 
     def settle_load(self, attempt: Attempt | None) -> tuple[int, Callable[[list[Any]], Future[bool]] | None]:
@@ -194,7 +196,9 @@ class Rank:
         elif attempt.is_audit_due:
             self._auditing.auditor.give_back_turn()
         pages = max(0, stop * self.pools.block_tokens - attempt.start) // self.pools.page_tokens
-        attempt.stop, attempt.has_loaded = stop if pages else 0, False  # unless SGLang finds the pages
+        attempt.stop = stop if pages else 0
+        with self._guard:
+            attempt.move_to(Phase.NO_LOAD)  # unless SGLang finds the pages
         if not pages:
             return 0, None
         attempt.expected = stop * self.pools.block_tokens
@@ -205,8 +209,10 @@ class Rank:
         self._retries.pop(handle, None)
         with self._guard:
             self._lookups.remove(handle)
-            if self._silence and (request := self._requests.get(handle)) and request.output_ids:
-                self._note_for_silence(self._silence, Attempt.of(request))
+            if attempt := Attempt.of(request := self._requests.get(handle)):
+                attempt.move_to(Phase.FINISHED)
+            if self._silence and request and request.output_ids:
+                self._note_for_silence(self._silence, attempt)
         if self._auditing.is_open:  # not yet, since a request that has finished inserts its KV after this
             self._released.append(handle)
 
@@ -343,8 +349,9 @@ class Rank:
         earlier, self._requests[handle] = Attempt.of(request), request
         salt, tokens = earlier.salt if earlier else request.cache_salt, len(request.origin_input_ids)
         mode, tokens = requested_mode(parameters), tokens + len(request.output_ids)
+        generation = self._updates.generation
         attempt = Attempt(
-            handle, weakref.ref(request), salt, tokens, mode, is_warmup(parameters), self._updates.generation
+            handle, weakref.ref(request), salt, tokens, generation, mode=mode, is_warmup=is_warmup(parameters)
         )
         attempt.may_wait = not (request.priority or earlier)
         if earlier:
@@ -353,7 +360,7 @@ class Rank:
                 self._lookups.remove(earlier.handle)
         if earlier and not earlier.has_started and not self._is_stale(earlier):
             attempt.retries = earlier.retries + 1
-            attempt.was_late, attempt.timed_out = earlier.was_late, earlier.timed_out
+            attempt.inherit_failures(earlier)
         return attempt
 
     def _poll(self) -> None:
@@ -371,7 +378,7 @@ class Rank:
         if self._worth:
             self._worth.publish()
         if self._guard.is_broken or self._refusal or self._updates.has_stopped:
-            reason = "error" if self._guard.is_broken else "audit" if self._refusal is _AUDITS_FAILED else "identity"
+            reason = "error" if self._guard.is_broken else "audit" if self._refusal is AUDITS_FAILED else "identity"
             self._tap.set(f"stopped.{reason}", 1)
         self._telemetry.publish(self._tap.take())
 
@@ -384,13 +391,15 @@ class Rank:
                 self._auditing.withdraw(attempt)
         with self._guard:
             self._lookups.remove(attempt.handle)
+            has_loaded = attempt.phase is Phase.LOADED
+            attempt.move_to(Phase.RUNNING)
             own = attempt.start if attempt.is_hit else request.prefix_len
             wanted = max(0, attempt.loadable - own // size) * size if attempt.loadable * size > own else 0
             is_hit = attempt.is_hit and request.prefix_len + size > attempt.stop * size
             declined = attempt.choice.declined if attempt.choice else None
             if not request.retraction_count:
-                RequestOutcome(wanted, is_hit, attempt.reason, declined, attempt.is_warmup).record(self._count)
-            if attempt.chain and attempt.stored and self._role.reads and not attempt.has_loaded:
+                attempt.count_outcome(self._count, wanted, is_hit=is_hit, declined=declined)
+            if attempt.chain and attempt.stored and self._role.reads and not has_loaded:
                 self._store.use(attempt.chain.head(attempt.stored), hits=int(self._peers.rank == 0))
             if wants_receipt(request.sampling_params.custom_params) and self._is_on and attempt.chain is not None:
                 stored = attempt.stored or self._store.hit_in_ram(attempt.chain)
@@ -410,5 +419,5 @@ class Rank:
         root = chain.hashes[0]
         self._saving.drop(lambda other: other.hashes[:1] == (root,), "audit_failed")
         if self._auditing.auditor.has_stopped:
-            self._refusal = _AUDITS_FAILED
-        self._partitions.leave_behind(EVERYTHING if self._refusal else Purges([Tombstone({"root": root.hex()}, 0)]))
+            self._refusal = AUDITS_FAILED
+        self._partitions.leave_behind(distrusted(self._auditing.auditor, chain))

@@ -3,16 +3,22 @@
 import time
 from collections.abc import Sequence
 from concurrent import futures
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvoffload.client.engine import WorkerStore
+from kvoffload.connector.auditor import Auditor, Suspect
+from kvoffload.connector.purges import EVERYTHING
+from kvoffload.connector.refusals import Refusal
 from kvoffload.format.comparison import Finding, worst
 from kvoffload.keys import Chain
 from kvoffload.service.audits import Computed
+from kvoffload.tiers.records import Purges, Tombstone
 
 # How long a request waits for the store to say whether there is a checkpoint one block before the end of its hit.
 CHECKPOINT_SECONDS = 0.25
 _COMPARING_SECONDS = 30.0
+AUDITS_FAILED = Refusal("audit_failed", "stored KV is not what this engine computes")
 
 
 class AuditEnd(NamedTuple):
@@ -20,6 +26,27 @@ class AuditEnd(NamedTuple):
 
     number: int
     finding: Finding
+
+
+@dataclass
+class OpenAudit:
+    """An audit from its hit until all ranks have reported."""
+
+    chain: Chain  # up to the block that is compared
+    first_loaded: int  # of its blocks, for this request or an earlier one. It is 0 if the connector cannot tell.
+    findings: list[Finding] = field(default_factory=list, kw_only=True)
+
+    @property
+    def suspect(self) -> Suspect:
+        """A mismatch may come from any loaded block before the compared one, so it bars all from the first."""
+        return Suspect(self.first_loaded, self.chain.hashes[self.first_loaded])
+
+    def close(self, auditor: Auditor) -> bool:
+        """Record the finding with the largest error for its tolerance, or a skip. Return whether the audit failed."""
+        gap = worst([finding.gap for finding in self.findings])
+        finding = next((finding for finding in self.findings if finding.gap is gap), Finding())
+        auditor.note(self.chain, self.suspect, finding)
+        return finding.outcome == "failed"
 
 
 class _Comparison(NamedTuple):
@@ -55,7 +82,6 @@ class Comparisons:
         return {number: it.chain for number, it in self._started.items()}
 
 
-def worst_finding(findings: Sequence[Finding]) -> Finding:
-    """Return the finding whose error is largest for its tolerance, or a skip if no rank compared anything."""
-    gap = worst([finding.gap for finding in findings])
-    return next((finding for finding in findings if finding.gap is gap), Finding())
+def distrusted(auditor: Auditor, failed: Chain) -> Purges:
+    """Return what the engine's own cache must drop after an audit of this chain has failed."""
+    return EVERYTHING if auditor.has_stopped else Purges([Tombstone({"root": failed.hashes[0].hex()}, 0)])

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from kvoffload.client.engine import LookupStore
 from kvoffload.connector.cost_model import Budget, CostModel, LoadPlan
+from kvoffload.connector.loading import LoadResult
 from kvoffload.keys import Chain, Namespace
 from kvoffload.policy.speeds import PrefillSpeed
 
@@ -74,6 +75,23 @@ def load_budget(model: CostModel, hit: Hit, way: LoadPlan, slack: float, ram_byt
     """Return how long a load may take. `ram_bytes` is one rank's RAM tier, which keeps an aborted load's reads."""
     keeps_progress = not hit.has_checkpoints and sum(way.nbytes.values()) <= ram_bytes
     return model.budget(hit.start, way, slack, keeps_progress=keeps_progress, job=job)
+
+
+def may_await_lookup(
+    store: LookupStore, model: CostModel, tokens: range, waited: float, slack: Callable[[], float]
+) -> bool:
+    """Return whether a request that has waited this long for an answer about these tokens should wait on."""
+    if waited >= store.settings.load_timeout:
+        return False
+    return store.settings.load == "always" or model.may_await_lookup(tokens.start, tokens.stop, waited, slack)
+
+
+def note_late_load(model: CostModel, way: LoadPlan, budget: Budget | None, result: LoadResult) -> None:
+    """Tell the cost model of a load that overran its budget, whether it was given up or came through."""
+    if result.late_at is not None:
+        model.note_late(way, result.seconds, result.late_at)
+    elif budget and result.first_bad is None and budget.is_spent(result.seconds, 1):
+        model.note_late(way, result.seconds, 1)
 
 
 def trial_start(store: LookupStore, model: CostModel, hit: Hit, declined: str) -> int | None:

@@ -4,7 +4,8 @@ import time
 from collections.abc import Mapping
 
 from kvoffload.client.engine import LookupStore
-from kvoffload.connector.cost_model import CostModel
+from kvoffload.connector.cost_model import CostModel, LoadPlan
+from kvoffload.connector.request import TrackedRequest
 from kvoffload.connector.stats import StatsTap
 from kvoffload.keys import Namespace
 from kvoffload.tiers.measured import LOAD_WAIT, PREFILL_SAVED, Speeds, time_saved
@@ -20,8 +21,11 @@ class TimeSavedMeter:
         self._hit_tokens = _TYPICAL_TOKENS
         self._publish_at = 0.0
 
-    def note_load(self, start: int, stop: int, origins: Mapping[str, int], seconds: float) -> None:
-        """Count the time saved by a load of tokens [start, stop), none if it failed. `origins` is bytes by tier."""
+    def note_load(self, request: TrackedRequest, way: LoadPlan, start: int, stop: int, seconds: float) -> None:
+        """Count the time saved by a load of tokens [start, stop), none if it failed, that took these seconds."""
+        if request.is_warmup:
+            return
+        origins = _origins(way.nbytes, request.prefetched_bytes)
         if (worth := self._model.computing_seconds(start, stop)) is None or not (total := sum(origins.values())):
             return
         tiers = [tier for tier in TIERS if origins.get(tier)]
@@ -60,3 +64,12 @@ class TimeSavedMeter:
             round(tokens / prefill.seconds(0, tokens)) if prefill else None,
             dict(tiers),
         )
+
+
+def _origins(loaded: Mapping[str, int], prefetched: Mapping[str, int]) -> dict[str, int]:
+    """Return a load's bytes by tier. What a prefetch brought into RAM is credited to the tier that it came from."""
+    origins = dict(loaded)
+    for tier, nbytes in prefetched.items():
+        moved = min(origins["ram"], max(0, nbytes - origins[tier]))
+        origins["ram"], origins[tier] = origins["ram"] - moved, origins[tier] + moved
+    return origins

@@ -6,15 +6,14 @@ Whatever is computed on top of that hit stays unsaved until they have.
 import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kvoffload.client.engine import SchedulerStore
-from kvoffload.connector.auditing import CHECKPOINT_SECONDS, AuditEnd, worst_finding
-from kvoffload.connector.auditor import Auditor, Suspect
+from kvoffload.connector.auditing import CHECKPOINT_SECONDS, AuditEnd, OpenAudit
+from kvoffload.connector.auditor import Auditor
 from kvoffload.connector.cost_model import LoadPlan
 from kvoffload.connector.geometry import block_layout
-from kvoffload.format.comparison import Finding
 from kvoffload.keys import Chain, Namespace
 from kvoffload.settings import tier_options
 from kvoffload_vllm import versions
@@ -28,12 +27,9 @@ _SILENT_RANK_SECONDS = 300.0  # which include the step; each worker gives up on 
 
 
 @dataclass
-class _Audit:
+class _Audit(OpenAudit):
     number: int
-    chain: Chain  # up to the block that is compared
-    suspect: Suspect
     deadline: float | None = None  # once the workers have been told
-    findings: list[Finding] = field(default_factory=list)
 
 
 class Auditing:
@@ -94,10 +90,8 @@ class Auditing:
         """The request's load begins, or the request itself."""
         attempt = state.attempt
         if attempt.hit and attempt.audited is not None and state not in self._unsent:
-            first = self._first_loaded(state)
-            suspect = Suspect(first, attempt.hit.hashes[first])
             chain = replace(attempt.hit.head(attempt.audited + 1), tokens=None)
-            self._unsent[state] = _Audit(next(self._numbers), chain, suspect)
+            self._unsent[state] = _Audit(chain, self._first_loaded(state), next(self._numbers))
 
     def note_start(self, state: RequestState) -> None:
         attempt = state.attempt
@@ -173,8 +167,6 @@ class Auditing:
         return Transfer(state.request.request_id, audit.chain, state.identity.claim, runs, number=audit.number)
 
     def _close(self, audit: _Audit) -> None:
-        finding = worst_finding(audit.findings)
-        self.auditor.note(audit.chain, audit.suspect, finding)
-        if finding.outcome == "failed":
+        if audit.close(self.auditor):
             self._failed.append(audit.number)
             self.on_mismatch(audit.chain)

@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvoffload.client.engine import SchedulerStore
+from kvoffload.connector.choosing import may_await_lookup, note_late_load
 from kvoffload.connector.cost_model import CostModel
+from kvoffload.connector.loading import LoadResult
+from kvoffload.connector.request import MAX_FAILED_LOADS, Phase
 from kvoffload.connector.stats import StatsTap
 from kvoffload.connector.time_saved import TimeSavedMeter
 from kvoffload.keys import Namespace
@@ -21,8 +24,6 @@ from kvoffload_vllm.scheduler.prefetching import Prefetching
 from kvoffload_vllm.scheduler.provenance import Producer, Provenance, owner_of
 from kvoffload_vllm.scheduler.queue import EngineQueue
 from kvoffload_vllm.scheduler.request_state import RequestState
-
-MAX_FAILED_LOADS = 2  # the second tries the valid blocks before the damage
 
 
 class Loading:
@@ -57,17 +58,13 @@ class Loading:
 
     def look_up(self, state: RequestState) -> int | None:
         """Tokens to load beyond the engine's own hit, or None to be asked again. It may be asked many times."""
-        state.asked_at, state.is_waiting = state.asked_at or time.monotonic(), False
+        state.asked_at = state.asked_at or time.monotonic()
         # A load that the engine bars may still give the blocks before the damage, or stand in for another connector's.
         if state.lifted_bars < MAX_FAILED_LOADS:
             state.lifted_bars += versions.allow_another_load(state.request)
-        # The engine found no room for the load that followed a failed one. It may never: it counts the request's own
-        # reservation against it, and holds up all behind it meanwhile. Computing needs no such room.
-        if state.is_retry_offered:
-            state.failed_loads = MAX_FAILED_LOADS
-        tokens = self._tokens_to_load(state)
-        state.is_retry_offered = bool(tokens and state.failed_loads)
-        if tokens is not None or state.is_waiting:
+        if (tokens := self._tokens_to_load(state)) is not None:
+            state.move_to(Phase.OFFERED if tokens else Phase.NO_LOAD)
+        if state.phase is not Phase.LOOKING_UP:
             if not state.is_answered:
                 self._tap.observe("lookup", time.monotonic() - state.asked_at)
             state.attempt.waits_since = 0.0 if not tokens or self._queue.is_stepping() else state.asked_at
@@ -82,7 +79,7 @@ class Loading:
         end = attempt.local * self._block_tokens + tokens
         stop = -(-end // self._block_tokens)
         assert attempt.hit and attempt.way
-        attempt.is_loading, state.is_retry_offered = True, False
+        state.move_to(Phase.LOADING)
         self._auditing.open(state)
         if attempt.way.tier == "ram":
             self.prefetching.stop(state)
@@ -110,29 +107,25 @@ class Loading:
         """Every rank has reported. After a failure the engine looks the request up again."""
         attempt, ends = state.attempt, state.attempt.load_ends
         assert attempt.way
-        seconds = max((end.seconds for end in ends), default=0.0)
-        first_bad = min((end.first_bad for end in ends if end.first_bad is not None), default=None)
-        late_at = min((end.late_at for end in ends if end.late_at is not None), default=None)
-        attempt.is_loading = False
+        result = LoadResult(
+            max((end.seconds for end in ends), default=0.0),
+            min((end.first_bad for end in ends if end.first_bad is not None), default=None),
+            any(end.timed_out for end in ends),
+            min((end.late_at for end in ends if end.late_at is not None), default=None),
+        )
+        state.end_load(result)
         self._model.end_job(state.request.request_id)
         self.prefetching.stop(state)
-        self._tap.observe("load", seconds)
-        if not state.is_warmup:
-            start = attempt.local * self._block_tokens
-            stop = attempt.loader.filled_tokens if attempt.loader and first_bad is None else start
-            # In an idle engine, the lookup and the steps around the load delay the request too.
-            is_idle = attempt.waits_since and not self._queue.is_stepping()
-            waited = time.monotonic() - attempt.waits_since if is_idle else seconds
-            self.worth.note_load(start, stop, _origins(state), waited)
-        if late_at is not None or (attempt.budget and first_bad is None and attempt.budget.is_spent(seconds, 1)):
-            self._model.note_late(attempt.way, seconds, 1 if late_at is None else late_at)
-        if late_at is None:
+        self._tap.observe("load", result.seconds)
+        start = attempt.local * self._block_tokens
+        stop = attempt.loader.filled_tokens if attempt.loader and state.phase is Phase.LOADED else start
+        # In an idle engine, the lookup and the steps around the load delay the request too.
+        is_idle = attempt.waits_since and not self._queue.is_stepping()
+        waited = time.monotonic() - attempt.waits_since if is_idle else result.seconds
+        self.worth.note_load(state, attempt.way, start, stop, waited)
+        note_late_load(self._model, attempt.way, attempt.budget, result)
+        if result.late_at is None:
             state.probed = None
-        if any(end.timed_out for end in ends):
-            state.failed_loads = MAX_FAILED_LOADS
-        elif first_bad is not None:
-            state.failed_loads, state.was_late = state.failed_loads + 1, late_at is not None
-            state.first_bad = None if state.was_late else first_bad or None  # a refusal says nothing of the blocks
 
     def note_start(self, state: RequestState) -> None:
         """The request has been given its first step."""
@@ -158,17 +151,17 @@ class Loading:
         attempt = state.attempt
         elsewhere = multi_connector.tokens_ready_elsewhere(state.request) if self._has_peers else 0
         if elsewhere >= state.request.num_tokens:  # no hit is longer, and even a lookup would hold that up
-            attempt.miss_reason = "bypass.remote_prefill"
+            state.miss_reason = "bypass.remote_prefill"
             return 0
         if state.identity.pending:
             return None
         if not (chain := self.lookups.chain(state)):
-            attempt.miss_reason = "bypass.audit_failed" if state.is_barred else self._why_not_load(state)
+            state.miss_reason = "bypass.audit_failed" if state.is_barred else self._why_not_load(state)
             return 0
-        attempt.miss_reason = self._why_not_load(state)
+        state.miss_reason = self._why_not_load(state)
         longest = self.lookups.longest_hit(state, chain)
-        is_wanted = attempt.local * self._block_tokens < longest and not attempt.miss_reason
-        if not attempt.miss_reason and self._followers.has_leader(state):
+        is_wanted = attempt.local * self._block_tokens < longest and not state.miss_reason
+        if not state.miss_reason and self._followers.has_leader(state):
             if state.may_wait_on(self._store.settings.load_timeout):
                 return None
             state.may_follow = False
@@ -181,9 +174,9 @@ class Loading:
         attempt.hit = (found.partial.chain if found.partial else chain.head(attempt.stored)) or None
         attempt.partial_tokens = found.partial.tokens if found.partial else 0
         if attempt.stored <= attempt.local:
-            attempt.miss_reason = "miss.slow_lookup" if found.stored is None and is_wanted else None
+            state.miss_reason = "miss.slow_lookup" if found.stored is None and is_wanted else None
         elif attempt.stored * self._block_tokens <= elsewhere:
-            attempt.miss_reason = "bypass.remote_prefill"
+            state.miss_reason = "bypass.remote_prefill"
         elif attempt.stored * self._block_tokens <= self._replayed:
             pass  # the engine would compute all of it again
         elif attempt.hit and is_wanted and not self._choosing.choose(state, attempt.hit):
@@ -199,24 +192,11 @@ class Loading:
             return "bypass.must_compute"
         if not state.limits.loaded_tokens:
             return "bypass.request"
-        return "miss.gave_up" if state.failed_loads >= MAX_FAILED_LOADS else None
+        return "miss.gave_up" if state.has_given_up else None
 
     def _may_wait(self, state: RequestState, longest: int, *, is_wanted: bool) -> bool:
-        settings, size = self._store.settings, self._block_tokens
-        start, waited = state.attempt.local * size, time.monotonic() - state.asked_at
-        is_for_receipt = state.is_warmup and self.lookups.hosts  # which alone tells `warm` what other hosts hold
-        if not (is_wanted or is_for_receipt):
-            return False
-        if waited >= settings.load_timeout or settings.load == "always" or is_for_receipt:
-            return waited < settings.load_timeout
-        return self._model.may_await_lookup(start, longest, waited, functools.partial(self._queue.slack, state))
-
-
-def _origins(state: RequestState) -> dict[str, int]:
-    """A load's bytes by tier. What was prefetched for it is owed to the tier that it came from."""
-    assert state.attempt.way
-    origins = dict(state.attempt.way.nbytes)
-    for tier, nbytes in state.prefetched.nbytes.items() if state.prefetched else ():
-        moved = min(origins["ram"], max(0, nbytes - origins[tier]))
-        origins["ram"], origins[tier] = origins["ram"] - moved, origins[tier] + moved
-    return origins
+        tokens, waited = range(state.attempt.local * self._block_tokens, longest), time.monotonic() - state.asked_at
+        if state.is_warmup and self.lookups.hosts:  # its receipt alone tells `warm` what other hosts hold
+            return waited < self._store.settings.load_timeout
+        slack = functools.partial(self._queue.slack, state)
+        return is_wanted and may_await_lookup(self._store, self._model, tokens, waited, slack)

@@ -13,6 +13,7 @@ import torch
 from vllm.v1.request import RequestStatus
 
 from kvoffload.connector.guard import Guard
+from kvoffload.connector.request import Phase
 from kvoffload.connector.traits import any_of
 from kvoffload_vllm import hooks, multi_connector
 from kvoffload_vllm.hooks import Around
@@ -126,9 +127,7 @@ class ModelChanges:
 
     def _give_up_loads(self) -> None:
         """Take the blocks from requests that have loaded and not started. The engine then looks them up again."""
-        loaded = (
-            state.request for state in self._requests.values() if state.attempt.loaded and not state.attempt.is_running
-        )
+        loaded = (it.request for it in self._requests.values() if it.attempt.loaded and it.phase is not Phase.RUNNING)
         if waiting := [it for it in loaded if it.num_computed_tokens and it.status != RequestStatus.RUNNING]:
             self._ask(_cancel_loads)
         for request in waiting:

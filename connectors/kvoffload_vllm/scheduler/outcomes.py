@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from kvoffload.connector.outcomes import RequestOutcome
 from kvoffload.connector.silence import SilenceWatch
 from kvoffload_vllm.scheduler.request_state import RequestState
 
@@ -13,7 +12,7 @@ def count_outcome(state: RequestState, block_tokens: int, count: Callable[[str, 
     attempt = state.attempt
     wanted = max(0, (state.request.num_tokens - 1) // block_tokens - attempt.local) * block_tokens
     is_hit = bool(attempt.loaded or state.has_followed or attempt.audited is not None)
-    RequestOutcome(wanted, is_hit, attempt.miss_reason, attempt.declined, state.is_warmup).record(count)
+    state.count_outcome(count, wanted, is_hit=is_hit, declined=attempt.declined)
 
 
 def watch_for_silence(state: RequestState, watch: SilenceWatch) -> None:

@@ -47,7 +47,7 @@ class Prefetching:
         size, request_id = sum(nbytes.values()), state.request.request_id
         fits = self._held_bytes + size <= self._most_bytes
         if size and self._most_bytes and not state.prefetched and (fits or not self._held_bytes):
-            state.prefetched = Prefetched(nbytes, len(hit) if fits else 0, self._ranks)
+            state.prefetched, state.prefetched_bytes = Prefetched(len(hit) if fits else 0, self._ranks), nbytes
             self._held_bytes += size
             self._fetches.append(Fetch(request_id, replace(hit, tokens=None), start))
             self._model.begin_job(state, nbytes, is_prefetch=True)
@@ -75,8 +75,8 @@ class Prefetching:
         """The request has started or ended."""
         if state.prefetched:
             self.stop(state)
-            self._held_bytes -= sum(state.prefetched.nbytes.values())
-            state.prefetched = None
+            self._held_bytes -= sum(state.prefetched_bytes.values())
+            state.prefetched, state.prefetched_bytes = None, {}
 
     def take_orders(self) -> tuple[list[Fetch], list[str]]:
         orders, self._fetches, self._cancelled = (self._fetches, self._cancelled), [], []

@@ -10,6 +10,7 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from kvoffload.connector.cost_model import CostModel
+from kvoffload.connector.request import Phase
 from kvoffload.connector.steps import DECODE_TOKENS, StepTimer
 from kvoffload_vllm import versions
 from kvoffload_vllm.scheduler.request_state import RequestState
@@ -66,7 +67,7 @@ class EngineQueue:
         for other in self._examined():
             if work >= due_in or waiting >= _MOST_WAITING:
                 break
-            if other is state or other.is_waiting:
+            if other is state or other.phase is Phase.WAITING:
                 continue
             if not (start := other.request.num_computed_tokens):
                 start = max(self.shared_tokens(other), self.common_tokens(other, state), other.tokens_in_ram)

@@ -2,11 +2,11 @@
 
 import sys
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kvoffload.connector.cost_model import Budget, LoadPlan
+from kvoffload.connector.request import Phase, TrackedRequest
 from kvoffload.keys import Chain
 from kvoffload.tiers.records import Labels
 from kvoffload_vllm.identity.requests import RequestIdentity
@@ -27,7 +27,6 @@ class Attempt:
     branch: int = 0  # where the prompt leaves the stored ones, if no checkpoint ends there
     hit: Chain | None = None  # the chain of `stored`
     partial_tokens: int = 0  # where the hit ends, if its last block is partly filled
-    miss_reason: str | None = None
     way: LoadPlan | None = None  # of the load that was offered
     declined: str | None = None  # the tier of blocks that are computed because that is sooner
     measures_prefill: bool = False  # by computing blocks that could be loaded
@@ -36,10 +35,8 @@ class Attempt:
     loaded: int = 0  # blocks that the engine accepted
     loader: Producer | None = None  # of those blocks
     waits_since: float = 0.0  # for its lookup and its load, if the engine had nothing else to do
-    is_loading: bool = False
     load_ends: list[LoadEnd] = field(default_factory=list)
 
-    is_running: bool = False
     producer: Producer | None = None  # None while it runs: it stands on KV of unknown origin
     first_token: int = 0  # that it computes
     copied_private_kv: bool = False  # past that token, in a page from a request whose KV may not all be stored
@@ -65,21 +62,17 @@ class Probed(NamedTuple):
 
 @dataclass
 class Prefetched:
-    nbytes: Mapping[str, int]  # of one rank, by tier
     stop: int  # the end of the hit, if all of it is being fetched, and otherwise 0
     ranks_at_work: int
 
 
 @dataclass(eq=False)
-class RequestState:
+class RequestState(TrackedRequest):
     request: Any
     identity: RequestIdentity
-    mode: str
     attempt: Attempt
-    is_warmup: bool = False
     limits: Limits = field(default_factory=Limits)  # its own, and that of `save_generated`
     most_saved_tokens: int = sys.maxsize  # that limit, as far as it completes the key of a block
-    arrived_at: float = field(default_factory=time.monotonic)
     tokens_ahead: int = 0  # that an engine with no cache would have had to compute first
     shared_tokens: int | None = None  # that the engine has, or will have from an earlier request
     tokens_in_ram: int = 0  # when it was considered for a prefetch
@@ -90,22 +83,17 @@ class RequestState:
     prefetched: Prefetched | None = None
     needs_no_prefetch: bool = False
     waits_since: float = 0.0  # for its prefetch, or for another request's load
-    is_waiting: bool = False  # as of its last lookup
     leader: "RequestState | None" = None  # whose load it waits for
     followed_from: int | None = None  # the engine's own hit when it last waited for another request's load
     has_followed: bool = False  # and gained by it
     may_follow: bool = True
-    is_audit_due: bool | None = None  # None until the request has a hit
     is_barred: bool = False  # an audit of its chain has failed
-    failed_loads: int = 0
     lifted_bars: int = 0  # that the engine put on its loads, after a failure of any connector
-    is_retry_offered: bool = False
-    was_late: bool = False  # a load was given up as slower than computing
-    first_bad: int | None = None  # where a load failed; no later hit goes past it
 
     def may_wait_on(self, timeout: float) -> bool:
         """Start or go on waiting, unless the request has done so for this long."""
         now = time.monotonic()
         self.waits_since = self.waits_since or now
-        self.is_waiting = now < self.waits_since + timeout
-        return self.is_waiting
+        if may_wait := now < self.waits_since + timeout:
+            self.move_to(Phase.WAITING)
+        return may_wait

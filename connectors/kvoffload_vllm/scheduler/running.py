@@ -6,6 +6,7 @@ from typing import Any
 
 from kvoffload.client.engine import SchedulerStore
 from kvoffload.connector.auditor import Auditor
+from kvoffload.connector.request import Phase
 from kvoffload_vllm import versions
 from kvoffload_vllm.groups import Group, partial_unit, with_tables
 from kvoffload_vllm.messages import Transfer
@@ -70,7 +71,7 @@ class Running:
         for request_id, scheduled in output.num_scheduled_tokens.items():
             state = self._requests[request_id]
             attempt = state.attempt
-            if not attempt.is_running:
+            if state.phase is not Phase.RUNNING:
                 on_start(state)
                 self._start(state)
             if is_leaking and attempt.producer and not state.request.lora_request:
@@ -114,7 +115,8 @@ class Running:
         cached, owner = request.num_computed_tokens, owner_of(request)
         if self._replayed and request.replay_start:  # those tokens run again, and their blocks stay as they are
             cached += self._replayed
-        attempt.is_running, attempt.first_token = True, cached
+        state.move_to(Phase.RUNNING)
+        attempt.first_token = cached
         tables = self._manager.get_blocks(request.request_id).blocks
         computed_at = self._provenance.oldest(tables, self._groups, cached, owner)
         if computed_at is None:

@@ -13,16 +13,18 @@ from typing import Any
 from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE
 
 from kvoffload.client.engine import SchedulerStore
+from kvoffload.connector.auditing import AUDITS_FAILED, distrusted
 from kvoffload.connector.choosing import new_cost_model
 from kvoffload.connector.guard import Guard
 from kvoffload.connector.parameters import is_warmup, requested_mode, saves_generated
 from kvoffload.connector.purges import EVERYTHING, PurgeWatch
 from kvoffload.connector.refusals import Refusal, UnsupportedError
+from kvoffload.connector.request import Phase
 from kvoffload.connector.silence import SilenceWatch
 from kvoffload.connector.stats import StatsTap
 from kvoffload.keys import Chain, Namespace, Part
 from kvoffload.tiers.ram.tier import warn_of_small_ram
-from kvoffload.tiers.records import Purges, Tombstone
+from kvoffload.tiers.records import Purges
 from kvoffload_vllm import elastic, hooks, multi_connector
 from kvoffload_vllm.geometry import parts_and_geometry
 from kvoffload_vllm.groups import partial_unit, read_groups, replayed_tokens
@@ -54,7 +56,6 @@ logger = logging.getLogger("kvoffload.vllm")
 ARRIVAL_SECONDS = 0.003  # that a new request waits for the service's answer, which spares it a step
 EXPECTED_REQUESTS = 16  # at the head of the queue
 EXPECT_SECONDS = 0.25
-_AUDITS_FAILED = Refusal("audit_failed", "stored KV is not what this engine computes")
 
 
 class SchedulerSide:
@@ -247,7 +248,7 @@ class SchedulerSide:
             self._follow_operator()  # here too, since an idle engine takes no steps
             identity, mode = self._identity.admit(request), requested_mode(request.kv_transfer_params)
             state = self._requests[request.request_id] = RequestState(
-                request, identity, mode, Attempt(time.time_ns()), is_warmup(request.kv_transfer_params)
+                request, identity, Attempt(time.time_ns()), mode=mode, is_warmup=is_warmup(request.kv_transfer_params)
             )
             self._queue.add(state)
             self._set_limits(state)
@@ -285,11 +286,13 @@ class SchedulerSide:
                 return None
             self._unasked.pop(request.request_id, None)
             self._auditing.note_lookup(state)
-            state.attempt = Attempt(time.time_ns(), local=local_tokens // self._block_tokens)
+            state.begin_lookup()
+            state.attempt, state.miss_reason = Attempt(time.time_ns(), local=local_tokens // self._block_tokens), None
             self._running.ask_for_checkpoint(state)
             if "off" not in (state.mode, self._store.mode):
                 return self._loading.look_up(state)
-            state.attempt.miss_reason = "bypass.request" if state.mode == "off" else "bypass.mode_off"
+            state.miss_reason = "bypass.request" if state.mode == "off" else "bypass.mode_off"
+            state.move_to(Phase.NO_LOAD)
         return 0
 
     def allocated(self, request: Any, blocks: Any, tokens: int, start: int | None = None) -> None:
@@ -413,16 +416,14 @@ class SchedulerSide:
                 self._provenance.distrust_all()
         self._auditing.apply(report.audit_ends if report else ())
         for request_id in finished_loads:
-            if (state := self._requests.get(request_id)) and state.attempt.is_loading:
+            if (state := self._requests.get(request_id)) and state.phase is Phase.LOADING:
                 self._loading.end(state)
 
     def _distrust(self, chain: Chain) -> None:
         """An audit of this chain has failed."""
         if self._auditing.auditor.has_stopped:
-            self._identity.refuse_all(_AUDITS_FAILED)
-            self._provenance.evict(EVERYTHING)
-        else:
-            self._provenance.evict(Purges([Tombstone({"root": chain.hashes[0].hex()}, 0)]))
+            self._identity.refuse_all(AUDITS_FAILED)
+        self._provenance.evict(distrusted(self._auditing.auditor, chain))
         for attempt in (state.attempt for state in self._requests.values()):
             if attempt.producer and attempt.producer.is_purged:  # no tombstone bars what it would save
                 attempt.cursors = {}
@@ -447,12 +448,15 @@ class SchedulerSide:
         state = self._requests.pop(request.request_id, None)
         self._unasked.pop(request.request_id, None)
         self._unstarted.pop(request.request_id, None)
-        if state:
-            with self._guard:
-                self._queue.remove(state)
-                self._loading.note_finish(state)
-                self._hints.note_finish(state)
-        if state and state.attempt.is_running and request.num_computed_tokens and not self._guard.is_broken:
+        if not state:
+            return
+        has_run = state.phase is Phase.RUNNING and request.num_computed_tokens
+        with self._guard:
+            state.move_to(Phase.FINISHED)
+            self._queue.remove(state)
+            self._loading.note_finish(state)
+            self._hints.note_finish(state)
+        if has_run and not self._guard.is_broken:
             with self._guard:
                 self._running.finished(state)
                 if self._store.mode == "on" and not self.why_stopped:

@@ -17,7 +17,7 @@ def waiting(document, question):
     """A request of two blocks of a system prompt that the engine has, four of a document, and one of its own."""
     hashes = [b"system 0", b"system 1", *(b"%d %d" % (document, at) for at in range(4)), b"asks %d" % question]
     request = SimpleNamespace(block_hashes=hashes, num_tokens=7 * BLOCK + 1, status=RequestStatus.WAITING)
-    return RequestState(request, None, "on", Attempt(0, local=2))
+    return RequestState(request, None, Attempt(0, local=2), mode="on")
 
 
 def test_a_request_finds_its_leader_among_thousands_after_a_look_at_a_few(monkeypatch):
