@@ -23,7 +23,7 @@ from kvoffload.format.header import longest_pack
 from kvoffload.keys import Chain, Lora, Namespace
 from kvoffload.service import protocol
 from kvoffload.service.audits import Computed
-from kvoffload.service.core import trial_packs
+from kvoffload.service.fetch import Priority, trial_packs
 from kvoffload.service.loads import LoadRange
 from kvoffload.service.saves import SaveRange, blocks_per_save
 from kvoffload.settings import MODES, Settings, resolve
@@ -180,11 +180,18 @@ class LookupStore:
         for index, part in enumerate(chain.namespace.parts):
             if part.rank == self._cost_rank:
                 first = start if part.window is None else max(start, chain.first_read(index, stop))
-                in_ram = self._parts.lookups.ram.reach(chain, index, first, stop)
-                edges = (first, in_ram, max(in_ram, min(on_node, stop)), stop)
-                for tier, (low, high) in zip(TIERS, itertools.pairwise(edges), strict=True):
-                    sizes[tier] += (high - low) * part.block_bytes
+                edge = max(first, min(on_node, stop))
+                for tier, low, high in (("disk", first, edge), ("shared", edge, stop)):
+                    in_ram = self._parts.lookups.ram.count(chain, index, low, high)
+                    sizes["ram"] += in_ram * part.block_bytes
+                    sizes[tier] += (high - low - in_ram) * part.block_bytes
         return sizes
+
+    def fetched_bytes(self, namespace: Namespace) -> int:
+        """What backward prefetches have brought into RAM for one rank, since the service was joined."""
+        blocks = self._parts.lookups.fetched_blocks
+        own = ((index, part) for index, part in enumerate(namespace.parts) if part.rank == self._cost_rank)
+        return sum(blocks[namespace.id, index] * part.block_bytes for index, part in own)
 
     def receive(self) -> None:
         """Take in what the service has sent, on the caller's thread."""
@@ -335,16 +342,17 @@ class WorkerStore(LookupStore):
         """The blocks of a load whose copies have started."""
         return load._handed_over
 
-    def start_prefetch(self, hit: Chain, parts: Collection[int], start: int) -> RemotePrefetch:
+    def start_prefetch(
+        self, hit: Chain, parts: Collection[int], start: int, priority: Priority = Priority.FORWARD
+    ) -> RemotePrefetch:
         """Bring these parts of a known hit into RAM, from block `start` on."""
         if not (parts and hit.hashes and self.is_up):
             return RemotePrefetch(None)
-        return self._parts.loads.start_prefetch(hit, parts, start, is_trial=False)
+        return self._parts.loads.start_prefetch(hit, parts, start, priority)
 
     def start_trial(self, hit: Chain, part: int, start: int) -> None:
         """Read enough of a hit, from block `start` on, to measure the tier that has it. Nobody waits for that."""
-        if hit.hashes and self.is_up:
-            self._parts.loads.start_prefetch(hit, [part], start, is_trial=True)
+        self.start_prefetch(hit, [part], start, Priority.TRIAL)
 
     def take_samples(self) -> list[Sample]:
         return [self._samples.popleft() for _ in range(len(self._samples))]

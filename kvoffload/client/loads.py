@@ -8,6 +8,7 @@ from kvoffload.client.connection import Connection
 from kvoffload.client.segments import Segments
 from kvoffload.keys import Chain
 from kvoffload.service import protocol
+from kvoffload.service.fetch import Priority
 from kvoffload.service.loads import LoadRange, count_load
 from kvoffload.threads import ThreadPool
 from kvoffload.tiers.counters import Counters
@@ -28,6 +29,11 @@ class RemotePrefetch:
     def cancel(self) -> None:
         if self._connection and not self.has_ended:
             self._connection.send(protocol.Cancel(self._number))
+
+    def skip_to(self, block: int) -> None:
+        """Have it read no more of the blocks before this one."""
+        if self._connection and not self.has_ended:
+            self._connection.send(protocol.SkipTo(self._number, block))
 
 
 class Loads:
@@ -72,15 +78,14 @@ class Loads:
                 load._stop_at(request.start, refusal or "no_service")
         return load
 
-    def start_prefetch(self, hit: Chain, parts: Collection[int], start: int, *, is_trial: bool) -> RemotePrefetch:
+    def start_prefetch(self, hit: Chain, parts: Collection[int], start: int, priority: Priority) -> RemotePrefetch:
         connection = self._connection
         with connection.lock:
             if not connection.is_open:
                 return RemotePrefetch(None)
-            prefetch = RemotePrefetch(connection, number := next(connection.numbers))
-            if not is_trial:
-                self._prefetches[number] = prefetch
-            connection.send(protocol.StartPrefetch(number, connection.wire(hit), list(parts), start, is_trial))
+            number = next(connection.numbers)
+            prefetch = self._prefetches[number] = RemotePrefetch(connection, number)
+            connection.send(protocol.StartPrefetch(number, connection.wire(hit), list(parts), start, priority))
             return prefetch
 
     def _receive_delivery(self, message: protocol.Delivery) -> None:

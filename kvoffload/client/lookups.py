@@ -3,8 +3,8 @@
 import bisect
 import threading
 import time
-from collections import OrderedDict
-from collections.abc import Callable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -52,32 +52,46 @@ class KnownRam:
             self._newer, self._older = {}, self._newer
         self._newer.setdefault(namespace_id, {}).update(dict.fromkeys(hashes, runs))
 
+    def add(self, namespace_id: str, last_hash: bytes, part: int, runs: Iterable[tuple[int, int]]) -> None:
+        """Note blocks that have entered RAM since, of the chain that has this block."""
+        if known := self._runs_at(namespace_id, last_hash):
+            known.add(part, runs)
+
     def reach(self, chain: Chain, part: int, start: int, stop: int) -> int:
-        newer, older, hashes = (
-            self._newer.get(chain.namespace.id, {}),
-            self._older.get(chain.namespace.id, {}),
-            chain.hashes,
-        )
+        runs, stop = self._known_part(chain, start, stop)
+        return runs.reach(chain, part, start, stop) if runs else start
+
+    def count(self, chain: Chain, part: int, start: int, stop: int) -> int:
+        """How many of these blocks RAM held, in a row or not."""
+        runs, stop = self._known_part(chain, start, stop)
+        return runs.count_within(part, start, stop) if runs else 0
+
+    def _known_part(self, chain: Chain, start: int, stop: int) -> tuple[RamRuns | None, int]:
+        """What is known of the leading blocks of a range, and where those end."""
 
         def is_unknown(block: int) -> bool:
-            return hashes[block] not in newer and hashes[block] not in older
+            return self._runs_at(chain.namespace.id, chain.hashes[block]) is None
 
         if start < stop and is_unknown(stop - 1):  # a chain that is known has all its parents known
             stop = start + bisect.bisect(range(start, stop), False, key=is_unknown)
-        if start >= stop:
-            return start
-        return (newer.get(hashes[stop - 1]) or older[hashes[stop - 1]]).reach(chain, part, start, stop)
+        return self._runs_at(chain.namespace.id, chain.hashes[stop - 1]) if start < stop else None, stop
+
+    def _runs_at(self, namespace_id: str, block_hash: bytes) -> RamRuns | None:
+        newer = self._newer.get(namespace_id, {}).get(block_hash)
+        return newer or self._older.get(namespace_id, {}).get(block_hash)
 
 
 class Lookups:
     def __init__(self, connection: Connection, counters: Counters, ranks: Callable[[], frozenset[int] | None]) -> None:
         self._connection, self._counters, self._ranks = connection, counters, ranks
         self.ram = KnownRam()
+        self.fetched_blocks: Counter[tuple[str, int]] = Counter()  # by backward prefetches, for each namespace and part
         self._open: OrderedDict[_Key, _Question] = OrderedDict()  # until they are collected
         self._unanswered: dict[int, _Question] = {}
         self._newest: _Question | None = None
         connection.on(protocol.Answer, self._note_answer)
         connection.on(protocol.InRam, lambda it: self.ram.note(it.chain.namespace, it.chain.hashes, it.runs))
+        connection.on(protocol.Fetched, self._note_fetched)
         connection.on_end(self._answer_all)
 
     def expect(self, chain: Chain) -> threading.Event:
@@ -152,6 +166,10 @@ class Lookups:
             del self._unanswered[answer.number]
             question.earlier = None
             question.answered.set()
+
+    def _note_fetched(self, fetched: protocol.Fetched) -> None:
+        self.ram.add(fetched.namespace, fetched.last_hash, fetched.part, fetched.runs)
+        self.fetched_blocks[fetched.namespace, fetched.part] += sum(stop - start for start, stop in fetched.runs)
 
     def _answer_all(self) -> None:
         for question in self._unanswered.values():

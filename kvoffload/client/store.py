@@ -19,8 +19,8 @@ from kvoffload.format.header import MAX_BLOCK_BYTES, PAGE_BYTES, longest_pack
 from kvoffload.keys import Chain, Namespace
 from kvoffload.service.audits import Computed
 from kvoffload.service.core import Core, open_core
+from kvoffload.service.fetch import Fetch, Prefetch
 from kvoffload.service.loads import LoadRange
-from kvoffload.service.prefetch import Prefetch
 from kvoffload.service.save_buffer import Buffer
 from kvoffload.service.saves import STALL_SECONDS, SaveRange, blocks_per_save
 from kvoffload.settings import Settings
@@ -124,7 +124,7 @@ class Store:
         runtime = self._runtime
         # What is downloaded is kept only by a store that may save.
         find = functools.partial(runtime.lookup, local=self.mode != "on")
-        return runtime.prefetcher.start(Prefetch(), chain, range(len(chain.namespace.parts)), 0, find)
+        return runtime.fetcher.start(Fetch(chain, range(len(chain.namespace.parts)), find=find))
 
     def preload(self, namespace: Namespace, parts: Iterable[int] | None = None) -> None:
         """Starts to fill spare RAM with the namespace's pinned and hottest blocks. It counts as no hit and no use."""

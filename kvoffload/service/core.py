@@ -10,15 +10,14 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from kvoffload.errors import KVOffloadError, StoreError
-from kvoffload.format.header import longest_pack
 from kvoffload.format.keyring import Keyring
 from kvoffload.keys import KEY_SCHEMA, Chain
 from kvoffload.native.workers import release_ended
 from kvoffload.service.audits import Audits
+from kvoffload.service.fetch import Fetcher
 from kvoffload.service.housekeeping import Housekeeping
-from kvoffload.service.loads import Caller, LoadRange, Loads
+from kvoffload.service.loads import Loads
 from kvoffload.service.local import LocalTiers
-from kvoffload.service.prefetch import Prefetcher
 from kvoffload.service.preload import Preload
 from kvoffload.service.saves import Drops, Saves
 from kvoffload.service.write_behind import WriteBehind
@@ -32,7 +31,6 @@ from kvoffload.tiers.disk.rebuild import Limits
 from kvoffload.tiers.disk.tier import DiskTier
 from kvoffload.tiers.disk.watch import RecordWatch
 from kvoffload.tiers.key_file import read_keyring
-from kvoffload.tiers.load_handle import Load
 from kvoffload.tiers.probes import LocalProbes
 from kvoffload.tiers.ram.arena import Arena, Segment
 from kvoffload.tiers.ram.mapping import memory_thread
@@ -78,11 +76,6 @@ def describe_tiers(settings: Settings, key_id: str | None) -> str:
     return ", ".join(tiers)
 
 
-def trial_packs(depth: int) -> int:
-    """Return how many packs a trial read takes: as many as are read at once."""
-    return depth or 16
-
-
 class Core:
     def __init__(
         self, catalog: Catalog | None, given: dict[str, dict[str, Any]], keyring: Keyring, *, is_shared: bool = False
@@ -111,7 +104,7 @@ class Core:
         self.behind = WriteBehind(disk, self.ram, depth, drops.add) if disk else None
         self.saves = Saves(self.ram, self.behind, drops)
         self.loads = Loads(self.ram, disk, depth, lambda: self.settings, self.counters, self.use)
-        self.prefetcher = Prefetcher(self.ram, self.loads, depth, self.counters, self.refusal, self.local.hit_in_ram)
+        self.fetcher = Fetcher(self.ram, self.loads, depth, self.counters, self.refusal, self.local.hit_in_ram)
         self.audits = Audits(self.ram, disk, self.saves, self.loads, self.counters)
         self.depth, self.probes = depth, LocalProbes(self.counters)
         self.shared = self._open_shared()
@@ -175,13 +168,6 @@ class Core:
         self.probes.forget(chain)
         return blocks
 
-    def start_trial(self, hit: Chain, part: int, start: int, caller: Caller) -> Load:
-        """Read enough of a hit, from block `start` on, to measure the tier that has it."""
-        spec = hit.namespace.parts[part]
-        start = start if spec.window is None else max(start, hit.first_read(part, len(hit)))
-        stop = min(len(hit), start + trial_packs(self.depth) * longest_pack(spec))
-        return self.loads.fetch(LoadRange(hit, part, start, stop, 0), self.refusal(hit), caller)
-
     def use(self, chain: Chain, blocks: int, hits: int, part: int | None = None, uses_disk: bool = True) -> None:
         self.ram.use(chain, blocks, part)
         if self.behind and blocks and uses_disk:
@@ -199,7 +185,7 @@ class Core:
     def close(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
         self._closing.set()
-        self.prefetcher.close()
+        self.fetcher.close()
         self.loads.close()
         self.probes.pool.close()
         self.audits.pool.close()

@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 from kvoffload.errors import DamageError
 from kvoffload.format.header import PACK_BYTES
 from kvoffload.keys import Chain
+from kvoffload.service.loads import LoadRange
 from kvoffload.service.saves import Saves
 from kvoffload.threads import ThreadPool
 from kvoffload.tiers.disk.tier import DiskTier
 from kvoffload.tiers.load_handle import Load
-from kvoffload.tiers.records import dated
+from kvoffload.tiers.ram.tier import RamTier
+from kvoffload.tiers.records import Source, dated
 from kvoffload.tiers.shared import names
 from kvoffload.tiers.shared.reading import Piece, Reader
 from kvoffload.tiers.shared.storage import SharedError
@@ -22,11 +24,14 @@ MAX_DOWNLOADERS = 16
 _MAX_QUEUED_CELLS = 65536
 _SECONDS_TO_KEEP = 2.0
 
+_Keep = Callable[[Piece], Sequence[HostBlocks]]
+
 
 class Downloads:
     def __init__(
         self,
         disk: DiskTier,
+        ram: RamTier,
         local: Searchable,
         saves: Saves,
         reader: Reader,
@@ -35,25 +40,37 @@ class Downloads:
     ) -> None:
         """`confirm` hears of (chain, part, stop) for each cell that came from its first block on."""
         self._disk, self._saves, self._reader, self._is_up, self._confirm = disk, saves, reader, is_up, confirm
-        self._local = local
+        self._ram, self._local = ram, local
         # Each holds a pack, and perhaps its expansion, outside the arena.
         threads = max(2, min(MAX_DOWNLOADERS, disk.settings.staging_size // (4 * PACK_BYTES)))
         self._pool = ThreadPool("download", threads)
 
-    def extend(self, load: Load, chain: Chain, part: int, start: int, stop: int) -> None:
+    def extend(self, load: Load, request: LoadRange, is_backward: bool) -> None:
+        chain, part, start, stop, _ = request
         if not self._is_up() or self._pool.backlog() > _MAX_QUEUED_CELLS:
             load._stop_at(start, "queue_full" if self._is_up() else "shared_down")
             return
-        keeper = _Keeper(self._local, self._saves, chain, part, start, self._disk.settings.mode == "on")
-        for cell in names.cells(chain.namespace.parts[part], start, stop):
-            if not self._pool.submit(functools.partial(self._fetch, load, keeper, chain, part, *cell)):
+        cells, may_save = names.cells(chain.namespace.parts[part], start, stop), self._disk.settings.mode == "on"
+        keep: _Keep = functools.partial(self._keep_in_ram, chain, part)
+        if not (is_backward and may_save):
+            keep = _Keeper(self._local, self._saves, chain, part, start, may_save).keep
+        for cell in reversed(cells) if is_backward else cells:
+            if not self._pool.submit(functools.partial(self._fetch, load, keep, chain, part, *cell)):
                 load._stop_at(cell[0], "error")
                 return
 
     def close(self) -> None:
         self._pool.close()
 
-    def _fetch(self, load: Load, keeper: "_Keeper", chain: Chain, part: int, start: int, stop: int) -> None:
+    def _keep_in_ram(self, chain: Chain, part: int, piece: Piece) -> Sequence[HostBlocks]:
+        """The disk takes no block before its parent, so the engine saves these once it has all of the prompt."""
+        if (staged := self._saves.allocate_for_load(chain, part, piece.start, piece.stop)) is None:
+            return [HostBlocks.of(piece.start, piece.blocks)]
+        staged.fill_from(piece.blocks)
+        self._ram.add(chain, part, staged, Source.of_chain(dated(chain, piece.header)))
+        return staged.pieces
+
+    def _fetch(self, load: Load, keep: _Keep, chain: Chain, part: int, start: int, stop: int) -> None:
         position, reason = start, "absent" if self._is_up() else "shared_down"
         try:
             for piece in self._reader.pieces(chain, part, start, stop) if load._wants(start) and self._is_up() else ():
@@ -62,7 +79,7 @@ class Downloads:
                 if piece.stop == stop and start % names.stride(chain.namespace.parts[part]) == 0:
                     self._confirm(chain, part, stop)
                 # Queued before the load can end, since the engine then saves the blocks that follow.
-                load._deliver(keeper.keep(piece), "shared")
+                load._deliver(keep(piece), "shared")
                 load._await_copies()
                 position = piece.stop
         except DamageError:

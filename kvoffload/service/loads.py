@@ -24,6 +24,7 @@ _READING_LOADS_AT_ONCE = 16  # for all engines of a node, and the ranks that wai
 _MAX_QUEUED = 65536
 _MAX_SAMPLES = 64
 _WAIT_SECONDS = 0.01
+_TELLING_SECONDS = 0.1
 
 _Gaps = list[tuple[int, int]]
 
@@ -36,6 +37,11 @@ class LoadRange(NamedTuple):
     start: int
     stop: int
     hit_blocks: int
+
+
+class _Fetch(NamedTuple):
+    on_arrival: Callable[[Sequence[HostBlocks], str], None]
+    is_backward: bool
 
 
 class Caller:
@@ -80,20 +86,17 @@ class Loads:
         """`use` hears of each load's chain, blocks, hits and part, and whether the disk may hear too."""
         self._ram, self._disk, self._settings, self._counters, self._use = ram, disk, settings, counters, use
         self._reads = Reads(disk, ram, depth) if disk else None
-        # Apart, so that a hung disk holds up no load from RAM.
-        self._ram_pool, self._disk_pool = (
-            ThreadPool("ram-load", LOADS_AT_ONCE),
-            ThreadPool("load", _READING_LOADS_AT_ONCE),
-        )
+        # Apart, so that a hung disk holds up no load from RAM, and fetches hold up no load at all.
+        self._ram_pool = ThreadPool("ram-load", LOADS_AT_ONCE)
+        self._disk_pool, self._fetch_pool = (ThreadPool(it, _READING_LOADS_AT_ONCE) for it in ("load", "fetch-slice"))
         self._under_way: set[Load] = set()
-        self._fetches: dict[Load, LoadRange] = {}  # those of them that only bring blocks into RAM
+        self._fetches: dict[Load, _Fetch] = {}  # those of them that only bring blocks into RAM
         self._reading: set[Load] = set()  # those of the others that need more than RAM
         self._callers: dict[Load, Caller] = {}
         self._readers: dict[Load, LoadRange] = {}  # loads and fetches that are bringing their blocks into RAM
         self._becoming_reader = threading.Lock()
-        self.on_fetched: Callable[[LoadRange, Sequence[HostBlocks]], None] = lambda request, pieces: None
         self.on_used: Callable[[LoadRange, Sequence[HostBlocks]], None] = lambda request, pieces: None
-        self.extend: Callable[[Load, Chain, int, int, int], None] | None = None  # takes over blocks that are not here
+        self.extend: Callable[[Load, LoadRange, bool], None] | None = None  # takes over blocks that are not here
 
     def submit(self, request: LoadRange, sink: Sink | Target, refusal: str | None) -> Load:
         """Start a load. With a `refusal`, it ends at once for that reason."""
@@ -106,10 +109,18 @@ class Loads:
             Load(request.start, request.stop, sink, self._settings().load_timeout, on_end), request, refusal
         )
 
-    def fetch(self, request: LoadRange, refusal: str | None, caller: Caller | None) -> Load:
+    def fetch(
+        self,
+        request: LoadRange,
+        refusal: str | None,
+        caller: Caller | None,
+        on_arrival: Callable[[Sequence[HostBlocks], str], None],
+        *,
+        is_backward: bool,
+    ) -> Load:
         """Bring blocks into the RAM tier. It measures their tier, and counts as no hit and no miss."""
         load = Load(request.start, request.stop, NoTarget(), self._settings().load_timeout, self._release)
-        self._fetches[load] = request
+        self._fetches[load] = _Fetch(on_arrival, is_backward)
         return self.start(load, request, refusal, caller)
 
     def note_end(self, request: LoadRange, load: Load, *, uses_disk: bool = True) -> None:
@@ -118,10 +129,9 @@ class Loads:
         if load.tiers:
             self._use(request.chain, load._reached, int(request.hit_blocks > 0), request.part, uses_disk)
 
-    @property
-    def is_reading(self) -> bool:
-        """Whether a load that somebody waits for is using the disk or the shared tier."""
-        return bool(self._reading)
+    def callers_that_read(self) -> set[Caller | None]:
+        """Those that wait for a load from the disk or the shared tier."""
+        return {self._callers.get(load) for load in self._reading.copy() if load.poll() is None}
 
     def is_busy(self) -> bool:
         """Return whether a load is under way, and end the finished ones that nobody polls."""
@@ -132,6 +142,7 @@ class Loads:
             load.cancel()
         self._ram_pool.close()
         self._disk_pool.close()
+        self._fetch_pool.close()
         if self._reads:
             self._reads.workers.close()
 
@@ -166,9 +177,10 @@ class Loads:
         elif gaps and self._reads and self._reads.workers.is_stuck(self._settings().load_timeout):
             load._stop_at(gaps[0][0], "timeout")  # no reader would come for it before its deadline
         elif gaps:
-            if load not in self._fetches:
+            if not (is_fetch := load in self._fetches):
                 load._unless_ended(lambda: self._reading.add(load))
-            self._run(self._disk_pool, load, gaps[0][0], lambda: self._fill(load, request, gaps))
+            pool = self._fetch_pool if is_fetch else self._disk_pool
+            self._run(pool, load, gaps[0][0], lambda: self._fill(load, request, gaps))
         return gaps is not None
 
     def _from_ram(self, load: Load, request: LoadRange, *, may_wait: bool) -> _Gaps | None:
@@ -192,6 +204,7 @@ class Loads:
         if self._ram.capacity and not (gaps := self._take_from_other_readers(load, request, gaps)):
             return
         began, runs, tier = time.monotonic(), [], "disk"
+        is_backward = bool((fetch := self._fetches.get(load)) and fetch.is_backward)
         found = self._disk.search(chain, lambda disk: [disk.runs(part, *gap) for gap in gaps]) if self._disk else None
         for place, (start, stop) in enumerate(gaps):
             runs += found[place] if found else []
@@ -200,10 +213,12 @@ class Loads:
                     load._stop_at(held, "absent")
                     break
                 self._measure(load, tier := "shared", began)
-                self.extend(load, chain, part, held, stop)
+                self.extend(load, request._replace(start=held, stop=stop), is_backward)
         if self._reads:
             self._measure(load, tier, began)
-            self._reads.deliver(load, chain, part, runs)
+            self._reads.deliver(load, chain, part, runs[::-1] if is_backward else runs)
+            if is_backward and load.shortfall in ("damaged", "evicted", "error"):
+                load._stop_at(request.start, load.shortfall)  # the blocks before the fault are not coming
 
     def _take_from_other_readers(self, load: Load, request: LoadRange, gaps: _Gaps) -> _Gaps:
         """Take from RAM what others bring there, so that no block is read twice. Return what is left to read.
@@ -212,7 +227,7 @@ class Loads:
         """
         while True:
             with self._becoming_reader:
-                if (reader := self._reader_of(request, gaps[0][0])) is None:
+                if (reader := self._reader_of(request, gaps)) is None:
                     load._unless_ended(lambda: self._readers.update({load: request}))
             if reader:
                 reader.wait(_WAIT_SECONDS)
@@ -223,11 +238,13 @@ class Loads:
             if reader is None:
                 return gaps
 
-    def _reader_of(self, request: LoadRange, block: int) -> Load | None:
-        wanted = (request.chain.namespace, request.part, request.chain.hashes[block])
+    def _reader_of(self, request: LoadRange, gaps: _Gaps) -> Load | None:
+        """A load that is bringing some of these blocks into RAM."""
         for load, (chain, part, _, stop, _) in self._readers.copy().items():
-            if load._reached <= block < stop and (chain.namespace, part, chain.hashes[block]) == wanted:
-                return load
+            if part == request.part and chain.namespace == request.chain.namespace:
+                common = (block for start, end in gaps if (block := max(start, load._reached)) < min(end, stop))
+                if any(chain.hashes[block] == request.chain.hashes[block] for block in common):
+                    return load
         return None
 
     def _measure(self, load: Load, tier: str, began: float) -> None:
@@ -237,10 +254,10 @@ class Loads:
     def _delivered(self, request: LoadRange, load: Load, pieces: Sequence[HostBlocks], tier: str) -> None:
         if (caller := self._callers.get(load)) and tier in caller.meters:
             caller.meters[tier].add(load, sum(piece.nbytes for piece in pieces))
-        if load not in self._fetches:
+        if fetch := self._fetches.get(load):
+            fetch.on_arrival(pieces, tier)
+        else:
             self.on_used(request, pieces)
-        elif tier != "ram":
-            self.on_fetched(request, pieces)
 
     def _run(self, pool: ThreadPool, load: Load, block: int, step: Callable[[], None]) -> None:
         def run() -> None:
@@ -265,10 +282,11 @@ class Loads:
     def _release(self, load: Load) -> None:
         self._under_way.discard(load)
         self._reading.discard(load)
-        self._fetches.pop(load, None)
+        # A backward fetch is cancelled whenever the engine meets it, so on a slow tier no other tells its speed.
+        was_met = (fetch := self._fetches.pop(load, None)) and fetch.is_backward and load.seconds > _TELLING_SECONDS
         self._readers.pop(load, None)
         for meter in caller.meters.values() if (caller := self._callers.pop(load, None)) else ():
-            meter.end(load, is_telling=load.shortfall in (None, "timeout"))
+            meter.end(load, is_telling=load.shortfall in (None, "timeout", "cancelled" if was_met else None))
 
 
 def _has_landed(held: Held) -> bool:

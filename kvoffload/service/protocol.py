@@ -10,6 +10,7 @@ import msgspec
 from kvoffload.format.comparison import BlockLayout
 from kvoffload.keys import Chain, Lora, Namespace
 from kvoffload.keys.hashing import HASH_BYTES, TOKEN_BYTES
+from kvoffload.service.fetch import Priority
 from kvoffload.tiers.measured import Speeds
 from kvoffload.tiers.ram.arena import Pool
 from kvoffload.tiers.ram.slots import SlotRun
@@ -183,13 +184,18 @@ class StartLoad(_Message):
 
 
 class StartPrefetch(_Message):
-    """A trial brings only enough to measure its tier, and is not answered."""
-
     number: int
     chain: WireChain
     parts: Annotated[list[Count], msgspec.Meta(min_length=1)]
     start: Count
-    is_trial: bool
+    priority: Priority
+
+
+class SkipTo(_Message):
+    """The engine computes the blocks before this one, so a prefetch need not read them."""
+
+    number: int
+    block: Count
 
 
 class Cancel(_Message):
@@ -372,6 +378,15 @@ class InRam(_Message):
     runs: RamRuns
 
 
+class Fetched(_Message):
+    """Runs of blocks that a backward prefetch has just brought into RAM. The chain is named by its last block."""
+
+    namespace: str
+    last_hash: bytes
+    part: int
+    runs: list[tuple[int, int]]
+
+
 class Delivery(_Message):
     """Blocks of a load, each run with its first block. Their slots keep their bytes until the lease is released."""
 
@@ -428,9 +443,9 @@ Call = (Flush | Leave | WaitingLookup | Audit | ListNamespaces | MeasureNamespac
 )
 FromClient = (
     (Hello | Describe | Attach | Alive | Lookup | Save | Landed | GiveBack | StartLoad | StartPrefetch | Cancel)
-    | (Proof | Release | Use | Retain | EndRetain | Preload | Supersede | NoteSpeeds)
+    | (SkipTo | Proof | Release | Use | Retain | EndRetain | Preload | Supersede | NoteSpeeds)
     | Call
 )
 FromService = (
     State | Counted | Logged | NewSegment | DropSegment | EmptySlots | TooManySlots | Answer | InRam | Delivery
-) | (LoadEnded | PrefetchEnded | Measured | Reply)
+) | (Fetched | LoadEnded | PrefetchEnded | Measured | Reply)

@@ -45,7 +45,7 @@ class SharedTier:
         self._writer = Writer(self.reader, lambda: disk.settings.compression)
         self.lookups = Lookups(disk, local, self.reader, self.is_up)
         self.uploads = Uploads(disk, ram, self._writer, self.is_up, self.may_write)
-        self.downloads = Downloads(disk, local, saves, self.reader, self.is_up, self.uploads.confirm)
+        self.downloads = Downloads(disk, ram, local, saves, self.reader, self.is_up, self.uploads.confirm)
         self._in_touch_until = 0.0
         self._chores = FleetChores(disk, self.purges, self.reader, self._writer)
         self._pool, self._hearing = ThreadPool("shared-chores", 1), threading.Lock()

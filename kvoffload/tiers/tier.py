@@ -3,7 +3,7 @@
 import bisect
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple, Protocol, TypeVar
 
 from kvoffload.keys import Chain
@@ -82,6 +82,17 @@ class RamRuns(NamedTuple):
         runs = self.by_part[part]
         after = bisect.bisect(runs, start, key=operator.itemgetter(0))
         return max(start, min(stop, runs[after - 1][1])) if after else start
+
+    def count_within(self, part: int, start: int, stop: int) -> int:
+        return sum(max(0, min(stop, end) - max(start, first)) for first, end in self.by_part[part])
+
+    def add(self, part: int, runs: Iterable[tuple[int, int]]) -> None:
+        joined: list[tuple[int, int]] = []
+        for start, stop in sorted([*self.by_part[part], *runs]):
+            if joined and start <= joined[-1][1]:
+                start, stop = joined[-1][0], max(stop, joined.pop()[1])
+            joined.append((start, stop))
+        self.by_part[part] = joined
 
 
 class LocalHoldings(Holdings):

@@ -11,7 +11,7 @@ import pytest
 import kvoffload
 import kvoffload.warmup
 import kvoffload_transformers
-from kvoffload.service.prefetch import Prefetch
+from kvoffload.service.fetch import Prefetch
 from kvoffload.service.save_buffer import Buffer
 from kvoffload.settings import Settings
 from kvoffload.tiers.counters import Counters

@@ -1,4 +1,4 @@
-"""`Store.prefetch`."""
+"""`Store.prefetch`, and the fetches behind it."""
 
 import logging
 import os
@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kvoffload as kv
+from kvoffload.service.fetch import Fetch, Priority
 from tests.tiers import kit
 from tests.tiers.faults import Hang
 from tests.tiers.kit import BLOCK_BYTES, chain, load, namespace, open_store, save, wait_for
@@ -94,7 +95,7 @@ def test_a_load_takes_over_from_a_prefetch_and_nothing_is_read_twice(cold, monke
     wait_for(lambda: hang.entered)
     with ThreadPoolExecutor() as pool:
         loaded = pool.submit(load, store, prompt)
-        wait_for(lambda: store._runtime.loads.is_reading)
+        wait_for(lambda: store._runtime.loads.callers_that_read())
         hang.wake()
         assert loaded.result() == prefetch.wait() == 100
     assert count(store, "bytes.read") == 100 * BLOCK_BYTES
@@ -126,3 +127,74 @@ def test_a_ram_tier_that_holds_no_block_gets_one_warning(tmp_path, caplog, ram_s
     with caplog.at_level(logging.WARNING, "kvoffload"), open_store(tmp_path, ram_size=ram_size) as store:
         assert save(store, prompt) and load(store, prompt) == 2
     assert [advice in record.getMessage() for record in caplog.records] == [True] * bool(advice)
+
+
+def fetch_backward(store, prompt, start=0):
+    """Return the prefetch, and the list of the first blocks of the runs that it has brought."""
+    arrived = []
+    fetch = Fetch(
+        prompt, [0], start, Priority.BACKWARD, len, lambda _, pieces: arrived.extend(it.start for it in pieces)
+    )
+    return store._runtime.fetcher.start(fetch), arrived
+
+
+def held(store, prompt):
+    return store._runtime.ram.runs_of(prompt, None).by_part[0]
+
+
+def test_a_backward_fetch_begins_with_the_last_block_and_brings_the_end_of_a_hit_that_is_too_long(cold):
+    store = cold(prompt := chain((1, RAM_BLOCKS)))
+    prefetch, arrived = fetch_backward(store, prompt, 10)
+    assert prefetch.wait() == 0
+    assert arrived[0] == RAM_BLOCKS - 2
+    assert held(store, prompt) == [(RAM_BLOCKS // 2, RAM_BLOCKS)]
+
+
+def test_a_backward_fetch_leaves_out_what_the_engine_has_computed_meanwhile(cold, monkeypatch):
+    store = cold(prompt := chain((1, 128)))
+    store._runtime.fetcher._slice_packs = 16
+    hang = Hang(monkeypatch, os, "preadv")
+    prefetch, _ = fetch_backward(store, prompt)
+    wait_for(lambda: hang.entered)
+    prefetch._skip_to(70)
+    hang.wake()
+    prefetch.wait()
+    assert (held(store, prompt), count(store, "bytes.read")) == ([(70, 128)], 58 * BLOCK_BYTES)
+
+
+def test_a_backward_fetch_ends_at_damage_and_keeps_what_lies_behind_it(cold):
+    store = cold(prompt := chain((1, 20)), load_timeout="1h")
+    entry = next(it for it in kit.entries(store.path) if it.header.depth == 8)
+    kit.flip(kit.pack_path(store.path, entry), entry.payload_offset)
+    assert fetch_backward(store, prompt)[0].wait(30) == 0
+    assert held(store, prompt) == [(10, 20)]
+
+
+def test_a_load_of_blocks_that_a_backward_fetch_is_reading_reads_none_twice(cold, monkeypatch):
+    store = cold(prompt := chain((1, 100)))
+    hang = Hang(monkeypatch, os, "preadv")
+    prefetch, _ = fetch_backward(store, prompt)
+    wait_for(lambda: hang.entered)
+    with ThreadPoolExecutor() as pool:
+        loaded = pool.submit(load, store, prompt)
+        wait_for(lambda: store._runtime.loads.callers_that_read())
+        hang.wake()
+        assert loaded.result() == prefetch.wait() == 100
+    assert count(store, "bytes.read") == 100 * BLOCK_BYTES
+
+
+def test_fetches_are_served_by_priority(cold, monkeypatch):
+    prompts, begun = [chain((token, 10)) for token in range(4)], []
+    store = cold(*prompts)
+    hang = Hang(monkeypatch, os, "preadv")
+    started = [store.prefetch(prompts[0])]
+    wait_for(lambda: hang.entered)
+    real = store._runtime.loads.fetch
+    monkeypatch.setattr(
+        store._runtime.loads, "fetch", lambda it, *a, **k: (begun.append(it.chain), real(it, *a, **k))[1]
+    )
+    for prompt, priority in zip(prompts[1:], (Priority.TRIAL, Priority.FORWARD, Priority.BACKWARD), strict=True):
+        started.append(store._runtime.fetcher.start(Fetch(prompt, [0], 0, priority)))
+    hang.wake()
+    assert all(prefetch.wait() for prefetch in started)
+    assert begun == prompts[:0:-1]

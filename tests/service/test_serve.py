@@ -292,7 +292,7 @@ def test_malformed_messages_harm_no_other_client_and_leak_nothing(service, path)
         protocol.Release(5),
         protocol.StartLoad(0, wire, 0, 0, 41, 0, 1.0),
         protocol.StartLoad(0, wire, 1, 0, 4, 0, 1.0),
-        protocol.StartPrefetch(0, wire, [4], 0, False),
+        protocol.StartPrefetch(0, wire, [4], 0, 1),
         protocol.Attach("unknown"),
         protocol.Describe({"model": 1}),
         protocol.Hello(),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from kvoffload.keys import Chain, Namespace
 from kvoffload.service import protocol
 from kvoffload.service.core import Core
-from kvoffload.service.protocol import ProtocolError, WireChain
+from kvoffload.service.protocol import ProtocolError
 from kvoffload.service.server.calls import Calls
 from kvoffload.service.server.loads import WorkerLoads
 from kvoffload.service.server.lookups import Lookups
@@ -55,6 +55,8 @@ class Dispatcher:
                     core.use(chain, len(chain), min(message.hits, 1), uses_disk=session.hello.uses_disk)
             case protocol.StartPrefetch():
                 loads.start_prefetch(message)
+            case protocol.SkipTo():
+                loads.skip(message)
             case protocol.Cancel():
                 loads.cancel(message)
             case protocol.GiveBack():
@@ -82,11 +84,10 @@ class Dispatcher:
             case _:
                 calls.start(message)
 
-    def tell_engine(self, session: Session, chain: Chain) -> None:
-        """Tell each process of a session's engine what RAM has of a chain. Any thread may call it."""
-        message = protocol.InRam(WireChain.of(chain), self._core.ram.runs_of(chain, session.hello.engine))
+    def tell_engine(self, session: Session, message: protocol.FromService) -> None:
+        """Send a message to the scheduler of a session's engine. Any thread may call it."""
         for other in self.engine_of(session):
-            if other.session is session or other.session.hello.rank is None:
+            if other.session.hello.rank is None:
                 other.session.send(message)
 
     def engine_of(self, session: Session) -> list[Client]:

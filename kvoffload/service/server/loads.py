@@ -5,11 +5,10 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from kvoffload.keys import Chain
 from kvoffload.service import protocol
 from kvoffload.service.core import Core
+from kvoffload.service.fetch import Fetch, Prefetch, Priority
 from kvoffload.service.loads import LoadRange, NoTarget
-from kvoffload.service.prefetch import Prefetch
 from kvoffload.service.protocol import ProtocolError
 from kvoffload.service.server.session import Session
 from kvoffload.tiers.load_handle import Load
@@ -19,6 +18,8 @@ from kvoffload.transfer.host import HostBlocks
 
 _MOST_UNDER_WAY = 65536
 _PAUSE_SECONDS = 0.001
+
+_Tell = Callable[[Session, protocol.FromService], None]
 
 
 class _RemoteLoad(Load):
@@ -69,15 +70,14 @@ class _RemoteLoad(Load):
 
 
 class WorkerLoads:
-    def __init__(self, core: Core, session: Session, tell_engine: Callable[[Session, Chain], None]) -> None:
-        """`tell_engine` passes on what RAM has of a chain to the other processes of a session's engine."""
+    def __init__(self, core: Core, session: Session, tell_engine: _Tell) -> None:
+        """`tell_engine` sends a message to the scheduler of a session's engine."""
         self.core, self.session, self._tell_engine = core, session, tell_engine
         self.leased_bytes = 0
         self._leases: dict[int, Sequence[HostBlocks]] = {}
         self._numbers, self._lock = itertools.count(), threading.Lock()
         self._loads: dict[int, Load] = {}
         self._prefetches: dict[int, Prefetch] = {}
-        self._trial: Load | None = None
 
     def start(self, message: protocol.StartLoad) -> None:
         chain = self.session.chain(message.chain, [message.part])
@@ -92,19 +92,28 @@ class WorkerLoads:
         core, session, number = self.core, self.session, message.number
         chain = session.chain(message.chain, message.parts)
         start = min(message.start, len(chain))
-        if message.is_trial:
-            if self._trial is None or self._trial.poll() is not None:
-                self._trial = core.start_trial(chain, message.parts[0], start, session.caller)
-            return
+
+        def on_arrival(part: int, pieces: Sequence[HostBlocks]) -> None:
+            if message.priority == Priority.BACKWARD:
+                runs = [(piece.start, piece.stop) for piece in pieces]
+                self._tell_engine(session, protocol.Fetched(chain.namespace.id, chain.hashes[-1], part, runs))
 
         def on_end() -> None:
             self._prefetches.pop(number, None)
-            self._tell_engine(session, chain)
+            in_ram = protocol.InRam(message.chain, core.ram.runs_of(chain, session.hello.engine))
+            self._tell_engine(session, in_ram)
+            session.send(in_ram)
             session.send_samples()
             session.send(protocol.PrefetchEnded(number))
 
-        prefetch = self._prefetches[number] = Prefetch(session.caller, on_end)
-        core.prefetcher.start(prefetch, chain, message.parts, start, len)
+        fetch = Fetch(chain, message.parts, start, message.priority, len, on_arrival, on_end)
+        prefetch = self._prefetches[number] = core.fetcher.start(fetch, session.caller)
+        if prefetch.poll() is not None:
+            self._prefetches.pop(number, None)
+
+    def skip(self, message: protocol.SkipTo) -> None:
+        if prefetch := self._prefetches.get(message.number):
+            prefetch._skip_to(message.block)
 
     def cancel(self, message: protocol.Cancel) -> None:
         if load := self._loads.get(message.number):

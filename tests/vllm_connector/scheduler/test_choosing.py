@@ -157,7 +157,7 @@ def test_an_abort_stops_the_prefetch(tmp_path):
         wait_until(lambda: (llm.llm_engine.step(), held_calls())[1])
         llm.llm_engine.abort_request(["second"])
         llm.llm_engine.step()
-        wait_until(lambda: not in_its_service(lambda: len(this_service().core.prefetcher._under_way)))
+        wait_until(lambda: not in_its_service(lambda: len(this_service().core.fetcher._queues)))
         let_go(llm)
         llm.llm_engine.abort_request(["first"])
         settle(llm)
