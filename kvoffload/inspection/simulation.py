@@ -49,8 +49,8 @@ class Recording:
         if disk >= self.distinct_blocks and writes is None:
             return SimulatedCounts(len(self._next_uses) - self.distinct_blocks, self.distinct_blocks)
         a_day = None if writes is None else writes / (_DAYS + 1)
-        with contextlib.closing(SimulatedTiers(ram, disk, eviction, a_day, self._block_tokens)) as tiers:
-            hits = sum(tiers.serve(it, _DAYS * _DAY_NS * number // self.requests) for number, it in self._chains())
+        tiers = SimulatedTiers(ram, disk, eviction, a_day, self._block_tokens)
+        hits = sum(tiers.serve(it, _DAYS * _DAY_NS * number // self.requests) for number, it in self._chains())
         return SimulatedCounts(hits, tiers.written_blocks)
 
     def best_hits(self, capacity: int) -> int:

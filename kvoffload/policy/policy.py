@@ -18,8 +18,16 @@ class Policy:
         """Return the verdict on a load of one part's first blocks or, with None, on a use of all parts."""
         return self._applied(self.reuse.hit(chain, part, blocks)) if self._learns() else LRU
 
-    def save(self, chain: Chain, part: int, start: int, stop: int) -> Verdict:
-        return self._applied(self.reuse.save(chain, part, start, stop)) if self._learns() else LRU
+    def save(self, chain: Chain, part: int, start: int, stop: int, *, is_held: bool = False) -> Verdict:
+        """Return the verdict on computed blocks. `is_held` says that the tier has them already."""
+        if not self._learns():
+            return LRU
+        verdict = self._applied(self.reuse.save(chain, part, start, stop, stop if is_held else start))
+        return _as_lru(verdict) if chain.must_be_written and verdict.refuses else verdict
+
+    def recall(self, chain: Chain, part: int, stop: int) -> Verdict:
+        """Return the verdict on a chain's last use, for blocks that are copied again without being used."""
+        return self._applied(self.reuse.recall(chain, stop)) if self._learns() else LRU
 
     def block_bytes(self, chain: Chain, part: int) -> int:
         """What a block takes in the tier. Checkpoints are too few to count, unless it has nothing else."""
@@ -31,4 +39,8 @@ class Policy:
         return settings.eviction == "auto" or (self.tier == "disk" and settings.disk_writes_per_day is not None)
 
     def _applied(self, verdict: Verdict) -> Verdict:
-        return verdict if self._settings().eviction == "auto" else verdict._replace(levels=LRU.levels)
+        return verdict if self._settings().eviction == "auto" else _as_lru(verdict)
+
+
+def _as_lru(verdict: Verdict) -> Verdict:
+    return verdict._replace(levels=LRU.levels, spared_share=LRU.spared_share)

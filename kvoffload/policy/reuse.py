@@ -6,17 +6,20 @@ class by what is known of them, and counted as reused or not as they age.
 
 from __future__ import annotations
 
+import bisect
+import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
 from kvoffload.keys import Chain
 from kvoffload.policy import lifetimes
 from kvoffload.policy.lifetimes import AGES, HOT_PRIOR_AGES, Outlook, Tally
-from kvoffload.policy.verdict import ALL_BLOCKS, LRU, Level, Verdict
+from kvoffload.policy.rotation import Rotation, Visit
+from kvoffload.policy.verdict import ALL_BLOCKS, FIRST_TO_GO, LRU, Level, Verdict
 
 _TURNS, _LENGTHS = 5, 5  # a conversation's turn, and the length of what it adds
 _SHORT_TOKENS = 1024  # each further class of length is four times as long
@@ -56,6 +59,7 @@ class _Request:
     end: int = 0
     kind: int = 0  # the class of the blocks after the shared ones
     verdict: Verdict = LRU
+    visit: Visit = field(init=False)
 
 
 @dataclass(eq=False, slots=True)
@@ -82,6 +86,7 @@ class Reuse:
         self._next_ageing = 0.0
         self._outlooks = [Outlook(it, it, 0.0, 0.0) for it in (*[1.0] * _HOT, *HOT_PRIOR_AGES)]
         self._places = [(0.0, 0.25) if kind >= _LENGTHS else (0.25, 0.75) for kind in range(_SHARED)]
+        self._rotation = Rotation()
         self._leads: dict[str, int] = {}
         self._last_hit: tuple[bytes, ...] = ()
         self.plans = self.observations = 0
@@ -92,10 +97,10 @@ class Reuse:
             if part is not None and not self._is_lead(chain, part):
                 return self._recall(chain, blocks)
             self._last_hit = chain.hashes
-            return self._observe(chain, part or 0, 0, _Request(turn=1, known=blocks))
+            return self._observe(chain, part or 0, 0, blocks, _Request(turn=1, known=blocks))
 
-    def save(self, chain: Chain, part: int, start: int, stop: int) -> Verdict:
-        """Hear of computed blocks. The rest of the chain counts as computed with them."""
+    def save(self, chain: Chain, part: int, start: int, stop: int, served: int) -> Verdict:
+        """Hear of computed blocks. The rest of the chain counts as computed with them, and the tier had `served`."""
         with self._lock:
             if not self._is_lead(chain, part):
                 return self._recall(chain, stop)
@@ -104,15 +109,21 @@ class Reuse:
             if (start or follows_hit) and (last := self._mark(chain, len(chain))) and last.request.end == len(chain):
                 return last.request.verdict
             before = self._mark(chain, start) if start else None
-            goes_on = before and before.request.end == start
-            return self._observe(
-                chain, part, start if before else 0, before.request if before and goes_on else _Request()
-            )
+            if before and before.request.end == start:
+                return self._observe(chain, part, start, served, before.request)
+            return self._observe(chain, part, start if before else 0, served, _Request())
 
-    def pass_time(self, nbytes: int) -> None:
-        """Hear of blocks that came from another tier."""
+    def recall(self, chain: Chain, blocks: int) -> Verdict:
+        """Return the verdict on the last use of a chain's first blocks, and count nothing."""
+        with self._lock:
+            return self._recall(chain, blocks)
+
+    def fetch(self, chain: Chain, start: int, stop: int, nbytes: int) -> None:
+        """Hear of blocks that came from another tier, and so missed in this one."""
         with self._lock:
             self._now += nbytes / max(1, self._capacity())
+            if mark := next(filter(None, (self._mark(chain, end) for end in range(stop, start, -1))), None):
+                mark.request.visit.missing_from = min(mark.request.visit.missing_from, start)
 
     def learned(self) -> bytes:
         with self._lock:
@@ -150,45 +161,68 @@ class Reuse:
         mark = self._mark(chain, len(chain)) or self._mark(chain, blocks)
         return mark.request.verdict if mark else _UNKNOWN
 
-    def _observe(self, chain: Chain, part: int, start: int, request: _Request) -> Verdict:
+    def _observe(self, chain: Chain, part: int, start: int, served: int, request: _Request) -> Verdict:
         """Count the chain from `start` on as used by this request, which may have begun before."""
         self._age()
         self.observations += 1
         salt, marks, stop, horizon = hash(chain.namespace.id), self._marks, len(chain), len(AGES)
         keys = [hash(it) ^ salt for it in chain.hashes[start:]]
         known = {
-            end: mark
-            for end, key in enumerate(keys, start + 1)
-            if (mark := marks.get(key)) and mark.batch.band < horizon
+            end: mark for end, mark in enumerate(map(marks.get, keys), start + 1) if mark and mark.batch.band < horizon
         }
         is_decoding = request.end > request.known and not known
         if known:
-            deepest = known[max(known)]
+            deepest = known[last := next(reversed(known))]
             request.turn = 0 if deepest.branches else min(deepest.request.turn + 1, _TURNS - 1)
-            request.known, deepest.branches = max(request.known, *known), deepest.branches + 1
+            request.known, deepest.branches = max(request.known, last), deepest.branches + 1
         if not is_decoding:
             added = (stop - request.known) * chain.namespace.block_tokens
             request.kind = request.turn * _LENGTHS + min((added // _SHORT_TOKENS).bit_length() + 1 >> 1, _LENGTHS - 1)
         block_size = self._block_bytes(chain, part) / max(1, self._capacity())
-        ends = sorted({*known, *_sampled(start, stop, block_size), stop})
-        batch, kind, spans = None, request.kind, [(stop, request.kind)]
-        for before, end in reversed(list(zip((start, *ends), ends, strict=False))):
-            branches = mark.branches if (mark := known.get(end)) else 0
-            if branches >= _SHARED_BRANCHES[0] and (shared := _shared_class(branches)) > kind:
-                batch, kind = None, shared
-                spans.append((end, kind))
-            batch = batch or self._new_batch(kind)
-            if mark:
-                mark.batch.tally.reused[mark.batch.band] += mark.size
-            self._set_mark(keys[end - 1 - start], _Mark(request, batch, (end - before) * block_size, branches))
+        if not request.end:
+            request.visit = self._rotation.begin(start, block_size)
+        users = {mark.request: end for end, mark in known.items()}
+        earlier = [(user.visit, end, known[end].branches >= _SHARED_BRANCHES[0]) for user, end in users.items()]
+        kept = self._rotation.use(request.visit, earlier, served, stop)
+        spans = self._move_marks(request, keys, known, start, block_size)
         request.end = stop
         if not is_decoding:
             request.verdict = self._judge(chain, request, spans)
             self._uses += 1
+        if self._rotation.is_on:
+            request.verdict = self._keeping(request.verdict, request.visit, kept)
         if self._uses >= _USES_PER_PLAN and self._now - self._planned_at >= AGES[0] / 4:
             self._fade()
             self._plan()
         return request.verdict
+
+    def _move_marks(
+        self, request: _Request, keys: list[int], known: dict[int, _Mark], start: int, block_size: float
+    ) -> list[tuple[int, int]]:
+        """Give these blocks' marks to a request. Return the ends and classes of its batches, the deepest first."""
+        marks, stop, kind = self._marks, start + len(keys), request.kind
+        sampled = _sampled(start, stop, 1 << int(AGES[-3] / block_size / _MOST_MARKS).bit_length() >> 1 or 1)
+        ends = sorted({*known, *sampled}, reverse=True) if known else sampled
+        batch, spans = None, [(stop, kind)]
+        for end, before in zip(ends, (*ends[1:], start), strict=True):
+            key, size, mark = keys[end - 1 - start], (end - before) * block_size, known.get(end)
+            if mark and mark.branches >= _SHARED_BRANCHES[0] and (shared := _shared_class(mark.branches)) > kind:
+                batch, kind = None, shared
+                spans.append((end, kind))
+            batch = batch or self._new_batch(kind)
+            batch.size, batch.marks = batch.size + size, batch.marks + 1
+            batch.tally.size += size
+            if mark:
+                mark.batch.tally.reused[mark.batch.band] += mark.size
+                self._leave_batch(mark)
+                mark.request, mark.batch, mark.size = request, batch, size
+                marks.move_to_end(key)
+            else:
+                marks.pop(key, None)  # which is too old to be in a batch that counts
+                marks[key] = _Mark(request, batch, size)
+        while len(marks) > _MOST_MARKS:
+            self._leave_batch(marks.popitem(last=False)[1])
+        return spans
 
     def _judge(self, chain: Chain, request: _Request, spans: list[tuple[int, int]]) -> Verdict:
         """Return a request's verdict. `spans` are the ends and classes of the chain's blocks, the deepest first."""
@@ -203,24 +237,32 @@ class Reuse:
         percentile = first + share * _lot(chain, request.end)
         return Verdict(tuple(levels), percentile, shared, request.turn > 0 or request.known == request.end)
 
+    def _keeping(self, verdict: Verdict, visit: Visit, kept: int) -> Verdict:
+        """Return a verdict by which the `kept` blocks go in their order of use, and the others before them."""
+        levels: list[Level] = []
+        common = visit.common_end
+        for end, lifetime in verdict.levels:
+            if lifetime > 1 and common > (levels[-1].end if levels else 0):
+                levels.append(Level(min(end, common), lifetime))
+        if kept > (levels[-1].end if levels else 0):
+            levels.append(Level(kept, 1.0))
+        if kept == ALL_BLOCKS:
+            return verdict._replace(levels=tuple(levels))
+        share = LRU.spared_share
+        if visit.turn:  # the room that it passes through is lost to kept sessions
+            share = 1 / 4 if self._rotation.has_quick_returns else 1 / 32
+        return verdict._replace(levels=(*levels, Level(ALL_BLOCKS, FIRST_TO_GO)), spared_share=share)
+
     def _new_batch(self, kind: int) -> _Batch:
         self._bands[0][batch := _Batch(self._tallies[kind], self._now)] = None
         batch.tally.uses += 1
         return batch
 
-    def _set_mark(self, key: int, mark: _Mark) -> None:
-        marks, batch = self._marks, mark.batch
-        if old := marks.pop(key, None) or (marks.popitem(last=False)[1] if len(marks) >= _MOST_MARKS else None):
-            earlier = old.batch
-            earlier.size, earlier.marks = earlier.size - old.size, earlier.marks - 1
-            if not earlier.marks and earlier.band < len(AGES):
-                del self._bands[earlier.band][earlier]
-        marks[key] = mark
-        batch.size, batch.marks, batch.tally.size = (
-            batch.size + mark.size,
-            batch.marks + 1,
-            batch.tally.size + mark.size,
-        )
+    def _leave_batch(self, mark: _Mark) -> None:
+        batch = mark.batch
+        batch.size, batch.marks = batch.size - mark.size, batch.marks - 1
+        if not batch.marks and batch.band < len(AGES):
+            del self._bands[batch.band][batch]
 
     def _age(self) -> None:
         if self._now < self._next_ageing:
@@ -250,16 +292,16 @@ class Reuse:
 
 
 def _shared_class(branches: int) -> int:
-    return _SHARED + sum(branches >= it for it in _SHARED_BRANCHES[1:])
+    return _SHARED - 1 + bisect.bisect(_SHARED_BRANCHES, branches)
 
 
-def _sampled(start: int, stop: int, block_size: float) -> list[int]:
-    """The ends of the blocks to mark: sixteen to each doubling of the depth, and fewer in a large tier."""
-    least = 1 << int(AGES[-3] / block_size / _MOST_MARKS).bit_length() >> 1 or 1
+@functools.lru_cache(1024)
+def _sampled(start: int, stop: int, least_step: int) -> tuple[int, ...]:
+    """The ends of the blocks to mark, the deepest first: sixteen to each doubling of the depth, or fewer."""
     ends, end = [], start
-    while (end := end + (step := max(least, 1 << max(0, end.bit_length() - 5))) - end % step) < stop:
+    while (end := end + (step := max(least_step, 1 << max(0, end.bit_length() - 5))) - end % step) < stop:
         ends.append(end)
-    return ends
+    return (stop, *reversed(ends))
 
 
 def _lot(chain: Chain, end: int) -> float:

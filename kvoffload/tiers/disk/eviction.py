@@ -9,16 +9,18 @@ import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from kvoffload.keys import KEY_SCHEMA
+from kvoffload.policy.verdict import CAPACITY, LEAST_LIFETIME, lowest_rank
 from kvoffload.tiers.disk.tables import Tables
 from kvoffload.tiers.entry import Entry
 from kvoffload.tiers.records import PinnedBlocks
 
 _LARGE_COHORT_PACKS, _CUTS_PER_LARGE_COHORT = 64, 16
 _NEVER = 2**64
-_Cursor = tuple[bool, int | str]  # whether it goes by rank, and the key schema or tenant
+_Order = Literal["age", "first to go", "rank"]
+_Cursor = tuple[_Order, int | str]  # with the key schema or tenant
 
 
 class Cohort(NamedTuple):
@@ -81,30 +83,37 @@ class EvictionOrder:
         """Yield a key schema's or a tenant's cohorts. What was used since `spared_since` goes last, at any rank."""
         yield from self.unused(tables, scope, tables.epoch)
         if spared_since is not None:
-            for cohort in self._walk(tables, scope, _NEVER, by_rank=True):
+            for cohort in self._by_rank(tables, scope):
                 yield Cohort([(it, max(keep, it.used_after(spared_since - 1))) for it, keep in cohort.packs])
-        yield from self._walk(tables, scope, _NEVER, by_rank=True)
+        yield from self._by_rank(tables, scope)
 
     def unused(self, tables: Tables, scope: int | str, until: int) -> Iterator[Cohort]:
         """Yield the cohorts that were last used at or before this time, the oldest first."""
-        return self._walk(tables, scope, until, by_rank=False)
+        open_from = min((use.used_at for use in tables.totals.open_uses), default=tables.totals.clock)
+        return self._walk(tables, ("age", scope), 0, until, open_from)
 
-    def _walk(self, tables: Tables, scope: int | str, last: int, *, by_rank: bool) -> Iterator[Cohort]:
-        totals, cursor = tables.totals, (by_rank, scope)
+    def _by_rank(self, tables: Tables, scope: int | str) -> Iterator[Cohort]:
+        """New blocks join the order in two places, so each has its own memory of what was pinned before it."""
+        clock = tables.ledger.clock
+        lowest, open_from = lowest_rank(clock), lowest_rank(clock - int(LEAST_LIFETIME * CAPACITY))
+        yield from self._walk(tables, ("first to go", scope), 0, lowest, open_from)
+        yield from self._walk(tables, ("rank", scope), lowest + 1, _NEVER, clock)
+
+    def _walk(self, tables: Tables, cursor: _Cursor, first: int, last: int, open_from: int) -> Iterator[Cohort]:
+        """Yield the cohorts with a time or rank from `first` to `last`. No more blocks can come before `open_from`."""
         # A rebuild and a clock that was ahead add earlier times, and each begins an epoch.
         if self._epoch != tables.epoch or not tables.is_whole:
             self._forget()
             self._epoch = tables.epoch
-        # No more blocks can come before this.
-        open_from = min((use.used_at for use in totals.open_uses), default=totals.clock)
-        closed_until = (tables.ledger.clock if by_rank else open_from) if tables.is_whole else 0
-        rows = functools.partial(tables.by_rank if by_rank else tables.by_age, scope)
+        closed_until = open_from if tables.is_whole else 0
+        rows = functools.partial(tables.by_age if cursor[0] == "age" else tables.by_rank, cursor[1])
         for mark in sorted(it for it in self._unpinned.get(cursor, ()) if it <= last):
             if cohort := self._unless_pinned(tables, cursor, mark, _up_to(mark, rows(mark)), is_passed=True):
                 yield cohort
             else:
                 self._unpinned[cursor].discard(mark)
-        for mark, group in itertools.groupby(_up_to(last, rows(self._since.get(cursor, 0))), lambda row: row[0]):
+        since = max(first, self._since.get(cursor, 0))
+        for mark, group in itertools.groupby(_up_to(last, rows(since)), lambda row: row[0]):
             if cohort := self._unless_pinned(tables, cursor, mark, group, is_passed=mark < closed_until):
                 closed_until = 0
                 yield cohort
@@ -115,7 +124,7 @@ class EvictionOrder:
         self, tables: Tables, cursor: _Cursor, mark: int, rows: Iterable[tuple[int, bytes]], *, is_passed: bool
     ) -> Cohort | None:
         """Return the cohort of these rows, or None if it is all pinned. With `is_passed`, remember where that lies."""
-        above = Entry.ranked_above if cursor[0] else Entry.used_after
+        above = Entry.used_after if cursor[0] == "age" else Entry.ranked_above
         ends = [(entry, above(entry, mark - 1)) for _, key in rows if (entry := tables.entry(key))]
         if any(self.pinned.within(entry) < end for entry, end in ends):
             return Cohort([(entry, above(entry, mark)) for entry, _ in ends])

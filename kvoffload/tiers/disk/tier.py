@@ -253,10 +253,12 @@ class DiskTier:
         return plan.cuts
 
     def _may_spare(self, items: Sequence[Save | Use]) -> bool:
-        """A prompt is not evicted while it is being saved, unless it would take half of the store."""
-        saves = [item for item in items if isinstance(item, Save)]
-        sizes = (it.stop * sum(part.block_bytes for part in it.chain.namespace.parts) for it in saves)
-        return max(sizes, default=0) <= self.capacity // 2
+        """A prompt is not evicted while it is being saved, unless it would take too much of the store."""
+        return all(
+            it.verdict.spares(it.stop * sum(part.block_bytes for part in it.chain.namespace.parts), self.capacity)
+            for it in items
+            if isinstance(it, Save)
+        )
 
     @contextlib.contextmanager
     def _new_plan(self) -> Iterator[EvictionPlan]:

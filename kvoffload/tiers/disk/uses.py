@@ -36,7 +36,7 @@ def stamp_use(tables: Tables, chain: Chain, blocks: int, verdict: Verdict, start
             it for it in totals.open_uses if it.depth + 1 >= LONG_BLOCKS and is_recent(now - it.used_at, it.depth)
         ]
         totals.open_uses = [*others[-OPEN_USES:], use := OpenUse(totals.clock, b"", 0, ledger.clock)]
-    if verdict.ranks(use.began)[-1][1] <= ledger.clock:
+    if not verdict.is_fresh(use.began, ledger.clock):
         use.began = ledger.clock
     use.depth = max(use.depth, blocks - 1)
     use.tip = _key(chain, use.depth)

@@ -18,7 +18,7 @@ from sortedcontainers import SortedKeyList
 
 from kvoffload.keys import Chain, Namespace
 from kvoffload.policy.sharing import LONG_BLOCKS, OPEN_USES, is_recent
-from kvoffload.policy.verdict import Verdict, ticks
+from kvoffload.policy.verdict import FETCHED, Verdict, ticks
 from kvoffload.tiers.disk.tables import Usage
 from kvoffload.tiers.records import Source
 from kvoffload.transfer.host import HostBlocks
@@ -45,6 +45,7 @@ class Cohort:
     tenant: str | None
     number: int = field(default_factory=itertools.count().__next__)  # which orders equal ranks
     is_queued: bool = False
+    is_fetched: bool = False  # from another tier, for a load whose verdict may yet lower the rank
     spans: dict[Span, None] = field(default_factory=dict)
     by_depth: list[Span] = field(default_factory=list)  # the same, the deepest last, once eviction has needed it
 
@@ -72,6 +73,7 @@ class Use:
     verdict: Verdict
     cohorts: list[tuple[int, Cohort]]  # each for the blocks before an end
     namespace: str
+    began: int  # by the clock of ranks
     blocks: int = 0
     tip: bytes = b""
 
@@ -144,13 +146,15 @@ class Directory:
         namespace, uses = chain.namespace, self._open_uses
         candidates = reversed(uses) if saved_from >= LONG_BLOCKS else uses[-1:]
         alike = (it for it in candidates if it.verdict.levels == verdict.levels and it.is_of(chain))
-        if (
-            use := next((it for it in alike if it.is_recent(now) and it.cohorts[-1][1].rank > self._clock), None)
-        ) is None:
+        use = next((it for it in alike if it.is_recent(now) and verdict.is_fresh(it.began, self._clock)), None)
+        if use is None:
             self._clock += 1
-            cohorts = [(end, Cohort(rank, chain.tenant)) for end, rank in verdict.ranks(self._clock)]
+            cohorts = [
+                (end, Cohort(rank, chain.tenant, is_fetched=verdict is FETCHED))
+                for end, rank in verdict.ranks(self._clock)
+            ]
             uses[:] = [it for it in uses[-OPEN_USES:] if it.blocks >= LONG_BLOCKS and it.is_recent(now)]
-            uses.append(use := Use(now, verdict, cohorts, namespace.id))
+            uses.append(use := Use(now, verdict, cohorts, namespace.id, self._clock))
         for index, part in enumerate(namespace.parts):
             start = use.blocks if part.window is None else max(0, blocks - part.window)
             for span, _, end in list(self.runs(namespace.id, index, chain.hashes, start, blocks)):
@@ -260,10 +264,11 @@ class Directory:
         for end, cohort in use.cohorts:
             if (end := min(end, stop)) <= span.blocks.start:
                 continue
-            if span.cohort.rank >= cohort.rank and span.used_at >= use.used_at:
+            moves = span.cohort.rank < cohort.rank or (span.cohort.is_fetched and use.verdict.refuses)
+            if not moves and span.used_at >= use.used_at:
                 return
             rest, span.used_at = self._split(span, end), max(span.used_at, use.used_at)
-            if span.cohort.rank < cohort.rank:
+            if moves:
                 self._leave(span)
                 self._join(span, cohort)
             if rest is span:

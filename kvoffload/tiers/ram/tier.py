@@ -13,7 +13,7 @@ from typing import NamedTuple
 from kvoffload.keys import KEY_SCHEMA, Chain, Namespace
 from kvoffload.policy.leases import Leases
 from kvoffload.policy.policy import Policy
-from kvoffload.policy.verdict import LRU, Verdict
+from kvoffload.policy.verdict import FETCHED, Verdict
 from kvoffload.settings import Settings
 from kvoffload.tiers.counters import Counters
 from kvoffload.tiers.live import RamRecord
@@ -180,10 +180,10 @@ class RamTier:
         self.rules.note(source)
         start, stop = blocks.start, blocks.stop
         directory = self._directory
-        verdict = self.policy.save(chain, part, blocks.start, blocks.stop) if is_new else LRU
+        verdict = self.policy.save(chain, part, blocks.start, blocks.stop) if is_new else FETCHED
         if not is_new:
-            self.policy.reuse.pass_time(blocks.nbytes)
-        is_spared = blocks.stop * self.policy.block_bytes(chain, part) <= self.capacity // 2
+            self.policy.reuse.fetch(chain, start, stop, blocks.nbytes)
+        is_spared = verdict.spares(stop * self.policy.block_bytes(chain, part), self.capacity)
         with self._lock:
             use = directory.use(chain, blocks.stop, time.time_ns(), verdict, blocks.start)
             if self.rules.is_purged(source):
@@ -240,7 +240,7 @@ class RamTier:
 
     def save_again(self, chain: Chain, part: int, start: int, stop: int) -> None:
         """Hear of a save of blocks that are here."""
-        self._stamp(chain, stop, self.policy.save(chain, part, start, stop))
+        self._stamp(chain, stop, self.policy.save(chain, part, start, stop, is_held=True))
 
     def retain(self, lease_id: str, chain: Chain, seconds: float) -> int:
         """Keep the chain from eviction, stored yet or not. Return how far."""
