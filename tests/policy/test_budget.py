@@ -75,6 +75,19 @@ def test_a_clean_shutdown_writes_what_was_hit_and_is_only_in_ram(store):
     assert [on_disk(path, chain((token, 16))) for token in (1000, 1001, 1002)] == [0, 16, 0]
 
 
+def test_a_clean_shutdown_finds_the_hottest_behind_more_than_a_thousand_later_prompts(store):
+    path, hot = store.path, [chain((token, 2)) for token in range(2, 12)]
+    with kit.catalog_of(path, writable=True) as catalog:
+        catalog.records.pins.add(Pin.of(chain((1, 600))))
+    assert save(store, chain((1, 600))) and not any(save(store, prompt) for prompt in hot)
+    assert all(load(store, prompt) == 2 for prompt in hot) and store.flush()
+    for token in range(1000, 2100):
+        store.save(prompt := chain((token, 1)), kv_for(prompt))
+    assert on_disk(path, hot[0]) == 0
+    store.close()
+    assert [on_disk(path, prompt) for prompt in hot] == [2] * len(hot)
+
+
 def test_a_disk_that_falls_behind_keeps_the_write_that_was_seen_before(path, monkeypatch):
     def submit(prompt):
         if buffer := store.reserve(kit.NS, 0, len(prompt)):

@@ -167,6 +167,24 @@ def test_it_says_what_it_opened_and_writes_its_hottest_blocks_at_sigterm(path):
         assert kit.load(store, PROMPT) == 40
 
 
+def test_lookups_that_wait_for_a_hung_index_are_bounded_by_their_length(path):
+    def hang():
+        from kvoffload.service.server import lookups
+
+        lookups._MOST_QUEUED_BLOCKS, lookups._STUCK_SECONDS = 100, 600
+        this_service().woken = threading.Event()
+        this_service().core.probes.pool.submit(this_service().woken.wait)
+
+    with NodeService(path, disk_size="1GiB", **SMALL) as service, Worker(path) as worker:
+        service.call(hang)
+        answers = [worker.store.expect(chain((token, 40))) for token in range(10)]
+        assert answers[-1].wait(10) and [it.is_set() for it in answers] == [False] * 3 + [True] * 7
+        assert worker.counts["miss.lookup_timeout"] == 7
+        service.call(lambda: this_service().woken.set())
+        assert answers[2].wait(10) and worker.probe(chain((11, 40))) == 0
+        assert worker.counts["miss.lookup_timeout"] == 7
+
+
 def test_a_script_can_wait_for_its_line_of_json(path):
     command = [sys.executable, "-m", "kvoffload", "serve", "--store", path, "--ram-size", "2MiB", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:

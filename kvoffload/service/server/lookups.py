@@ -10,6 +10,7 @@ from kvoffload.tiers.tier import Found, LocalHoldings
 
 _STUCK_SECONDS = 2.0
 _MOST_QUEUED = 4096
+_MOST_QUEUED_BLOCKS = 2**20  # in the chains that wait for the disk. They take some 90 MiB.
 _NOTHING = Found(0, 0)
 
 
@@ -24,6 +25,7 @@ class Lookups:
     def __init__(self, core: Core) -> None:
         self._core = core
         self._shared: list[_SharedQuestion] = []
+        self._blocks_queued = self._blocks_taken = 0  # so far, by the loop and by the thread that asks the disk
 
     @property
     def is_waiting(self) -> bool:
@@ -60,6 +62,7 @@ class Lookups:
             answer.is_final = answer.found.blocks == len(chain) or not uses_disk
 
         def ask_disk() -> None:
+            self._blocks_taken += len(chain)
             found, in_ram = answer.found, answer.in_ram
             with core.counting_lookup_errors():
                 core.watch.refresh()
@@ -70,9 +73,10 @@ class Lookups:
             session.send(protocol.Answer(number, found, in_ram))
 
         pool = core.probes.pool
-        if not answer.is_final and (pool.is_stuck(_STUCK_SECONDS) or pool.backlog() > _MOST_QUEUED):
+        is_full = pool.backlog() > _MOST_QUEUED or self._blocks_queued - self._blocks_taken > _MOST_QUEUED_BLOCKS
+        if not answer.is_final and (is_full or pool.is_stuck(_STUCK_SECONDS)):
             answer.is_final = answer.has_timed_out = True
         if answer.is_final or (answer.in_ram and any(answer.in_ram.by_part)):
             session.send(answer)
-        if not answer.is_final:
-            pool.submit(ask_disk)
+        if not answer.is_final and pool.submit(ask_disk):
+            self._blocks_queued += len(chain)
