@@ -1,5 +1,6 @@
 """The one definition of the settings, and how arguments, the environment and a store's own file combine."""
 
+import contextlib
 import difflib
 import json
 import os
@@ -25,7 +26,9 @@ MODES = ("on", "read_only", "off")  # from the most lenient to the strictest
 _LEAST_WRITE_BUDGET = 10**12  # of the default
 _MAX_FILE_BYTES, _MAX_MEMORY_BYTES = MIB, 2**50
 _MAX_LINE_LENGTH, _MAX_SETTINGS_LENGTH = 4200, 32 * KIB  # besides comments: tomllib is quadratic in a dotted key
+_MAX_LIST_LINES = 256
 _KEYS = re.compile(r"((0x)?[0-9a-fA-F]{32,}+[\s,;]*+)++|[A-Za-z0-9+/]{43}=")
+_DRIVES_EXAMPLE = '"/mnt/nvme0,/mnt/nvme1" or ["/mnt/nvme0", "/mnt/nvme1"]'
 _TRUTH = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
 
 
@@ -41,7 +44,41 @@ def _store_folder(value: object) -> Path:
     """Refuse a list of folders, as other caches take for several disks, which would become one odd folder."""
     path = parse_path(value)
     if re.search(r",\s*(~|\.{0,2})/", str(value)) and not os.path.isdir(path):
-        raise InputError(f"{str(value)!r} lists several folders, and a store is one: join disks with RAID 0 or LVM")
+        raise InputError(
+            f"{str(value)!r} lists several folders, and a store is one: name one as store, and the list as drives"
+        )
+    return path
+
+
+def _drives(value: object) -> tuple[Path, ...]:
+    """Take a list, or text with commas or line breaks between the folders, as variables and flags have it."""
+    if isinstance(value, str):
+        text = value.strip()
+        text = text[1:-1] if (text[:1], text[-1:]) == ("[", "]") else text
+        value = [word for it in re.split(r"[,\n]", text) if (word := it.strip().strip("\"'"))]
+        if "{" in text:
+            raise InputError(f"{text!r} is a pattern: name each folder, as in {_DRIVES_EXAMPLE}")
+    if not isinstance(value := [value] if isinstance(value, os.PathLike) else value, list | tuple):
+        raise InputError(f"{value!r} is not a list of folders, such as {_DRIVES_EXAMPLE}")
+    paths = tuple(map(_drive, value))
+    if repeated := [path for place, path in enumerate(paths) if path in paths[:place]]:
+        raise InputError(f"{repeated[0]} is listed twice")
+    if len(json.dumps(paths, default=str, ensure_ascii=False)) > _MAX_LINE_LENGTH - len("drives = "):
+        raise InputError(f"the list is longer than the {_MAX_LINE_LENGTH:,} characters that a setting may have")
+    return paths
+
+
+def _drive(value: object) -> Path:
+    """Refuse what is likely to be a slip, since a missing folder is made."""
+    path, text = parse_path(value), str(value)
+    if not text.isprintable():
+        raise InputError(f"{text!r} has a character that cannot be seen")
+    if re.search(r"[,;:\s](~|\.{0,2})/", text):
+        raise InputError(f"{text!r} looks like several folders: list them as in {_DRIVES_EXAMPLE}")
+    if re.search(r"[*?{\[$]", text):
+        raise InputError(f"{text!r} is a pattern or a variable: name each folder, as in {_DRIVES_EXAMPLE}")
+    if isinstance(value, str) and not (text.startswith(("/", "~/")) and text == text.strip()):
+        raise InputError(f"{text!r} is not an absolute path, such as /mnt/nvme0")
     return path
 
 
@@ -125,6 +162,9 @@ class Settings:
     disk_size: int = field(
         default=100 * GIB,
         metadata=_about(_size_of_at_least("1MiB", or_zero=True), "the most the store may allocate; 0 is RAM only"),
+    )
+    drives: tuple[Path, ...] = field(
+        default=(), metadata=_about(_drives, "folders on several drives, over which packs are spread")
     )
     min_free: int | None = field(default=None, metadata=_about(parse_size, "space to leave free on the filesystem"))
     ram_size: int = field(
@@ -283,8 +323,19 @@ def _edited(text: str, changes: Mapping[str, object]) -> str:
         assignment = re.compile(rf"""\s*["']?{name}["']?\s*=""")
         place = next((number for number, line in enumerate(lines) if assignment.match(line)), len(lines))
         literal = json.dumps(value, default=str, ensure_ascii=False)
-        lines[place : place + 1] = [] if value is None else [f"{name} = {literal}"]
+        lines[place : _end_of_assignment(lines, place)] = [] if value is None else [f"{name} = {literal}"]
     return "".join(f"{line}\n" for line in lines)
+
+
+def _end_of_assignment(lines: list[str], start: int) -> int:
+    """Return the line after an assignment, whose list may take several. A malformed one is taken to have one line."""
+    for end in range(start + 1, min(len(lines), start + _MAX_LIST_LINES) + 1):
+        if len(text := "\n".join(lines[start:end])) > _MAX_SETTINGS_LENGTH or len(lines[end - 1]) > _MAX_LINE_LENGTH:
+            break
+        with contextlib.suppress(ValueError, RecursionError):
+            tomllib.loads(text)
+            return end
+    return start + 1
 
 
 def _read_text(path: Path) -> str:

@@ -1,6 +1,6 @@
 """What `kvoffload doctor` says of the installed SGLang, which it does not import."""
 
-from kvoffload.inspection.doctor import Check
+from kvoffload.inspection.check import Check
 from kvoffload_sglang.versions import NEWEST_TESTED, installed, is_supported, is_untested
 
 

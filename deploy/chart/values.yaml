@@ -20,10 +20,15 @@ store:
   # true has an init container make that folder. It is the only container that runs as root, with no capabilities.
   prepare: false
 
+# The mount points of each node's drives, such as [/mnt/nvme0, /mnt/nvme1], over which the KV is spread. The store's
+# folder then keeps only the index. Once a drive is mounted, run `install -d -g GROUP -m 2770 MOUNT_POINT`:
+# store.prepare does not, since it cannot tell a drive from its empty mount point.
+drives: []
+
 # Sizes on each node. The memory limits of the service and of the engine are computed from the first two.
 ramSize: 16GiB
 stagingSize: 1GiB
-diskSize: 100GiB # 0 is RAM only
+diskSize: 100GiB # of all drives together; 0 is RAM only
 
 # Other settings of docs/settings.md, for the service and the engines alike, such as {ttl: 14d}.
 settings: {}

@@ -9,6 +9,8 @@ import typer
 from kvoffload import settings
 from kvoffload.cli import common
 from kvoffload.errors import InputError
+from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.enrolment import check_new_drive, enrol
 from kvoffload.tiers.opening import set_lasting
 from kvoffload.units import format_size
 
@@ -51,7 +53,7 @@ def config(
     if changes or store is not None or "store" in settings.environment_values():
         with common.opened(store, writable=bool(changes)) as catalog:
             if changes:
-                set_lasting(catalog, changes)
+                _set(catalog, changes)
     values, origins = settings.combine(settings.layers({"store": store}))
     shown = {name: getattr(values, name) for name in names or settings.MEANINGS}
     if as_json:
@@ -68,14 +70,33 @@ def config(
             common.print_error(f"engines read {name} when they start")
 
 
+def _set(catalog: Catalog, changes: dict[str, str | None]) -> None:
+    if "drives" not in changes:
+        set_lasting(catalog, changes)
+        return
+    drives, paths = catalog.drives, settings.parse_values({"drives": changes["drives"]}).get("drives", ())
+    for path in (path for path in paths if drives.at(path) is None):
+        check_new_drive(catalog.layout, drives, path)
+    set_lasting(catalog, {**changes, "drives": list(map(str, paths)) or None})
+    drives.refresh()
+    for failure in enrol(catalog.layout, drives).values():
+        common.print_error(failure)
+    for drive in drives.removed():
+        common.print_error(f"{drive.path} takes no new packs. `kvoffload gc` moves those that it has, and forgets it")
+
+
 def _parse(words: Sequence[str], unset: Sequence[str]) -> tuple[list[str], dict[str, str | None]]:
     is_spaced = len(words) == 2 and "=" not in "".join(words) and words[0] in settings.MEANINGS
     if (words and words[0] in ("set", "get", "unset")) or (is_spaced and words[1] not in settings.MEANINGS):
         raise InputError("write NAME to show a setting, NAME=VALUE to set it, and --unset NAME to unset it")
     if re.search("[\ud800-\udfff\x7f]", "".join(words)):
         raise InputError("a setting is not UTF-8 text")
+    if any(word.startswith("drives=") for word in words) and any(word.startswith("/") for word in words):
+        raise InputError("write commas and no spaces between drives, as in drives=/mnt/nvme0,/mnt/nvme1")
     parts = [word.partition("=") for word in words]
     changes: dict[str, str | None] = {name: value for name, equals, value in parts if equals}
+    if "drives" in changes:  # a shell makes a word for each of drives=/mnt/nvme{0,1}
+        changes["drives"] = ",".join(value for name, _, value in parts if name == "drives")
     if both := changes.keys() & set(unset):
         raise InputError(f"{both.pop()} is both set and unset")
     changes |= dict.fromkeys(unset)
@@ -91,8 +112,10 @@ def _check(names: Sequence[str], changes: dict[str, str | None]) -> None:
 
 
 def _text(name: str, value: object) -> str:
-    if value is None:
+    if value is None or value == ():
         return "-"
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int | float):

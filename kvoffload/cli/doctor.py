@@ -7,7 +7,8 @@ import typer
 from kvoffload import settings
 from kvoffload.cli import common
 from kvoffload.cli.selectors import places
-from kvoffload.inspection.doctor import Check, examine
+from kvoffload.inspection.check import Check
+from kvoffload.inspection.doctor import examine
 from kvoffload.inspection.service_checks import examine_services
 
 _BEFORE_THE_TIER = ("store", "permissions", "settings")  # if one fails, the store cannot say which tier it has
@@ -23,8 +24,8 @@ def doctor(
 ) -> None:
     """Check a store, or an empty folder meant for one: filesystem, permissions, space, speed, engine and service.
 
-    To measure the disk it writes up to 256 MiB to a temporary file there. On the shared tier it tries to list, create,
-    read and delete, and names the missing permission. It exits with 1 if a check fails.
+    To measure the disk it writes up to 256 MiB to a temporary file on each drive. On the shared tier it tries to
+    list, create, read and delete, and names the missing permission. It exits with 1 if a check fails.
 
     \b
     Example:

@@ -8,6 +8,7 @@ from kvoffload.units import format_size
 _WHY = {
     "plain": "are plain, and stay: if you vouch for them, run `kvoffload migrate encrypt`",
     "unknown_key": "are under a key that the file does not hold, and stay",
+    "drive_away": "lie on a drive that is away or read-only, and stay: run this again when it has returned",
     "purged": "are purged, and go",
     "damaged": "are damaged, and lose their blocks from the first bad one on",
 }

@@ -1,5 +1,6 @@
 """`kvoffload gc`."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Protocol
 
 import typer
@@ -7,9 +8,11 @@ import typer
 from kvoffload.cli import common
 from kvoffload.errors import InputError
 from kvoffload.inspection.stats import lasting_settings
+from kvoffload.maintenance.drive_removal import Removal, plan_removals, remove_drives
 from kvoffload.maintenance.gc import apply_gc, plan_gc
 from kvoffload.maintenance.selection import select_namespaces
 from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.returning import catch_up_drives
 from kvoffload.units import format_size, parse_duration, parse_size
 
 
@@ -36,7 +39,7 @@ def gc(
 
     It always removes leftovers of crashes, unreachable blocks, and whatever is over the store's own limits. A
     namespace that is removed takes its pins along. In the shared tier, age counts from creation, and the oldest goes
-    first.
+    first. A drive that was taken out of the setting drives is emptied onto the others.
 
     \b
     Example:
@@ -65,17 +68,26 @@ def gc(
         return
     with common.opened(store, writable=not dry_run) as catalog:
         # The store's own limits alone: a variable in the operator's shell must not delete anything.
-        chosen = choose(catalog)
-        plan = plan_gc(catalog, lasting_settings(catalog), namespaces=chosen, **limits)
+        chosen, lasting = choose(catalog), lasting_settings(catalog)
+        if not dry_run:
+            catch_up_drives(catalog)
+        plan, removals = plan_gc(catalog, lasting, namespaces=chosen, **limits), plan_removals(catalog)
         if not dry_run:
             with common.progress("Removing") as progress:
                 plan = apply_gc(catalog, plan, progress)
+                removals = remove_drives(catalog, lasting, progress)
         kept = (pin for name, pin in catalog.records.pins.all().items() if name not in plan.pins)
-        _render(plan, sum(chosen is None or pin.namespace in chosen for pin in kept), dry_run, as_json)
+        _render(plan, sum(chosen is None or pin.namespace in chosen for pin in kept), dry_run, as_json, removals)
         if plan.pins and not as_json:
             print(f"{'Would remove' if dry_run else 'Removed'} {common.counted(len(plan.pins), 'pin')}.")
         if catalog.stuck_bytes:
             common.print_error(f"{format_size(catalog.stuck_bytes)} lie in files that cannot be deleted")
+        for it in (it for it in removals if it.left_packs):
+            common.print_error(
+                f"{it.path} still has {common.counted(it.left_packs, 'pack')}, which need room on the other drives or "
+                "their encryption key. If an engine has only just written them, run gc again"
+            )
+        if catalog.stuck_bytes or any(it.left_packs for it in removals):
             raise typer.Exit(common.EXIT_FAILED)
 
 
@@ -85,10 +97,22 @@ class _Plan(Protocol):
     def by_reason(self) -> dict[str, dict[str, int]]: ...
 
 
-def _render(plan: _Plan, pins: int | None, dry_run: bool, as_json: bool) -> None:
+def _describe(removal: Removal, dry_run: bool) -> str:
+    if not removal.is_present:
+        verb = "Would forget" if dry_run else "Forgot"
+        return (
+            f"{verb} the drive at {removal.path}, which is away. No purge reaches it any more: wipe it if it returns."
+        )
+    moved = f"{common.counted(removal.moved_packs, 'pack')}, {format_size(removal.moved_bytes)}"
+    end = "" if dry_run or removal.left_packs else " The store no longer uses it."
+    return f"{'Would move' if dry_run else 'Moved'} {moved}, off {removal.path}.{end}"
+
+
+def _render(plan: _Plan, pins: int | None, dry_run: bool, as_json: bool, removals: Sequence[Removal] = ()) -> None:
     total, reasons = plan.totals(), plan.by_reason()
     if as_json:
-        common.print_json({"dry_run": dry_run, **total, "reasons": reasons, **({} if pins is None else {"pins": pins})})
+        of_a_store = {} if pins is None else {"pins": pins, "removed_drives": removals}
+        common.print_json({"dry_run": dry_run, **total, "reasons": reasons, **of_a_store})
         return
     if reasons:
         unit = "blocks" if "blocks" in total else "packs"
@@ -98,5 +122,7 @@ def _render(plan: _Plan, pins: int | None, dry_run: bool, as_json: bool) -> None
         print(f"{verb} {common.counted(total[unit], unit[:-1])}, {format_size(total['bytes'])}.")
     else:
         print("Nothing to remove.")
+    for removal in removals:
+        print(common.plain(_describe(removal, dry_run)))
     if pins:
         print(f"The blocks of {common.counted(pins, 'pin')} stay: see `kvoffload ls pins` and `kvoffload unpin`.")

@@ -117,7 +117,11 @@ def purge(
         _render(catalog, done, notes if yes or as_json else [], unmatched, dry_run, as_json)
     for path in done.main.undeleted:
         common.print_error(f"cannot delete {path}: it is never served, but its bytes are still there")
-    if done.main.undeleted or scope.failure or doubt:
+    for path in done.main.away_drives:
+        common.print_error(
+            f"the drive {path} is away. What is purged there is never served, and is deleted when the drive returns"
+        )
+    if done.main.undeleted or done.main.away_drives or scope.failure or doubt:
         raise typer.Exit(common.EXIT_FAILED)
 
 
@@ -208,6 +212,7 @@ def _render(
             "pins": len(purge.pins),
             "tombstone_ids": [tombstone.id for tombstone in purge.tombstones],
             "undeleted": purge.undeleted,
+            "away_drives": purge.away_drives,
             "ram": outcome.ram.totals(),
             "shared": outcome.shared_totals(),
             "notes": notes,

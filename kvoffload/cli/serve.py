@@ -10,7 +10,7 @@ from kvoffload import settings
 from kvoffload.cli import common
 from kvoffload.service.addresses import OF_ENGINES_ONLY
 
-_REPORTED = ("store", "ram_size", "disk_size", "shared", "mode")
+_REPORTED = ("store", "ram_size", "disk_size", "drives", "shared", "mode")
 
 
 def serve(
@@ -21,7 +21,7 @@ def serve(
     ] = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address for --port.")] = "127.0.0.1",
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON once it serves.")] = False,
-    **given: str | None,
+    **given: str | list[str] | None,
 ) -> None:
     """Run the node's cache service, whose RAM all engines of the store share, and which outlives them.
 
@@ -36,7 +36,8 @@ def serve(
     from kvoffload.inspection.service_metrics import start_http
     from kvoffload.service.server.running import describe, open_service
 
-    arguments = {name: it for name, it in given.items() if it is not None} | {"store": common.store_path(store)}
+    flags = {name: it if isinstance(it, str) else ",".join(it) for name, it in given.items() if it is not None}
+    arguments = flags | {"store": common.store_path(store)}
     chosen = settings.resolve(arguments)
     check_memory(chosen.ram_size, chosen.staging_size, memory_limit())
     logging.basicConfig(format="%(asctime)s %(levelname)s kvoffload: %(message)s", force=True)
@@ -58,9 +59,8 @@ def serve(
 def _option(name: str) -> inspect.Parameter:
     meaning = settings.MEANINGS[name]
     option = typer.Option(metavar="VALUE", help=f"{meaning[0].upper()}{meaning[1:]}.")
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str | None, option]
-    )
+    kind = list[str] | None if name == "drives" else str | None  # repeating the flag must not drop a drive
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option])
 
 
 # Settings have one definition, so the flags are made from it.

@@ -18,6 +18,7 @@ from kvoffload.cli.common import (
     short,
 )
 from kvoffload.errors import InputError
+from kvoffload.inspection.drives import DriveSummary
 from kvoffload.inspection.prometheus import prometheus_text
 from kvoffload.inspection.stats import Amount, EngineSpeeds, Stats, gather_stats
 from kvoffload.keys import KEY_SCHEMA
@@ -94,6 +95,7 @@ def _print_stats(found: Stats) -> None:
     if any(found.audits.values()):
         fields["Audits"] = ", ".join(f"{count:,} {outcome}" for outcome, count in found.audits.items())
     print_fields(fields | _lifetime(found.counters))
+    _print_drives(found.drives)
     _print_speeds(found.speeds)
     _print_amounts(("namespace", "model"), [((short(row.id), row.model or "?"), row) for row in found.namespaces])
     if found.stale_blocks:
@@ -120,6 +122,16 @@ def _lifetime(counters: Mapping[str, int]) -> dict[str, str]:
         ranked = sorted(counts.items(), key=lambda item: -item[1])
         fields[title] = ", ".join(f"{shown(count)} {kind}".strip() for kind, count in ranked)
     return fields
+
+
+def _print_drives(drives: Sequence[DriveSummary]) -> None:
+    rows = []
+    for it in drives:
+        sizes = ("-" if n is None else format_size(n) for n in (it.disk_bytes, it.free_bytes, it.bytes_written_per_day))
+        rows.append((it.path, it.state + ("" if it.is_listed else ", removed"), it.packs, *sizes))
+    if rows:
+        print()
+        print_table(("drive", "state", "packs", "size", "free", "written a day"), rows)
 
 
 def _print_speeds(speeds: Sequence[EngineSpeeds]) -> None:

@@ -34,7 +34,7 @@ def verify(
     dry_run: common.DryRunOption = False,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Check every checksum, and the index against the packs. Exits with 1 if damage remains.
+    """Check every checksum, and the index against the packs. Exits with 1 if damage remains or a drive is away.
 
     The blocks of an encrypted pack are checked only if encryption_key_file holds its key. In an encrypted
     shared tier, a plain pack counts as damage.
@@ -53,7 +53,7 @@ def verify(
         common.print_json({"dry_run": dry_run, **_as_json(outcome)})
     else:
         _render(outcome)
-    if outcome.findings.damage and not outcome.is_repaired:
+    if (outcome.findings.damage and not outcome.is_repaired) or outcome.findings.away_drives:
         raise typer.Exit(common.EXIT_FAILED)
 
 
@@ -99,6 +99,7 @@ def _as_json(outcome: _Outcome) -> dict[str, object]:
         "leftovers": [{"path": f"{base}{it.path}", "bytes": it.size} for it in findings.leftovers if not it.damage],
         "unchecked": dict(findings.unchecked),
         "plain_packs": findings.plain_packs,
+        "away_drives": list(findings.away_drives),
         "repaired": is_repaired,
     }
 
@@ -114,6 +115,8 @@ def _render(outcome: _Outcome) -> None:
             f"Not checked: the blocks and the authenticity of {common.counted(packs, 'pack')} under key {key_id}. "
             "Only the headers' checksums and the lengths were: encryption_key_file must hold that key."
         )
+    for why in findings.away_drives.values():
+        print(common.plain(f"Not checked: {why}. Its packs are kept, and miss until it returns."))
     if findings.plain_packs and outcome.is_encrypted:
         print(f"Not encrypted, and never served with a key: {common.counted(findings.plain_packs, 'pack')}.")
         if not is_repaired:

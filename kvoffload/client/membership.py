@@ -54,6 +54,7 @@ class Membership(Generic[_Parts]):
         self._told = Counter[str]()  # what the service knows of the counts
         self.state = protocol.State("on", {}, 0, 0, 0)
         self._refused: str | None = None
+        self._has_standalone = False
         self._changed, self._is_closed = threading.Event(), False
         try:
             self.connection, self.parts = self._join(self._standalone() or self._own())
@@ -101,12 +102,17 @@ class Membership(Generic[_Parts]):
             if not reason and self._keyring and not connection.exchange_proofs(self._keyring, _GREETING_SECONDS):
                 reason = "one of the two could not prove that it holds the key, or they see other uids"
             if not reason:
+                self._warn_of_other_drives()
                 return connection
             connection.channel.close()
         if reason != self._refused and self._hello.rank in (None, 0):
             _log.warning("kvoffload does not join the service of %s, and uses one of its own: %s.", store, reason)
         self._refused = reason
         return None
+
+    def _warn_of_other_drives(self) -> None:
+        if self._given.drives != self._layers["file"].get("drives", ()) and self._hello.rank in (None, 0):
+            _log.warning("kvoffload leaves this engine's drives aside, since the store's service decides on them.")
 
     def _own(self) -> Connection:
         for _ in range(2):  # one that is just ending takes nobody in
@@ -119,7 +125,7 @@ class Membership(Generic[_Parts]):
         return Connection(link, launcher.OPENING_SECONDS)
 
     def _join(self, connection: Connection) -> tuple[Connection, _Parts]:
-        welcomed = threading.Event()
+        welcomed, self._has_standalone = threading.Event(), connection.greeting.is_standalone
 
         def note_state(state: protocol.State) -> None:
             if connection.is_open and (state != self.state or not welcomed.is_set()):
@@ -142,10 +148,11 @@ class Membership(Generic[_Parts]):
 
     def _follow(self, state: protocol.State) -> None:
         """The store's file reaches an engine through the service, so that no engine reads a disk that may hang."""
-        paths = {name: it for name, it in self._layers["file"].items() if isinstance(it, os.PathLike)}
+        paths = {name: it for name, it in self._layers["file"].items() if isinstance(it, os.PathLike | tuple)}
         own = combine({**self._layers, "file": paths | state.file_settings})[0]
         mode, disk_size = max(own.mode, state.mode, key=MODES.index), state.disk_size if own.disk_size else 0
-        self.settings, self.state = dataclasses.replace(own, mode=mode, disk_size=disk_size), state
+        drives = self._layers["file"].get("drives", ()) if self._has_standalone else own.drives
+        self.settings, self.state = dataclasses.replace(own, mode=mode, disk_size=disk_size, drives=drives), state
 
     def _add_counts(self, message: protocol.Counted) -> None:
         self._told.update(message.counts)

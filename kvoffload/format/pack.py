@@ -31,12 +31,21 @@ class Pack:
 
 
 def build_pack(
-    chain: Chain, part: int, start: int, blocks: Bytes, *, compress: bool, keep_tokens: bool, keyring: Keyring = NO_KEYS
+    chain: Chain,
+    part: int,
+    start: int,
+    blocks: Bytes,
+    *,
+    compress: bool,
+    keep_tokens: bool,
+    keyring: Keyring = NO_KEYS,
+    id_prefix: str = "",
 ) -> Pack:
-    """A pack of the chain's blocks from `start` on, given as [count, block_bytes]."""
+    """A pack of the chain's blocks from `start` on, given as [count, block_bytes]. `id_prefix` names its drive."""
     namespace, stop = chain.namespace, start + len(blocks)
     tokens = (chain.block_tokens(start, stop) if keep_tokens and not chain.tenant else None) or b""
     fields = {
+        "id": _new_id(id_prefix),
         "key_schema": namespace.key_schema,
         "namespace": namespace.id,
         "part": part,
@@ -59,11 +68,18 @@ def build_pack(
     return _assemble(fields, blocks, tokens, compress, keyring)
 
 
-def repack(header: Header, blocks: Bytes, tokens: bytes, keyring: Keyring) -> Pack:
+def repack(header: Header, blocks: Bytes, tokens: bytes, keyring: Keyring, id_prefix: str = "") -> Pack:
     """The leading blocks of a pack under the keyring's first key. Its owner, origin and times stay."""
-    fields = msgspec.structs.asdict(header) | {"hashes": header.hashes[: len(blocks) * HASH_BYTES]}
+    fields = msgspec.structs.asdict(header) | {
+        "id": _new_id(id_prefix),
+        "hashes": header.hashes[: len(blocks) * HASH_BYTES],
+    }
     tokens = tokens[: len(blocks) * header.block_tokens * TOKEN_BYTES]
     return _assemble(fields, blocks, tokens, header.codec != "raw", keyring)
+
+
+def _new_id(prefix: str) -> str:
+    return prefix + os.urandom(16).hex()[len(prefix) :]
 
 
 def _assemble(fields: Mapping[str, Any], blocks: Bytes, tokens: bytes, compress: bool, keyring: Keyring) -> Pack:
@@ -71,7 +87,6 @@ def _assemble(fields: Mapping[str, Any], blocks: Bytes, tokens: bytes, compress:
     payload, ends = compressed or (blocks.reshape(-1), ())
     hashes = (fields["hashes"][at : at + HASH_BYTES] for at in range(0, len(fields["hashes"]), HASH_BYTES))
     of_the_bytes = {
-        "id": os.urandom(16).hex(),
         # A checksum of the plain bytes would confirm a guess of them, and the tags do its job.
         "checksums": b""
         if keyring

@@ -9,33 +9,24 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Literal
-
-import msgspec
 
 from kvoffload import settings
 from kvoffload.errors import InputError, KVOffloadError, StoreError
 from kvoffload.inspection import disk_speed
+from kvoffload.inspection.check import Check, check_filesystem
+from kvoffload.inspection.disk_speed import DiskSpeed
+from kvoffload.inspection.drive_checks import check_drives
 from kvoffload.inspection.models import TokenSize, token_size
 from kvoffload.keys import KEY_SCHEMA
 from kvoffload.tiers.disk import space
 from kvoffload.tiers.disk.catalog import Catalog
-from kvoffload.tiers.disk.layout import Layout, doubt_about_filesystem, filesystem_type
+from kvoffload.tiers.disk.layout import Layout
 from kvoffload.tiers.disk.tables import Tables
 from kvoffload.tiers.measured import read_speeds
 from kvoffload.units import MIB, NS_PER_SECOND, format_size
 
 _ENGINE_HOOKS = "kvoffload.inspection"
 _SLOW_READS = 200 * MIB
-_FLEETING = {"tmpfs": "a reboot", "ramfs": "a reboot", "overlay": "the container"}
-
-
-class Check(msgspec.Struct):
-    name: str
-    status: Literal["ok", "warning", "failed"]
-    finding: str
-    remedy: str | None = None
-    figures: dict[str, int] = {}
 
 
 def examine(root: Path, model: str | None) -> list[Check]:
@@ -51,7 +42,7 @@ def examine(root: Path, model: str | None) -> list[Check]:
         permissions = _permissions(layout)
         is_readable = exists and permissions.status != "failed"
         size = token_size(model, catalog if is_readable else None) if model else None
-        checks = [_filesystem(root), permissions]
+        checks = [check_filesystem(root), permissions]
         try:
             values = settings.resolve({"store": root})
             checks += [_mode(values), *_encryption(catalog, values)]
@@ -61,21 +52,17 @@ def examine(root: Path, model: str | None) -> list[Check]:
         try:
             checks += _contents(catalog) if is_readable else ()
             used = catalog.read(lambda tables: tables.totals.disk_bytes) if is_readable else 0
-            checks.append(_space(catalog, values, used))
+            if not catalog.drives.listed:
+                checks.append(_space(catalog, values, used))
+            elif is_readable and catalog.drives.writable():
+                checks.append(_space_of_drives(catalog, values))
         except (KVOffloadError, OSError) as error:
             checks.append(
                 Check("index", "failed", str(error), "end the process that is stuck, or run kvoffload verify")
             )
-        return [*checks, *_speed(root, values, size), *_measured(catalog.layout), _routines(), *_engines()]
-
-
-def _filesystem(root: Path) -> Check:
-    kind = filesystem_type(root) or "unknown"
-    if kind in _FLEETING:
-        return Check("filesystem", "warning", f"{kind} does not outlive {_FLEETING[kind]}", "mount a local disk here")
-    if doubt := doubt_about_filesystem(root):
-        return Check("filesystem", "warning", doubt, "keep the store on a local disk, and use this as the shared tier")
-    return Check("filesystem", "ok", kind)
+        of_drives, speeds = check_drives(catalog, values.min_free)
+        checks += [*of_drives, *_speed(None if catalog.drives.listed else root, speeds, values, size)]
+        return [*checks, *_measured(catalog.layout), _routines(), *_engines()]
 
 
 def _give_access(root: Path) -> str:
@@ -153,22 +140,39 @@ def _space(catalog: Catalog, values: settings.Settings, used: int) -> Check:
     return Check("space", "ok", f"the filesystem has room for all {format_size(limit)} of disk_size", None, figures)
 
 
-def _speed(root: Path, values: settings.Settings, size: TokenSize | None) -> Iterator[Check]:
+def _space_of_drives(catalog: Catalog, values: settings.Settings) -> Check:
+    room = sum(catalog.read(lambda tables: space.rooms_if_emptied(catalog, tables, values)).values())
+    spaces = {drive.device: it for drive, it in space.measure(catalog.drives.writable()).items()}
+    figures, limit = {"free_bytes": sum(it.free_bytes for it in spaces.values())}, format_size(values.disk_size)
+    finding = f"disk_size is {limit} for all drives together, which have room for {format_size(room)}"
+    if room < values.disk_size:
+        return Check("space", "warning" if room else "failed", finding, "add drives, or lower disk_size", figures)
+    return Check("space", "ok", finding, None, figures)
+
+
+def _speed(
+    root: Path | None, of_drives: list[DiskSpeed], values: settings.Settings, size: TokenSize | None
+) -> Iterator[Check]:
+    """Measure the store's folder, or without a `root` add up its drives."""
     if size:
         tokens = values.disk_size // size.bytes
         finding = f"{format_size(size.bytes)} a token, by {size.source}; disk_size holds {tokens:,} tokens"
         yield Check("model", "ok", finding, None, {"bytes_per_token": size.bytes, "capacity_tokens": tokens})
     try:
-        speed = disk_speed.measure(root)
+        speeds = [disk_speed.measure(root)] if root else of_drives
     except OSError as error:
         yield Check("disk_speed", "warning", f"not measured: {error.strerror}", "run doctor where it can write")
         return
+    if not speeds:
+        return
+    speed = DiskSpeed(sum(it.write for it in speeds), sum(it.read for it in speeds), all(it.is_direct for it in speeds))
     if speed.is_direct:
         yield Check("direct_io", "ok", "available")
     else:
         finding = "not available, so KV is copied through the page cache and crowds it"
         yield Check("direct_io", "warning", finding, "use ext4 or XFS on a local disk")
     finding = f"reads {format_size(speed.read)}/s, writes {format_size(speed.write)}/s"
+    finding += "" if root else ", as the sum over its drives"
     figures = {"read_bytes_per_second": int(speed.read), "write_bytes_per_second": int(speed.write)}
     if speed.read < _SLOW_READS:
         yield Check("disk_speed", "warning", finding, "use a local NVMe disk, or raise ram_size", figures)

@@ -43,7 +43,7 @@ class Evidence:
         """`is_purged` is for a store whose fleet may have purges that it has not yet heard of."""
         self._catalog, self._tables = catalog, LiveTables(catalog.read)
         self._visible, self._ranks = (
-            Visibility(catalog.records, ttl, {}, catalog.encryption.hides),
+            Visibility(catalog.records, ttl, {}, catalog.hides),
             read_ranks(catalog.layout),
         )
         self._is_purged = is_purged or catalog.records.tombstones.summary().cover
@@ -76,11 +76,8 @@ class Evidence:
         return [*self._divergence(chain, tokens, hit, last), *self._purges(chain), absence(position)]
 
     def _on_disk(self, entry: Entry) -> int:
-        try:
-            size = self._catalog.files.path(entry.header.id).lstat().st_size
-        except FileNotFoundError:
-            return 0
-        return entry.header.blocks_within(size - entry.payload_offset)
+        status = self._catalog.files.status(entry.header.id)
+        return entry.header.blocks_within(status.st_size - entry.payload_offset) if status else 0
 
     def _withheld(self, entries: Sequence[Entry], position: int) -> Reason:
         where = f"Blocks from token {position:,} on are in the index"
@@ -89,6 +86,9 @@ class Evidence:
         if hidden := [entry.header for entry in entries if self._catalog.encryption.hides(entry.header)]:
             why = self._catalog.encryption.keyring.mismatch(hidden[0].key_id)
             return Reason("other_key", f"{where}, but are {why}.", {"key_id": hidden[0].key_id})
+        holders = {self._catalog.drives.of(entry.header.id) for entry in entries}
+        if away := [drive for drive in self._catalog.drives.away() if drive in holders]:
+            return Reason("drive_away", f"{where}, but {away[0].error()}.", {"drive": str(away[0].path)})
         if any(self._on_disk(entry) < entry.blocks for entry in entries):
             return Reason("damaged", f"{where}, but their file is missing or cut short: run kvoffload verify.")
         return Reason("expired", f"{where}, but were unused for longer than the store's ttl.")

@@ -10,6 +10,7 @@ _Sample = tuple[Mapping[str, object], float]
 Family = tuple[str, str, list[_Sample]]
 """A metric's name, its meaning and its samples."""
 
+DRIVE_UP = "1 if the drive is mounted, answers and can be written."
 _PER_NAMESPACE = {
     "blocks": "Blocks held, each counted once however many parts it has.",
     "tokens": "Tokens in those blocks.",
@@ -42,6 +43,15 @@ def prometheus_text(stats: Stats) -> str:
         ("load_tokens_per_second", "The speed of loads, as last measured.", loads),
         ("prefill_tokens_per_second", "The speed of prefill, which a tier must beat.", prefills),
     ]
+    if drives := [({"drive": it.path}, it) for it in stats.drives if it.is_listed]:
+        families += [
+            ("drive_up", DRIVE_UP, [(labels, int(it.state == "ok")) for labels, it in drives]),
+            (
+                "drive_bytes",
+                "Bytes allocated by the drive's packs.",
+                [(labels, it.disk_bytes) for labels, it in drives],
+            ),
+        ]
     families += counter_families(stats.counters, "of all processes")
     return families_text("kvoffload_store", stats.store, families)
 

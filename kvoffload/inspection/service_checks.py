@@ -8,7 +8,7 @@ import msgspec
 
 from kvoffload.client.launcher import why_not_join
 from kvoffload.errors import InputError
-from kvoffload.inspection.doctor import Check
+from kvoffload.inspection.check import Check
 from kvoffload.inspection.services import RunningService, running_services
 from kvoffload.service import addresses
 from kvoffload.service.protocol import Greeting

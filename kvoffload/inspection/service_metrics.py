@@ -7,7 +7,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from kvoffload.errors import InputError
-from kvoffload.inspection.prometheus import Family, counter_families, families_text
+from kvoffload.inspection.prometheus import DRIVE_UP, Family, counter_families, families_text
 from kvoffload.service.server.loop import Service
 
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
@@ -66,3 +66,6 @@ def _levels(service: Service) -> Iterator[Family]:
         ("mapped_bytes", "All the memory that the service has set aside for KV.", ram.arena.mapped),
     ):
         yield name, meaning, [({}, value)]
+    if (disk := service.core.disk) and (drives := disk.catalog.drives).listed:
+        up = {drive.path for drive in drives.writable()}
+        yield "drive_up", DRIVE_UP, [({"drive": path}, int(path in up)) for path in drives.listed]

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable, Iterator
 
 from kvoffload.errors import InputError
-from kvoffload.inspection.doctor import Check
+from kvoffload.inspection.check import Check
 from kvoffload.tiers.shared import controls, names
 from kvoffload.tiers.shared.link import Link
 from kvoffload.tiers.shared.storage import DeniedError, Operation, SharedError, Storage

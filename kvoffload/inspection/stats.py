@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from kvoffload.inspection.drives import DriveSummary, drive_summaries
 from kvoffload.keys import KEY_SCHEMA, Lora
 from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.settings import Settings, combine, file_values
@@ -89,6 +90,7 @@ class Stats(Amount, kw_only=True):
     audits: dict[str, int]  # by outcome
     bytes_written_per_day: int = 0  # in the last 24 hours
     disk_writes_per_day: int | None = None
+    drives: list[DriveSummary] = []
 
 
 def lasting_settings(catalog: Catalog) -> Settings:
@@ -117,6 +119,7 @@ def gather_stats(catalog: Catalog) -> Stats:
         stale_blocks=_amount(row for row in rows if row.key_schema != KEY_SCHEMA)["blocks"],
         bytes_written_per_day=catalog.read(lambda tables: tables.ledger.wear.bytes_a_day(time.time_ns())),
         disk_writes_per_day=settings.disk_writes_per_day,
+        drives=list(drive_summaries(catalog)),
         pins=len(catalog.records.pins.all()),
         namespaces=namespace_amounts(catalog, rows),
         key_schemas=[

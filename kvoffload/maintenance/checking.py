@@ -14,6 +14,7 @@ from kvoffload.errors import DamageError
 from kvoffload.format.keyring import Keyring
 from kvoffload.maintenance.leftovers import Leftover
 from kvoffload.tiers.disk.files import is_damage
+from kvoffload.tiers.disk.watchdog import DriveAwayError
 from kvoffload.tiers.entry import Entry
 
 
@@ -39,6 +40,7 @@ class Findings:
     leftovers: list[Leftover] = field(default_factory=list)
     unchecked: Counter[str] = field(default_factory=Counter)  # packs that could not be authenticated, by their key's id
     plain_packs: int = 0
+    away_drives: dict[Path, str] = field(default_factory=dict)  # whose packs were not checked, and why
 
 
 class PackReader(Protocol):
@@ -95,6 +97,8 @@ def _check_pack(packs: PackReader, entry: Entry, read_blocks: bool) -> Damage | 
                 passed,
                 f"block {header.depth + passed} fails {'authentication' if header.key_id else 'its checksum'}",
             )
+    except DriveAwayError:
+        return None
     except (OSError, DamageError) as error:
         if not is_damage(error) or isinstance(error, PermissionError):
             raise

@@ -1,35 +1,22 @@
-"""Rewrites a store's packs under the first encryption key. Each pack is swapped whole, so it can stop at any point."""
+"""Rewrites a store's packs under the first encryption key. It can stop at any point."""
 
-import contextlib
-import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-import msgspec
-
-from kvoffload.errors import DamageError, InputError
+from kvoffload.errors import InputError
 from kvoffload.format.header import Header
 from kvoffload.format.keyring import Keyring
-from kvoffload.format.pack import repack
 from kvoffload.maintenance.copy.ends import Progress
 from kvoffload.maintenance.leftovers import find_leftovers, remove_leftovers
 from kvoffload.maintenance.migrations import Assessment
+from kvoffload.maintenance.rewriting import batches, rewrite
 from kvoffload.settings import ENV_PREFIX, Settings
 from kvoffload.tiers.counters import Counters
 from kvoffload.tiers.disk.catalog import Catalog
-from kvoffload.tiers.disk.files import is_damage
-from kvoffload.tiers.disk.search import Run
+from kvoffload.tiers.disk.returning import catch_up_drives
 from kvoffload.tiers.disk.tier import DiskTier
-from kvoffload.tiers.disk.transactions import Change
 from kvoffload.tiers.entry import Entry
-from kvoffload.tiers.shared.durability import sync_filesystem
-from kvoffload.units import MIB
-
-_THREADS = 4
-_BATCH_BYTES, _BATCH_PACKS = 128 * MIB, 128  # lie on the disk twice, each with a file open
 
 
 @dataclass
@@ -40,7 +27,7 @@ class KeyChangeReport:
     packs: int = 0
     bytes: int = 0  # of KV, before any compression
     present: int = 0  # under the first key already
-    skipped: Counter[str] = field(default_factory=Counter)  # left as they are: `plain` or `unknown_key`
+    skipped: Counter[str] = field(default_factory=Counter)  # left as they are: `plain`, `unknown_key`, `drive_away`
     dropped: Counter[str] = field(default_factory=Counter)  # deleted, whole or in part: `purged` or `damaged`
 
     @classmethod
@@ -64,16 +51,6 @@ class KeyChangeReport:
         self.bytes += valid_blocks * entry.header.block_bytes
         if valid_blocks < entry.blocks:
             self.dropped["damaged"] += 1
-
-
-def batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
-    batch: list[Entry] = []
-    for entry in entries:
-        batch.append(entry)
-        if len(batch) == _BATCH_PACKS or sum(it.file_bytes() for it in batch) >= _BATCH_BYTES:
-            yield batch
-            batch = []
-    yield from [batch] if batch else ()
 
 
 def assess(catalog: Catalog) -> Iterator[Assessment]:
@@ -101,32 +78,29 @@ def convert(catalog: Catalog, *, trusts_plain: bool, progress: Progress) -> KeyC
     report = KeyChangeReport.under(keyring)
     if catalog.writable:
         catalog.change(lambda change: catalog.encryption.admit())  # from here on, nothing plain is added
+        catch_up_drives(catalog)
     disk, total = DiskTier(catalog, Settings(), Counters(), keyring), sum(1 for _ in catalog.entries())
 
     def wanted() -> Iterator[Entry]:
         for done, entry in enumerate(catalog.entries()):
             progress(done, total)
-            if report.takes(entry.header, keyring):
+            if not report.takes(entry.header, keyring):
+                continue
+            if (drive := catalog.drives.of(entry.header.id)).is_present and not drive.is_read_only:
                 yield entry
-
-    with ThreadPoolExecutor(_THREADS) as pool:
-        for batch in batches(wanted()):
-            if catalog.writable:
-                _convert(disk, batch, pool, report)
             else:
-                _count(catalog, batch, report)
+                report.skipped["drive_away"] += 1
+
+    for batch in batches(wanted()):
+        if catalog.writable:
+            _convert(disk, batch, report)
+        else:
+            _count(catalog, batch, report)
     if catalog.writable:
         remove_leftovers(catalog, find_leftovers(catalog))
         if trusts_plain:
             catalog.rebuild()  # the unused parts of the old index's pages still hold checksums of plain blocks
     return report
-
-
-class _Rewritten(NamedTuple):
-    old: Entry
-    header: Header | None = None  # of the new pack in `incoming`, unless no block was valid
-    payload_offset: int = 0
-    descriptor: int = -1
 
 
 def _count(catalog: Catalog, batch: Sequence[Entry], report: KeyChangeReport) -> None:
@@ -137,50 +111,9 @@ def _count(catalog: Catalog, batch: Sequence[Entry], report: KeyChangeReport) ->
             report.count(entry, entry.blocks)
 
 
-def _convert(disk: DiskTier, batch: Sequence[Entry], pool: ThreadPoolExecutor, report: KeyChangeReport) -> None:
-    catalog, futures = disk.catalog, [pool.submit(_rewrite, disk, entry) for entry in batch]
-    try:
-        rewritten = [future.result() for future in futures]
-        sync_filesystem(catalog.layout.incoming)
-        for entry, valid_blocks in catalog.change(functools.partial(_swap, catalog, rewritten)):
-            if valid_blocks is None:
-                report.dropped["purged"] += 1
-            else:
-                report.count(entry, valid_blocks)
-    finally:
-        for done in (future.result() for future in futures if not (future.cancel() or future.exception())):
-            if done.header:  # its name in `incoming` is gone if it was published
-                catalog.files.close_aside(done.header.id, done.descriptor, is_published=False)
-
-
-def _rewrite(disk: DiskTier, entry: Entry) -> _Rewritten:
-    header, tokens = entry.header, b""
-    try:
-        blocks = disk.read(Run(entry, header.depth, header.depth + entry.blocks))
-        with contextlib.suppress(DamageError):  # the blocks are of use without them
-            tokens = disk.catalog.encryption.kept_tokens(header, disk.keyring)
-    except (OSError, DamageError) as error:
-        if not is_damage(error) or isinstance(error, PermissionError):
-            raise
-        return _Rewritten(entry)
-    if not len(blocks):
-        return _Rewritten(entry)
-    pack = repack(header, blocks, tokens, disk.keyring)
-    return _Rewritten(entry, pack.header, len(pack.head), disk.catalog.files.write_aside(pack))
-
-
-def _swap(catalog: Catalog, rewritten: Sequence[_Rewritten], change: Change) -> list[tuple[Entry, int | None]]:
-    """Return each pack that is still there, with the blocks that it keeps, or None if it is purged."""
-    purges, swapped = catalog.records.tombstones.summary(), list[tuple[Entry, int | None]]()
-    for old, header, payload_offset, _ in rewritten:
-        if (current := change.tables.holding(old, 0)) is None:
-            continue
-        is_purged = purges.cover(old.header)
-        # Eviction may have cut it meanwhile, and its times of use are those of now.
-        if header and not is_purged and (kept := current.cut(header.blocks)):
-            change.add(msgspec.structs.replace(kept, header=header, payload_offset=payload_offset))
-            swapped.append((current, kept.blocks))
+def _convert(disk: DiskTier, batch: Sequence[Entry], report: KeyChangeReport) -> None:
+    for entry, valid_blocks in rewrite(disk, [(it, disk.catalog.drives.of(it.header.id)) for it in batch]):
+        if valid_blocks is None:
+            report.dropped["purged"] += 1
         else:
-            change.cut(current, 0)
-            swapped.append((current, None if is_purged else 0))
-    return swapped
+            report.count(entry, valid_blocks)

@@ -13,6 +13,7 @@ from kvoffload.settings import Settings
 from kvoffload.tiers.disk import space
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.eviction import EvictionOrder, EvictionPlan, Truncation
+from kvoffload.tiers.disk.returning import unindexed_drives
 from kvoffload.tiers.disk.tables import LiveTables
 from kvoffload.tiers.entry import Entry
 from kvoffload.tiers.records import PinnedBlocks
@@ -54,7 +55,7 @@ def plan_gc(
     namespaces: Collection[str] | None = None,
     stale: bool = False,
 ) -> GcPlan:
-    """Always takes leftovers, unreachable and purged blocks, and whatever is over the store's own limits.
+    """Always takes leftovers, unreachable and purged blocks, those of lost drives, and all over the store's limits.
 
     `namespaces` go whole with their pins, or with `older_than` only their blocks that were unused for so many seconds.
     """
@@ -63,12 +64,16 @@ def plan_gc(
     kept = {name: pin for name, pin in pins.items() if pin.namespace not in removed}
     tables, plan = LiveTables(catalog.read), EvictionPlan(EvictionOrder(PinnedBlocks(kept.values())))
     purges = catalog.records.tombstones.summary()
+    given_up = [drive for drive in catalog.drives.removed() if not drive.is_present]
     for entry in tables.entries():
         if purges.cover(entry.header):
             plan.cut(entry, 0, "purged", spare_pinned=False)
+        elif given_up and catalog.drives.of(entry.header.id) in given_up:
+            plan.cut(entry, 0, "drive_removed", spare_pinned=False)
         elif stale and entry.header.key_schema != KEY_SCHEMA:
             plan.cut(entry, 0, "stale", spare_pinned=False)
-    for entry in unreachable_entries(catalog):
+    awaits_parents = any(drive not in given_up for drive in unindexed_drives(catalog))
+    for entry in () if awaits_parents else unreachable_entries(catalog):
         plan.cut(entry, 0, "unreachable")
     if older_than is not None:
         plan.expire(tables, time.time_ns() - int(older_than * NS_PER_SECOND), "age", namespaces)

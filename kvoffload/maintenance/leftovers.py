@@ -9,7 +9,9 @@ from pathlib import Path
 from kvoffload.errors import DamageError
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.layout import ASIDE_SUFFIX, allocated_bytes
+from kvoffload.tiers.disk.returning import unindexed_drives
 from kvoffload.tiers.disk.transactions import Change
+from kvoffload.tiers.disk.watchdog import DriveAwayError
 from kvoffload.tiers.entry import entry_key
 
 _ASIDE_SECONDS = 600  # a small file written aside is renamed within moments
@@ -27,30 +29,29 @@ class Leftover:
 
 def find_leftovers(catalog: Catalog) -> list[Leftover]:
     found = [Leftover(path, size) for path, size in catalog.files.abandoned(delete=False).items()]
-    for folder in (catalog.layout.root, *catalog.layout.folders):
+    for folder in (catalog.layout.root, catalog.layout.drives, *catalog.layout.folders):
         for path in folder.glob(f".*{ASIDE_SUFFIX}") if folder != catalog.layout.packs else ():
             with contextlib.suppress(FileNotFoundError):
                 if time.time() - path.lstat().st_mtime > _ASIDE_SECONDS:
                     found.append(Leftover(path, allocated_bytes(path)))
 
-    unindexed = set(catalog.files.ids())
+    files, awaited = catalog.files, unindexed_drives(catalog)  # whose packs are sound, and yet to be indexed
+    unindexed = {pack_id for pack_id in files.ids() if files.drives.of(pack_id) not in awaited}
     catalog.await_changes()  # so each of these files is in the index by now, or never will be
     for entry in catalog.entries():
         unindexed.discard(entry.header.id)
-        path = catalog.files.path(entry.header.id)
-        with contextlib.suppress(FileNotFoundError):
-            if (excess := path.lstat().st_size - entry.file_bytes()) > 0:
-                found.append(Leftover(path, excess, entry.key))
+        if (status := files.status(entry.header.id)) and (excess := status.st_size - entry.file_bytes()) > 0:
+            found.append(Leftover(files.path(entry.header.id), excess, entry.key))
     for pack_id in sorted(unindexed):
-        path = catalog.files.path(pack_id)
+        path = files.path(pack_id)
         try:
-            header = catalog.files.read_head(pack_id)[0]
+            header = files.read_head(pack_id)[0]
             key = entry_key(header.hash_at(0), header.namespace, header.part)
-            found.append(Leftover(path, allocated_bytes(path), key))
-        except FileNotFoundError:
+            found.append(Leftover(path, files.allocated_bytes(pack_id), key))
+        except (FileNotFoundError, DriveAwayError):
             continue
         except (OSError, DamageError) as error:
-            found.append(Leftover(path, allocated_bytes(path), b"", str(error)))
+            found.append(Leftover(path, files.allocated_bytes(pack_id), b"", str(error)))
     return found
 
 

@@ -16,8 +16,9 @@ from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.maintenance.counting import count_blocks
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.files import is_damage
-from kvoffload.tiers.disk.layout import allocated_bytes
+from kvoffload.tiers.disk.returning import catch_up_drives
 from kvoffload.tiers.disk.transactions import Change
+from kvoffload.tiers.disk.watchdog import DriveAwayError
 from kvoffload.tiers.entry import Entry
 from kvoffload.tiers.purging import Match, delete_entries, find_purged, of_any_date
 from kvoffload.tiers.records import Pin, Purges, Tombstone
@@ -35,6 +36,7 @@ class PurgePlan:
     pins: list[Pin] = field(default_factory=list)
     tombstones: list[Tombstone] = field(default_factory=list)
     undeleted: list[Path] = field(default_factory=list)
+    away_drives: list[Path] = field(default_factory=list)  # that may hold some of it, until they return
 
     @property
     def disk_bytes(self) -> int:
@@ -50,6 +52,8 @@ def plan_purge(catalog: Catalog, matches: Sequence[Match]) -> PurgePlan:
     selects = Purges(tombstones).cover
     if catalog.writable:
         catalog.recovery.finish()
+        catch_up_drives(catalog)
+        catalog.recovery.finish()
     purge, unindexed = PurgePlan(), set(catalog.files.ids())
     catalog.await_changes()  # so each of these files is in the index by now, or never will be
 
@@ -62,7 +66,7 @@ def plan_purge(catalog: Catalog, matches: Sequence[Match]) -> PurgePlan:
     purge.entries = covered + descendants
     # A file whose header is unreadable, or was never finished, could be anyone's and is of use to no one.
     purge.strays = [name for name, header in _headers(catalog, unindexed) if not header or selects(header)]
-    purge.leftovers = {path: allocated_bytes(path) for path in map(catalog.files.path, purge.strays)}
+    purge.leftovers = {catalog.files.path(name): catalog.files.allocated_bytes(name) for name in purge.strays}
     purge.leftovers |= catalog.files.abandoned(delete=False)
     purge.pins = _pins_of(catalog, matches, purge.entries)
     return purge
@@ -113,13 +117,15 @@ def _last_use(catalog: Catalog) -> int:
 
 
 def _delete(catalog: Catalog, purge: PurgePlan, progress: Callable[[int, int], None]) -> PurgePlan:
-    delete_entries(catalog, purge.entries, progress)
+    purge.away_drives = delete_entries(catalog, purge.entries, progress)
     if purge.strays:
         catalog.change(functools.partial(_delete_strays, purge.strays))
     for pin in purge.pins:
         catalog.records.pins.remove(pin.id)
-    files = [catalog.files.path(entry.header.id) for entry in purge.entries] + list(purge.leftovers)
-    purge.undeleted = [path for path in files if os.path.lexists(path)]
+    ids = [*(entry.header.id for entry in purge.entries), *purge.strays]
+    remaining = [catalog.files.path(name) for name in ids if catalog.files.status(name)]
+    abandoned = purge.leftovers.keys() - set(map(catalog.files.path, purge.strays))
+    purge.undeleted = remaining + sorted(filter(os.path.lexists, abandoned))
     return purge
 
 
@@ -132,7 +138,7 @@ def _headers(catalog: Catalog, pack_ids: Iterable[str]) -> Iterator[tuple[str, H
     for name in pack_ids:
         try:
             yield name, catalog.files.read_head(name)[0]
-        except FileNotFoundError:
+        except (FileNotFoundError, DriveAwayError):
             continue
         except (OSError, DamageError) as error:
             if not is_damage(error):

@@ -13,6 +13,7 @@ from kvoffload.settings import Settings
 from kvoffload.tiers.counters import Counters
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.crashes import copy_of_index
+from kvoffload.tiers.disk.returning import catch_up_drives
 from kvoffload.tiers.disk.search import Run
 from kvoffload.tiers.disk.tables import LiveTables, Tables
 from kvoffload.tiers.disk.tier import DiskTier
@@ -54,10 +55,14 @@ def verify(
     findings.damage += [Damage(path, "it cannot be read") for path in catalog.records.unreadable()]
 
     total = sum(row.packs for row in LiveTables(catalog.read).usage())
-    check_packs(findings, _Files(catalog), catalog.entries(), total, sample, progress)
+    rows, drives = catalog.read(Tables.by_drive), catalog.drives
+    total -= sum(rows[drive.tag].packs for drive in drives.away() if drive.tag in rows)
+    reachable = (entry for entry in catalog.entries() if not drives.is_away(entry.header.id))
+    check_packs(findings, _Files(catalog), reachable, max(0, total), sample, progress)
 
     findings.leftovers = find_leftovers(catalog)
     findings.damage += [Damage(found.path, found.damage) for found in findings.leftovers if found.damage]
+    findings.away_drives = {drive.path: str(drive.error()) for drive in drives.away()}
     return findings
 
 
@@ -73,6 +78,7 @@ def repair(catalog: Catalog, findings: Findings) -> None:
     if any(damage.path == catalog.index.path for damage in findings.damage) or not catalog.index.is_sealed():
         catalog.rebuild()
     catalog.change(drop)
+    catch_up_drives(catalog)
     remove_leftovers(catalog, findings.leftovers)
     catalog.compact(always=True)
 
@@ -96,8 +102,8 @@ def _check_index(catalog: Catalog) -> list[Damage]:
 
 def _shorter_than_indexed(catalog: Catalog, tables: Tables) -> Iterator[Damage]:
     for entry in tables.entries():
-        path = catalog.files.path(entry.header.id)
-        if not path.exists():
+        path, status = catalog.files.path(entry.header.id), catalog.files.status(entry.header.id)
+        if status is None and not catalog.drives.is_away(entry.header.id):
             yield Damage(path, "it is missing")
-        elif path.stat().st_size < entry.file_bytes():
+        elif status and status.st_size < entry.file_bytes():
             yield Damage(path, "it is cut short")

@@ -18,7 +18,7 @@ class Wear(msgspec.Struct, array_like=True):
 
     def add(self, nbytes: int, budget: int | None, now: int) -> None:
         if budget:
-            self.spent, self.at = self._spent(budget, now) + nbytes, now
+            self.spent, self.at = self.spent_by(now, budget) + nbytes, now
         hours = dict(self._last_day(now))
         self.by_hour = list((hours | {now // _HOUR: hours.get(now // _HOUR, 0) + nbytes}).items())
 
@@ -27,10 +27,10 @@ class Wear(msgspec.Struct, array_like=True):
 
     def share(self, budget: int, now: int, more_bytes: int) -> float:
         """The share of the traffic to write, with this much on its way. It settles where writes equal the budget."""
-        left = 1 - (self._spent(budget, now) + more_bytes) / budget
+        left = 1 - (self.spent_by(now, budget) + more_bytes) / budget
         return max(0.0, left / (1 - _FREELY_SPENT))
 
-    def _spent(self, budget: int, now: int) -> float:
+    def spent_by(self, now: int, budget: int) -> float:
         return max(0.0, min(self.spent, 2.0 * budget) - budget * max(0, now - self.at) / _DAY)
 
     def _last_day(self, now: int) -> list[tuple[int, int]]:

@@ -14,6 +14,7 @@ from kvoffload.format.keyring import Keyring
 from kvoffload.keys import KEY_SCHEMA, Chain
 from kvoffload.native.workers import release_ended
 from kvoffload.service.audits import Audits
+from kvoffload.service.drive_watch import DriveWatch
 from kvoffload.service.fetch import Fetcher
 from kvoffload.service.housekeeping import Housekeeping
 from kvoffload.service.loads import Loads
@@ -26,7 +27,7 @@ from kvoffload.threads import forks
 from kvoffload.tiers import opening
 from kvoffload.tiers.counters import Counters
 from kvoffload.tiers.disk.catalog import Catalog
-from kvoffload.tiers.disk.io import io_depth
+from kvoffload.tiers.disk.queues import total_depth
 from kvoffload.tiers.disk.rebuild import Limits
 from kvoffload.tiers.disk.tier import DiskTier
 from kvoffload.tiers.disk.watch import RecordWatch
@@ -60,15 +61,19 @@ def open_core(arguments: Mapping[str, object], *, is_shared: bool = False) -> "C
         disk_size = (given["environment"] | given["argument"]).get("disk_size")
         if catalog and catalog.writable and (limit := opening.join(catalog, disk_size)):
             given["file"]["disk_size"] = given["argument"]["disk_size"] = limit
+        if catalog and catalog.writable and settings.disk_size and settings.drives != given["file"].get("drives", ()):
+            opening.remember_drives(catalog, settings.drives)
+            given["file"]["drives"] = settings.drives
         return Core(catalog, given, keyring, is_shared=is_shared)
     except OSError as error:
         raise StoreError(f"cannot open the store: {error}") from None
 
 
 def describe_tiers(settings: Settings, key_id: str | None) -> str:
+    disks = f"the drives {' '.join(map(str, settings.drives))}" if settings.drives else "disk"
     tiers = (
         f"{format_size(settings.ram_size)} of RAM",
-        f"{format_size(settings.disk_size)} on disk" if settings.disk_size else "no disk",
+        f"{format_size(settings.disk_size)} on {disks}" if settings.disk_size else "no disk",
         f"the shared tier {settings.shared}" if settings.shared else "no shared tier",
         f"encrypted with key {key_id}" if key_id else "no encryption",
         *([f"mode {settings.mode}"] if settings.mode != "on" else []),
@@ -100,10 +105,11 @@ class Core:
         rules = Rules(self.watch, has_other_tiers=bool(disk or settings.shared))
         self.ram = RamTier(arena, rules, lambda: self.settings, self.counters)
         self.local = LocalTiers(self.ram, self.watch, disk)
-        depth, drops = io_depth(disk.catalog.layout.root) if disk else 0, Drops(self.counters)
-        self.behind = WriteBehind(disk, self.ram, depth, drops.add) if disk else None
+        self._drive_watch = DriveWatch(disk) if disk else None
+        depth, drops = total_depth(disk.catalog.drives) if disk else 0, Drops(self.counters)
+        self.behind = WriteBehind(disk, self.ram, drops.add) if disk else None
         self.saves = Saves(self.ram, self.behind, drops)
-        self.loads = Loads(self.ram, disk, depth, lambda: self.settings, self.counters, self.use)
+        self.loads = Loads(self.ram, disk, lambda: self.settings, self.counters, self.use)
         self.fetcher = Fetcher(self.ram, self.loads, depth, self.counters, self.refusal, self.local.hit_in_ram)
         self.audits = Audits(self.ram, disk, self.saves, self.loads, self.counters)
         self.depth, self.probes = depth, LocalProbes(self.counters)
@@ -200,6 +206,8 @@ class Core:
         self.saves.close()
         if self.behind:
             self.behind.close()
+        if self._drive_watch:
+            self._drive_watch.close(min(timeout, 1.0))
         if self.housekeeping:
             self.housekeeping.close(_seconds_until(deadline, 0))
         if self.preload:
@@ -225,7 +233,7 @@ class Core:
         settings = combine(given := {**self._layers, "file": from_file})[0]
         if settings.disk_size and "disk_size" in from_file:  # a store has one size limit, for all its processes
             settings = combine({**given, "limit": {"disk_size": from_file["disk_size"]}})[0]
-        catalog = self.catalog
+        settings, catalog = dataclasses.replace(settings, drives=from_file.get("drives", ())), self.catalog
         is_demoted = settings.mode == "on" and catalog and (not catalog.writable or catalog.encryption.is_locked())
         return dataclasses.replace(settings, mode="read_only") if is_demoted else settings
 
@@ -242,6 +250,8 @@ class Core:
                 self.loads.is_busy()
                 release_ended()
                 self._read_settings()
+                if self._drive_watch:
+                    self._drive_watch.tick()
                 self._read_records()
                 self.ram.sweep()
             except Exception as error:  # whatever it is: without this thread, no off switch would arrive

@@ -78,14 +78,13 @@ class Loads:
         self,
         ram: RamTier,
         disk: DiskTier | None,
-        depth: int,
         settings: Callable[[], Settings],
         counters: Counters,
         use: Callable[[Chain, int, int, int, bool], None],
     ) -> None:
         """`use` hears of each load's chain, blocks, hits and part, and whether the disk may hear too."""
         self._ram, self._disk, self._settings, self._counters, self._use = ram, disk, settings, counters, use
-        self._reads = Reads(disk, ram, depth) if disk else None
+        self._reads = Reads(disk, ram) if disk else None
         # Apart, so that a hung disk holds up no load from RAM, and fetches hold up no load at all.
         self._ram_pool = ThreadPool("ram-load", LOADS_AT_ONCE)
         self._disk_pool, self._fetch_pool = (ThreadPool(it, _READING_LOADS_AT_ONCE) for it in ("load", "fetch-slice"))

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from kvoffload.errors import DamageError
 from kvoffload.keys import Chain
-from kvoffload.native.workers import Workers
 from kvoffload.tiers.disk.files import is_damage
 from kvoffload.tiers.disk.io import PackRead
+from kvoffload.tiers.disk.queues import DriveQueues
 from kvoffload.tiers.disk.search import Run
 from kvoffload.tiers.disk.tier import DiskTier
 from kvoffload.tiers.load_handle import Load
@@ -22,9 +22,9 @@ _WAIT_SECONDS = 0.01  # on a slow disk, a load shows its progress and notices it
 
 
 class Reads:
-    def __init__(self, disk: DiskTier, ram: RamTier, depth: int) -> None:
+    def __init__(self, disk: DiskTier, ram: RamTier) -> None:
         self._disk, self._ram = disk, ram
-        self.workers = Workers("read", depth)
+        self.workers = DriveQueues("read", disk.catalog.drives)
         self._staged: dict[PackRead, int] = {}  # over all loads, with their sizes
 
     def deliver(self, load: Load, chain: Chain, part: int, runs: Sequence[Run]) -> None:

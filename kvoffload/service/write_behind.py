@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Sequence
 from kvoffload.errors import KVOffloadError
 from kvoffload.format.header import PACK_BYTES, PAGE_BYTES
 from kvoffload.keys import Chain
-from kvoffload.native.workers import Workers
 from kvoffload.policy.budget import Wear
 from kvoffload.policy.policy import Policy
 from kvoffload.policy.verdict import FIRST_PERCENTILE
@@ -17,7 +16,10 @@ from kvoffload.threads import ThreadPool
 from kvoffload.tiers.disk.commit import BlockKey, Result, Save, SaveDroppedError, Use, block_key
 from kvoffload.tiers.disk.free_space import is_full
 from kvoffload.tiers.disk.io import PackWrite
+from kvoffload.tiers.disk.placement import NewPack
+from kvoffload.tiers.disk.queues import DriveQueues
 from kvoffload.tiers.disk.tier import DiskTier
+from kvoffload.tiers.disk.watchdog import DriveAwayError
 from kvoffload.tiers.ram.tier import RamTier
 from kvoffload.tiers.records import dated
 from kvoffload.transfer.host import ScatteredBlocks
@@ -28,10 +30,10 @@ _STALLED_SECONDS = 2.0
 
 
 class WriteBehind:
-    def __init__(self, disk: DiskTier, ram: RamTier, depth: int, drop: Callable[[str, str | None], None]) -> None:
+    def __init__(self, disk: DiskTier, ram: RamTier, drop: Callable[[str, str | None], None]) -> None:
         """`drop` hears the reason for each save that does not reach the disk, and perhaps a message."""
         self._disk, self._ram, self._drop = disk, ram, drop
-        self._workers = Workers("write", depth)
+        self._workers = DriveQueues("write", disk.catalog.drives)
         self._thread = ThreadPool("commit", 1)
         self._is_running = False
         self.policy, self._budget = (
@@ -149,17 +151,13 @@ class WriteBehind:
                     wanted.append((item, save, item.blocks.between(first, save.stop)))
         if not wanted:
             return
-        disk.keep_files_spare(len(wanted))
-        sizes = [blocks.nbytes + PAGE_BYTES for _, _, blocks in wanted]
-        room, started, rights = disk.make_room(sum(sizes)), 0, disk.catalog.layout.new_file_rights()
-        for (item, save, blocks), size in zip(wanted, sizes, strict=True):
-            if started + size > room and started + size > (room := disk.make_room(started + size)):
-                item.error = SaveDroppedError("disk_full")
+        packs = [NewPack(save.chain, save.part, it.start, it.stop, it.nbytes + PAGE_BYTES) for _, save, it in wanted]
+        drives, rights = disk.find_room(packs), disk.catalog.layout.new_file_rights()
+        for (item, save, blocks), drive in zip(wanted, drives, strict=True):
+            if drive:
+                item.write = PackWrite(disk, self._workers, save.chain, save.part, blocks, rights, drive)
             else:
-                item.write, started = (
-                    PackWrite(disk, self._workers, save.chain, save.part, blocks, rights),
-                    started + size,
-                )
+                item.error = SaveDroppedError("disk_full")
 
     def _within_budget(self, item: Item, save: Save, first: int, wear: Wear, more_bytes: int) -> Save | None:
         """The save of those blocks that may be written, if there are any."""
@@ -197,7 +195,10 @@ class WriteBehind:
             if item.write and isinstance(item.change, Save):
                 try:
                     item.change = item.change._replace(pack=item.write.written())
-                except FileNotFoundError:  # `_complete` makes the folder again
+                except (
+                    FileNotFoundError,
+                    DriveAwayError,
+                ):  # `_complete` makes the folder again, or takes another drive
                     pass
                 except Exception as error:
                     item.error = error
@@ -229,7 +230,7 @@ class WriteBehind:
                 item.write.close(is_published=result.is_added)
             if result.missing and result.is_added:
                 self._heal(Use(change.chain, change.start, 0, change.verdict), change.part, result.missing[change.part])
-            elif result.missing or isinstance(failure, FileNotFoundError):
+            elif result.missing or isinstance(failure, FileNotFoundError | DriveAwayError):
                 self._complete(change, item.blocks)
             elif self._is_full(failure):
                 self._retry_in_more_room(change, item.blocks)

@@ -28,7 +28,7 @@ class WriteBudget:
         """Return the store's recent writes, or None without a write budget."""
         if self._disk.settings.disk_writes_per_day is None:
             return None
-        return self._disk.catalog.read(lambda tables: tables.ledger.wear)
+        return self._disk.allocator.wear()
 
     def allowed(self, wear: Wear | None, chain: Chain, verdict: Verdict, more_bytes: int) -> tuple[int, str]:
         """How many leading blocks may be written, with this much on its way, and why the rest may not."""

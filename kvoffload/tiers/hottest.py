@@ -31,7 +31,7 @@ class StoredPrefixes:
     def __init__(self, catalog: Catalog, namespace_id: str, ttl: float) -> None:
         catalog.encryption.require_key()
         self._catalog = catalog
-        visible, pins = Visibility(catalog.records, ttl, {}, catalog.encryption.hides), catalog.records.pins.summary()
+        visible, pins = Visibility(catalog.records, ttl, {}, catalog.hides), catalog.records.pins.summary()
         # Every part holds the tokens, and the first has no gaps unless all may. What was purged is not brought back.
         wanted = (namespace_id, 0)
         entries = []

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kvoffload import settings as settings_module
@@ -80,6 +80,13 @@ def join(catalog: Catalog, disk_size: int | None) -> int | None:
         if disk_size != remembered:
             _edit(catalog, {"disk_size": _exact_size(disk_size)})
     return disk_size
+
+
+def remember_drives(catalog: Catalog, drives: Sequence[Path]) -> None:
+    """Make these the store's drives. One that is left out takes no more packs, and keeps those that it has."""
+    if tuple(drives) != settings_module.file_values(catalog.layout.root).get("drives", ()):
+        set_lasting(catalog, {"drives": list(map(str, drives)) or None})
+        catalog.drives.refresh()
 
 
 def set_lasting(catalog: Catalog, changes: Mapping[str, object]) -> None:

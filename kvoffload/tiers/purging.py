@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from kvoffload.errors import InputError
@@ -9,6 +10,7 @@ from kvoffload.format.header import Header
 from kvoffload.tiers.disk import space
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.eviction import Truncation
+from kvoffload.tiers.disk.returning import note_away_drives
 from kvoffload.tiers.disk.tables import Tables
 from kvoffload.tiers.entry import Entry
 from kvoffload.tiers.records import PurgeField, Purges, Tombstone
@@ -62,14 +64,15 @@ def deepest_first(entries: Iterable[Entry]) -> list[Entry]:
 
 def delete_entries(
     catalog: Catalog, entries: Iterable[Entry], progress: Callable[[int, int], None] = lambda done, total: None
-) -> None:
-    """Delete these packs, pinned or not, and what dead writers left."""
+) -> list[Path]:
+    """Delete these packs, pinned or not, and what dead writers left. Return the drives that are away with some."""
     doomed = deepest_first(entries)
     for start in range(0, len(doomed), space.CUTS_PER_CHANGE):
         progress(start, len(doomed))
         batch = doomed[start : start + space.CUTS_PER_CHANGE]
         space.apply_cuts(catalog, catalog.read(functools.partial(_cuts, batch)))
     catalog.files.abandoned(delete=True)
+    return note_away_drives(catalog)
 
 
 def _cuts(entries: Sequence[Entry], tables: Tables) -> list[Truncation]:

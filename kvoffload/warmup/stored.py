@@ -45,7 +45,7 @@ class Stored:
         if (namespace := self.namespace(namespace_id)) is None:
             return 0
         chain = Chain(namespace, hashes)
-        visible = Visibility(self._catalog.records, self._settings.ttl, {}, self._catalog.encryption.hides)
+        visible = Visibility(self._catalog.records, self._settings.ttl, {}, self._catalog.hides)
         ranks = read_ranks(self._catalog.layout).get(namespace_id)
 
         def older(entry: Entry) -> int:

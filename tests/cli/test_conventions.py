@@ -186,7 +186,7 @@ def test_shell_completion(typed, offered, cli, monkeypatch):
 
 def test_a_list_of_folders_is_no_store_but_a_comma_in_a_name_is(cli, tmp_path):
     disks = f"{tmp_path}/nvme0,{tmp_path}/nvme1"
-    with pytest.raises(kv.InputError, match="lists several folders"):
+    with pytest.raises(kv.InputError, match=r"lists several folders.*and the list as drives"):
         kv.Store(disks)
     assert "lists several folders" in cli.bare("stats", "--store", disks.replace(",", ", ")).err
     assert not list(tmp_path.glob("nvme0*"))

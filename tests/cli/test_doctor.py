@@ -4,7 +4,7 @@ import types
 
 import pytest
 
-from kvoffload.inspection import disk_speed, doctor
+from kvoffload.inspection import disk_speed
 from kvoffload.inspection.models import token_size
 from kvoffload_vllm import inspection
 from tests.tiers.kit import BLOCK_BYTES, TWO_RANKS, chain, open_store, save, snapshot
@@ -58,7 +58,7 @@ def test_faults_come_with_remedies(path, examine):
 
 def test_filesystems(path, examine, monkeypatch):
     path.mkdir()
-    monkeypatch.setattr(doctor, "filesystem_type", lambda root: "tmpfs")
+    monkeypatch.setattr("kvoffload.tiers.disk.layout.filesystem_type", lambda root: "tmpfs")
     monkeypatch.delattr(os, "O_DIRECT")
     checks = examine()
     assert (checks["filesystem"]["status"], checks["direct_io"]["status"]) == ("warning", "warning")

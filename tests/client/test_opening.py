@@ -102,9 +102,9 @@ def test_a_newer_format_is_refused_and_left_untouched(path):
 
 
 def test_a_network_filesystem_is_refused(path, monkeypatch):
-    real = layout.Path.read_text
-    mounts = f"/dev/a / ext4 rw 0 0\nhost:/x {path.parent} nfs4 rw 0 0\n"
-    monkeypatch.setattr(layout.Path, "read_text", lambda p, **k: mounts if p.name == "mounts" else real(p, **k))
+    table = path.with_name("mountinfo")
+    table.write_text(f"1 0 8:1 / / rw - ext4 /dev/a rw\n2 1 0:50 / {path.parent} rw shared:1 - nfs4 host:/x rw\n")
+    monkeypatch.setattr("kvoffload.tiers.disk.mounts.MOUNT_TABLE", table)
     with pytest.raises(kv.StoreError, match=r"network filesystem \(nfs4\).*local disk"):
         open_store(path)
     assert not path.exists()

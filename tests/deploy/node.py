@@ -75,6 +75,8 @@ class Node(contextlib.ExitStack):
                 if kind == "DirectoryOrCreate":
                     self.host_path(path).mkdir(0o755, parents=True, exist_ok=True)
                 return str(self.host_path(path))
+            case {"hostPath": {"path": path}}:
+                return str(self.host_path(path))
             case {"emptyDir": {"medium": "Memory"}}:
                 return None
             case {"persistentVolumeClaim": {"claimName": name}}:

@@ -20,6 +20,7 @@ EVERYTHING = {
     "ramSize": "1.5TiB",
     "stagingSize": "2 GB",
     "group": 1000540000,
+    "drives": ["/mnt/nvme0", "/mnt/local disks/1"],
     "encryption": {"secretName": "kv-keys"},
     "shared": {"url": "s3://my-bucket/kv", "credentialsSecret": "s3", "env": {"AWS_ALLOW_HTTP": True}},
     "monitoring": {"serviceMonitor": True, "alerts": True, "dashboard": True, "labels": {"release": "prometheus"}},
@@ -68,6 +69,17 @@ def test_both_limits_hold_the_whole_ram_tier_and_the_node_reserves_it_once(relea
     assert release.template("DaemonSet")["spec"]["terminationGracePeriodSeconds"] > SHUTDOWN_SECONDS
 
 
+@pytest.mark.parametrize("kind", ["DaemonSet", "Deployment"])
+def test_each_drive_is_mounted_at_the_path_that_the_setting_names(release, kind):
+    with mock.patch.dict(os.environ, release.one("ConfigMap", "kvoffload-settings")["data"]):
+        assert list(map(str, settings.environment_values()["drives"])) == EVERYTHING["drives"]
+    volumes = {it["name"]: it.get("hostPath") for it in release.template(kind)["spec"]["volumes"]}
+    mounts = [it for it in release.container(kind)["volumeMounts"] if it.get("mountPropagation") == "HostToContainer"]
+    assert [(it["mountPath"], volumes[it["name"]]) for it in mounts] == [
+        (it, {"path": it}) for it in EVERYTHING["drives"]
+    ]
+
+
 def test_the_engine_gets_its_gpus_and_its_flags_as_written(release):
     engine = release.container("Deployment")
     assert engine["args"][-2:] == ["--tensor-parallel-size=4", *EVERYTHING["engine"]["args"]]
@@ -102,13 +114,13 @@ def test_settings_arrive_as_yaml_has_them_written_and_restart_the_pods():
     with mock.patch.dict(os.environ, release.one("ConfigMap")["data"]):
         given = settings.environment_values()
     wanted = {"mode": "off", "keep_tokens": True, "min_free": 2 * 10**10, "audit": 0.001, "ttl": 14 * 86400}
-    assert given == wanted | {"store": given["store"], "disk_size": 0}
+    assert given == wanted | {"store": given["store"], "disk_size": 0, "drives": ()}
     assert release.template("DaemonSet")["metadata"] != Release({}).template("DaemonSet")["metadata"]
 
 
 def test_the_chart_takes_every_setting_that_a_node_can_have():
     schema = json.loads((CHART / "values.schema.json").read_text())
-    with_own_values = {"store", "ram_size", "staging_size", "disk_size", "shared", "encryption_key_file"}
+    with_own_values = {"store", "drives", "ram_size", "staging_size", "disk_size", "shared", "encryption_key_file"}
     of_one_model = {"weights_id"}
     others = set(settings.MEANINGS) - with_own_values - of_one_model
     assert set(schema["properties"]["settings"]["propertyNames"]["enum"]) == others
@@ -121,6 +133,8 @@ def test_the_chart_takes_every_setting_that_a_node_can_have():
         ({"ramSize": 200}, "ramSize"),
         ({"ram_size": "200GiB"}, "ram_size"),
         ({"settings": {"time_to_live": "1d"}}, "time_to_live"),
+        *(({"drives": it}, "drives") for it in ("/mnt/a", ["nvme0"], ["/mnt/a,/mnt/b"], ["/mnt/*"], ["/a", "/a"])),
+        ({"drives": ["/var/cache/kv"]}, "where the pods mount the store"),
         ({"service": {"user": 0}}, "user"),
         ({"encryption": {"secret": "kv-keys"}}, "secret"),
         ({"engine": {"enabled": True}}, "engine.model is required"),

@@ -118,6 +118,25 @@ worker.store.close(10)
         assert not list(node.claim("shared").rglob("*.pack"))
 
 
+def test_pods_spread_their_kv_over_the_drives_and_start_without_one_that_is_not_mounted(tmp_path):
+    drives = ["/mnt/nvme0", "/mnt/nvme1", "/mnt/nvme2"]
+    values = VALUES | {"drives": drives, "settings": {"min_free": 0}, "engine": ENGINE}
+    with Node(tmp_path, Release(values), SECRETS) as node:
+        store, folders = make_store(node, 2000), list(map(node.host_path, drives))
+        subprocess.run(["install", "-d", "-g", "2000", "-m", "2770", *folders[:2]], check=True)
+        folders[2].mkdir(0o755)
+        service = node.start("DaemonSet").wait_until_ready()
+        node.start("Deployment", client("worker.save(chain((1, 600))); worker.store.close(10)")).output()
+        assert [metric(service, "kvoffload_service_drive_up", it) for it in drives] == [1, 1, 0]
+        assert "/mnt/nvme2 cannot be a drive: uid 2001 cannot write" in service.stop()
+        assert [bool(list(it.rglob("*.pack"))) for it in (*folders[:2], store)] == [True, True, False]
+
+        # With the service away, the engine's own one reads them, as another user.
+        script = "print('loaded', worker.load(chain((1, 600))), worker.tiers)"
+        assert "loaded 600 {'disk': 600}" in node.start("Deployment", client(script)).output()
+        assert not list(folders[2].iterdir())
+
+
 def test_the_chart_can_make_the_folder_and_no_pod_outside_the_group_gets_in(tmp_path):
     values = VALUES | {"diskSize": 0, "store": {"prepare": True}, "engine": ENGINE}
     with Node(tmp_path, Release(values), SECRETS) as node:

@@ -22,6 +22,7 @@ from tests.migration import test_import as old_tier
 from tests.rig.service import NodeService
 from tests.service.node import Worker
 from tests.tiers import kit
+from tests.tiers.drives.support import Bays, save_in_packs
 from tests.tiers.encryption import support as encryption
 from tests.tiers.kit import chain, open_store, save
 from tests.warmup.stand_in import StandIn
@@ -186,6 +187,18 @@ def encrypt(run, monkeypatch):
     run("verify", "--store", "secret")
 
 
+def with_drives(run):
+    bays = Bays(Path.cwd() / "mnt", 2)
+    with open_store("spread", drives=bays.paths) as store:
+        save_in_packs(store, chain((1, 4)))
+    bays.unmount(1)
+    run("stats", "--store", "spread")
+    run("verify", "--store", "spread", code=1)
+    run("purge", "--store", "spread", "--model", "test", "--yes", code=1)
+    run("config", "--store", "spread", f"drives={bays[0]}")
+    run("gc", "--store", "spread")
+
+
 def with_a_model(run, monkeypatch):
     from kvoffload_transformers import demo
     from tests.rig.models import _tokenizer
@@ -214,6 +227,7 @@ def test_nothing_is_taken_away_and_what_is_added_is_pinned(tmp_path, monkeypatch
     warm_and_simulate(run)
     migrate(run)
     encrypt(run, monkeypatch)
+    with_drives(run)
     unrun = [name for name in COMMANDS if not any(re.match(rf"{name} (\w+ )?(\(|prints)", it) for it in run.lines)]
     assert unrun == [], "run these above"
 

@@ -94,7 +94,7 @@ def metric_names():
 
 
 def service_metric_names():
-    with tempfile.TemporaryDirectory() as folder, NodeService(folder, disk_size=0, ram_size="2MiB") as service:
+    with tempfile.TemporaryDirectory() as folder, NodeService(folder, drives=folder, ram_size="2MiB") as service:
         gauges = re.findall(r"# TYPE (\w+) gauge", service.get("/metrics"))
     return [f"metric {name}{{store}}" for name in gauges]
 

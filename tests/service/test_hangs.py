@@ -11,7 +11,7 @@ import pytest
 
 import kvoffload as kv
 from kvoffload.tiers import probes
-from kvoffload.tiers.disk.io import io_depth
+from kvoffload.tiers.disk.queues import io_depth
 from kvoffload.tiers.disk.search import Search
 from tests.tiers import kit
 from tests.tiers.faults import Hang

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from kvoffload.tiers.disk.catalog import Catalog
-from kvoffload.tiers.disk.io import io_depth
+from kvoffload.tiers.disk.queues import io_depth
 from tests.tiers import kit
 from tests.tiers.faults import route_through_os
 from tests.tiers.kit import chain, kv_for, load, open_store, save

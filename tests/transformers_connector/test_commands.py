@@ -77,7 +77,7 @@ def test_the_demo_tells_what_it_saw_also_in_a_used_store(run, folder, tmp_path):
 
 
 def test_the_demo_fails_when_the_cache_does(run, folder, monkeypatch):
-    monkeypatch.setattr("kvoffload.tiers.disk.io.build_pack", lambda *args: 1 / 0)
+    monkeypatch.setattr("kvoffload.tiers.disk.tier.build_pack", lambda *args: 1 / 0)
     result = run("demo", "--model", folder, "--prompt", PROMPT)
     assert result.exit_code == 1 and "found nothing on disk" in result.stderr
 

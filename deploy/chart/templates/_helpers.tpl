@@ -86,10 +86,14 @@ capabilities: {drop: [ALL]}
 {{- end }}
 {{- end }}
 
-{{/* The same for the service and the engines, with the store and the key besides. */}}
+{{/* The same for the service and the engines, with the store, its drives and the key besides. */}}
 {{- define "kvoffload.storeMounts" -}}
 {{ include "kvoffload.mounts" . }}
 - {name: store, mountPath: /var/cache/kv}
+{{- range $number, $path := .Values.drives }}
+{{- /* At the node's own path, which the store remembers. A drive that is mounted later appears in the pod. */}}
+- {name: drive-{{ $number }}, mountPath: {{ quote $path }}, mountPropagation: HostToContainer}
+{{- end }}
 {{- if .Values.encryption.secretName }}
 - {name: keys, mountPath: /run/kvoffload, readOnly: true}
 {{- end }}
@@ -101,6 +105,13 @@ capabilities: {drop: [ALL]}
   hostPath:
     path: {{ quote .Values.store.hostPath }}
     type: {{ .Values.store.prepare | ternary "DirectoryOrCreate" "Directory" }}
+{{- range $number, $path := .Values.drives }}
+{{- if eq $path "/var/cache/kv" }}
+{{- fail "drives cannot list /var/cache/kv, where the pods mount the store: list the mount point of its drive" }}
+{{- end }}
+{{- /* With no type, a drive that fails its check keeps no pod from starting. */}}
+- {name: drive-{{ $number }}, hostPath: {path: {{ quote $path }}}}
+{{- end }}
 {{- with .Values.encryption.secretName }}
 - name: keys
   secret:
@@ -114,6 +125,7 @@ capabilities: {drop: [ALL]}
 {{- define "kvoffload.settings" -}}
 KVOFFLOAD_STORE: /var/cache/kv
 KVOFFLOAD_DISK_SIZE: {{ quote .Values.diskSize }}
+KVOFFLOAD_DRIVES: {{ toJson .Values.drives | quote }}
 {{- with .Values.shared.url }}
 KVOFFLOAD_SHARED: {{ quote . }}
 {{- end }}

@@ -38,6 +38,14 @@ spec:
           annotations:
             summary: The cache service of {{ "{{ $labels.node }}" }} is down
             description: The node's engines go on without its RAM. The log of the service's pod has the cause.
+        - alert: KVOffloadDriveAway
+          expr: kvoffload_service_drive_up{namespace="{{ .Release.Namespace }}", service="{{ $name }}-metrics"} == 0
+          for: 10m
+          labels:
+            severity: warning
+          annotations:
+            summary: The cache of {{ "{{ $labels.node }}" }} cannot use its drive {{ "{{ $labels.drive }}" }}
+            description: The other drives go on. Run kvoffload doctor in the service's pod for the cause.
 {{- end }}
 {{- if .Values.monitoring.dashboard }}
 ---

@@ -16,12 +16,15 @@ from kvoffload.maintenance.shared.catching_up import catch_up
 from kvoffload.tiers.counters import Counters
 from kvoffload.tiers.disk import space
 from kvoffload.tiers.disk.catalog import Catalog
+from kvoffload.tiers.disk.enrolment import enrol
 from kvoffload.tiers.disk.files import is_damage
+from kvoffload.tiers.disk.returning import catch_up_drives
 from kvoffload.tiers.disk.search import Run
 from kvoffload.tiers.disk.tier import DiskTier
 from kvoffload.tiers.disk.transactions import Change
 from kvoffload.tiers.disk.visibility import Visibility
 from kvoffload.tiers.entry import Entry, Stretch
+from kvoffload.tiers.opening import remember_drives
 from kvoffload.tiers.shared.durability import sync_filesystem
 from kvoffload.tiers.shared.node import tier_of
 from kvoffload.units import KIB
@@ -41,6 +44,11 @@ class LocalTier:
         if catalog.writable and self.settings.mode != "on":
             raise InputError(f"the store's mode is {self.settings.mode}, so nothing may be added to it")
         catalog.encryption.require_key()
+        if catalog.writable:
+            if "drives" not in layers["file"]:
+                remember_drives(catalog, combined.drives)
+            enrol(catalog.layout, catalog.drives)
+            catch_up_drives(catalog)
         self._disk = DiskTier(catalog, self.settings, Counters())
         self._fleet_bars = catch_up(catalog, url) if asks_fleet and (url := tier_of(combined)) else None
 
@@ -102,7 +110,8 @@ class LocalTier:
         self.catalog.files.abandoned(delete=True)
 
     def sync(self) -> None:
-        sync_filesystem(self.catalog.layout.packs)
+        for drive in self.catalog.drives.present():
+            sync_filesystem(drive.packs)
 
     def delete(self, segments: Sequence[Segment]) -> None:
         self.sync()
@@ -110,7 +119,7 @@ class LocalTier:
             self.catalog.change(functools.partial(_delete, segments[start : start + space.CUTS_PER_CHANGE]))
 
     def _distrusts(self, header: Header) -> bool:
-        return not self._disk.keyring.trusts(header)
+        return self.catalog.drives.is_away(header.id) or not self._disk.keyring.trusts(header)
 
 
 def _entry(segment: Segment) -> Entry:

@@ -7,7 +7,8 @@ from kvoffload.format.header import Header
 from kvoffload.format.keyring import Keyring
 from kvoffload.format.pack import repack
 from kvoffload.maintenance.copy.ends import Progress
-from kvoffload.maintenance.encrypting import KeyChangeReport, batches
+from kvoffload.maintenance.encrypting import KeyChangeReport
+from kvoffload.maintenance.rewriting import batches
 from kvoffload.maintenance.shared import inventory
 from kvoffload.tiers.entry import Entry
 from kvoffload.tiers.shared import controls, key_ids, names, reports

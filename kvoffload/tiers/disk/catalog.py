@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from kvoffload.errors import StoreError
+from kvoffload.format.header import Header
 from kvoffload.tiers.disk.encryption import Encryption
 from kvoffload.tiers.disk.index import IndexLostError
 from kvoffload.tiers.disk.layout import Layout, allocated_bytes
@@ -54,12 +55,16 @@ class Catalog(IndexedPacks):
         """Runs `edit` in a transaction. If the index turns out to be lost, it runs again on a rebuilt one."""
         return self.change_partial(edit, timeout, lambda: self._recover(timeout))
 
+    def hides(self, header: Header) -> bool:
+        """Return whether the store's engines miss the pack, for its drive or for its key."""
+        return self.drives.is_away(header.id) or self.encryption.hides(header)
+
     def is_whole(self) -> bool:
         return self.read(lambda tables: tables.is_whole)
 
-    def rebuild(self) -> None:
+    def rebuild(self, why: str = "") -> None:
         with self._journal(LOCK_SECONDS) as journal:
-            self._start_over(journal, "")
+            self._start_over(journal, why)
         self._recover(LOCK_SECONDS)
 
     def compact(self, *, always: bool = False) -> None:

@@ -13,13 +13,13 @@ _PERCENT_FREE_IN_A_POD = 15  # by default, the kubelet evicts pods below 10% of 
 
 
 def floor_bytes(root: Path, min_free: int | None) -> int:
-    return _floor(shutil.disk_usage(root).total, min_free)
+    return floor_of(shutil.disk_usage(root).total, min_free)
 
 
 def spare_bytes(root: Path, min_free: int | None) -> int:
     """How far the free space is above its floor; negative when it is below."""
     disk = shutil.disk_usage(root)
-    return disk.free - _floor(disk.total, min_free)
+    return disk.free - floor_of(disk.total, min_free)
 
 
 def spare_files(root: Path) -> int | None:
@@ -36,7 +36,7 @@ def is_full(error: BaseException | None, root: Path) -> bool:
     return False
 
 
-def _floor(total_bytes: int, min_free: int | None) -> int:
+def floor_of(total_bytes: int, min_free: int | None) -> int:
     if min_free is not None:
         return min_free
     is_in_pod = "KUBERNETES_SERVICE_HOST" in os.environ

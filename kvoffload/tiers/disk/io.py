@@ -1,51 +1,23 @@
-"""Reads and writes of packs in the background, as many at once as the device and the cores can use."""
+"""Reads and writes of packs in the background, each in the queue of its drive."""
 
 import array
 import errno
 import os
-from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from kvoffload import native
 from kvoffload.errors import DamageError
 from kvoffload.format.header import PAGE_BYTES
-from kvoffload.format.pack import Pack, build_pack, header_seeds, matching_checksums
+from kvoffload.format.pack import Pack, header_seeds, matching_checksums
 from kvoffload.keys import Chain
-from kvoffload.native.workers import Batch, Kind, Workers
-from kvoffload.threads import usable_cores
+from kvoffload.native.workers import Batch, Kind, TaskResult
 from kvoffload.tiers.disk import locks
+from kvoffload.tiers.disk.drive import Drive
+from kvoffload.tiers.disk.queues import DriveQueues
 from kvoffload.tiers.disk.search import Run
 from kvoffload.tiers.disk.tier import DiskTier
 from kvoffload.transfer.host import ScatteredBlocks, aligned_bytes
 from kvoffload.units import NS_PER_SECOND
-
-_LEAST_DEPTH, _MOST_DEPTH = 4, 64
-_MOST_PER_DEVICE, _UNKNOWN_DEVICE = 16, 8
-_REQUESTS_PER_PACK = 16  # into which the block layer cuts a pack, roughly
-_DEPTH_PER_CORE = 3  # each thread checksums what it has read
-
-
-def io_depth(folder: Path, cores: int | None = None, devices: Path = Path("/sys/dev/block")) -> int:
-    """How many packs to read at once: enough to fill the queue of every drive beneath the folder."""
-    try:
-        device = folder.stat().st_dev
-        wanted = sum(_drive_depths(devices / f"{os.major(device)}:{os.minor(device)}"))
-    except (OSError, ValueError):  # an overlay or a pool has no block device
-        wanted = _UNKNOWN_DEVICE
-    return max(_LEAST_DEPTH, min(wanted, _DEPTH_PER_CORE * (cores or usable_cores()), _MOST_DEPTH))
-
-
-def _drive_depths(device: Path) -> Iterator[int]:
-    device = device.resolve(strict=True)
-    device = device.parent if (device / "partition").exists() else device
-    if members := list((device / "slaves").glob("*")):  # of a RAID array or a logical volume
-        for member in members:
-            yield from _drive_depths(member)
-    elif (requests := device / "queue/nr_requests").exists():
-        yield max(1, min(_MOST_PER_DEVICE, int(requests.read_text()) // _REQUESTS_PER_PACK))
-    else:  # NVMe with multipath hides its queues
-        yield _MOST_PER_DEVICE if device.name.startswith("nvme") else _UNKNOWN_DEVICE
 
 
 class _Task(NamedTuple):
@@ -59,10 +31,11 @@ class _Task(NamedTuple):
 class PackRead:
     """A run on its way into `blocks`. Unless direct I/O can fill those, it is read and verified beside them."""
 
-    def __init__(self, disk: DiskTier, workers: Workers, run: Run, blocks: ScatteredBlocks) -> None:
+    def __init__(self, disk: DiskTier, queues: DriveQueues, run: Run, blocks: ScatteredBlocks) -> None:
         self.run, self._disk, self._blocks = run, disk, blocks
         header, (page, skipped, length), files = run.entry.header, run.file_range, disk.catalog.files
-        first = blocks.pieces[0]
+        self._drive, first = files.drives.of(header.id), blocks.pieces[0]
+        queue = queues.of(self._drive)
         is_aligned = not (skipped or length % PAGE_BYTES or first.address % PAGE_BYTES)
         self._is_in_place = len(blocks.pieces) == 1 and (is_aligned or not header.is_verbatim)
         if self._is_in_place:
@@ -72,14 +45,15 @@ class PackRead:
         skipped = skipped if header.is_verbatim else 0
         self._rows = memory[skipped : skipped + blocks.nbytes].reshape(len(blocks), header.block_bytes)
         self._checksums = None
-        if header.is_verbatim and workers.is_native:
+        if header.is_verbatim and queue.workers.is_native:
             address, seeds = memory.ctypes.data, header_seeds(header, *run.positions)
             self._checksums = native.Checksums(address + skipped, header.block_bytes, seeds)
-            path = _c_string(files.path(header.id))
+            path = _c_string(files.name(header.id))
             read = (Kind.READ, path.buffer_info()[0], page, address, run.page_bytes, files.direct)
-            self.batch = workers.start([_Task((*read, *self._checksums.arguments()), (path, memory, self._checksums))])
+            task = _Task((*read, *self._checksums.arguments()), (path, memory, self._checksums))
+            self.batch = queue.start(task, blocks.nbytes)
         else:
-            self.batch = workers.call(lambda: len(disk.read(run, lambda size: memory[:size])))
+            self.batch = queue.call(lambda: len(disk.read(run, lambda size: memory[:size])), blocks.nbytes)
 
     def valid_blocks(self) -> ScatteredBlocks | None:
         """The leading blocks that passed their checksums, once the batch has ended. Raises if the read failed."""
@@ -87,11 +61,10 @@ class PackRead:
         if isinstance(outcome.error, OSError) and outcome.error.errno in (errno.ELOOP, errno.ENXIO):
             raise DamageError("it is not a regular file")
         if outcome.error:
-            raise outcome.error
+            raise self._drive.blame(outcome.error)
         valid = outcome.result
         if self._checksums:
-            self._disk.counters.add("bytes.read", outcome.result)
-            self._disk.read_rate.add(outcome.result, outcome.began_ns / NS_PER_SECOND, outcome.ended_ns / NS_PER_SECOND)
+            self._disk.note_read(run.entry.header.id, outcome.result, *_seconds(outcome))
             whole = max(0, outcome.result - run.file_range[1]) // self._blocks.block_bytes
             valid = min(whole, matching_checksums(run.entry.header, run.positions[0], self._checksums.found()))
         if not self._is_in_place:
@@ -100,60 +73,66 @@ class PackRead:
 
 
 class PackWrite:
-    """Blocks on their way into `incoming`. `rights` are the layout's `new_file_rights`."""
+    """Blocks on their way into a drive's `incoming`. `rights` are the layout's `new_file_rights`."""
 
     def __init__(
         self,
         disk: DiskTier,
-        workers: Workers,
+        queues: DriveQueues,
         chain: Chain,
         part: int,
         scattered: ScatteredBlocks,
         rights: tuple[int, ...],
+        drive: Drive,
     ) -> None:
-        blocks = scattered.joined()
-        self._disk, self._files, rows = disk, disk.catalog.files, blocks.rows()
+        blocks, queue = scattered.joined(), queues.of(drive)
+        self._disk, self._drive, files, rows = disk, drive, disk.catalog.files, blocks.rows()
         self._descriptor: int | None = None
-        compress, keep_tokens = disk.should_compress(rows, chain.namespace.parts[part].dtype), disk.settings.keep_tokens
+        compress = disk.should_compress(rows, chain.namespace.parts[part].dtype)
         built: list[Pack] = []
 
         def build() -> Pack:
-            built.append(
-                build_pack(
-                    chain, part, blocks.start, rows, compress=compress, keep_tokens=keep_tokens, keyring=disk.keyring
-                )
-            )
+            built.append(disk.build(chain, part, blocks.start, rows, drive, compress))
             return built[0]
+
+        def discard(late: TaskResult) -> None:
+            if not late.error:
+                locks.keep_from_children(late.result)
+                files.close_aside(built[0].header.id, late.result, is_published=False)
 
         self._built = built
         self.batch: Batch
-        if compress or disk.keyring or not workers.is_native:
-            self.batch = workers.call(lambda: disk.catalog.files.write_aside(build()))
+        if compress or disk.keyring or not queue.workers.is_native:
+            self.batch = queue.call(lambda: files.write_aside(build()), blocks.nbytes, discard)
             return
         pack = build()
-        path, head = _c_string(self._files.incoming_path(pack.header.id)), array.array("B", pack.head)
+        path, head = _c_string(files.incoming_name(pack.header.id)), array.array("B", pack.head)
         write = (Kind.WRITE, path.buffer_info()[0], *head.buffer_info(), blocks.address, blocks.nbytes)
-        self.batch = workers.start([_Task((*write, self._files.direct, *rights), (path, head, blocks))])
+        self.batch = queue.start(_Task((*write, files.direct, *rights), (path, head, blocks)), blocks.nbytes, discard)
 
     def written(self) -> Pack:
-        """The pack, once the batch has ended. Raises if the write failed."""
+        """The pack, once the batch has ended. Raises if the write failed: `DriveAwayError` to have it made again."""
         outcome = self.batch.outcome()
         if outcome.error:
-            raise outcome.error
+            raise self._drive.refusal(outcome.error) if isinstance(outcome.error, OSError) else outcome.error
         pack = self._built[0]
         if self._descriptor is None:
             self._descriptor = outcome.result
             locks.keep_from_children(outcome.result)
             if pack.header.codec == "raw":  # or the time would be mostly the codec's
-                self._disk.write_rate.add(pack.size, outcome.began_ns / NS_PER_SECOND, outcome.ended_ns / NS_PER_SECOND)
+                self._disk.note_write(self._drive, pack.size, *_seconds(outcome))
         return pack
 
     def close(self, *, is_published: bool) -> None:
         if not self.batch.outcome().error:
             pack = self.written()
             assert self._descriptor is not None
-            self._files.close_aside(pack.header.id, self._descriptor, is_published=is_published)
+            self._disk.catalog.files.close_aside(pack.header.id, self._descriptor, is_published=is_published)
 
 
-def _c_string(path: Path) -> "array.array[int]":
-    return array.array("B", os.fsencode(path) + b"\0")
+def _seconds(outcome: TaskResult) -> tuple[float, float]:
+    return outcome.began_ns / NS_PER_SECOND, outcome.ended_ns / NS_PER_SECOND
+
+
+def _c_string(name: str) -> "array.array[int]":
+    return array.array("B", os.fsencode(name) + b"\0")

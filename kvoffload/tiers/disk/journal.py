@@ -11,7 +11,6 @@ from typing import NamedTuple
 from kvoffload.errors import DamageError
 from kvoffload.format.header import PackId
 from kvoffload.tiers.disk.files import PackFiles
-from kvoffload.tiers.disk.layout import allocated_bytes
 from kvoffload.tiers.disk.tables import Tables, decode_record, encode_record
 from kvoffload.units import MIB
 
@@ -58,7 +57,7 @@ class Journal:
         """Cuts and deletes the listed files. Those that resist stay listed, and count against the size limit."""
         stuck, self.stuck_bytes = self._files.trim(lengths) if lengths else {}, 0
         for pack_id, error in stuck.items():
-            self.stuck_bytes += max(0, allocated_bytes(self._files.path(pack_id)) - lengths[pack_id])
+            self.stuck_bytes += max(0, self._files.allocated_bytes(pack_id) - lengths[pack_id])
             if pack_id not in self._reported:
                 self._reported.add(pack_id)
                 _log.warning("cannot free %s, so other packs go instead: %s", self._files.path(pack_id), error)
@@ -66,8 +65,8 @@ class Journal:
             self.restart([item for item in self._items if item.pack_id in stuck])
 
     def restart(self, items: list[JournalItem]) -> None:
-        # Overwritten in place and never shortened, so that it needs no new space on a full disk.
         """Replace the list with these items."""
+        # Overwritten in place and never shortened, so that it needs no new space on a full disk.
         record = encode_record(b"journal", items) if items else b""
         data = len(record).to_bytes(4, "little") + record
         if os.pwrite(self._lock, data, 0) < len(data):

@@ -12,6 +12,7 @@ from pathlib import Path
 from kvoffload.errors import DamageError, InputError, StoreError
 from kvoffload.format.header import ENCRYPTED_FORMAT, PLAIN_FORMAT
 from kvoffload.settings import SECOND_SETTINGS_FILE, SETTINGS_FILE
+from kvoffload.tiers.disk.mounts import mount_of
 
 # An empty file whose name carries the version: it appears atomically and has no content to damage.
 _MARKER = re.compile(r"kvoffload-format-([0-9]+)")
@@ -37,6 +38,7 @@ class Layout:
         self.pins = root / "pins"
         self.tombstones = root / "tombstones"
         self.live = root / "live"  # a file or two for each running process
+        self.drives = root / "drives"  # only in a store that has had any
         self.write_lock = root / "write.lock"
         self.read_lock = root / "read.lock"
         self.queue_lock = root / "queue.lock"
@@ -55,7 +57,7 @@ class Layout:
             raise InputError(f"{self.root} is a file or lies under one, but a store is a folder") from None
         except OSError as error:
             raise StoreError(f"cannot open the store at {self.root}: {error.strerror}") from None
-        if _NETWORK_FILESYSTEMS.fullmatch(kind := filesystem_type(self.root)):
+        if kind := network_filesystem(self.root):
             raise StoreError(
                 f"{self.root} is on a network filesystem ({kind}), where the index's locks and memory map are unsafe: "
                 "keep the store on a local disk, and use the network one as the shared tier"
@@ -176,7 +178,7 @@ def _set_owner_and_mode(descriptor: int, owner: os.stat_result, private: int, sh
 
 
 @contextlib.contextmanager
-def open_folder(path: Path) -> Iterator[int]:
+def open_folder(path: Path | str) -> Iterator[int]:
     """Yield a descriptor of a folder. A link is refused, so that nothing done through it can leave the store."""
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
@@ -219,15 +221,11 @@ def doubt_about_filesystem(path: Path) -> str | None:
     return f"{kind} is not known to be a local filesystem, and the index's locks and memory map need one"
 
 
+def network_filesystem(path: Path) -> str | None:
+    """Return the type of the path's filesystem if that is a network's."""
+    return kind if _NETWORK_FILESYSTEMS.fullmatch(kind := filesystem_type(path)) else None
+
+
 def filesystem_type(path: Path) -> str:
     """Return the type of the path's filesystem, such as ext4 or nfs4, or nothing if the system does not say."""
-    try:
-        mounts = Path("/proc/self/mounts").read_text(errors="surrogateescape").splitlines()
-    except OSError:
-        return ""
-    kinds = {}
-    for mount in mounts:
-        _, point, kind, *_ = mount.split(" ")
-        kinds[Path(re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), point))] = kind
-    real = Path(os.path.realpath(path))
-    return next((kinds[folder] for folder in (real, *real.parents) if folder in kinds), "")
+    return mount_of(path).kind

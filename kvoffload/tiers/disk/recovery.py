@@ -108,11 +108,10 @@ class _PrivateIndex:
         self._catalog = catalog
         self._lock = threading.Lock()
         self._built: tuple[tempfile.TemporaryDirectory[str], Index] | None = None
-        self._packs_changed_at = 0
+        self._packs_changed_at: list[int] = []
 
     def current(self) -> Index:
-        packs = self._catalog.layout.packs
-        changed_at = packs.stat().st_mtime_ns if packs.exists() else 0
+        changed_at = self._catalog.files.changed_at()
         with self._lock:
             if self._built is None or changed_at != self._packs_changed_at:
                 folder = tempfile.TemporaryDirectory(prefix="kvoffload-index-")

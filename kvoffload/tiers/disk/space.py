@@ -1,23 +1,74 @@
 """Keeps a store within its size, its tenants within their share, and the filesystem above its floor of free space."""
 
+import contextlib
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kvoffload.settings import Settings
 from kvoffload.tiers.disk.catalog import Catalog
-from kvoffload.tiers.disk.eviction import EvictionPlan, Truncation
-from kvoffload.tiers.disk.free_space import is_full, spare_bytes
+from kvoffload.tiers.disk.drive import Drive, Space
+from kvoffload.tiers.disk.eviction import Cohort, EvictionPlan, Truncation
+from kvoffload.tiers.disk.free_space import is_full, spare_bytes, spare_files
 from kvoffload.tiers.disk.tables import Tables
 from kvoffload.tiers.disk.transactions import Change
+from kvoffload.tiers.disk.watchdog import DriveAwayError
 from kvoffload.units import NS_PER_SECOND
 
 CUTS_PER_CHANGE = 256  # bounds how long one writer holds the lock
 
 
+def measure(drives: Sequence[Drive]) -> dict[Drive, Space]:
+    """Return the space of those of the drives that answer."""
+    spaces = {}
+    for drive in drives:
+        with contextlib.suppress(DriveAwayError):
+            spaces[drive] = drive.space()
+    return spaces
+
+
 def free_space_shortfall(catalog: Catalog, settings: Settings) -> int:
-    """How far the filesystem is below the floor; negative when it is above."""
-    return -spare_bytes(catalog.layout.root, settings.min_free)
+    """How far the filesystem is below the floor; negative when it is above.
+
+    Of several drives, one that is below counts as 0. It gives up its own packs, and must not cost the others theirs.
+    """
+    if not catalog.drives.are_used:
+        return -spare_bytes(catalog.layout.root, settings.min_free)
+    return -sum(max(0, it.spare_bytes(settings.min_free)) for it in _filesystems(catalog) if it.has_spare_files(1))
+
+
+def files_to_spare(catalog: Catalog) -> int | None:
+    """How far the free inodes are above their floor, on all drives together. None if there is no fixed number."""
+    if not catalog.drives.are_used:
+        return spare_files(catalog.layout.root)
+    counts = [it.spare_files for it in _filesystems(catalog)]
+    return None if None in counts or not counts else sum(max(0, it or 0) for it in counts)
+
+
+def rooms_if_emptied(catalog: Catalog, tables: Tables, settings: Settings) -> dict[int, int]:
+    """Return how many bytes each filesystem that takes new packs could hold, by its device."""
+    rooms = {
+        it.device: space.spare_bytes(settings.min_free) for it, space in measure(catalog.drives.writable()).items()
+    }
+    for drive in catalog.drives.present():
+        if drive.device in rooms:
+            rooms[drive.device] += tables.bytes_on(drive.tag)
+    return {device: max(0, room) for device, room in rooms.items()}
+
+
+def plan_floor(plan: EvictionPlan, catalog: Catalog, tables: Tables, drive: Drive, shortfall: int) -> None:
+    """Add to a plan what brings one drive back to its floor of free space. It takes only that drive's packs."""
+
+    def cohorts() -> Iterator[Cohort]:
+        for cohort in plan.order.stale_first(tables):
+            if packs := [it for it in cohort.packs if catalog.drives.of(it[0].header.id) is drive]:
+                yield cohort._replace(packs=packs)
+
+    plan.free(min(shortfall, tables.bytes_on(drive.tag)), cohorts(), "drive_full")
+
+
+def _filesystems(catalog: Catalog) -> list[Space]:
+    return list({drive.device: space for drive, space in measure(catalog.drives.writable()).items()}.values())
 
 
 def plan_limits(

@@ -7,11 +7,13 @@ k + epoch + s or t as above, with the rank for used_at -> nothing  the order of 
 u + tenant + namespace + part + ...   -> Usage    running totals
 m                                     -> Totals
 l                                     -> Ledger
+d                                     -> DriveUsage by tag, in a store that has drives
 v                                     -> State    an index without this row is whole, and of version 1
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
 import lmdb
@@ -21,6 +23,7 @@ import xxhash
 from kvoffload.errors import DamageError
 from kvoffload.format.header import Header
 from kvoffload.policy.budget import Wear
+from kvoffload.tiers.disk.drive import TAG_LENGTH
 from kvoffload.tiers.entry import Entry
 
 INDEX_VERSION = 1
@@ -82,6 +85,15 @@ class Ledger(msgspec.Struct):
     wear: Wear = msgspec.field(default_factory=Wear)
 
 
+class DriveUsage(msgspec.Struct):
+    """Running totals of the packs on one drive."""
+
+    packs: int = 0
+    disk_bytes: int = 0
+    is_indexed: bool = False  # all its sound packs are. Not so for a drive that was away during a rebuild
+    wear: Wear = msgspec.field(default_factory=Wear)
+
+
 class IndexState(msgspec.Struct):
     """The index's version, and the progress of its rebuild."""
 
@@ -95,6 +107,7 @@ class Tables:
     """Typed access to the index's rows within one transaction."""
 
     is_whole = True  # or it is being rebuilt
+    _by_drive: dict[str, DriveUsage] | None = None
 
     def __init__(self, transaction: lmdb.Transaction) -> None:
         self._transaction = transaction
@@ -119,6 +132,28 @@ class Tables:
     @property
     def epoch(self) -> int:
         return self.ledger.epoch
+
+    def by_drive(self) -> dict[str, DriveUsage]:
+        """Return the totals of each drive, by its tag. What they leave of the store's lies in its own folder."""
+        if self._by_drive is None:
+            self._by_drive = self._get(b"d", dict[str, DriveUsage]) or {}
+        return self._by_drive
+
+    def drive_tags(self) -> set[str]:
+        """Return the keys of `by_drive`, as last committed, at a price that every lookup can pay."""
+        return set(self._get(b"d", dict[str, msgspec.Raw]) or ())
+
+    def track_drives(self, tags: Iterable[str]) -> None:
+        """Keep totals for these drives too. That must begin before their first pack is added."""
+        for tag in tags:
+            if tag not in self.by_drive():
+                self.by_drive()[tag] = DriveUsage()
+
+    def bytes_on(self, tag: str) -> int:
+        """Return the size of the packs on a drive, or in the store's own folder for no tag."""
+        if tag:
+            return self.by_drive().get(tag, DriveUsage()).disk_bytes
+        return self.totals.disk_bytes - sum(row.disk_bytes for row in self.by_drive().values())
 
     def begin_change(self) -> None:
         """Prepare a transaction that writes: delete some of the ranks that an earlier epoch has left."""
@@ -197,7 +232,10 @@ class Tables:
     def disagreement(self) -> str | None:
         """How the derived rows differ from the entries, if they do."""
         ages, blocks, disk_bytes, epoch = 0, 0, 0, self.epoch
+        by_tag = Counter[str]()
         for entry in self.entries():
+            if (tag := entry.header.id[:TAG_LENGTH]) in self.by_drive():
+                by_tag[tag] += entry.disk_bytes()
             rows = _order_rows(entry, epoch)
             if any(self._transaction.get(row) is None for row in rows):
                 return "a pack is missing from the eviction order"
@@ -206,6 +244,8 @@ class Tables:
             return "the eviction order lists packs that are gone"
         if (blocks, disk_bytes) != (sum(row.blocks for row in self.usage()), self.totals.disk_bytes):
             return "its totals differ from its entries"
+        if any(row.disk_bytes != by_tag[tag] for tag, row in self.by_drive().items()):
+            return "a drive's totals differ from its entries"
         return None
 
     def replace(self, old: Entry | None, new: Entry | None) -> None:
@@ -236,6 +276,10 @@ class Tables:
             self._put(b"m", self._totals)
         if self._ledger is not None and self._ledger != self._get(b"l", Ledger):
             self._put(b"l", self._ledger)
+        if self._by_drive:
+            self._put(b"d", self._by_drive)
+        elif self._by_drive is not None:
+            self._transaction.delete(b"d")
 
     def _account(self, entry: Entry | None, sign: int) -> None:
         if entry is None:
@@ -249,6 +293,9 @@ class Tables:
         row.disk_bytes += sign * entry.disk_bytes()
         self.totals.disk_bytes += sign * entry.disk_bytes()
         self._changed_usage[key] = row
+        if on_drive := self.by_drive().get(header.id[:TAG_LENGTH]):
+            on_drive.packs += sign
+            on_drive.disk_bytes += sign * entry.disk_bytes()
 
     def _rows(self, prefix: bytes, start: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
         cursor = self._transaction.cursor()

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from kvoffload.errors import StoreError
 from kvoffload.format.buffers import Bytes, aligned_bytes
-from kvoffload.format.header import Header
+from kvoffload.format.header import PAGE_BYTES, Header
 from kvoffload.format.keyring import Keyring
 from kvoffload.format.pack import Pack, build_pack, valid_blocks
 from kvoffload.keys import Chain, Namespace
@@ -17,14 +17,17 @@ from kvoffload.policy.verdict import LRU, Verdict, ticks
 from kvoffload.settings import Settings
 from kvoffload.tiers.counters import Counters
 from kvoffload.tiers.disk import space
+from kvoffload.tiers.disk.allocator import Allocator
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.commit import BlockKey, Commit, Result, Save, SaveDroppedError, Use
+from kvoffload.tiers.disk.drive import Drive
 from kvoffload.tiers.disk.eviction import EvictionOrder, EvictionPlan, Truncation
-from kvoffload.tiers.disk.free_space import spare_files
+from kvoffload.tiers.disk.placement import NewPack
 from kvoffload.tiers.disk.search import Run, Search
 from kvoffload.tiers.disk.tables import Tables, Usage
 from kvoffload.tiers.disk.transactions import Change
 from kvoffload.tiers.disk.visibility import Visibility
+from kvoffload.tiers.disk.watchdog import DriveAwayError
 from kvoffload.tiers.entry import Entry
 from kvoffload.tiers.live import ram_usage
 from kvoffload.tiers.rates import CodecTrials, Rate
@@ -44,6 +47,8 @@ class DiskTier:
         self.keyring = catalog.encryption.keyring if keyring is None else keyring
         self.settings = settings  # replaced whenever the store's file changes
         self.read_rate, self.write_rate = Rate(), Rate()
+        self.allocator = Allocator(catalog, lambda: self.settings, self.make_room)
+        self._all_pinned: dict[str, tuple[int, PinnedBlocks]] = {}  # by tag: a full drive's bytes when none could go
         self._codec_trials = CodecTrials()
         self._damaged: dict[str, int] = {}
         self._order, self._order_for, self._planning = EvictionOrder(PinnedBlocks(())), 0, threading.Lock()
@@ -54,12 +59,20 @@ class DiskTier:
         return Visibility(self.catalog.records, self.settings.ttl, self._damaged, self._is_barred)
 
     def _is_barred(self, header: Header) -> bool:
+        if self.catalog.drives.is_away(header.id):
+            return True
         return self.catalog.encryption.refuses(header, self.counters) or bool(self.bars and self.bars(header))
 
     def search(self, chain: Chain, query: Callable[[Search], _Result]) -> _Result:
-        visible = self.visibility()
-        timeout = self.settings.load_timeout
-        return self.catalog.read(lambda tables: query(Search(tables, chain, visible)), timeout)
+        visible, drives = self.visibility(), self.catalog.drives
+
+        def search(tables: Tables) -> tuple[_Result, bool]:
+            return query(Search(tables, chain, visible)), tables.drive_tags() <= drives.enrolled.keys()
+
+        result, knows_all_drives = self.catalog.read(search, self.settings.load_timeout)
+        if not knows_all_drives and drives.notice_new():  # which another process has just enrolled
+            result, _ = self.catalog.read(search, self.settings.load_timeout)
+        return result
 
     def guess_missing(self, saves: Sequence[Save]) -> list[int | None]:
         """The first block that each save must write, or None if it is purged, all from one snapshot.
@@ -83,10 +96,21 @@ class DiskTier:
         header, (first, stop), (page, skipped, length) = run.entry.header, run.positions, run.file_range
         out = None if header.is_verbatim else allocate((stop - first) * header.block_bytes)
         pages = (allocate if out is None else aligned_bytes)(run.page_bytes)
-        with self.read_rate.timing(pages.size):
-            read = self.catalog.files.read(header.id, page, pages.data)
-        self.counters.add("bytes.read", read)
+        began = time.monotonic()
+        read = self.catalog.files.read(header.id, page, pages.data)
+        self.note_read(header.id, read, began, time.monotonic())
         return valid_blocks(header, first, pages[skipped : min(read, skipped + length)], out, self.keyring)
+
+    def note_read(self, pack_id: str, nbytes: int, began: float, ended: float) -> None:
+        self.counters.add("bytes.read", nbytes)
+        self.read_rate.add(nbytes, began, ended)
+        if tag := self.catalog.drives.of(pack_id).tag:
+            self.allocator.placement.read_rates[tag].add(nbytes, began, ended)
+
+    def note_write(self, drive: Drive, nbytes: int, began: float, ended: float) -> None:
+        self.write_rate.add(nbytes, began, ended)
+        if drive.tag:
+            self.allocator.placement.write_rates[drive.tag].add(nbytes, began, ended)
 
     def forget(self, entry: Entry, position: int) -> bool:
         """Drops a pack's blocks from a bad one on, so that the next save writes them again.
@@ -127,30 +151,47 @@ class DiskTier:
         verdict: Verdict = LRU,
     ) -> None:
         """Write and commit blocks as one pack, less those that are there by then. Raises if they cannot be."""
-        first, stop, files = start, start + len(blocks), self.catalog.files
+        first, stop, tries = start, start + len(blocks), len(self.catalog.drives.listed)
         while first < stop:
-            rest = blocks[first - start :]
-            compress = self.should_compress(rest, chain.namespace.parts[part].dtype)
-            pack = build_pack(
-                chain, part, first, rest, compress=compress, keep_tokens=self.settings.keep_tokens, keyring=self.keyring
-            )
-            if self.catalog.records.tombstones.summary().cover(pack.header):
-                raise SaveDroppedError("purged")
-            self.keep_files_spare(1)
-            if self.make_room(pack.size) < pack.size:
-                raise SaveDroppedError("disk_full")
-            with self.write_rate.timing(pack.size):
-                descriptor, result = files.write_aside(pack), Result({})
             try:
-                before_commit()
-                (result,) = self.commit([Save(chain, part, first, stop, pack, verdict)])
-            finally:
-                files.close_aside(pack.header.id, descriptor, is_published=result.is_added)
-            if result.error:
-                raise result.error
+                result = self._put(chain, part, first, blocks[first - start :], before_commit, verdict)
+            except DriveAwayError:
+                if (tries := tries - 1) <= 0:
+                    raise
+                continue
             first = result.missing.get(part, stop)  # another writer may have got there first, or eviction
             if first < start:
                 raise SaveDroppedError("no_parent")
+
+    def _put(
+        self, chain: Chain, part: int, start: int, blocks: Bytes, before_commit: Callable[[], None], verdict: Verdict
+    ) -> Result:
+        files, stop = self.catalog.files, start + len(blocks)
+        if self.catalog.records.tombstones.summary().cover(Source.of_chain(chain)):
+            raise SaveDroppedError("purged")
+        if (drive := self.find_room([NewPack(chain, part, start, stop, blocks.size + PAGE_BYTES)])[0]) is None:
+            raise SaveDroppedError("disk_full")
+        compress = self.should_compress(blocks, chain.namespace.parts[part].dtype)
+        pack, began = self.build(chain, part, start, blocks, drive, compress), time.monotonic()
+        try:
+            descriptor, result = files.write_aside(pack), Result({})
+        except OSError as error:
+            raise drive.refusal(error) from None
+        try:
+            self.note_write(drive, pack.size, began, time.monotonic())
+            before_commit()
+            (result,) = self.commit([Save(chain, part, start, stop, pack, verdict)])
+        finally:
+            files.close_aside(pack.header.id, descriptor, is_published=result.is_added)
+        if result.error:
+            raise result.error
+        return result
+
+    def build(self, chain: Chain, part: int, start: int, blocks: Bytes, drive: Drive, compress: bool) -> Pack:
+        keep_tokens, tag = self.settings.keep_tokens, drive.tag
+        return build_pack(
+            chain, part, start, blocks, compress=compress, keep_tokens=keep_tokens, keyring=self.keyring, id_prefix=tag
+        )
 
     def commit(self, items: Sequence[Save | Use], beyond_failures: MutableSet[BlockKey] | None = None) -> list[Result]:
         """Apply leading items in one transaction, as `Commit` does, and evict. A result is returned for each."""
@@ -171,6 +212,7 @@ class DiskTier:
                 ledger = change.tables.ledger
                 ledger.clock += ticks(written, self.capacity)
                 ledger.wear.add(written, self.settings.disk_writes_per_day, time.time_ns())
+                self.allocator.add_wear(change)
             cuts = space.make_cuts(self._plan(change.tables, tenants, 0, spared_since), change) if chains else []
             return change, results, tenants, cuts
 
@@ -197,18 +239,40 @@ class DiskTier:
             # Weights that change with every training step would otherwise leave a file behind each time.
             records.remove_namespaces(in_use)
 
-    def make_room(self, size: int) -> int:
-        """Evict to leave `size` bytes above the filesystem's floor of free space. Return how many there are."""
-        room = -space.free_space_shortfall(self.catalog, self.settings)
-        # Nothing is evicted for what would not fit even then.
-        if room < size and size - room <= self.catalog.read(lambda tables: tables.totals.disk_bytes):
-            self.enforce_limits(incoming_bytes=size)
-            room = -space.free_space_shortfall(self.catalog, self.settings)
-        return room
+    def find_room(self, packs: Sequence[NewPack]) -> list[Drive | None]:
+        """Return a drive for each pack, or None where it fits on none. It evicts to keep the floors of free space."""
+        self.keep_files_spare(len(packs))
+        return self.allocator.find_room(packs)
+
+    def make_room(self, size: int) -> None:
+        """Evict to leave `size` bytes above the floor of free space, unless they would not fit even then."""
+        if -space.free_space_shortfall(self.catalog, self.settings) < size:
+            most = self.catalog.read(lambda tables: space.rooms_if_emptied(self.catalog, tables, self.settings))
+            if size <= sum(most.values()):
+                self.enforce_limits(incoming_bytes=size)
+
+    def keep_floors(self) -> None:
+        """Evict from each of several drives that others have filled beyond its floor, and from that one alone."""
+        catalog, pins = self.catalog, self.catalog.records.pins.summary()
+
+        def plan(drive: Drive, shortfall: int, tables: Tables) -> list[Truncation]:
+            if self._all_pinned.get(drive.tag) == (tried := (tables.bytes_on(drive.tag), pins)):
+                return []  # finding that out again would take a walk over the whole index
+            with self._new_plan() as plan:
+                space.plan_floor(plan, catalog, tables, drive, shortfall)
+            if not plan.cuts:
+                self._all_pinned[drive.tag] = tried
+            return plan.cuts
+
+        for drive in catalog.drives.present() if catalog.drives.are_used else ():
+            while not drive.is_read_only and (shortfall := -self._spare_bytes(drive)) > 0:
+                if not (made := space.apply_cuts(catalog, catalog.read(functools.partial(plan, drive, shortfall)))):
+                    break
+                self._count(made)
 
     def keep_files_spare(self, incoming: int = 0) -> None:
         """Evict whole packs if the filesystem is short of inodes for this many more."""
-        while (spare := spare_files(self.catalog.layout.root)) is not None and spare < incoming:
+        while (spare := space.files_to_spare(self.catalog)) is not None and spare < incoming:
             has_enough = self.catalog.read(functools.partial(Tables.has_packs, count=incoming - spare))
             # As with bytes, nothing is evicted in vain.
             if not (has_enough and self._free(0, incoming - spare)):
@@ -229,6 +293,9 @@ class DiskTier:
             self._count(made)
             if self.catalog.overhead_bytes() > self.settings.disk_size // 10:
                 self.catalog.compact()
+
+    def _spare_bytes(self, drive: Drive) -> int:
+        return sum(it.spare_bytes(self.settings.min_free) for it in space.measure([drive]).values())
 
     def _published(self, pack: Pack, change: Change, result: Result) -> Result:
         if error := change.unpublished.get(pack.header.id):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from kvoffload.errors import DamageError, StoreError
+from kvoffload.tiers.disk.drives import Drives
 from kvoffload.tiers.disk.files import PackFiles
 from kvoffload.tiers.disk.free_space import is_full
 from kvoffload.tiers.disk.index import Index, IndexLostError, NewerIndexError, ReadersStuckError
@@ -66,6 +67,10 @@ class IndexedPacks:
         # Threads queue here in order, where on the flock they would poll.
         self._writer = threading.Lock()
 
+    @property
+    def drives(self) -> Drives:
+        return self.files.drives
+
     def read_partial(self, query: Callable[[Tables], _Result]) -> _Result:
         """Run a query on a snapshot of whatever has been rebuilt so far. It is for writers."""
         with contextlib.suppress(IndexLostError), self.index.read() as tables:
@@ -109,12 +114,14 @@ class IndexedPacks:
             pass
 
     def overhead_bytes(self) -> int:
-        """What the store allocates besides indexed packs: the index, their folder, and undeletable files."""
-        return allocated_bytes(self.index.path) + allocated_bytes(self.layout.packs) + self.stuck_bytes
+        """What the store allocates besides indexed packs: the index, their folders, and undeletable files."""
+        folders = allocated_bytes(self.layout.packs) + sum(it.listing_bytes for it in self.drives.enrolled.values())
+        return allocated_bytes(self.index.path) + folders + self.stuck_bytes
 
     def close(self) -> None:
         self.index.close()
         self.write_lock.close()
+        self.files.close()
 
     @contextlib.contextmanager
     def _journal(self, timeout: float) -> Iterator[Journal]:
@@ -126,6 +133,7 @@ class IndexedPacks:
             if not self.layout.is_marked():
                 self.layout.restore()
             with self.write_lock.held(timeout=timeout) as lock:
+                self.drives.notice_new()  # or a pack on another process's new drive would be looked for here
                 yield Journal(lock, self.files)
         finally:
             self._writer.release()
@@ -135,6 +143,7 @@ class IndexedPacks:
         try:
             with self.index.write() as tables:
                 tables.begin_change()
+                tables.track_drives(self.drives.enrolled)
                 pull_back_clock(tables)
                 change = Change(tables)
                 result = edit(change)
@@ -151,13 +160,10 @@ class IndexedPacks:
         return result
 
     def _publish(self, change: Change) -> None:
-        for entry in change.added:
-            try:
-                self.files.publish(entry.header.id)
-            except OSError as error:
-                change.unpublished[entry.header.id] = error
-                if current := change.tables.holding(entry, 0):
-                    change.cut(current, 0)
+        change.unpublished = self.files.publish_all(entry.header.id for entry in change.added)
+        for entry in change.added if change.unpublished else ():
+            if entry.header.id in change.unpublished and (current := change.tables.holding(entry, 0)):
+                change.cut(current, 0)
 
     def _replay(self, journal: Journal) -> None:
         if journal:
@@ -184,5 +190,5 @@ class IndexedPacks:
                 steps.pop(0)()
 
     def _some_old_packs(self) -> list[str]:
-        sample = self.files.some_ids(_PACKS_SAMPLED)
-        return sorted(sample, key=lambda name: self.files.path(name).lstat().st_mtime_ns)[:_PACKS_FOR_AN_EMPTY_INDEX]
+        sample = self.files.some_ids(_PACKS_SAMPLED, self.drives.beside_index())
+        return sorted(sample, key=self.files.modified_at)[:_PACKS_FOR_AN_EMPTY_INDEX]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from kvoffload.inspection.tree import Span, kept_tokens
-from kvoffload.maintenance import encrypting, purge
+from kvoffload.maintenance import encrypting, purge, rewriting
 from kvoffload.tiers.disk.files import PackFiles
 from tests.migration import kit as migration
 from tests.tiers import faults, kit
@@ -111,7 +111,7 @@ def test_it_resumes_after_a_kill_at_any_change_to_a_file(tmp_path, use_keys, mon
     chains = [PROMPT, prompt(9), chain((1, 2))]
     fill(plain := tmp_path / "plain", chains=chains)
     use_keys(NEW)
-    monkeypatch.setattr(encrypting, "_BATCH_PACKS", 2)
+    monkeypatch.setattr(rewriting, "_BATCH_PACKS", 2)
 
     def dying(path, last):
         changes = itertools.count()
@@ -155,7 +155,7 @@ def test_what_is_evicted_or_purged_while_a_pack_is_rewritten_stays_gone(path, us
         with kit.catalog_of(path, writable=True) as catalog:
             catalog.change(lambda change: change.cut(next(change.tables.entries()), 2))
 
-    monkeypatch.setattr(encrypting, "sync_filesystem", meanwhile)
+    monkeypatch.setattr(rewriting, "sync_filesystem", meanwhile)
     assert convert(path).packs == 1
     assert [(entry.header.key_id, entry.blocks) for entry in kit.entries(path)] == [(IDS[NEW], 2)]
     kit.check_store(path)
