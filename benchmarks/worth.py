@@ -1,7 +1,7 @@
-"""Whether the cache is ever slower than computing, and what it says that it saved: `python -m benchmarks.worth`.
+"""What a slow disk is worth beside computing, and what the cache says that it saved: `python -m benchmarks.worth`.
 
 It runs at a GPU's pace (`gpu_pace.py`), or with `--real` on a CPU engine with a real model. Every prompt is on a disk
-whose speed is given as a multiple of prefill's. The first ten requests of each engine are for learning.
+whose speed is given as a multiple of prefill's, and is in neither the engine's own cache nor RAM.
 """
 
 import argparse
@@ -11,130 +11,199 @@ import statistics
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 
 from benchmarks.gpu_pace import PREFILL_BYTES_PER_SECOND, TOKEN_BYTES, paced_engine
-from benchmarks.measure import Report
+from benchmarks.measure import Report, ratios
 from benchmarks.slow_disk import set_disk_rate
-from benchmarks.traffic import Conversation, conversations, serve
+from benchmarks.traffic import conversations, forget, serve
 from kvoffload.tiers.measured import time_saved
 from tests.rig import SMOLLM, Engine
+from tests.rig.service import this_service
 from tests.vllm_connector.support import counters, in_its_service, settle
 
-MEDIAN_TARGET, P99_TARGET, QUEUE_TARGET, ESTIMATE_ERROR = 1.05, 1.25, 1.4, 0.25
-LEARNING = 10
-SPEEDS = (10, 3, 1.2, 0.8, 1 / 3, 0.1)
+TARGETS = {3: 0.4, 1.2: 0.6, 0.7: 0.75, 1 / 3: 0.9, 0.1: 1.0}  # by the disk's speed
+SHORT_TARGET, CHANGING_TARGET, QUEUE_TARGET, ESTIMATE_ERROR = 1.02, 1.05, 1.5, 0.25
 CHANGING = (10, 0.1, 3, 1 / 3, 10)
 SMOLLM_TOKEN_BYTES = 46080
+
+
+class Sizes(NamedTuple):
+    long_tokens: int
+    short_tokens: Sequence[int]
+    speeds: Sequence[float]
+    learning: int  # requests at each new speed that are not counted
+    measured: int
+    turns: list[int]
+    conversations: int
+
+
+SIMULATED = Sizes(16000, (100, 500, 2000), tuple(TARGETS), 3, 5, [5000] + [100] * 9, 24)
+REAL = Sizes(800, (), (3, 0.7, 1 / 3), 2, 2, [384] + [16] * 7, 12)
 
 
 class Bench(NamedTuple):
     start: Callable[..., Engine]
     plain: Engine
-    store: Path
-    prompts: list[list[int]]
+    folder: Path
+    sizes: Sizes
     token_bytes: int
     prefill_rate: float  # bytes of KV a second
 
+    def set_speed(self, engine: Engine, speed: float) -> None:
+        engine.call(lambda llm, rate=speed * self.prefill_rate: in_its_service(set_disk_rate, rate))
+
+
+def prompt_of(tokens: int) -> list[int]:
+    return random.Random(tokens).choices(range(3, 256), k=tokens)
+
+
+def empty_ram() -> None:
+    """In the service. The memory stays mapped and pinned, as that of a tier in use is."""
+    ram = this_service().core.ram
+    with mock.patch.object(ram.arena, "release_empty"):
+        ram.clear()
+
 
 def first_token(engine: Engine, prompt: list[int]) -> float:
-    engine.forget()
+    engine.call(forget)
     return engine.time_to_first_token(prompt)[0]
 
 
+def from_disk(engine: Engine, prompt: list[int]) -> float:
+    engine.call(lambda llm: (settle(llm), in_its_service(empty_ram)))
+    return first_token(engine, prompt)
+
+
+def side_by_side(it: Bench, ours: Engine, tokens: int, count: int) -> tuple[list[float], list[float]]:
+    prompt = prompt_of(tokens)
+    times = [(from_disk(ours, prompt), first_token(it.plain, prompt)) for _ in range(count)]
+    return [cached for cached, _ in times], [plain for _, plain in times]
+
+
+def learn(it: Bench, ours: Engine, speed: float) -> None:
+    it.set_speed(ours, speed)
+    for _ in range(it.sizes.learning):
+        from_disk(ours, prompt_of(it.sizes.long_tokens))
+
+
 @contextlib.contextmanager
-def bench(folder: Path, count: int, *, is_real: bool) -> Iterator[Bench]:
+def bench(folder: Path, *, is_real: bool) -> Iterator[Bench]:
     def start(store: Path | None = None, **settings: Any) -> Engine:
         settings |= {"compression": "off", "load": "auto"}
         if is_real:
             return Engine(SMOLLM, store, settings=settings, kv_cache_memory_bytes=128 << 20)
         return paced_engine(store, settings=settings)
 
-    prompts = [random.Random(seed).choices(range(3, 256), k=520 if is_real else 4000) for seed in range(count)]
+    sizes, rate = REAL if is_real else SIMULATED, PREFILL_BYTES_PER_SECOND
     with start() as plain:
-        with start(folder / "store") as first:
-            for prompt in prompts:
-                first.ask(prompt, 1)
-                first.call(settle)
-        rate = PREFILL_BYTES_PER_SECOND
-        if is_real:
-            rate = len(prompts[0]) * SMOLLM_TOKEN_BYTES / min(first_token(plain, prompt) for prompt in prompts[:3])
-        yield Bench(start, plain, folder / "store", prompts, SMOLLM_TOKEN_BYTES if is_real else TOKEN_BYTES, rate)
+        seconds = min(first_token(plain, prompt_of(sizes.long_tokens)) for _ in range(2))
+        rate = sizes.long_tokens * SMOLLM_TOKEN_BYTES / seconds if is_real else rate
+        yield Bench(start, plain, folder, sizes, SMOLLM_TOKEN_BYTES if is_real else TOKEN_BYTES, rate)
 
 
-def one_at_a_time(report: Report, it: Bench, title: str, speeds: tuple[float, ...]) -> None:
-    """After learning at the first speed, the disk has each for an equal share of the requests."""
-    measured, times = len(it.prompts) - LEARNING, []
-    schedule = [speeds[0]] * LEARNING + [speeds[at * len(speeds) // measured] for at in range(measured)]
-    with it.start(it.store, ram_size=0) as ours:
-        before: Counter[str] = Counter()
-        for at, (prompt, speed) in enumerate(zip(it.prompts, schedule, strict=True)):
-            if at == 0 or speed != schedule[at - 1]:
-                ours.call(lambda llm, rate=speed * it.prefill_rate: in_its_service(set_disk_rate, rate))
-            before = ours.call(counters) if at == LEARNING else before
-            took = first_token(ours, prompt)
-            times += [(took, first_token(it.plain, prompt))] if at >= LEARNING else []
+@contextlib.contextmanager
+def with_prompts_stored(it: Bench) -> Iterator[Engine]:
+    """An engine that has computed each prompt once, and has measured itself and a fast disk."""
+    longest = it.sizes.long_tokens
+    with it.start(it.folder / "store") as ours:
+        for tokens in (longest // 16, longest // 4, longest // 2, longest, *it.sizes.short_tokens):
+            ours.ask(prompt_of(tokens), 3)
+        learn(it, ours, 10)
+        yield ours
+
+
+def at_each_speed(report: Report, it: Bench, ours: Engine) -> None:
+    tokens, told, saved = it.sizes.long_tokens, 0.0, 0.0
+    for speed in it.sizes.speeds:
+        learn(it, ours, speed)
+        before: Counter[str] = ours.call(counters)
+        cached, plain = side_by_side(it, ours, tokens, it.sizes.measured)
         counts = ours.call(counters) - before
-    with_cache, without = np.array(times).T
-    for label, percent, target in (("median", 50, MEDIAN_TARGET), ("p99", 99, P99_TARGET)):
-        ratio = np.percentile(with_cache, percent) / np.percentile(without, percent)
-        report.ratio(f"{title}: {label} first token beside no connector", [ratio], at_most=target)
-    report.figure(f"{title.lower()}: requests that hit", [100 * counts["requests.hit"] / measured], "%")
-    if min(speeds) >= 3:
-        if counts["requests.hit"] < measured / 2:
-            sys.exit(f"most loads from a fast disk were declined: {dict(counts)}")
-        error = abs(sum(time_saved(counts).values()) / (without.sum() - with_cache.sum()) - 1)
-        report.ratio(f"{title}: error of the time saved", [100 * error], at_most=100 * ESTIMATE_ERROR, unit="%")
+        if speed >= 1 / 3 and counts["requests.hit"] < it.sizes.measured / 2:
+            sys.exit(f"most requests loaded nothing: {dict(counts)}")
+        title = f"First token of {tokens:,} from a disk at {speed:.2g}x"
+        report.ratio(f"{title}, beside no connector", ratios(cached, plain), at_most=TARGETS[speed])
+        loaded = (counts["hit_tokens.ram"] + counts["hit_tokens.disk"]) / (tokens * it.sizes.measured)
+        report.figure(f"{title.lower()}: tokens that were loaded", [100 * loaded], "%")
+        report.figure(f"{title.lower()}: hand-overs", [counts["overlapped_loads.disk"]], "requests")
+        told, saved = told + sum(time_saved(counts).values()), saved + sum(plain) - sum(cached)
+    report.ratio("Error of the time saved", [100 * abs(told / saved - 1)], at_most=100 * ESTIMATE_ERROR, unit="%")
 
 
-def with_a_queue(
-    report: Report, it: Bench, folder: Path, talk: Callable[[int], list[Conversation]], ram_size: int, rounds: int
-) -> None:
+def short_prompts(report: Report, it: Bench, ours: Engine) -> None:
+    """Each length gets the ratio of its worst speed."""
+    by_tokens: dict[int, list[list[float]]] = {tokens: [] for tokens in it.sizes.short_tokens}
+    for speed in (3, 0.7, 0.1) if by_tokens else ():
+        learn(it, ours, speed)
+        for tokens, by_speed in by_tokens.items():
+            by_speed.append(ratios(*side_by_side(it, ours, tokens, 3 * it.sizes.measured)))
+            report.figure(f"first token of {tokens:,} at {speed:.2g}x, beside no connector", by_speed[-1], "x")
+    for tokens, by_speed in by_tokens.items():
+        title = f"First token of {tokens:,} at the worst of three speeds, beside no connector"
+        report.ratio(title, max(by_speed, key=statistics.median), at_most=SHORT_TARGET)
+
+
+def changing_speed(report: Report, it: Bench, ours: Engine) -> None:
+    """Every request counts, also the first after each change."""
+    learn(it, ours, CHANGING[0])
+    cached, plain = [], []
+    for speed in CHANGING:
+        it.set_speed(ours, speed)
+        for times, more in zip(
+            (cached, plain), side_by_side(it, ours, it.sizes.long_tokens, it.sizes.measured), strict=True
+        ):
+            times += more
+        report.figure(f"a disk that changes to {speed:.2g}x", ratios(cached, plain)[-it.sizes.measured :], "x")
+    ratio = np.percentile(cached, 99) / np.percentile(plain, 99)
+    report.ratio("A disk that changes speed: p99 first token beside no connector", [ratio], at_most=CHANGING_TARGET)
+
+
+def with_a_queue(report: Report, it: Bench) -> None:
     """Conversations outgrow the engine's pool and the RAM tier. Reads and writes share the disk's rate."""
-    ratios: dict[str, list[float]] = {"throughput": [], "median": [], "p99": []}
-    with it.start(folder / "queue", ram_size=ram_size) as ours:
-        ours.call(lambda llm, rate=0.7 * it.prefill_rate: in_its_service(set_disk_rate, rate))
-        for seed in range(rounds):
-            cached, plain = (engine.call(serve, talk(seed), 8, 1, False) for engine in (ours, it.plain))
-            ratios["throughput"].append(plain.seconds / cached.seconds)
-            ratios["median"].append(statistics.median(cached.first_tokens) / statistics.median(plain.first_tokens))
-            ratios["p99"].append(np.percentile(cached.first_tokens, 99) / np.percentile(plain.first_tokens, 99))
-            ours.call(settle)
+    talk = conversations(it.sizes.conversations, it.sizes.turns, 0)
+    with it.start(it.folder / "queue", ram_size=len(talk) // 4 * sum(it.sizes.turns) * it.token_bytes) as ours:
+        it.set_speed(ours, 0.7)
+        cached = ours.call(serve, talk, 8, 1, False)
         counts = ours.call(counters)
+    plain = it.plain.call(serve, talk, 8, 1, False)
     title = "A queue and a disk at 0.7x"
-    report.ratio(f"{title}: throughput beside no connector", ratios["throughput"], at_least=QUEUE_TARGET)
-    report.ratio(f"{title}: median first token beside no connector", ratios["median"], at_most=MEDIAN_TARGET)
-    report.ratio(f"{title}: p99 first token beside no connector", ratios["p99"], at_most=P99_TARGET)
-    hit_bytes = sum(counts[f"hit_tokens.{tier}"] for tier in ("ram", "disk")) * it.token_bytes
-    report.figure(
-        f"{title.lower()}: bytes read from disk, of those loaded", [100 * counts["bytes.read"] / hit_bytes], "%"
-    )
+    report.ratio(f"{title}: throughput beside no connector", [plain.seconds / cached.seconds], at_least=QUEUE_TARGET)
+    p99 = np.percentile(cached.first_tokens, 99) / np.percentile(plain.first_tokens, 99)
+    report.ratio(f"{title}: p99 first token beside no connector", [p99])
+    shares = {
+        "prompt tokens that were loaded": cached.cached_tokens / cached.prompt_tokens,
+        "requests that were handed over": counts["overlapped_loads.disk"] / len(cached.first_tokens),
+        "bytes read from disk, of those loaded": counts["bytes.read"] / (cached.cached_tokens * it.token_bytes),
+    }
+    for name, share in shares.items():
+        report.figure(f"{title.lower()}: {name}", [100 * share], "%")
+
+
+ONE_AT_A_TIME = {"speeds": at_each_speed, "short": short_prompts, "changing": changing_speed}
 
 
 def main() -> None:
+    rows = [*ONE_AT_A_TIME, "queue"]
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(rows)}; by default all")
     parser.add_argument("--real", action="store_true")
-    parser.add_argument("--only", choices=("speeds", "changing", "queue"))
     arguments, report = parser.parse_args(), Report()
-    real, only = arguments.real, arguments.only
-    with tempfile.TemporaryDirectory() as scratch:
-        folder, count = Path(scratch), 3 if only == "queue" else LEARNING + (15 if real else 100)
-        with bench(folder, count, is_real=real) as it:
-            for speed in (SPEEDS[::5] + SPEEDS[3:4] if real else SPEEDS) if only in (None, "speeds") else ():
-                few = it._replace(prompts=it.prompts[: LEARNING + (8 if real else 30)])
-                one_at_a_time(report, few, f"A disk at {speed:.2g}x", (speed,))
-            if only in (None, "changing"):
-                one_at_a_time(report, it, "A disk that changes", CHANGING[:3] if real else CHANGING)
-            if only in (None, "queue"):
-                turns, count = ([384] + [16] * 7, 12) if real else ([5000] + [100] * 9, 24)
-                ram_size = 6 * sum(turns) * it.token_bytes
-                with_a_queue(
-                    report, it, folder, lambda seed: conversations(count, turns, seed), ram_size, 1 if real else 2
-                )
+    if unknown := set(arguments.rows) - set(rows):
+        parser.error(f"there is no row {unknown.pop()!r}")
+    rows = arguments.rows or (["speeds", "queue"] if arguments.real else rows)
+    with tempfile.TemporaryDirectory() as scratch, bench(Path(scratch), is_real=arguments.real) as it:
+        if single := [ONE_AT_A_TIME[row] for row in rows if row in ONE_AT_A_TIME]:
+            with with_prompts_stored(it) as ours:
+                for row in single:
+                    row(report, it, ours)
+        if "queue" in rows:
+            with_a_queue(report, it)
     report.finish()
 
 

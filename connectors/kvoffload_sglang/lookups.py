@@ -13,7 +13,7 @@ from kvoffload.connector.choosing import Choice, Hit, choose_load, may_await_loo
 from kvoffload.connector.cost_model import CostModel
 from kvoffload.connector.request import Phase
 from kvoffload.connector.stats import StatsTap
-from kvoffload.service.prefetch import RAM_SHARE
+from kvoffload.service.unused import RAM_SHARE
 from kvoffload_sglang.attempt import Attempt
 from kvoffload_sglang.auditing import Auditing
 

@@ -40,7 +40,6 @@ from kvoffload_vllm.worker.side import WorkerSide
 logger = logging.getLogger("kvoffload.vllm")
 
 _OFFERS_OF_THE_GIL = 3  # after one, the engine takes it back before a thread that waits for it has woken
-_SOURCES = {"ram": "HOST", "disk": "DISK", "shared": "EXTERNAL_UNSPECIFIED"}
 
 
 class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
@@ -194,6 +193,7 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
                     self.store,
                     self._tap,
                     in_order,
+                    is_member=self.is_member,
                     has_peers=self.is_member and not self.shares_loads,
                     earlier=self._suspended,
                 )
@@ -230,10 +230,7 @@ class KVOffloadConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self.scheduler.allocated(request, blocks, load_range.num_tokens, load_range.start_token)
 
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
-        from vllm.v1.metrics.cache_hit_source import CacheHitSource  # which 0.30 lacks, and never asks for
-
-        tiers = self.scheduler.hit_sources(request, num_external_tokens) if self.scheduler else {}
-        return {CacheHitSource[_SOURCES[tier]]: tokens for tier, tokens in tiers.items()}
+        return versions.hit_sources(self.scheduler.hit_sources(request, num_external_tokens) if self.scheduler else {})
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
         self._has_stepped = True

@@ -31,6 +31,8 @@ _LOADERS = "vllm.model_executor.model_loader"
 _LORA = "vllm.lora.worker_manager"
 _POOL = "vllm.v1.core.block_pool"
 _MANAGER = "vllm.v1.core.kv_cache_manager"
+_SCHEDULER = "vllm.v1.core.sched.scheduler"
+_OVERLAP = "compute a prompt's front while its back loads"
 _BEAMS = "keep a beam search out of the cache on request"
 _LAST_SAVES = "give the engine time for its last saves"
 
@@ -64,7 +66,10 @@ HOOKS = {
     "BlockPool.get_new_blocks": Hook(_POOL, "see a block reused"),
     "BlockPool.reset_prefix_cache": Hook(_POOL, "see all blocks reused"),
     "ElasticAllocator.free": Hook(None, "see kvcached unmap a block"),
-    "Scheduler.reset_prefix_cache": Hook("vllm.v1.core.sched.scheduler", "reset while steps are under way", False),
+    "Scheduler.reset_prefix_cache": Hook(_SCHEDULER, "reset while steps are under way", False),
+    "Scheduler.schedule": Hook(_SCHEDULER, _OVERLAP, False),
+    "Scheduler._plan_encoder_inputs": Hook(_SCHEDULER, _OVERLAP, False, since=(0, 36)),
+    "Scheduler._clip_prefill_chunk_end": Hook(_SCHEDULER, _OVERLAP, False, since=(0, 36)),
     "KVCacheManager.take_events": Hook(_MANAGER, "announce stored blocks again after a reset", False),
     "EngineCore.preprocess_add_request": Hook("vllm.v1.engine.core", "look a request up as it arrives", False),
     "EngineCoreProc._process_input_queue": Hook("vllm.v1.engine.core", "wake an idle engine", False),

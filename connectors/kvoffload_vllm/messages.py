@@ -13,6 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from kvoffload.connector.auditing import AuditEnd
 from kvoffload.connector.cost_model import Budget
 from kvoffload.keys import Chain, Namespace
+from kvoffload.service.fetch import Priority
 from kvoffload.tiers.rates import Sample
 from kvoffload.tiers.records import Pin, Tombstone
 from kvoffload_vllm.identity.adapters import Claim
@@ -76,12 +77,12 @@ class Transfer(NamedTuple):
 
 
 class Fetch(NamedTuple):
-    """A hit to bring into RAM from block `start` on. A trial brings only enough to measure its tier."""
+    """A hit to bring into RAM from block `start` on."""
 
     request_id: str
     hit: Chain
     start: int
-    is_trial: bool = False
+    priority: Priority
 
 
 class Retain(NamedTuple):
@@ -121,6 +122,7 @@ class Step(KVConnectorMetadata):  # type: ignore[misc]
     is_idle: bool = False  # nothing is computed in this step
     computed_before: int = 0  # how many earlier steps were not idle
     fetches: list[Fetch] = field(default_factory=list)
+    skips: dict[str, int] = field(default_factory=dict)  # for requests that are fetched, the first block still wanted
     cancelled: list[str] = field(default_factory=list)  # requests whose prefetches are not needed any more
     # Engine blocks that may be written from this step on. With None, none can be trusted to hold what it did.
     reused_blocks: list[int] | None = None

@@ -102,6 +102,26 @@ def hits_inside_blocks(manager: Any) -> bool:
     return installed() >= (0, 36) and bool(manager.coordinator.enable_partial_hash_hits)
 
 
+def can_hand_over() -> bool:
+    """Whether a running request can be made to wait for a load. That takes the scheduler's private members."""
+    return (0, 36) <= installed() <= NEWEST
+
+
+def fetch_in_progress() -> str:
+    """The name of the stage in which 0.36 counts a request whose load is under way."""
+    from vllm.v1.metrics.stats import KV_FETCH_IN_PROGRESS
+
+    return str(KV_FETCH_IN_PROGRESS)
+
+
+def hit_sources(by_tier: Mapping[str, int]) -> dict[Any, int]:
+    """A hit's tokens under vLLM's names for the tiers, which 0.30 lacks and never asks for."""
+    from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+    names = {"ram": "HOST", "disk": "DISK", "shared": "EXTERNAL_UNSPECIFIED"}
+    return {CacheHitSource[names[tier]]: tokens for tier, tokens in by_tier.items()}
+
+
 class HintActions(NamedTuple):
     retains: dict[str, float]  # seconds by lease
     releases: Sequence[str]

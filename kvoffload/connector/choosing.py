@@ -71,10 +71,12 @@ def choose_load(
     return Choice(hit.way(store, stop) if stop > hit.local else None, declined, measures_prefill=True)
 
 
-def load_budget(model: CostModel, hit: Hit, way: LoadPlan, slack: float, ram_bytes: int, job: object) -> Budget | None:
+def load_budget(
+    model: CostModel, hit: Hit, way: LoadPlan, slack: float, ram_bytes: int, job: object, *, can_overlap: bool = False
+) -> Budget | None:
     """Return how long a load may take. `ram_bytes` is one rank's RAM tier, which keeps an aborted load's reads."""
-    keeps_progress = not hit.has_checkpoints and sum(way.nbytes.values()) <= ram_bytes
-    return model.budget(hit.start, way, slack, keeps_progress=keeps_progress, job=job)
+    keeps_progress = can_overlap or (not hit.has_checkpoints and sum(way.nbytes.values()) <= ram_bytes)
+    return model.budget(hit.start, way, slack, keeps_progress=keeps_progress, job=job, can_overlap=can_overlap)
 
 
 def may_await_lookup(
@@ -89,7 +91,7 @@ def may_await_lookup(
 def note_late_load(model: CostModel, way: LoadPlan, budget: Budget | None, result: LoadResult) -> None:
     """Tell the cost model of a load that overran its budget, whether it was given up or came through."""
     if result.late_at is not None:
-        model.note_late(way, result.seconds, result.late_at)
+        model.note_late(way, result.seconds, budget.beyond_ram(result.late_at) if budget else result.late_at)
     elif budget and result.first_bad is None and budget.is_spent(result.seconds, 1):
         model.note_late(way, result.seconds, 1)
 

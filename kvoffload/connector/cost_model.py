@@ -16,6 +16,7 @@ from kvoffload.tiers.tier import TIERS
 _MARGIN = 0.03  # of the time to the first token, within which a load wins: it leaves the engine free
 _IDLE_STEP_SECONDS = 0.001
 _LEAST_GRACE_SECONDS, _GRACE = 0.012, 0.12
+_GRACE_BEFORE_OVERLAP = 0.02  # a load that is given up then goes on beside the engine, so little is lost
 _LEAST_LOOKUP_SECONDS, _LOOKUP_SHARE = 0.05, 0.25
 _TRIAL_SECONDS = {
     "ram": 5.0,
@@ -39,6 +40,13 @@ class LoadPlan(NamedTuple):
         """The farthest that it reads."""
         return next((tier for tier in reversed(TIERS) if self.nbytes.get(tier)), "ram")
 
+    def tokens_by_tier(self, tokens: int) -> dict[str, int]:
+        """Divide a load's tokens as its bytes are divided."""
+        if not (total := sum(self.nbytes.values())):
+            return {}
+        nearer = {tier: tokens * nbytes // total for tier, nbytes in self.nbytes.items() if tier != self.tier}
+        return {tier: count for tier, count in (nearer | {self.tier: tokens - sum(nearer.values())}).items() if count}
+
 
 class Budget(NamedTuple):
     """The time after which a load has turned out slower than computing."""
@@ -46,11 +54,16 @@ class Budget(NamedTuple):
     grace: float  # the seconds by which it may fall behind
     worth: float  # the seconds of prefill that it replaces
     keeps_progress: bool  # whether the blocks that it has read still serve after it is given up
+    head_start: float = 0.0  # the share that is in RAM already, and says nothing of the tier
 
     def is_spent(self, seconds: float, progress: float) -> bool:
         """Return whether the load should be given up. `progress` runs from 0 to 1."""
+        progress = self.beyond_ram(progress)
         is_behind = seconds > self.grace + progress * self.worth
         return is_behind and (self.keeps_progress or seconds * (1 - progress) > progress * self.worth)
+
+    def beyond_ram(self, progress: float) -> float:
+        return max(0.0, progress - self.head_start) / (1 - self.head_start)
 
 
 class _Job(NamedTuple):
@@ -84,7 +97,7 @@ class CostModel:
         """Bytes are those of one rank. `batch_tokens` is the most that the engine computes in a step."""
         self.prefill = prefill
         self.tiers = {tier: TierSpeed(saturating_bytes) for tier in TIERS}
-        self._saturating_bytes, self._batch_tokens, self._clock = saturating_bytes, batch_tokens, clock
+        self._saturating_bytes, self.batch_tokens, self._clock = saturating_bytes, batch_tokens, clock
         self._jobs: dict[object, _Job] = {}
         self._loads, self._prefetches = ({tier: _TierQueue() for tier in TIERS} for _ in range(2))
         self._numbers = itertools.count()
@@ -114,6 +127,14 @@ class CostModel:
             if size:
                 (self._prefetches if is_prefetch else self._loads)[tier].add(name, job.number, size)
 
+    def resize_prefetch(self, name: object, nbytes: Mapping[str, int]) -> None:
+        """Note what a prefetch has left to read. It keeps its turn."""
+        for tier, size in nbytes.items():
+            queue = self._prefetches[tier]
+            if name in queue.jobs and size != (before := queue.jobs[name][1]):
+                queue.jobs[name], queue.nbytes = (queue.jobs[name][0], size), queue.nbytes + size - before
+                self._served_since[tier] = self._clock()
+
     def end_job(self, name: object) -> None:
         for tier in self._jobs.pop(name).nbytes if name in self._jobs else ():
             self._served_since[tier] = self._clock()
@@ -124,7 +145,7 @@ class CostModel:
         """The best estimate that there is for these tokens of a prompt, however rough."""
         if not (prefill := self.prefill.estimate()):
             return None
-        return prefill.seconds(start, stop) + prefill.step * (max(0, stop - start) // self._batch_tokens)
+        return prefill.seconds(start, stop) + prefill.step * (max(0, stop - start) // self.batch_tokens)
 
     def loading_seconds(self, way: LoadPlan, job: object = None) -> float:
         """Return a load's time, with the wait for the jobs before it. `job` names its own, if it has one."""
@@ -159,7 +180,14 @@ class CostModel:
         return next((way for way, gain in zip(ways[::-1], gains[::-1], strict=True) if gain >= enough), None)
 
     def budget(
-        self, start: int, way: LoadPlan, slack: float, *, keeps_progress: bool, job: object = None
+        self,
+        start: int,
+        way: LoadPlan,
+        slack: float,
+        *,
+        keeps_progress: bool,
+        job: object = None,
+        can_overlap: bool = False,
     ) -> Budget | None:
         """Return the time allowed to a load from beyond RAM, whose tier may have slowed down since it was measured."""
         if way.tier == "ram" or not (self.can_judge(way) and (prefill := self.prefill.estimate())):
@@ -169,8 +197,14 @@ class CostModel:
         # Reads that run side by side end together, so the first show late.
         first_bytes = min(way.nbytes[way.tier], max(self._saturating_bytes, way.nbytes[way.tier] // 8))
         first = 1.25 * self.loading_seconds(LoadPlan(way.stop, {way.tier: first_bytes}), job)
-        grace = max(_LEAST_GRACE_SECONDS, _GRACE * (worth + prefill.step), first, slack)
-        return Budget(grace, worth, keeps_progress)
+        grace = max(
+            _LEAST_GRACE_SECONDS,
+            (_GRACE_BEFORE_OVERLAP if can_overlap else _GRACE) * (worth + prefill.step),
+            first,
+            slack,
+        )
+        head_start = way.nbytes.get("ram", 0) / sum(way.nbytes.values())
+        return Budget(grace, worth * (1 - head_start), keeps_progress, head_start)
 
     def may_await_lookup(self, start: int, stop: int, waited: float, slack: Callable[[], float]) -> bool:
         """Whether a request should wait on for an answer about these tokens, which may well be a miss."""

@@ -25,6 +25,9 @@ FAMILIES = {
     "prompt_tokens": Family("prompt_tokens", "stage", "Prompt tokens of those requests", ("looked_up",)),
     "hit_tokens": Family("hit_tokens", "tier", "Tokens loaded and not computed", ("ram", "disk", "shared")),
     "declined_loads": Family("declined_loads", "tier", "Hits that were computed, because that was sooner", TIERS),
+    "overlapped_loads": Family(
+        "overlapped_loads", "tier", "Hits whose front was computed while their back was read", TIERS[1:]
+    ),
     "audits": Family("audits", "result", "Hits whose last block was computed again and compared", OUTCOMES),
     "bytes": Family(
         "bytes", "operation", "Bytes moved to and from the tiers", ("read", "written", "downloaded", "uploaded")

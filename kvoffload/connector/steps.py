@@ -23,6 +23,13 @@ class StepTimer:
         pairs = sum(count * (start + count / 2) for start, count in prefills or ())
         self._steps.append(None if prefills is None else (time.monotonic(), tokens, pairs))
 
+    def seconds_under_way(self) -> float:
+        """Estimate the time until the steps that have been planned are done."""
+        if not ((steps := [it for it in self._steps if it]) and (prefill := self._model.prefill.estimate())):
+            return 0.0
+        seconds = sum(prefill.step + tokens * prefill.token + pairs * prefill.pair for _, tokens, pairs in steps)
+        return max(0.0, max(steps[0][0], self._ended_at) + seconds - time.monotonic())
+
     def end(self) -> None:
         """Time the oldest step under way. Steps may be planned ahead, so each counts from the end of the last."""
         if self._steps and (step := self._steps.popleft()):

@@ -21,11 +21,23 @@ class TimeSavedMeter:
         self._hit_tokens = _TYPICAL_TOKENS
         self._publish_at = 0.0
 
-    def note_load(self, request: TrackedRequest, way: LoadPlan, start: int, stop: int, seconds: float) -> None:
-        """Count the time saved by a load of tokens [start, stop), none if it failed, that took these seconds."""
+    def note_load(
+        self,
+        request: TrackedRequest,
+        way: LoadPlan,
+        start: int,
+        stop: int,
+        seconds: float,
+        *,
+        is_prefetched: bool = True,
+    ) -> None:
+        """Count the time saved by a load of tokens [start, stop), none if it failed, that took these seconds.
+
+        Unless it `is_prefetched`, the request's prefetch is of other blocks than these.
+        """
         if request.is_warmup:
             return
-        origins = _origins(way.nbytes, request.prefetched_bytes)
+        origins = _origins(way.nbytes, request.prefetched_bytes if is_prefetched else {})
         if (worth := self._model.computing_seconds(start, stop)) is None or not (total := sum(origins.values())):
             return
         tiers = [tier for tier in TIERS if origins.get(tier)]

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from kvoffload.format.header import longest_pack
 from kvoffload.keys import Chain
 from kvoffload.service.loads import Caller, LoadRange, Loads
-from kvoffload.service.prefetch import UnusedBlocks
+from kvoffload.service.unused import UnusedBlocks
 from kvoffload.tiers.counters import Counters
 from kvoffload.tiers.load_handle import Load
 from kvoffload.tiers.ram.tier import RamTier

@@ -6,16 +6,18 @@ from collections import Counter
 
 import pytest
 
+from kvoffload.connector.meeting import Meeting
 from kvoffload.connector.purges import EVERYTHING
 from kvoffload_vllm.versions import installed
 from tests.rig import BLOCK, Engine, Prompt, random_tokens, tiny_adapter, tiny_model, variations
 from tests.rig.engine import scheduler_of, to_vllm
-from tests.vllm_connector.support import counters, held_blocks, needs_rig_kernels, packs, settle
+from tests.vllm_connector.support import counters, held_blocks, needs_036, needs_rig_kernels, packs, settle
 
 pytestmark = pytest.mark.engine
 
 LIVES = 3
 AS_ON_A_GPU = [variations.async_scheduling, variations.gpu_connector_calls]
+HANDS_OVER = [needs_rig_kernels, needs_036, pytest.mark.long]
 NEAR_TIE = 2e-3  # rounding depends on what else is in the batch, and may decide between tokens this close
 
 
@@ -90,6 +92,20 @@ def damage(store, rng):
             path.write_bytes(data)
 
 
+def meet_anywhere():
+    """Every hit that RAM lacks is computed up to a point that changes in each step, and handed over there."""
+    from kvoffload.connector.cost_model import CostModel
+    from kvoffload_vllm.scheduler import choosing
+
+    def anywhere(model, race):
+        blocks = range(max(race.position, race.lowest), race.stop - 1)
+        return Meeting(rng.choice([*blocks[:3], *blocks[:1]] or [race.stop]), 0.0)
+
+    rng, choosing.best_meeting = random.Random(0), anywhere
+    CostModel.choose = lambda model, start, ways, *args, **kwargs: ways[-1]
+    CostModel.wants_prefill_trial = lambda *args: False
+
+
 def together(*changes):
     for change in changes:
         change()
@@ -101,6 +117,8 @@ def together(*changes):
         pytest.param("llama", 300, 40, [], id="full"),
         pytest.param("gemma3", 150, 48, AS_ON_A_GPU, id="sliding, async, polled", marks=needs_rig_kernels),
         pytest.param("mamba", 120, 24, [], id="mamba"),
+        pytest.param("llama", 300, 48, [*AS_ON_A_GPU, meet_anywhere], id="full, handed over", marks=HANDS_OVER),
+        pytest.param("gemma3", 300, 64, [meet_anywhere], id="sliding, handed over", marks=HANDS_OVER),
     ],
 )
 def test_every_finished_request_equals_the_uncached_engines(tmp_path, kind, count, blocks, changes):
@@ -117,6 +135,8 @@ def test_every_finished_request_equals_the_uncached_engines(tmp_path, kind, coun
     assert sum(map(len, right)) > 0.9 * sum(max_tokens for _, max_tokens in requests)
 
     arguments |= {"enable_prefix_caching": True, "num_gpu_blocks_override": blocks, "settings": {"ram_size": "2MiB"}}
+    if meet_anywhere in changes:
+        arguments["settings"]["load"] = "auto"
     if kind == "mamba" and installed() >= (0, 36):  # so that hits end inside blocks too
         arguments["prefix_match_unit"] = 16
     totals = Counter()
@@ -134,6 +154,7 @@ def test_every_finished_request_equals_the_uncached_engines(tmp_path, kind, coun
     print(totals)
     happened = ["preemptions", "aborted while loading", "aborted while running", "hit_tokens.disk", "miss.damaged"]
     assert [name for name in [*happened, "purges"] if not totals[name]] == []
+    assert totals["overlapped_loads.disk"] >= 10 * (meet_anywhere in changes)
     assert totals["requests.hit"] > count // 10
     assert (
         totals["bypass.foreign_prefix"]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from vllm.v1.request import RequestStatus
 
-from kvoffload.connector.cost_model import CostModel
+from kvoffload.connector.cost_model import CostModel, LoadPlan
 from kvoffload_vllm.scheduler.queue import EngineQueue
 from kvoffload_vllm.scheduler.request_state import RequestState
 
@@ -27,7 +27,7 @@ class Followers:
     def note_offer(self, state: RequestState) -> None:
         """The load has started if the engine has parked the request by the time of the next lookup."""
         self.forget(state)
-        if way := state.attempt.way:
+        if way := self._way_of(state):
             hashes = tuple(state.request.block_hashes[: self._queue.hashes_in(way.stop)])
             self._offered[state] = (hashes, id(state))
             bisect.insort(self._sorted, state, key=self._offered.__getitem__)
@@ -52,7 +52,15 @@ class Followers:
         return leader is not None
 
     def _is_loading(self, state: RequestState | None) -> bool:
-        return state in self._offered and state.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+        if state not in self._offered:
+            return False
+        request = state.request
+        is_overlapping = state.attempt.overlap and (request.status == RequestStatus.RUNNING or state.attempt.loaded)
+        return bool(request.status == RequestStatus.WAITING_FOR_REMOTE_KVS or is_overlapping)
+
+    def _way_of(self, state: RequestState) -> LoadPlan | None:
+        """A request that computes its front while its back is read supplies both."""
+        return overlap.way if (overlap := state.attempt.overlap) else state.attempt.way
 
     def _place_of(self, prefix: _Prefix) -> int:
         return bisect.bisect_left(self._sorted, prefix, key=self._offered.__getitem__)
@@ -70,7 +78,7 @@ class Followers:
         yield from sorted(nearby, key=lambda it: -self._queue.common_tokens(it, state))
 
     def _serves(self, leader: RequestState, follower: RequestState) -> bool:
-        if not (way := leader.attempt.way):
+        if not (way := self._way_of(leader)):
             return False
         start, size = follower.attempt.local * self._block_tokens, self._block_tokens
         stop = min(self._queue.common_tokens(leader, follower), follower.request.num_tokens - 1) // size * size

@@ -19,6 +19,7 @@ from kvoffload_vllm.messages import Run, Transfer
 from kvoffload_vllm.scheduler.auditing import Auditing
 from kvoffload_vllm.scheduler.choosing import Choosing
 from kvoffload_vllm.scheduler.followers import Followers
+from kvoffload_vllm.scheduler.hand_over import HandOvers
 from kvoffload_vllm.scheduler.lookups import Lookups
 from kvoffload_vllm.scheduler.prefetching import Prefetching
 from kvoffload_vllm.scheduler.provenance import Producer, Provenance, owner_of
@@ -39,6 +40,7 @@ class Loading:
         auditing: Auditing,
         lookups: Lookups,
         manager: Any,
+        engine: HandOvers,
         *,
         replayed: int,
         has_peers: bool,
@@ -51,9 +53,9 @@ class Loading:
         self._block_tokens = size = namespace.block_tokens
         ranks, has_checkpoints = len({part.rank for part in namespace.parts}), any(it.window for it in groups)
         self.ram_bytes = store.rank_ram_size(namespace)
-        self.prefetching = Prefetching(store, model, self.lookups, queue, self.ram_bytes, ranks)
+        self.prefetching = Prefetching(store, model, self.lookups, queue, engine, self.ram_bytes, ranks)
         self.worth = TimeSavedMeter(store, model, namespace, tap)
-        self._choosing = Choosing(store, model, queue, self.prefetching, self.ram_bytes)
+        self.choosing = Choosing(store, model, queue, self.prefetching, engine, self.ram_bytes)
         self._followers = Followers(queue, model, size, has_checkpoints=has_checkpoints)
 
     def look_up(self, state: RequestState) -> int | None:
@@ -69,7 +71,7 @@ class Loading:
                 self._tap.observe("lookup", time.monotonic() - state.asked_at)
             state.attempt.waits_since = 0.0 if not tokens or self._queue.is_stepping() else state.asked_at
             state.is_answered, state.asked_at = True, 0.0
-        if tokens:
+        if tokens or (tokens == 0 and state.attempt.overlap):
             self._followers.note_offer(state)
         return tokens
 
@@ -81,9 +83,8 @@ class Loading:
         assert attempt.hit and attempt.way
         state.move_to(Phase.LOADING)
         self._auditing.open(state)
-        if attempt.way.tier == "ram":
-            self.prefetching.stop(state)
-        self._model.end_job(state)  # the load takes over from its prefetch
+        if not attempt.overlap:  # or the prefetch is of what follows this load
+            self.prefetching.give_way(state, attempt.way)
         self._model.begin_job(request_id, attempt.way.nbytes)
         runs, owner = [], owner_of(state.request)
         producer = Producer(attempt.began_at, end, state.labels, owner, has_loaded=True)
@@ -115,22 +116,28 @@ class Loading:
         )
         state.end_load(result)
         self._model.end_job(state.request.request_id)
-        self.prefetching.stop(state)
+        if not attempt.overlap:
+            self.prefetching.stop(state)
         self._tap.observe("load", result.seconds)
         start = attempt.local * self._block_tokens
         stop = attempt.loader.filled_tokens if attempt.loader and state.phase is Phase.LOADED else start
         # In an idle engine, the lookup and the steps around the load delay the request too.
         is_idle = attempt.waits_since and not self._queue.is_stepping()
         waited = time.monotonic() - attempt.waits_since if is_idle else result.seconds
-        self.worth.note_load(state, attempt.way, start, stop, waited)
+        self.worth.note_load(
+            state, attempt.way, start, stop, waited + attempt.detour_seconds, is_prefetched=not attempt.overlap
+        )
         note_late_load(self._model, attempt.way, attempt.budget, result)
+        if state.phase is Phase.NO_LOAD:  # so that the next attempt can have a prefetch of its own
+            self.prefetching.release(state)
         if result.late_at is None:
             state.probed = None
 
     def note_start(self, state: RequestState) -> None:
         """The request has been given its first step."""
-        self.prefetching.release(state)
-        self._choosing.note_start(state)
+        if not state.attempt.overlap:
+            self.prefetching.release(state)
+        self.choosing.note_start(state)
         self._auditing.note_start(state)
         state.waits_since, state.leader, state.followed_from = 0.0, None, None
 
@@ -179,7 +186,7 @@ class Loading:
             state.miss_reason = "bypass.remote_prefill"
         elif attempt.stored * self._block_tokens <= self._replayed:
             pass  # the engine would compute all of it again
-        elif attempt.hit and is_wanted and not self._choosing.choose(state, attempt.hit):
+        elif attempt.hit and is_wanted and not self.choosing.choose(state, attempt.hit):
             return None
         if attempt.way and 0 < attempt.partial_tokens < attempt.way.stop:
             attempt.way = attempt.way._replace(stop=attempt.partial_tokens)

@@ -10,7 +10,10 @@ _FOREIGN_PREFIX = "they began on KV that another connector supplied, or that kvo
 
 def count_outcome(state: RequestState, block_tokens: int, count: Callable[[str, int], None]) -> None:
     attempt = state.attempt
-    wanted = max(0, (state.request.num_tokens - 1) // block_tokens - attempt.local) * block_tokens
+    if state.is_counted:
+        return
+    state.is_counted, own = True, attempt.local if state.own_tokens is None else state.own_tokens // block_tokens
+    wanted = max(0, (state.request.num_tokens - 1) // block_tokens - own) * block_tokens
     is_hit = bool(attempt.loaded or state.has_followed or attempt.audited is not None)
     state.count_outcome(count, wanted, is_hit=is_hit, declined=attempt.declined)
 

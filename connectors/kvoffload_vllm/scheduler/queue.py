@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import sys
 import time
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -72,7 +73,8 @@ class EngineQueue:
             if not (start := other.request.num_computed_tokens):
                 start = max(self.shared_tokens(other), self.common_tokens(other, state), other.tokens_in_ram)
                 waiting += 1
-            work += prefill.seconds(start, other.request.num_tokens)
+            overlap = other.attempt.overlap  # whose back is no work for the engine
+            work += prefill.seconds(start, min(other.request.num_tokens, overlap.meets_at if overlap else sys.maxsize))
         return max(0.0, min(due_in, work))
 
     def shared_tokens(self, state: RequestState) -> int:

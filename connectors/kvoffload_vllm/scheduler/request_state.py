@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from kvoffload.connector.choosing import Hit
 from kvoffload.connector.cost_model import Budget, LoadPlan
 from kvoffload.connector.request import Phase, TrackedRequest
 from kvoffload.keys import Chain
@@ -17,8 +18,31 @@ from kvoffload_vllm.scheduler.provenance import Producer
 
 
 @dataclass
+class Overlap:
+    """The plan of a request that computes its front while the back of its hit is read into RAM."""
+
+    hit: Hit
+    way: LoadPlan  # of the back, as it was first planned
+    lowest: int  # the first block that is read
+    meets_at: int  # the token up to which the request may be computed for now
+    fetched_bytes: int  # the engine's count when it began, by which the tier's pace is told
+    lookup_seconds: float  # that an idle engine waited for the lookup
+    began_at: float = field(default_factory=time.monotonic)
+    waits_since: float = 0.0  # with no step under way
+    extra_steps: int = 0  # which chunks that were cut short have cost
+
+    @property
+    def tier(self) -> str:
+        return self.way.tier
+
+    @property
+    def block_tokens(self) -> int:
+        return self.hit.chain.namespace.block_tokens
+
+
+@dataclass
 class Attempt:
-    """A request's state from a lookup until it ends, is preempted or has a load fail."""
+    """A request's state from a lookup or a hand-over until it ends, is preempted or has a load fail."""
 
     began_at: int  # ns since the epoch, taken before the lookup so that a purge during it is not missed
     local: int = 0  # stored blocks' worth of the engine's own hit
@@ -28,6 +52,7 @@ class Attempt:
     hit: Chain | None = None  # the chain of `stored`
     partial_tokens: int = 0  # where the hit ends, if its last block is partly filled
     way: LoadPlan | None = None  # of the load that was offered
+    overlap: Overlap | None = None  # which follows that load
     declined: str | None = None  # the tier of blocks that are computed because that is sooner
     measures_prefill: bool = False  # by computing blocks that could be loaded
     audited: int | None = None  # the hit's last block, if it is computed and compared
@@ -35,6 +60,7 @@ class Attempt:
     loaded: int = 0  # blocks that the engine accepted
     loader: Producer | None = None  # of those blocks
     waits_since: float = 0.0  # for its lookup and its load, if the engine had nothing else to do
+    detour_seconds: float = 0.0  # that it lost before a hand-over
     load_ends: list[LoadEnd] = field(default_factory=list)
 
     producer: Producer | None = None  # None while it runs: it stands on KV of unknown origin
@@ -62,8 +88,13 @@ class Probed(NamedTuple):
 
 @dataclass
 class Prefetched:
-    stop: int  # the end of the hit, if all of it is being fetched, and otherwise 0
+    hit: Hit  # whose `local` is the first block that is still wanted
     ranks_at_work: int
+    held_bytes: int  # of RAM, for one rank
+    is_cut: bool  # since RAM has no room for all of it
+
+    def is_whole(self, hit: Chain) -> bool:
+        return not self.is_cut and len(self.hit.chain) >= len(hit)
 
 
 @dataclass(eq=False)
@@ -81,6 +112,10 @@ class RequestState(TrackedRequest):
     is_answered: bool = False
     probed: Probed | None = None
     prefetched: Prefetched | None = None
+    fronts: list[range] = field(default_factory=list)  # the tokens that it computed before each hand-over
+    own_tokens: int | None = None  # the engine's own hit before the first hand-over
+    saves_from: int = sys.maxsize  # the first block that a backward prefetch left on no disk of this node
+    is_counted: bool = False  # as a hit or a miss
     needs_no_prefetch: bool = False
     waits_since: float = 0.0  # for its prefetch, or for another request's load
     leader: "RequestState | None" = None  # whose load it waits for

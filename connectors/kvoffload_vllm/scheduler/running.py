@@ -11,7 +11,7 @@ from kvoffload_vllm import versions
 from kvoffload_vllm.groups import Group, partial_unit, with_tables
 from kvoffload_vllm.messages import Transfer
 from kvoffload_vllm.scheduler.provenance import Producer, Provenance, owner_of
-from kvoffload_vllm.scheduler.request_state import Attempt, RequestState
+from kvoffload_vllm.scheduler.request_state import RequestState
 from kvoffload_vllm.scheduler.saving import Saving
 from kvoffload_vllm.scheduler.states import DetachedStates
 
@@ -139,14 +139,16 @@ class Running:
         is_limited = state.mode != "on" or self._store.mode != "on" or state.limits.saved_tokens < sys.maxsize
         attempt.producer.has_private_kv = is_limited or attempt.copied_private_kv
         if state.mode == "on" and not attempt.producer.is_purged:
-            self._saving.begin(state, tables, self._first_to_save(attempt))
+            self._saving.begin(state, tables, self._first_to_save(state))
 
-    def _first_to_save(self, attempt: Attempt) -> int:
+    def _first_to_save(self, state: RequestState) -> int:
         """Stored blocks that are computed after all go to the nearer tiers, for the next request to load."""
+        attempt = state.attempt
         if attempt.audited is not None:  # that block must stay the stored one
             return max(attempt.on_node, attempt.audited + 1)
         loaded_to = attempt.local + attempt.loaded
         is_computed = attempt.stored > loaded_to and self._keeps_in_ram
         held = self._store.hit_in_ram(attempt.hit) if attempt.hit and is_computed else attempt.on_node
         first = max(held, loaded_to) if attempt.loaded and not is_computed else held
+        first = min(first, state.saves_from)
         return min(first, attempt.stored - 1) if attempt.partial_tokens else first

@@ -34,6 +34,7 @@ from kvoffload_vllm.messages import Handshake, Step, Transfer, WorkerReport
 from kvoffload_vllm.scheduler import arrivals
 from kvoffload_vllm.scheduler.auditing import Auditing
 from kvoffload_vllm.scheduler.backlog import Backlog
+from kvoffload_vllm.scheduler.hand_over import HandOvers
 from kvoffload_vllm.scheduler.hints import Hints
 from kvoffload_vllm.scheduler.hosts import OtherHosts
 from kvoffload_vllm.scheduler.limits import read_limits
@@ -42,6 +43,7 @@ from kvoffload_vllm.scheduler.lookups import Lookups
 from kvoffload_vllm.scheduler.model_changes import ModelChanges
 from kvoffload_vllm.scheduler.namespaces import resolve_namespace
 from kvoffload_vllm.scheduler.outcomes import count_outcome, watch_for_silence
+from kvoffload_vllm.scheduler.overlap import Overlapping
 from kvoffload_vllm.scheduler.provenance import Provenance
 from kvoffload_vllm.scheduler.queue import EngineQueue
 from kvoffload_vllm.scheduler.receipt import receipt
@@ -69,6 +71,7 @@ class SchedulerSide:
         tap: StatsTap,
         handshakes: Sequence[Handshake],
         *,
+        is_member: bool,
         has_peers: bool,
         earlier: "SchedulerSide | None" = None,
     ) -> None:
@@ -106,6 +109,9 @@ class SchedulerSide:
             store, sizes, self._groups, manager, self._provenance, self.hosts, replays=replayed > 0
         )
         auditing.on_mismatch = self._distrust
+        self._guard: Guard = Guard(self._count)
+        self._guard.is_broken = bool(earlier and earlier._guard.is_broken)
+        self._hand_overs = HandOvers(config, manager, self._groups, self._guard, is_alone=not is_member)
         self._loading = Loading(
             store,
             sizes,
@@ -117,6 +123,7 @@ class SchedulerSide:
             auditing,
             Lookups(store, auditing.auditor, self._groups, self.hosts, partial_unit(self._groups, manager)),
             manager,
+            self._hand_overs,
             replayed=replayed,
             has_peers=has_peers,
         )
@@ -141,8 +148,6 @@ class SchedulerSide:
         self._loads: list[Transfer] = []
         self._computed_steps = 0
         self._was_off = store.mode == "off"
-        self._guard: Guard = Guard(self._count)
-        self._guard.is_broken = bool(earlier and earlier._guard.is_broken)
         self._uses: list[Chain] = []
         self._unasked: dict[str, RequestState] = {}  # new requests that have not been looked up, the oldest first
         self._unstarted: dict[str, RequestState] = {}  # those, and the ones that still wait after a lookup
@@ -152,6 +157,17 @@ class SchedulerSide:
         arrivals.listen(manager, self._on_arrival)
         self._changes = ModelChanges(
             executor, manager, self._identity, self._provenance, self._requests, self._guard, auditing.withdraw
+        )
+        self._overlapping = Overlapping(
+            store,
+            self._model,
+            self._loading,
+            auditing,
+            self._hand_overs,
+            self._requests,
+            self._changes.follow,
+            self.allocated,
+            self._note_outcome,
         )
         if refusal := hooks.check():
             self._identity.refuse_all(refusal)
@@ -226,6 +242,7 @@ class SchedulerSide:
 
     def close(self) -> None:
         arrivals.listen(self._manager, None)
+        self._hand_overs.close()
         with self._guard:
             self._loading.worth.publish(at_once=True)
         if self._purges:
@@ -282,7 +299,7 @@ class SchedulerSide:
             if self._holds_all or (1 < len(self._unasked) == len(self._requests) and self._store.is_about_to_answer()):
                 self._holds_all = True
                 return None
-            if self.hosts and not self.hosts.is_current:
+            if (self.hosts and not self.hosts.is_current) or self._hand_overs.takes_adapter_slot(request):
                 return None
             self._unasked.pop(request.request_id, None)
             self._auditing.note_lookup(state)
@@ -310,10 +327,7 @@ class SchedulerSide:
     def hit_sources(self, request: Any, tokens: int) -> dict[str, int]:
         """A load's tokens by the tier that it reads them from."""
         state = self._requests.get(request.request_id)
-        if not (state and (way := state.attempt.way) and (total := sum(way.nbytes.values()))):
-            return {}
-        nearer = {tier: tokens * nbytes // total for tier, nbytes in way.nbytes.items() if tier != way.tier}
-        return {tier: count for tier, count in (nearer | {way.tier: tokens - sum(nearer.values())}).items() if count}
+        return state.attempt.way.tokens_by_tier(tokens) if state and state.attempt.way else {}
 
     def plan_step(self, output: Any) -> Step:
         saves: list[Transfer] = []
@@ -323,6 +337,7 @@ class SchedulerSide:
                     self._changes.follow()
                 self._queue.begin_step(output.num_scheduled_tokens)
                 saves = self._plan_saves(output)
+                self._overlapping.note_step(output.num_scheduled_tokens)
                 self._look_ahead()
                 self._backlog.delay_block_reuse()
         if self.why_stopped:
@@ -334,7 +349,7 @@ class SchedulerSide:
             self._auditing.plan(step, output.num_scheduled_tokens)
             step.hosts = self.hosts.take_orders() if self.hosts else None
         step.is_elastic, step.awaits_gathers = self._is_elastic, self._is_elastic and not self._queues_steps
-        step.fetches, step.cancelled = self._loading.prefetching.take_orders()
+        self._loading.prefetching.give_orders(step)
         step.superseded = self._changes.take_superseded()
         step.leases = self._hints.take_orders()
         step.reused_blocks = self._provenance.take_reused()
@@ -380,12 +395,17 @@ class SchedulerSide:
         return [save for _, save in saves]
 
     def _note_start(self, state: RequestState) -> None:
-        request, attempt = state.request, state.attempt
-        self._unstarted.pop(request.request_id, None)
+        self._unstarted.pop(state.request.request_id, None)
         self._queue.remove(state)
         self._loading.note_start(state)
-        if not request.num_preemptions:
-            count_outcome(state, self._block_tokens, self._count)
+        self._overlapping.note_start(state)
+        if not state.attempt.overlap:
+            self._note_outcome(state)
+
+    def _note_outcome(self, state: RequestState) -> None:
+        """The request runs on all that it will load."""
+        request, attempt = state.request, state.attempt
+        count_outcome(state, self._block_tokens, self._count)
         if attempt.hit and not attempt.loaded:
             self._uses.append(attempt.hit if self._store.settings.keep_tokens else replace(attempt.hit, tokens=None))
         if attempt.hit and self.announcer and not attempt.partial_tokens:
@@ -454,6 +474,7 @@ class SchedulerSide:
         with self._guard:
             state.move_to(Phase.FINISHED)
             self._queue.remove(state)
+            self._overlapping.end(state)
             self._loading.note_finish(state)
             self._hints.note_finish(state)
         if has_run and not self._guard.is_broken:

@@ -1,10 +1,9 @@
 """A worker's reads that no request waits for: prefetches, and trials that measure a tier."""
 
-from collections.abc import Iterable
-
 from kvoffload.client.engine import WorkerStore
 from kvoffload.client.loads import RemotePrefetch
-from kvoffload_vllm.messages import Fetch, Rank
+from kvoffload.service.fetch import Priority
+from kvoffload_vllm.messages import Rank, Step
 
 
 class Fetching:
@@ -12,17 +11,19 @@ class Fetching:
         self._store, self._rank = store, rank
         self._prefetches: dict[str, RemotePrefetch] = {}
 
-    def follow(self, cancelled: Iterable[str], fetches: Iterable[Fetch]) -> None:
+    def follow(self, step: Step) -> None:
         """Start and cancel prefetches. They need no check of identity: blocks enter RAM by key, and loads check."""
-        for request_id in cancelled:
+        for request_id in step.cancelled:
             if prefetch := self._prefetches.pop(request_id, None):
                 prefetch.cancel()
-        for request_id, hit, start, is_trial in fetches if self._rank.saves else ():
+        for request_id, hit, start, priority in step.fetches if self._rank.saves else ():
             parts = [index for index, part in enumerate(hit.namespace.parts) if part.rank == self._rank.stored]
-            if not is_trial:
-                self._prefetches[request_id] = self._store.start_prefetch(hit, parts, start)
-            elif parts:
-                self._store.start_trial(hit, parts[0], start)
+            prefetch = self._store.start_prefetch(hit, parts, max(start, step.skips.get(request_id, 0)), priority)
+            if priority != Priority.TRIAL:
+                self._prefetches[request_id] = prefetch
+        for request_id, block in step.skips.items():
+            if request_id in self._prefetches:
+                self._prefetches[request_id].skip_to(block)
 
     def take_ended(self) -> list[str]:
         if self._prefetches:

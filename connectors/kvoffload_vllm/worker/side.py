@@ -76,7 +76,7 @@ class WorkerSide:
             self._store.supersede(namespace_id)
         for transfer in step.loads:
             self._loading.start(transfer, has_pages=self.has_pages)
-        self._fetching.follow(step.cancelled, step.fetches)
+        self._fetching.follow(step)
         for order in step.leases if self._rank.saves else ():
             self._follow_lease(order)
         for chain in step.uses if self._rank.saves else ():
