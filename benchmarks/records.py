@@ -1,7 +1,7 @@
 """A store with 5,000 pins, tenants and tombstones beside one with 10 of each: `python -m benchmarks.records`.
 
-Both hold 6,000 prompts. Target: no cost of a running process grows by more than half. A process that starts reads each
-record once, so the cost of opening and of the `purge` command is only reported.
+Both hold 6,000 prompts. Target: no cost grows by more than half. A process that starts after a purge, and before any
+writer has renewed the snapshots, has to look at each tombstone's file, so that cost is only reported.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import msgspec
 
 import kvoffload as kv
 from benchmarks import stores
-from benchmarks.measure import Report, interleaved, ratios, seconds
+from benchmarks.measure import Report, interleaved, ratios
 from kvoffload.keys import tenant_digest
 from kvoffload.maintenance.purge import apply_purge
 from kvoffload.tiers.opening import open_existing
@@ -42,7 +42,7 @@ class Subject:
         self._catalog = open_existing(path, writable=True)
         full = self._catalog.read(lambda tables: tables.totals.disk_bytes) + self._catalog.overhead_bytes()
         self._store = kv.Store(path, disk_size=full + 2**26, **SETTINGS)
-        self._known, self._full = self._prompt(0), full
+        self._known, self._full, self._to_purge = self._prompt(0), full, itertools.count(1)
 
     def lookup(self) -> float:
         started = time.perf_counter()
@@ -76,17 +76,31 @@ class Subject:
             store.lookup(self._known)
             return time.perf_counter() - started
 
+    def open_to_save(self) -> float:
+        chain, started = self._prompt(next(self._new)), time.perf_counter()
+        with kv.Store(self._path, **SETTINGS) as store:
+            store.save(chain, DATA)
+        return time.perf_counter() - started
+
+    def open_after_a_purge(self) -> float:
+        self._catalog.records.tombstones.add(_tombstone(next(self._new)))
+        return self.open()
+
     def purge(self) -> float:
+        """Purge one stored prompt, which is pinned."""
+        root, started = self._prompt(next(self._to_purge)).hashes[0], time.perf_counter()
         with contextlib.closing(open_existing(self._path, writable=True)) as catalog:
-            return seconds(lambda: apply_purge(catalog, [_tombstone(next(self._new)).match]))
+            if not apply_purge(catalog, [{"root": root.hex()}]).pins:
+                raise RuntimeError("the purge found no pin")
+            return time.perf_counter() - started
 
     def begin_evicting(self) -> None:
         self._store.close()
         self._store = kv.Store(self._path, disk_size=self._full, **SETTINGS)
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        time.sleep(0.1)  # no snapshot is taken within a tick of a change
         self._store.close()
-        self._catalog.close()
         if not self._store.counters.snapshot()["evicted_blocks.size"]:
             raise RuntimeError("nothing was evicted")
 
@@ -120,10 +134,12 @@ def main() -> None:
         compare("the first lookup after a purge", Subject.lookup_after_a_purge, 5)
         compare("the first eviction after a pin", Subject.save_after_a_pin, 5)
         compare("the first eviction after an unpin", Subject.save_after_an_unpin, 5)
-        compare("opening", Subject.open, 1, None)
-        compare("the purge command", Subject.purge, 1, None)
-        few.close()
-        many.close()
+        few.stop()
+        many.stop()
+        compare("opening and a first lookup", Subject.open, 5)
+        compare("opening, a first save and closing", Subject.open_to_save, 5)
+        compare("the purge command", Subject.purge, 1)
+        compare("opening right after a purge", Subject.open_after_a_purge, 1, None)
     report.finish()
 
 

@@ -27,8 +27,6 @@ class PurgeWatch:
         self._tombstones = Records(Layout(store)).tombstones
         self._new: deque[Tombstone] = deque()
         self._closing = threading.Event()
-        self._seen: set[str] = set()
-        self._summary: object = None
         self._poll()
         self._new.clear()
         threading.Thread(target=self._run, name="kvoffload-purges", daemon=True).start()
@@ -54,8 +52,4 @@ class PurgeWatch:
 
     def _poll(self) -> None:
         with contextlib.suppress(OSError, KVOffloadError):  # the store reports its own faults
-            if (summary := self._tombstones.summary()) is self._summary:
-                return
-            found, self._summary = self._tombstones.all(), summary
-            self._new.extend([tombstone for name, tombstone in found.items() if name not in self._seen])
-            self._seen = set(found)
+            self._new.extend(self._tombstones.take_new())

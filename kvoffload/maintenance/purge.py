@@ -122,6 +122,7 @@ def _delete(catalog: Catalog, purge: PurgePlan, progress: Callable[[int, int], N
         catalog.change(functools.partial(_delete_strays, purge.strays))
     for pin in purge.pins:
         catalog.records.pins.remove(pin.id)
+    catalog.records.pins.write_snapshots()  # which name the prompts too
     ids = [*(entry.header.id for entry in purge.entries), *purge.strays]
     remaining = [catalog.files.path(name) for name in ids if catalog.files.status(name)]
     abandoned = purge.leftovers.keys() - set(map(catalog.files.path, purge.strays))

@@ -14,6 +14,7 @@ from kvoffload.tiers.live import LiveFile, ServiceRecord
 from kvoffload.tiers.measured import Speeds, write_speeds
 from kvoffload.tiers.ram.tier import RamTier
 
+_SECONDS_BETWEEN_SNAPSHOTS = 60.0
 _log = logging.getLogger("kvoffload")
 
 
@@ -26,6 +27,7 @@ class Housekeeping:
         self._published: tuple[int, ServiceRecord | None] = ram.version, None
         self._described: set[str] = set()
         self._is_closing = False
+        self._snapshots_due_at = 0.0
         self.speeds: dict[str, Speeds] = {}  # by namespace, until they are written
         self.record, self.upkeep = Chore("record", self._publish), Chore("upkeep", self._keep_up)
 
@@ -64,6 +66,8 @@ class Housekeeping:
         if self._folder.settings.mode == "on":
             with self._counting_faults("errors.records", "cannot note a purge that is dated in the future"):
                 self._note_purges_ahead()
+            with self._counting_faults("errors.records", "cannot write a snapshot of the pins and purges"):
+                self._write_snapshots()
             with self._counting_faults("errors.index", "cannot update the index"):
                 if self._folder.settings.disk_size and not self._is_closing:
                     self._folder.enforce_limits()
@@ -76,6 +80,13 @@ class Housekeeping:
                 self._catalog.records.pins.remove_expired()
         if self._is_closing:
             self._catalog.make_durable()
+
+    def _write_snapshots(self) -> None:
+        if self._is_closing or time.monotonic() >= self._snapshots_due_at:
+            self._snapshots_due_at = time.monotonic() + _SECONDS_BETWEEN_SNAPSHOTS
+            for folder in (self._catalog.records.pins, self._catalog.records.tombstones):
+                folder.refresh(needs_records=not self._is_closing)  # now, and not in the lookup after the next purge
+                folder.write_snapshots()
 
     def _note_purges_ahead(self) -> None:
         tombstones = self._catalog.records.tombstones

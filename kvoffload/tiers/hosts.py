@@ -11,7 +11,8 @@ from kvoffload.errors import DamageError, KVOffloadError
 from kvoffload.tiers.counters import Counters
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.layout import Layout, read_small_file
-from kvoffload.tiers.records import Pin, Records, Tombstone
+from kvoffload.tiers.purging import delete_purged
+from kvoffload.tiers.records import Pin, PinnedBlocks, Records, Tombstone
 from kvoffload.units import MIB
 
 _POLL_SECONDS = 0.25
@@ -55,7 +56,7 @@ class Host:
         self._known: set[str] = set()  # purges, by their narrowed ids
         self._purges: deque[Tombstone] = deque()
         self._pins: deque[list[Pin]] = deque(maxlen=1)
-        self._summaries: tuple[object, object] = (None, None)
+        self._pins_read: PinnedBlocks | None = None
         self._inbox: deque[tuple[Sequence[Tombstone], Sequence[Pin] | None]] = deque([((), None)])
         self._woken, self._is_closed = threading.Event(), False
         threading.Thread(target=self._run, args=(ranks,), name="kvoffload-host", daemon=True).start()
@@ -103,19 +104,18 @@ class Host:
 
     def _read(self) -> None:
         records = self._records
-        summaries = records.tombstones.summary(), records.pins.summary()
-        if summaries[0] is not self._summaries[0]:
-            # One that names nothing stands for a damaged file, which says nothing of other hosts.
-            for tombstone in (it for it in records.tombstones.all().values() if it.match):
-                narrowed = Tombstone({"namespace": self._namespace, **tombstone.match}, tombstone.purged_at)
-                if narrowed.match["namespace"] == self._namespace and narrowed.id not in self._known:
-                    self._known.add(narrowed.id)
-                    self._purges.append(narrowed)
-        if summaries[1] is not self._summaries[1]:
-            self._pins.append([pin for pin in records.pins.all().values() if pin.namespace == self._namespace])
-        if summaries != self._summaries and self.has_changes:
+        # One that names nothing stands for a damaged file, which says nothing of other hosts.
+        for tombstone in (new := [it for it in records.tombstones.take_new() if it.match]):
+            narrowed = Tombstone({"namespace": self._namespace, **tombstone.match}, tombstone.purged_at)
+            if narrowed.match["namespace"] == self._namespace and narrowed.id not in self._known:
+                self._known.add(narrowed.id)
+                self._purges.append(narrowed)
+        if new and self._purges:
             self._on_change()
-        self._summaries = summaries
+        if (pins := records.pins.summary()) is not self._pins_read:
+            self._pins.append([pin for pin in records.pins.all().values() if pin.namespace == self._namespace])
+            self._pins_read = pins
+            self._on_change()
 
     def _write(self, purges: Sequence[Tombstone], pins: Sequence[Pin] | None) -> None:
         """A store that is only read takes none. The host that has the purge still misses, and so the engine does."""
@@ -139,8 +139,6 @@ class Host:
 
 def delete_all_purged(catalog: Catalog, counters: Counters) -> None:
     """Delete the packs that the store's tombstones cover, as after another host's purge was copied here."""
-    from kvoffload.tiers.shared.purges import delete_purged
-
     tombstones = catalog.records.tombstones
     try:
         delete_purged(catalog, tombstones.all().values(), tombstones.summary().cover)

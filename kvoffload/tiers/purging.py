@@ -75,6 +75,24 @@ def delete_entries(
     return note_away_drives(catalog)
 
 
+def delete_purged(
+    catalog: Catalog,
+    tombstones: Iterable[Tombstone],
+    cover: Callable[[Header], bool],
+    take_back: Callable[[list[Entry]], None] = lambda entries: None,
+) -> list[Entry]:
+    """Deletes from the local disk whatever is purged, after `take_back` has heard of it.
+
+    Returns the packs that went for being built on that.
+    """
+    catalog.await_changes()  # a commit that began before the tombstones has ended, and later ones see them
+    covered, descendants = find_purged(catalog.entries, tombstones, cover)
+    take_back(covered)
+    delete_entries(catalog, covered + descendants)
+    catalog.change(lambda change: None)  # which tries again whatever resisted before
+    return descendants
+
+
 def _cuts(entries: Sequence[Entry], tables: Tables) -> list[Truncation]:
     """A pack that a change of key has rewritten meanwhile has another id, and the same time of creation."""
     pairs = ((entry, tables.entry(entry.key)) for entry in entries)

@@ -8,27 +8,27 @@ import heapq
 import itertools
 import json
 import re
+import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
+import numpy as np
 from blake3 import blake3
 
 from kvoffload.errors import InputError
 from kvoffload.format.header import Header, label
 from kvoffload.keys import Chain, Namespace
 from kvoffload.keys.hashing import HASH_BYTES
-from kvoffload.tiers import record_folder
 from kvoffload.tiers.disk.layout import Layout, read_small_file
 from kvoffload.tiers.entry import Entry
-from kvoffload.tiers.record_folder import UNREADABLE, RecordFolder, record_files
+from kvoffload.tiers.record_folder import MAX_RECORD_BYTES, UNREADABLE, RecordFolder, record_files
 from kvoffload.units import NS_PER_SECOND, parse_duration
 
-MAX_RECORD_BYTES = record_folder.MAX_RECORD_BYTES
 _EMPTY_NAMESPACES_KEPT = 16
 _REMOVALS_REMEMBERED = 256
 _SEEN_AHEAD = re.compile(r"([0-9a-f]{32})\.([0-9]{1,19})\.ahead")
@@ -36,6 +36,8 @@ _SEEN_AHEAD = re.compile(r"([0-9a-f]{32})\.([0-9]{1,19})\.ahead")
 # A pack's `root` is the hash of its chain's first block, in hex.
 PurgeField = Literal["tenant", "adapter", "adapter_digest", "root", "namespace", "origin"]
 Labels = Mapping[PurgeField, str | None]
+# Purges by the fields that they name, then by those fields' values: the latest one's date, and then any in the future.
+_Filed = dict[tuple[PurgeField, ...], dict[tuple[str | None, ...], tuple[int, ...]]]
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -117,22 +119,54 @@ class Tombstone(msgspec.Struct, frozen=True):
         return blake3(msgspec.json.encode(self, order="sorted")).hexdigest(length=16)
 
 
+class _SortedHashes:
+    """Block hashes by their first eight bytes, as a sorted array that is searched just as it was read from a file."""
+
+    def __init__(self, table: bytes) -> None:
+        self._starts = memoryview(table).cast("Q")
+
+    @staticmethod
+    def table_of(hashes: bytes) -> bytes:
+        return np.sort(np.frombuffer(hashes, np.uint64)[:: HASH_BYTES // 8]).tobytes()
+
+    def __contains__(self, block_hash: Any) -> bool:
+        at = bisect.bisect_left(self._starts, start := int.from_bytes(block_hash[:8], sys.byteorder))
+        return at < len(self._starts) and self._starts[at] == start
+
+
 class PinnedBlocks:
     """The blocks that pins cover. A change gives a new object that shares the old one's table, to copy nothing."""
 
     def __init__(self, pins: Iterable[Pin]) -> None:
-        self._hashes: defaultdict[str, Counter[bytes]] = defaultdict(Counter)  # how many pins cover each
+        self._counts: defaultdict[str, Counter[bytes]] = defaultdict(Counter)  # how many pins cover each
+        self._hashes: Mapping[str, Container[bytes]] = self._counts
         self._ends_at: int | None = None
         self._removals, self._last_removed = 0, tuple[Pin, ...]()
         for pin in pins:
-            self._hashes[pin.namespace].update(pin.block_hashes())
+            self._counts[pin.namespace].update(pin.block_hashes())
+
+    @staticmethod
+    def encode(pins: Sequence[Pin]) -> bytes:
+        hashes = defaultdict[str, list[bytes]](list)
+        for pin in pins:
+            hashes[pin.namespace].append(pin.hashes[: len(pin.hashes) // HASH_BYTES * HASH_BYTES])
+        tables = {namespace: _SortedHashes.table_of(b"".join(it)) for namespace, it in hashes.items()}
+        return msgspec.msgpack.encode((tables, min((it.expires_at for it in pins if it.expires_at), default=None)))
+
+    @classmethod
+    def decode(cls, encoded: bytes) -> "PinnedBlocks":
+        """Return an object that answers as one made from the encoded pins does, but cannot be `changed`."""
+        blocks = cls(())
+        tables, blocks._ends_at = msgspec.msgpack.decode(encoded)
+        blocks._hashes = {namespace: _SortedHashes(table) for namespace, table in tables.items()}
+        return blocks
 
     def changed(self, added: Iterable[Pin], removed: Sequence[Pin], ends_at: int | None) -> "PinnedBlocks":
         """Return the successor of this object. `ends_at` is when the next of its pins expires."""
         for pin in added:  # first, so that no other thread sees a gap in a pin that is replaced
-            self._hashes[pin.namespace].update(pin.block_hashes())
+            self._counts[pin.namespace].update(pin.block_hashes())
         for pin in removed:
-            counts = self._hashes[pin.namespace]
+            counts = self._counts[pin.namespace]
             for block_hash in reversed(pin.block_hashes()):
                 if counts[block_hash] > 1:
                     counts[block_hash] -= 1
@@ -175,8 +209,7 @@ class Purges:
 
     def __init__(self, tombstones: Iterable[Tombstone]) -> None:
         self.latest = 0
-        # By the fields that they name, then by those fields' values: the latest purge, and then any in the future.
-        self._filed: dict[tuple[PurgeField, ...], dict[tuple[str | None, ...], tuple[int, ...]]] = {}
+        self._filed: _Filed = {}
         self._is_of_any_origin = False
         for tombstone in tombstones:
             self._file(tombstone, None)
@@ -184,6 +217,15 @@ class Purges:
     @classmethod
     def of(cls, tombstones: Mapping[str, Tombstone], seen_at: Mapping[str, int]) -> "Purges":
         return cls(()).extended(tombstones, seen_at)
+
+    def encode(self) -> bytes:
+        return msgspec.msgpack.encode((self.latest, self._filed))
+
+    @classmethod
+    def decode(cls, encoded: bytes) -> "Purges":
+        purges = cls(())
+        purges.latest, purges._filed = msgspec.msgpack.decode(encoded, type=tuple[int, _Filed])
+        return purges
 
     def extended(self, tombstones: Mapping[str, Tombstone], seen_at: Mapping[str, int]) -> "Purges":
         """Return a successor that has these too. It shares this object's tables, which may thus come to bar more.
@@ -252,7 +294,6 @@ class _Pins(RecordFolder[Pin, PinnedBlocks]):
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout, layout.pins, Pin)
-        self._summary = PinnedBlocks(())
         self._ends: list[tuple[int, str]] = []  # a heap of when pins expire, which may list some that are gone
         self._expired: set[str] = set()  # the ids of records that the summary no longer counts
 
@@ -263,11 +304,12 @@ class _Pins(RecordFolder[Pin, PinnedBlocks]):
         return pin if (pin := super().get(record_id)) and not _has_expired(pin) else None
 
     def summary(self) -> PinnedBlocks:
-        self._refresh()
-        if self._summary.is_outdated():
+        if (summary := super().summary()).is_outdated():
+            self.refresh()
             with self._lock:
-                self._summarise((), ())
-        return self._summary
+                if self._has_records:
+                    summary = self._summary = self._summarise(self._own_summary(), (), ())
+        return summary
 
     def keep(self, pin: Pin, seconds: float | None = None) -> Pin:
         """Add a pin for this long or for ever, but never shorten one that is there. Return what is stored."""
@@ -283,7 +325,13 @@ class _Pins(RecordFolder[Pin, PinnedBlocks]):
             if (pin := self._read(self._path / f"{name}.json")) and _has_expired(pin):
                 self.remove(name)
 
-    def _summarise(self, added: Sequence[Pin], removed: Sequence[Pin]) -> None:
+    def _encode_summary(self) -> bytes:
+        return PinnedBlocks.encode([pin for pin in self._records.values() if not _has_expired(pin)])
+
+    def _decode_summary(self, encoded: bytes) -> PinnedBlocks:
+        return PinnedBlocks.decode(encoded)
+
+    def _summarise(self, before: PinnedBlocks | None, added: Sequence[Pin], removed: Sequence[Pin]) -> PinnedBlocks:
         ended = [pin for pin in removed if pin.id not in self._expired]
         self._expired.difference_update(pin.id for pin in removed)
         for pin in added:
@@ -294,7 +342,7 @@ class _Pins(RecordFolder[Pin, PinnedBlocks]):
             if (due := self._records.get(name)) and due.expires_at == at and name not in self._expired:
                 self._expired.add(name)
                 ended.append(due)
-        self._summary = self._summary.changed(added, ended, self._ends[0][0] if self._ends else None)
+        return (before or PinnedBlocks(())).changed(added, ended, self._ends[0][0] if self._ends else None)
 
 
 class _Tombstones(RecordFolder[Tombstone, Purges]):
@@ -302,12 +350,17 @@ class _Tombstones(RecordFolder[Tombstone, Purges]):
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout, layout.tombstones, Tombstone)
-        self._summary = Purges(())
         self._seen_at: dict[str, int] = {}
+        self._taken: set[str] = set()
+        self._taken_for: Purges | None = None
 
-    def summary(self) -> Purges:
-        self._refresh()
-        return self._summary
+    def take_new(self) -> list[Tombstone]:
+        """Return the tombstones that have appeared since the last call, and at first all. It is for one thread."""
+        if (summary := self.summary()) is self._taken_for:
+            return []
+        found, taken = self.all(), self._taken
+        self._taken, self._taken_for = set(found), summary
+        return [tombstone for name, tombstone in found.items() if name not in taken]
 
     def ahead(self) -> dict[str, Tombstone]:
         """Return the tombstones that are dated in the future."""
@@ -320,21 +373,27 @@ class _Tombstones(RecordFolder[Tombstone, Purges]):
 
         Return the ids of those that were not noted before.
         """
-        if seen_at:
-            self._refresh()
-        new = sorted(name for name in seen_at if name not in self._seen_at)
+        if not seen_at:
+            return []
+        self.refresh()
+        new = sorted(seen_at.keys() - _seen_ahead(self._other_names.copy()).keys())
         for name in new:
             self._layout.replace_file(self._path / f"{name}.{seen_at[name]}.ahead", b"")
         return new
 
-    def _summarise(self, added: Sequence[Tombstone], removed: Sequence[Tombstone]) -> None:
-        before, self._seen_at = self._seen_at, _seen_ahead(self._other_names)
-        new = {it.id: it for it in added}
-        redated = (name for name, _ in before.items() ^ self._seen_at.items())
-        if removed or any(name in self._records and name not in new for name in redated):
-            self._summary = Purges.of(self._records, self._seen_at)  # since something may bar less than it did
-        elif new:
-            self._summary = self._summary.extended(new, self._seen_at)
+    def _encode_summary(self) -> bytes:
+        return self._own_summary().encode()
+
+    def _decode_summary(self, encoded: bytes) -> Purges:
+        return Purges.decode(encoded)
+
+    def _summarise(self, before: Purges | None, added: Sequence[Tombstone], removed: Sequence[Tombstone]) -> Purges:
+        seen_before, self._seen_at = self._seen_at, _seen_ahead(self._other_names)
+        new = {it.id: it for it in added} if before else {}
+        redated = (name for name, _ in seen_before.items() ^ self._seen_at.items())
+        if not before or removed or any(name in self._records and name not in new for name in redated):
+            return Purges.of(self._records, self._seen_at)  # since something may bar less than it did
+        return before.extended(new, self._seen_at) if new else before
 
     def _if_unreadable(self, path: Path) -> Tombstone | None:
         return _purge_of_everything(path)

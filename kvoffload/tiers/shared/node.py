@@ -15,7 +15,7 @@ from kvoffload.errors import DamageError
 from kvoffload.settings import Settings, parse_values
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.layout import Layout, read_small_file
-from kvoffload.tiers.records import MAX_RECORD_BYTES
+from kvoffload.tiers.record_folder import MAX_RECORD_BYTES
 
 if TYPE_CHECKING:
     from kvoffload.tiers.shared.link import Link

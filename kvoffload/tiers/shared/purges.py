@@ -1,13 +1,13 @@
 """Brings the fleet's purges and controls to this node, and bars what the node cannot vouch for."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from kvoffload.errors import KVOffloadError
 from kvoffload.format.header import Header
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.entry import Entry
-from kvoffload.tiers.purging import delete_entries, find_purged
+from kvoffload.tiers.purging import delete_purged
 from kvoffload.tiers.records import Purges, Tombstone
 from kvoffload.tiers.shared import controls, names, records, reports
 from kvoffload.tiers.shared.link import Link
@@ -120,21 +120,3 @@ class FleetPurges(SharedTombstones):
 
     def _held_elsewhere(self) -> Mapping[str, Tombstone]:
         return self._catalog.records.tombstones.all()
-
-
-def delete_purged(
-    catalog: Catalog,
-    tombstones: Iterable[Tombstone],
-    cover: Callable[[Header], bool],
-    take_back: Callable[[list[Entry]], None] = lambda entries: None,
-) -> list[Entry]:
-    """Deletes from the local disk whatever is purged, after `take_back` has heard of it.
-
-    Returns the packs that went for being built on that.
-    """
-    catalog.await_changes()  # a commit that began before the tombstones has ended, and later ones see them
-    covered, descendants = find_purged(catalog.entries, tombstones, cover)
-    take_back(covered)
-    delete_entries(catalog, covered + descendants)
-    catalog.change(lambda change: None)  # which tries again whatever resisted before
-    return descendants

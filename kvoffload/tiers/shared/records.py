@@ -10,7 +10,8 @@ from typing import TypeVar
 import msgspec
 
 from kvoffload.keys import Namespace
-from kvoffload.tiers.records import MAX_RECORD_BYTES, Tombstone
+from kvoffload.tiers.record_folder import MAX_RECORD_BYTES
+from kvoffload.tiers.records import Tombstone
 from kvoffload.tiers.shared import names
 from kvoffload.tiers.shared.link import Link
 from kvoffload.tiers.shared.storage import Listed, SharedError
