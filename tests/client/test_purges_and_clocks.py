@@ -106,9 +106,9 @@ def test_the_late_upload_of_a_node_that_died_is_reported_and_deleted(folder, run
 def test_what_came_after_the_tier_was_emptied_can_be_purged_by_model(folder, run, quick_polls):
     node = folder.node()
     assert save(node, public())
-    shutil.rmtree(folder.folder / "shared/kvoffload-1")
-    assert save(node, chain((2, 4)))
-    wait_for(lambda: folder.names() and folder.names(".json", "namespaces"))
+    (folder.folder / "shared/kvoffload-1").rename(folder.folder / "gone")  # at once, since the node is writing there
+    wait_for(lambda: save(node, chain((2, 4))) and folder.names())  # it drops what it has as it notices the loss
+    wait_for(lambda: folder.names(".json", "namespaces"))
     assert purge(run, folder, "--model", "test")["blocks"] == 4
     assert folder.names() == []
 
