@@ -16,6 +16,7 @@ from kvoffload.connector.stats import StatsTap
 from kvoffload.service.unused import RAM_SHARE
 from kvoffload_sglang.attempt import Attempt
 from kvoffload_sglang.auditing import Auditing
+from kvoffload_sglang.late_copies import LateCopies
 
 _STANDSTILL_SECONDS = 0.25
 POOL_SHARE = 0.25  # of the engine's tokens, that requests which have not started may hold for their loads
@@ -30,12 +31,14 @@ class Lookups:
         store: WorkerStore,
         model: CostModel,
         auditing: Auditing,
+        late_copies: LateCopies,
         tap: StatsTap,
         parts: list[int],
         pool_tokens: int,
     ) -> None:
         """`parts` are those that this rank reads itself."""
         self._store, self._model, self._auditing, self._tap, self._parts = store, model, auditing, tap, parts
+        self._late_copies = late_copies
         self._most_tokens = POOL_SHARE * pool_tokens
         self._queue: dict[object, Attempt] = {}  # that have not started, in the order of their arrival
         self._probing: list[Attempt] = []
@@ -194,7 +197,9 @@ class Lookups:
                 else Choice(hit.way(self._store, len(hit.chain)))  # it takes what its leader reads
             )
         stop = attempt.choice.way.stop // hit.chain.namespace.block_tokens if attempt.choice.way else 0
-        if not stop or self._auditing.consider(attempt, hit, stop):
+        if stop and not self._late_copies.is_ready_for(hit.chain.head(stop), hit.local):
+            attempt.move_to(Phase.WAITING)
+        elif not stop or self._auditing.consider(attempt, hit, stop):
             self._answer(attempt, stop)
 
     def _answer(self, attempt: Attempt, stop: int) -> None:

@@ -21,7 +21,8 @@ class Partition(NamedTuple):
 class Partitions:
     def __init__(self, secret: str, *, is_tree_empty: bool) -> None:
         """`secret` keeps a client from naming a partition in its own salt."""
-        self._secret, self._count = secret, 0
+        self._secret = secret
+        self.count = 0  # of the partitions after the first
         self._first = Partition("", time.time_ns())
         self._purges: list[tuple[Purges, Partition]] = []
         if not is_tree_empty:
@@ -31,8 +32,8 @@ class Partitions:
         """Move later requests that `purged` covers to a new partition. All ranks call it at the same point."""
         if purged is EVERYTHING or len(self._purges) >= _MOST_PURGES:
             self._purges, purged = [], EVERYTHING
-        self._count += 1
-        self._purges.append((purged, Partition(f":{self._secret}:{self._count}", time.time_ns())))
+        self.count += 1
+        self._purges.append((purged, Partition(f":{self._secret}:{self.count}", time.time_ns())))
 
     def of(self, labels: Labels | None, *, is_set_apart: bool) -> Partition:
         """Return the partition for a request with these labels, or its side branch if the request `is_set_apart`."""

@@ -5,6 +5,7 @@ config that names `KVOffloadLinker`.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -148,7 +149,7 @@ def _embed(handle: Call, scheduler: Any, message: Any, *args: Any, **kwargs: Any
 
 def _release_memory(release: Call, updater: Any, request: Any) -> Any:
     if rank:
-        rank.quiesce()  # SGLang unmaps the pools before it resets the linker
+        rank.give_up_pages()  # SGLang unmaps the pools before it resets the linker
     if model:
         model.note_message("a release of memory")
         model.fall_asleep()
@@ -225,6 +226,17 @@ def _insert(insert: Call, tree: Any, request: Any, **kwargs: Any) -> None:
             rank.note_insert(request, before)
 
 
+def _evict_leaf(evict: Call, tree: Any, node_id: Any, tracker: Any) -> Any:
+    if rank:
+        rank.note_eviction(node_id)
+    return evict(tree, node_id, tracker)
+
+
+def _evict_from_pool(walk: Call, tree: Any, component: Any, *args: Any, **kwargs: Any) -> Any:
+    evict = functools.partial(walk, tree, component, *args, **kwargs)
+    return rank.evict(component, evict) if rank else evict()
+
+
 def _run_step(run: Call, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     if rank:
         with _or_uncached():
@@ -265,6 +277,8 @@ _HOOKS: dict[str, Call] = {
     f"{_TREE}.init_cache_linker": _attach,
     f"{_TREE}.check_hicache_events": _poll,
     f"{_TREE}.checkpoint_into_tree": _insert,
+    f"{_TREE}._evict_device_leaf": _evict_leaf,
+    f"{_TREE}._evict_device_walk": _evict_from_pool,
     f"{_WRAPPER}.prefetch": _enqueue,
     f"{_WRAPPER}.check_prefetch_progress": _check_turn,
     f"{_WRAPPER}.release_request": _release,

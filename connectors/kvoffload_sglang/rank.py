@@ -32,6 +32,7 @@ from kvoffload_sglang.auditing import Auditing
 from kvoffload_sglang.identity.model import Model
 from kvoffload_sglang.identity.requests import Keys, RequestKeys
 from kvoffload_sglang.identity.updates import Updates
+from kvoffload_sglang.late_copies import LateCopies
 from kvoffload_sglang.loading import Loading
 from kvoffload_sglang.lookups import Lookups
 from kvoffload_sglang.partitions import Partitions
@@ -85,16 +86,20 @@ class Rank:
         self._guard, self._tap = Guard(store.counters.add), StatsTap(store.counters)
         self._updates = Updates(namespace, model, peers, store)
         self._refusals, self._keys = Refusals(self._count, self.REMEDIES), RequestKeys(self._updates, model, peers)
-        self._costs = new_cost_model(store, namespace, max(params.chunked_prefill_size or 0, 0) or 2**31)
+        step_tokens = max(params.chunked_prefill_size or 0, 0) or 2**31
+        self._costs = new_cost_model(store, namespace, step_tokens)
         self._steps = StepTimer(self._costs, most_under_way=3)
         self._worth = TimeSavedMeter(store, self._costs, namespace, self._tap) if is_first else None
         self._silence = SilenceWatch(store, namespace.block_tokens) if is_first else None
         readers = sum(peers.gather(role.reads))
         self._auditing = Auditing(store, pools, own_parts[0] if own_parts else None, readers, self._count)
         pool_tokens = pools.groups[0].pages.num_blocks * pools.groups[0].page_slots
-        self._lookups = Lookups(store, self._costs, self._auditing, self._tap, own_parts, pool_tokens)
+        self._late_copies = late_copies = LateCopies(tree, store, pools, own_parts, partitions, step_tokens)
+        self._lookups = Lookups(store, self._costs, self._auditing, late_copies, self._tap, own_parts, pool_tokens)
         self._loading = Loading(store, pools, role.parts, self._costs, self._tap, self._worth)
-        self._saving = Saving(store, pools, own_parts, self._auditing, lambda: self._is_on and store.mode == "on")
+        self._saving = Saving(
+            store, pools, own_parts, self._auditing, late_copies, lambda: self._is_on and store.mode == "on"
+        )
         self._purges = PurgeWatch(store.path, lambda: store.barred_until) if store.path and role.watches else None
         self._refusal: Refusal | None = None  # of every request, as all ranks know
         self._was_off = store.mode == "off"
@@ -108,7 +113,7 @@ class Rank:
     @property
     def has_work(self) -> bool:
         """Whether an engine with no request should go on polling."""
-        has_own = self._saving.has_work or self._lookups.has_work
+        has_own = self._saving.has_work or self._lookups.has_work or self._late_copies.has_work
         return bool(has_own or self._auditing.is_open or self._tree.linker.pending_publications)
 
     @property
@@ -250,7 +255,7 @@ class Rank:
             if not saves_generated(request.sampling_params.custom_params, self._store.settings):
                 end = min(end, len(request.origin_input_ids))
             chain = replace(attempt.chain, hashes=(keyed := attempt.keys.chain(request)).hashes, tokens=keyed.tokens)
-            self._saving.add(attempt, chain.head(end // size), spans, audit, unlocked)
+            self._saving.add(attempt, chain.head(end // size), request.last_node, spans, audit, unlocked)
             return
         unlocked.set_result(None)
         if audit is not None:
@@ -274,6 +279,7 @@ class Rank:
             self._loading.cancel_all()
         if self._guard.is_broken:
             self._saving.drop(lambda chain: True, "error")
+            self._late_copies.forget_all()
         if time.monotonic() >= self._publish_at:
             with self._guard:
                 self._publish()
@@ -298,9 +304,24 @@ class Rank:
             else:
                 self._partitions.leave_behind(EVERYTHING)
 
+    def note_eviction(self, node_id: int) -> None:
+        """SGLang is about to evict a leaf of its tree."""
+        with self._guard:
+            self._late_copies.note_eviction(node_id)
+
+    def evict(self, component: Any, walk: Callable[[], Any]) -> Any:
+        """Run SGLang's own eviction from one of its pools."""
+        checkpoints = None
+        with self._guard:
+            checkpoints = self._late_copies.checkpoints(component)
+        result = walk()
+        with self._guard:
+            self._late_copies.note_evicted(checkpoints or ())
+        return result
+
     def note_flush(self) -> None:
         """A trainer that writes to the weights from outside says so by nothing but a flush."""
-        self.quiesce()
+        self.give_up_pages()
         self._updates.note_flush()
         self._model.note_message("a flush")
 
@@ -322,6 +343,13 @@ class Rank:
         self._saving.drop(lambda chain: True, "reused")
         self.pools.copier.drain()
 
+    def give_up_pages(self, seconds: float = _QUIESCE_SECONDS, *, is_final: bool = False) -> None:
+        """As `quiesce`, before the tree loses its pages. RAM first gets back what it has left to the tree."""
+        self.quiesce(seconds)
+        with self._guard:
+            self._late_copies.copy_hottest(is_final=is_final)
+        self.pools.copier.drain()
+
     def end_lookups(self) -> None:
         """Give up all lookups and loads, and have SGLang release their pages. All ranks must call it."""
         while self._tree.linker.prefetches:  # an answer that was already given starts its load in the first round
@@ -330,7 +358,7 @@ class Rank:
 
     def close(self) -> None:
         deadline = time.monotonic() + SHUTDOWN_SECONDS
-        self.quiesce(SHUTDOWN_SECONDS / 2)
+        self.give_up_pages(SHUTDOWN_SECONDS / 2, is_final=True)
         if self._worth:
             self._worth.publish(at_once=True)
         if self._purges:
@@ -370,6 +398,7 @@ class Rank:
         self._lookups.poll()
         if self._saving.has_work and (began := time.monotonic()) and self._saving.poll():
             self._tap.observe("save", time.monotonic() - began)
+        self._late_copies.poll()
         if self._silence and not self._saving.has_work:
             self._silence.poll()
 

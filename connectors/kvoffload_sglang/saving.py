@@ -11,6 +11,7 @@ from kvoffload.connector.saving import run_to_save, save_pages
 from kvoffload.keys import Chain
 from kvoffload_sglang.attempt import Attempt
 from kvoffload_sglang.auditing import Auditing
+from kvoffload_sglang.late_copies import LateCopies
 from kvoffload_sglang.pools import Group, PageIds, Pools
 
 HOLD_SECONDS = 2.0  # that a save keeps pages from the engine while it gets nowhere
@@ -29,6 +30,7 @@ class Span(NamedTuple):
 class _Save:
     attempt: Attempt
     chain: Chain
+    node_id: int  # at the end of its path
     spans: list[Span]
     ids: PageIds
     audit: int | None
@@ -64,10 +66,17 @@ def lock_new_blocks(tree: Any, pools: Pools, request: Any, before: int, unlocked
 
 class Saving:
     def __init__(
-        self, store: WorkerStore, pools: Pools, parts: list[int], auditing: Auditing, may_save: Callable[[], bool]
+        self,
+        store: WorkerStore,
+        pools: Pools,
+        parts: list[int],
+        auditing: Auditing,
+        late_copies: LateCopies,
+        may_save: Callable[[], bool],
     ) -> None:
         """`parts` has one for each KV group, or none if another rank saves the same KV."""
         self._store, self._pools, self._parts, self._auditing, self._may_save = store, pools, parts, auditing, may_save
+        self._late_copies = late_copies
         self._saves: list[_Save] = []
         self._is_stalled = False  # nothing has found room since a save was given up
 
@@ -75,9 +84,11 @@ class Saving:
     def has_work(self) -> bool:
         return bool(self._saves)
 
-    def add(self, attempt: Attempt, chain: Chain, spans: list[Span], audit: int | None, unlocked: Future[None]) -> None:
+    def add(
+        self, attempt: Attempt, chain: Chain, node_id: int, spans: list[Span], audit: int | None, unlocked: Future[None]
+    ) -> None:
         ids = PageIds([(self._pools.groups[it.group], it.indices) for it in spans], self._pools.forward_stream)
-        self._saves.append(_Save(attempt, chain, spans, ids, audit, unlocked))
+        self._saves.append(_Save(attempt, chain, node_id, spans, ids, audit, unlocked))
 
     def poll(self, *, waits: bool = False) -> bool:
         """Start the copies that there is room for. Return whether there was any to try."""
@@ -100,6 +111,7 @@ class Saving:
         }
         for save in ready:
             if save not in unfinished:
+                self._late_copies.note_saved(save.attempt, self._auditing.auditor.trusted(save.chain), save.node_id)
                 self._end(save)
             elif self._is_stalled or time.monotonic() > save.moved_at + HOLD_SECONDS:
                 self._is_stalled = True
@@ -139,6 +151,7 @@ class Saving:
         reached = save_pages(self._store, self._pools.copier, group.pages, runs, None, spared)
         for (run, _), (save, number), block in zip(runs, owners, reached, strict=True):
             save.reached[number] = block
+            self._late_copies.note_copied(run.part, run.chain.hashes[run.start : block])
             if group.window is None:
                 save.attempt.saved_to = max(save.attempt.saved_to, block)
             if block > run.start:

@@ -73,7 +73,7 @@ class Transfer(NamedTuple):
     number: int = 0  # of an audit
     budget: Budget | None = None  # of a load
     audits: frozenset[int] = frozenset()  # the numbers of those that a save's KV stands on
-    is_partial: bool = False  # a save whose chain ends with a partly filled block
+    is_partial: bool = False  # its chain ends with a partly filled block
 
 
 class Fetch(NamedTuple):
@@ -115,6 +115,18 @@ class HostUpdate(NamedTuple):
 
 
 @dataclass
+class CacheChanges:
+    """What has changed in the engine's own prefix cache, for late copies. Blocks are the engine's."""
+
+    number: int  # by which workers say that they have copied those that are `leaving`
+    step_blocks: int  # the most that one step takes
+    disowned: list[int] = field(default_factory=list)  # their KV is purged or in doubt
+    # Those that stay cached, each with the depth of its stored block, by the time of their use.
+    kept: list[tuple[int, dict[int, int]]] = field(default_factory=list)
+    leaving: list[int] = field(default_factory=list)  # they are the next to be reused, in this order
+
+
+@dataclass
 class Step(KVConnectorMetadata):  # type: ignore[misc]
     loads: list[Transfer] = field(default_factory=list)
     saves: list[Transfer] = field(default_factory=list)
@@ -126,6 +138,7 @@ class Step(KVConnectorMetadata):  # type: ignore[misc]
     cancelled: list[str] = field(default_factory=list)  # requests whose prefetches are not needed any more
     # Engine blocks that may be written from this step on. With None, none can be trusted to hold what it did.
     reused_blocks: list[int] | None = None
+    cache_changes: CacheChanges | None = None
     audits: list[Transfer] = field(default_factory=list)  # each of the block that ends its chain
     open_audits: frozenset[int] = frozenset()
     failed_audits: list[int] = field(default_factory=list)  # since the last step
@@ -153,6 +166,13 @@ class BacklogChange(NamedTuple):
     block_ids: list[int]
 
 
+class LateCopyState(NamedTuple):
+    rank: int
+    has_dropped: bool  # RAM has left blocks to the engine
+    copied_through: int  # the number of the last `CacheChanges` whose copies have all started
+    is_copying: bool  # some are due
+
+
 @dataclass
 class WorkerReport(KVConnectorWorkerMetadata):  # type: ignore[misc]
     load_ends: list[LoadEnd] = field(default_factory=list)
@@ -160,6 +180,7 @@ class WorkerReport(KVConnectorWorkerMetadata):  # type: ignore[misc]
     prefetch_ends: list[str] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     backlog_changes: list[BacklogChange] = field(default_factory=list)
+    late_copies: list[LateCopyState] = field(default_factory=list)
     news: list[IdentityUpdate] = field(default_factory=list)
     host_updates: list[HostUpdate] = field(default_factory=list)
 

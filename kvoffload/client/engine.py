@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvoffload.client.connection import Connection
+from kvoffload.client.holding import Holding
 from kvoffload.client.loads import Loads, RemotePrefetch
 from kvoffload.client.lookups import Lookups
 from kvoffload.client.membership import Membership
@@ -54,6 +55,7 @@ class _Parts(NamedTuple):
     lookups: Lookups
     loads: Loads
     saves: Saves
+    holding: Holding
 
 
 class LookupStore:
@@ -257,6 +259,7 @@ class LookupStore:
             Lookups(connection, counters, lambda: self.ranks),
             Loads(connection, segments, self._copying, self._arriving, counters, self._samples),
             Saves(connection, segments, self._landing, counters),
+            Holding(connection),
         )
 
     def _may_ask(self, chain: Chain) -> bool:
@@ -309,6 +312,11 @@ class WorkerStore(LookupStore):
         self._landing.start()  # now, since starting a thread waits for it
         self._copying.start()
         self._arriving.start()
+
+    @property
+    def holding(self) -> Holding:
+        """Another object once the engine has joined another service."""
+        return self._parts.holding
 
     def run_blocks(self, namespace: Namespace, part: int) -> int:
         """The most blocks that are saved as one piece."""

@@ -37,6 +37,9 @@ FAMILIES = {
     "shared_requests": Family("shared_requests", "operation", "Requests made to the shared tier", ()),
     "dropped_uploads": Family("dropped_uploads", "reason", "Uploads that were given up", ("queue_full", "error")),
     "evicted_blocks": Family("evicted_blocks", "reason", "Blocks that the service evicted", ()),
+    "late_copies": Family(
+        "late_copies", "result", "Blocks that RAM left to the engine, by whether it got them back", ("made", "lost")
+    ),
     "miss": Family(
         "misses",
         "reason",

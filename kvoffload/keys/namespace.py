@@ -203,6 +203,8 @@ class Chain:
     _hashed: tuple[int, bytes] = field(default=(0, b""), repr=False, compare=False)  # what `resume` checks
     # For groups with a window that this request reads only near its own end, as a drafter's: the first block it reads.
     tails: Mapping[int, int] = field(default_factory=dict, repr=False, compare=False, kw_only=True)
+    # Set for a late copy, which gives RAM back what it left to an engine and is no use itself: when it was last used.
+    last_used_at: int = field(default=0, repr=False, compare=False, kw_only=True)
 
     @cached_property
     def keys(self) -> list[bytes]:

@@ -61,6 +61,7 @@ class WireChain(msgspec.Struct, array_like=True):
     origin: Name
     must_be_written: bool
     tails: dict[int, Count]
+    last_used_at: Count = 0
 
     @classmethod
     def of(cls, chain: Chain, *, with_tokens: bool = False) -> "WireChain":
@@ -75,6 +76,7 @@ class WireChain(msgspec.Struct, array_like=True):
             chain.origin,
             chain.must_be_written,
             dict(chain.tails),
+            chain.last_used_at,
         )
 
     def within(self, namespace: Namespace) -> Chain:
@@ -91,6 +93,7 @@ class WireChain(msgspec.Struct, array_like=True):
             self.origin,
             must_be_written=self.must_be_written,
             tails=self.tails,
+            last_used_at=self.last_used_at,
         )
 
 
@@ -171,6 +174,22 @@ class GiveBack(_Message):
     """Empty slots that will not be used."""
 
     slots: list[SlotRun]
+
+
+class Holding(_Message):
+    """The engine's own cache has these blocks, from depth `start` on. If RAM drops them, it copies them out again."""
+
+    namespace: str
+    part: Count
+    start: Annotated[int, msgspec.Meta(ge=0, le=2**24)]
+    hashes: Annotated[tuple[BlockHash, ...], msgspec.Meta(min_length=1)]
+    step_bytes: Count  # the most that one step of the engine fills on this rank
+
+
+class NotHolding(_Message):
+    namespace: str
+    part: Count
+    hashes: tuple[BlockHash, ...]
 
 
 class StartLoad(_Message):
@@ -404,6 +423,24 @@ class LoadEnded(_Message):
     shortfall: str | None
 
 
+class Dropped(_Message):
+    """RAM has dropped these blocks, which the worker is `Holding`. They had this date and origin."""
+
+    namespace: str
+    part: int
+    hashes: list[bytes]
+    computed_at: int
+    origin: str
+
+
+class Wanted(_Message):
+    """The disk lacks the chain from `start` on, and would take the blocks that RAM has dropped."""
+
+    chain: WireChain
+    part: int
+    start: int
+
+
 class PrefetchEnded(_Message):
     number: int
 
@@ -443,9 +480,9 @@ Call = (Flush | Leave | WaitingLookup | Audit | ListNamespaces | MeasureNamespac
 )
 FromClient = (
     (Hello | Describe | Attach | Alive | Lookup | Save | Landed | GiveBack | StartLoad | StartPrefetch | Cancel)
-    | (SkipTo | Proof | Release | Use | Retain | EndRetain | Preload | Supersede | NoteSpeeds)
+    | (SkipTo | Proof | Release | Use | Retain | EndRetain | Preload | Supersede | NoteSpeeds | Holding | NotHolding)
     | Call
 )
 FromService = (
     State | Counted | Logged | NewSegment | DropSegment | EmptySlots | TooManySlots | Answer | InRam | Delivery
-) | (Fetched | LoadEnded | PrefetchEnded | Measured | Reply)
+) | (Fetched | LoadEnded | PrefetchEnded | Measured | Reply | Dropped | Wanted)

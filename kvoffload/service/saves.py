@@ -140,7 +140,7 @@ class Saves:
         self, chain: Chain, part: int, packs: Sequence[ScatteredBlocks], *, is_new: bool, owner: object = None
     ) -> None:
         """Hand consecutive packs that have landed to the tier after RAM."""
-        if chain.namespace.is_short_lived:
+        if chain.namespace.is_short_lived or chain.last_used_at:  # a late copy had its turn when it was first saved
             return
         if self._behind:
             files = [it for pack in packs for it in pack.for_disk()]

@@ -81,6 +81,10 @@ class WriteQueue:
         lock = threading.Lock()
         self._may_take, self._has_finished = threading.Condition(lock), threading.Condition(lock)
 
+    @property
+    def last_ticket(self) -> int:
+        return self._issued
+
     def is_full(self) -> bool:
         """Whether no more items may be put. Their blocks lie within staging, but their chains do not."""
         most_chain_bytes = max(_LEAST_CHAIN_BYTES, self._most_taken_bytes())

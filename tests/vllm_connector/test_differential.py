@@ -163,3 +163,28 @@ def test_every_finished_request_equals_the_uncached_engines(tmp_path, kind, coun
         == totals["dropped_saves.error"]
         == 0
     )
+
+
+@needs_rig_kernels
+@pytest.mark.long
+@pytest.mark.parametrize(("kind", "blocks"), [("llama", 48), ("gemma3", 72), ("mamba", 32)])
+def test_late_copies_under_preemption_aborts_and_purges_change_no_token(kind, blocks):
+    """RAM has no disk behind it, and is so small that most of what hits has been copied late."""
+    arguments = {
+        "before": functools.partial(together, *AS_ON_A_GPU),
+        "max_model_len": 512,
+        "max_num_batched_tokens": 96,
+    }
+    requests = make_requests(random.Random(29), 240, [None])
+    with Engine(tiny_model(kind), **arguments | {"enable_prefix_caching": False}) as engine:
+        right = engine.call(clear_tokens, requests)
+    settings = {"disk_size": 0, "ram_size": "3MiB", "staging_size": "2MiB", "audit": "10%"}
+    arguments |= {"enable_prefix_caching": True, "num_gpu_blocks_override": blocks, "settings": settings}
+    if kind == "mamba" and installed() >= (0, 36):
+        arguments["prefix_match_unit"] = 16
+    with Engine(tiny_model(kind), **arguments) as engine:
+        finished, totals = engine.call(live, dict(enumerate(requests)), 0)
+    print(totals)
+    assert {n: tokens[: len(right[n])] for n, tokens in finished.items()} == {n: right[n] for n in finished}
+    assert min(totals["late_copies.made"], totals["requests.hit"]) > 20 and totals["purges"]
+    assert not [name for name in totals if name.startswith(("errors.", "audits.failed", "dropped_saves.error"))]

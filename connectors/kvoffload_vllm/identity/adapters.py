@@ -103,6 +103,10 @@ class Adapters:
             return bound
         return None if bound == claim.digest else _differs(claim)
 
+    def is_bound_to(self, claim: Claim) -> bool:
+        """Whether the adapter has only ever stood for the claimed weights, even if it is no longer loaded."""
+        return self._bound.get(claim.adapter) == claim.digest
+
     def files_check(self, claim: Claim) -> Callable[[], Refusal | None]:
         """Return a check for a save, to run on another thread after the step.
 

@@ -133,6 +133,13 @@ class WorkerIdentity:
             self._refusals.add(refusal)
         return refusal is None
 
+    def allows_late_copy(self, claim: Claim | None) -> bool:
+        """Whether KV that was allowed when it was saved or loaded has come into no doubt since.
+
+        A model that is only suspected of a change does not matter: the pages still hold the earlier weights' KV.
+        """
+        return not (self._failure or self.weights.stop) and (claim is None or self._adapters.is_bound_to(claim))
+
     def take_updates(self) -> list[IdentityUpdate]:
         """Return the changes of identity for `SchedulerIdentity.apply_updates`. Call it in every step."""
         news: dict[AdapterName | None, str | Refusal] = dict(self._adapters.take_updates().items())

@@ -46,6 +46,7 @@ class Provenance:
         self._producers: dict[int, Producer] = {}
         self._pool = pool
         self._reused: list[int] | None = []
+        self._evicted: list[int] = []
 
         # No connector hook reports an allocation, and a block that was freed, evicted or reset is used only after one.
         def allocate_and_forget(allocate: Around, *args: Any, **kwargs: Any) -> Any:
@@ -76,6 +77,19 @@ class Provenance:
         reused, self._reused = self._reused, []
         return reused
 
+    @property
+    def has_evicted(self) -> bool:
+        return bool(self._evicted)
+
+    def take_evicted(self) -> list[int]:
+        """The blocks that `evict` has covered since the last call, also those that requests still hold."""
+        evicted, self._evicted = self._evicted, []
+        return evicted
+
+    def untold_changes(self) -> list[int] | None:
+        """What `take_reused` and `take_evicted` would return now."""
+        return None if self._reused is None else [*self._reused, *self._evicted]
+
     def of(self, block_id: int) -> Producer | None:
         return self._producers.get(block_id)
 
@@ -105,6 +119,7 @@ class Provenance:
         kept = {block_id for block_id, producer in self._producers.items() if not producer.is_purged}
         cached = {block.block_id for block in self._pool.blocks if block.block_hash is not None}
         self._pool.evict_blocks(cached - kept)
+        self._evicted = list({*self._evicted, *(self._producers.keys() - kept), *(cached - kept)})
 
     def disown(self, block_ids: Iterable[int]) -> None:
         """These blocks are written by a request whose KV is not to be built on."""

@@ -34,6 +34,7 @@ from kvoffload_vllm.messages import Handshake, Step, Transfer, WorkerReport
 from kvoffload_vllm.scheduler import arrivals
 from kvoffload_vllm.scheduler.auditing import Auditing
 from kvoffload_vllm.scheduler.backlog import Backlog
+from kvoffload_vllm.scheduler.free_queue import FreeQueue
 from kvoffload_vllm.scheduler.hand_over import HandOvers
 from kvoffload_vllm.scheduler.hints import Hints
 from kvoffload_vllm.scheduler.hosts import OtherHosts
@@ -128,6 +129,11 @@ class SchedulerSide:
             has_peers=has_peers,
         )
         self._backlog = Backlog(manager.block_pool, self._provenance)
+        # Another host's RAM is not this lookup's, and another connector's loads are not ordered behind a late copy.
+        copies_late = not (self.hosts or has_peers)
+        self._free_queue = (
+            FreeQueue.watch(config, manager, executor, self._groups, self._provenance) if copies_late else None
+        )
         keeps_in_ram = self._loading.ram_bytes >= max(part.block_bytes for part in parts)
         if store.ram_size and not keeps_in_ram:
             warn_of_small_ram(store.ram_size, sum(part.block_bytes for part in parts))
@@ -238,6 +244,7 @@ class SchedulerSide:
         """Whether an engine with no request should step on, for saves, audits, leases, purges or events."""
         has_work = self._backlog.needs_steps or self._running.has_unsaved or self._auditing.needs_steps
         has_work = has_work or self._hints.has_orders or bool(self.hosts and self.hosts.needs_steps)
+        has_work = has_work or bool(self._free_queue and self._free_queue.needs_steps)
         return (has_work and not self._guard.is_broken) or bool(self.announcer and self.announcer.has_events)
 
     def close(self) -> None:
@@ -306,11 +313,21 @@ class SchedulerSide:
             state.begin_lookup()
             state.attempt, state.miss_reason = Attempt(time.time_ns(), local=local_tokens // self._block_tokens), None
             self._running.ask_for_checkpoint(state)
+            if self._free_queue:
+                self._free_queue.note_lookup(request)
             if "off" not in (state.mode, self._store.mode):
-                return self._loading.look_up(state)
+                tokens = self._loading.look_up(state)
+                return None if tokens is None or self._must_wait(state, local_tokens, tokens) else tokens
             state.miss_reason = "bypass.request" if state.mode == "off" else "bypass.mode_off"
             state.move_to(Phase.NO_LOAD)
+            return None if self._must_wait(state, local_tokens, 0) else 0
         return 0
+
+    def _must_wait(self, state: RequestState, own_tokens: int, loaded_tokens: int) -> bool:
+        """Whether the blocks that a request would take have KV that is nowhere else in memory."""
+        if not self._free_queue or (loaded_tokens and state.failed_loads):  # a second load is offered only once
+            return False
+        return self._free_queue.must_wait(state.request, own_tokens, loaded_tokens)
 
     def allocated(self, request: Any, blocks: Any, tokens: int, start: int | None = None) -> None:
         """`start` is where the load begins, if another connector supplies what lies before that."""
@@ -322,6 +339,9 @@ class SchedulerSide:
                 state = self._requests[request.request_id]
                 state.attempt.local = state.attempt.local if start is None else start // self._block_tokens
                 load = self._loading.begin(state, blocks.blocks, tokens)
+                load = load._replace(is_partial=bool(state.attempt.partial_tokens))
+                if self._free_queue:
+                    self._free_queue.note_load(load)
             self._loads.append(load)
 
     def hit_sources(self, request: Any, tokens: int) -> dict[str, int]:
@@ -353,6 +373,9 @@ class SchedulerSide:
         step.superseded = self._changes.take_superseded()
         step.leases = self._hints.take_orders()
         step.reused_blocks = self._provenance.take_reused()
+        if self._free_queue and not self._guard.is_broken:
+            with self._guard:
+                step.cache_changes = self._free_queue.take_changes(step.reused_blocks)
         self._computed_steps, self._holds_all = self._computed_steps + (not is_idle), False
         return step
 
@@ -387,6 +410,9 @@ class SchedulerSide:
             features = self._requests[request_id].request.mm_features
             self._identity.encoder_outputs.note_encoded(features[item] for item in items)
         saves = self._running.plan_saves(output, self._note_start)
+        for state, save in saves:
+            if self._free_queue:
+                self._free_queue.note_save(save, state.attempt.began_at)
         if self.announcer:
             self.announcer.namespace = self.namespace or self.announcer.namespace
             for state, save in saves:
@@ -398,6 +424,8 @@ class SchedulerSide:
         self._unstarted.pop(state.request.request_id, None)
         self._queue.remove(state)
         self._loading.note_start(state)
+        if self._free_queue:
+            self._free_queue.note_start(state.request)
         self._overlapping.note_start(state)
         if not state.attempt.overlap:
             self._note_outcome(state)
@@ -432,6 +460,8 @@ class SchedulerSide:
             for sample in report.samples:
                 self._model.add_sample(sample)
             self._backlog.apply(report.backlog_changes)
+            if self._free_queue:
+                self._free_queue.apply(report.late_copies)
             if any(isinstance(news.found, Refusal) for news in report.news):  # the other ranks do not know
                 self._provenance.distrust_all()
         self._auditing.apply(report.audit_ends if report else ())
@@ -477,6 +507,8 @@ class SchedulerSide:
             self._overlapping.end(state)
             self._loading.note_finish(state)
             self._hints.note_finish(state)
+            if self._free_queue:
+                self._free_queue.note_finish(request, has_run=bool(has_run))
         if has_run and not self._guard.is_broken:
             with self._guard:
                 self._running.finished(state)

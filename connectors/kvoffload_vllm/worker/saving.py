@@ -15,6 +15,7 @@ from kvoffload.transfer.paged import PagedKV
 from kvoffload_vllm.identity.adapters import Claim
 from kvoffload_vllm.identity.worker import WorkerIdentity
 from kvoffload_vllm.messages import BacklogChange, Rank, Run, Transfer
+from kvoffload_vllm.worker.late_copies import LateCopies
 
 STALL_SECONDS = 10.0  # with no room for this long, the backlog is given up
 _RETRY_SECONDS = 0.002
@@ -24,8 +25,15 @@ _Runs = list[tuple[Transfer, Run]]
 
 class Saving:
     def __init__(
-        self, store: WorkerStore, copier: Copier, pages: Mapping[int, PagedKV], rank: Rank, identity: WorkerIdentity
+        self,
+        store: WorkerStore,
+        copier: Copier,
+        pages: Mapping[int, PagedKV],
+        rank: Rank,
+        identity: WorkerIdentity,
+        late_copies: LateCopies,
     ) -> None:
+        self._late_copies = late_copies
         self._store, self._copier, self._pages, self._rank, self._identity = store, copier, pages, rank, identity
         self._backlog: _Runs = []
         self._open_audits: frozenset[int] = frozenset()
@@ -120,11 +128,13 @@ class Saving:
         part = self._rank.part(runs[0][0].chain.namespace, group)
         wanted = [run_to_save(self._store, it.chain, part, run.start, run.stop, it.request_id) for it, run in runs]
         sources = [(it, run.block_ids) for it, (_, run) in zip(wanted, runs, strict=True)]
-        pages, is_valid = self._pages[group], self._identity.recheck(claim)
+        pages, is_valid = self._pages[group], self._late_copies.heeding(self._identity.recheck(claim))
         ends = save_pages(self._store, self._copier, pages, sources, is_valid, spared, may_read_late=self.may_read_late)
         reached = list(zip(runs, ends, strict=True))
-        if any(block > run.start for (_, run), block in reached):
-            self._moved_at = self._tried_at
+        for (transfer, run), block in reached:
+            if block > run.start:
+                self._moved_at = self._tried_at
+                self._late_copies.note_stored(transfer, _between(run, run.start, block))
         return [(transfer, _between(run, block, run.stop)) for (transfer, run), block in reached if block < run.stop]
 
 

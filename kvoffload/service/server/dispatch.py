@@ -7,6 +7,7 @@ from kvoffload.service import protocol
 from kvoffload.service.core import Core
 from kvoffload.service.protocol import ProtocolError
 from kvoffload.service.server.calls import Calls
+from kvoffload.service.server.holder import WorkerHolder
 from kvoffload.service.server.loads import WorkerLoads
 from kvoffload.service.server.lookups import Lookups
 from kvoffload.service.server.reports import CountRelay
@@ -21,6 +22,7 @@ class Client(NamedTuple):
     loads: WorkerLoads
     saves: WorkerSaves
     calls: Calls
+    holder: WorkerHolder
 
     def update_segments(self, core: Core) -> None:
         self.session.update_segments(
@@ -35,7 +37,7 @@ class Dispatcher:
         self.unanswered: list[tuple[Session, protocol.Lookup, Chain]] = []
 
     def handle(self, client: Client, message: protocol.FromClient) -> None:
-        core, (session, loads, saves, calls) = self._core, client
+        core, (session, loads, saves, calls, holder) = self._core, client
         match message:
             case protocol.Lookup():
                 self.unanswered.append((session, message, session.chain(message.chain)))
@@ -43,6 +45,11 @@ class Dispatcher:
                 saves.save(message)
             case protocol.Landed():
                 saves.land(message)
+                holder.note_landing()
+            case protocol.Holding():
+                holder.hold(message)
+            case protocol.NotHolding():
+                holder.release(message)
             case protocol.StartLoad():
                 loads.start(message)
             case protocol.Release():

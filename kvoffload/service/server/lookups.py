@@ -55,6 +55,8 @@ class Lookups:
     def _ask_node(self, session: Session, message: protocol.Lookup, chain: Chain) -> None:
         core, number, engine = self._core, message.number, session.hello.engine
         uses_disk = bool(core.disk and session.hello.uses_disk and not chain.namespace.is_short_lived)
+        with core.ram.in_engines() as in_engines:
+            in_engines.note_lookup(chain, engine)
         answer, version = protocol.Answer(number, _NOTHING, None, is_final=False), None
         if core.watch.is_current():  # or a purge has to be read first
             version, answer.in_ram = core.ram.version, core.ram.runs_of(chain, engine)

@@ -17,6 +17,7 @@ from kvoffload.service.protocol import ProtocolError
 from kvoffload.service.saves import most_for_saves
 from kvoffload.service.server.calls import Calls
 from kvoffload.service.server.dispatch import Client, Dispatcher
+from kvoffload.service.server.holder import WorkerHolder
 from kvoffload.service.server.loads import WorkerLoads
 from kvoffload.service.server.reports import CountRelay, LogRelay
 from kvoffload.service.server.saves import WorkerSaves
@@ -129,7 +130,8 @@ class Service:
         session = Session(link, self._wake, core.keyring if self._is_standalone else None)
         loads = WorkerLoads(core, session, self._dispatcher.tell_engine)
         calls = Calls(core, session, lambda session, reply: self.post(lambda: self._reply(session, reply)))
-        self._connected[link.fileno()] = Client(session, loads, WorkerSaves(core, session), calls)
+        saves, holder = WorkerSaves(core, session), WorkerHolder(core, session)
+        self._connected[link.fileno()] = Client(session, loads, saves, calls, holder)
         self._poller.register(link, select.EPOLLIN)
         settings, key_ids = core.settings, list(core.keyring.ids)
         uploads = bool(settings.shared) and settings.shared_mode == "on"
@@ -200,6 +202,7 @@ class Service:
         if client.session.has_joined:
             self.clients.remove(client)
             client.loads.cancel_all()
+            client.holder.leave()
             client.saves.fail_unlanded()
             self._gone.append((time.monotonic() + DEAD_CLIENT_SECONDS, client))
         if self._has_served:
@@ -221,7 +224,7 @@ class Service:
         most_each = (core.saves.most_staging + ram.capacity // 4) // max(1, len(savers))
         for client in savers:
             usual = most_for_saves(ram.staging_size if self._is_standalone else client.session.hello.staging_size)
-            client.saves.share = min(max(usual, client.saves.largest_step), most_each)
+            client.saves.share = min(max(usual, client.holder.worth_borrowing(client.saves.largest_step)), most_each)
 
     def _refill(self) -> None:
         ram, most_staging = self.core.ram, self.core.saves.most_staging

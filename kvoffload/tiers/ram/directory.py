@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import operator
 import threading
 import time
 from collections import Counter
@@ -22,6 +23,8 @@ from kvoffload.policy.verdict import FETCHED, Verdict, ticks
 from kvoffload.tiers.disk.tables import Usage
 from kvoffload.tiers.records import Source
 from kvoffload.transfer.host import HostBlocks
+
+_TIMES_KEPT = 8192
 
 
 class PendingCopy:
@@ -76,6 +79,7 @@ class Use:
     began: int  # by the clock of ranks
     blocks: int = 0
     tip: bytes = b""
+    is_past: bool = False  # its blocks have entered before, so they do not advance the clock
 
     def is_of(self, chain: Chain) -> bool:
         is_as_long = self.namespace == chain.namespace.id and self.blocks <= len(chain)
@@ -110,6 +114,7 @@ class Directory:
         self._order_by_tenant: dict[str, SortedKeyList] = {}
         self._pinned: dict[Cohort, None] = {}  # out of the order, so that no eviction walks past them
         self._open_uses: list[Use] = []  # the latest last
+        self._clock_by_time: list[tuple[int, int]] = [(0, 0)]  # sparser towards the past
 
     def runs(
         self, namespace_id: str, part: int, hashes: Sequence[bytes], start: int, stop: int, *, unbroken: bool = False
@@ -155,13 +160,18 @@ class Directory:
             ]
             uses[:] = [it for it in uses[-OPEN_USES:] if it.blocks >= LONG_BLOCKS and it.is_recent(now)]
             uses.append(use := Use(now, verdict, cohorts, namespace.id, self._clock))
-        for index, part in enumerate(namespace.parts):
-            start = use.blocks if part.window is None else max(0, blocks - part.window)
-            for span, _, end in list(self.runs(namespace.id, index, chain.hashes, start, blocks)):
-                self._raise(span, end, use)
-        use.blocks = max(use.blocks, blocks)
-        use.tip = chain.hashes[use.blocks - 1]
-        return use
+            self._clock_by_time.append((now, self._clock))
+            if len(self._clock_by_time) > _TIMES_KEPT:
+                del self._clock_by_time[1 : _TIMES_KEPT // 2 : 2]
+        return self._stamp(chain, blocks, use)
+
+    def past_use(self, chain: Chain, blocks: int, used_at: int, verdict: Verdict) -> Use:
+        """As `use`, for blocks that come back from an engine. They get the ranks that they would have kept here."""
+        after = bisect.bisect(self._clock_by_time, used_at, key=operator.itemgetter(0))
+        began = self._clock_by_time[after][1] if after < len(self._clock_by_time) else self._clock
+        # A prompt comes back in pieces, of which the deeper must go first.
+        cohorts = [(end, Cohort(rank - blocks, chain.tenant)) for end, rank in verdict.ranks(began)]
+        return self._stamp(chain, blocks, Use(used_at, verdict, cohorts, chain.namespace.id, began, is_past=True))
 
     def add(self, new: Span, use: Use | None = None) -> None:
         """Keep those of its blocks that are not here yet. With no `use`, they go first."""
@@ -182,16 +192,16 @@ class Directory:
                 self._join(rest, cohort)
                 self._account(rest, +1)
                 if use:
-                    self._clock += ticks(rest.blocks.owner.size, self._capacity())
+                    self._clock += 0 if use.is_past else ticks(rest.blocks.owner.size, self._capacity())
                     self._raise(rest, rest.blocks.stop, use)
             if tail is None:
                 return
             rest = tail
 
-    def truncate(self, span: Span, keep: int, reason: str) -> None:
-        """Drop a span's blocks after its first `keep`, if it is still here."""
+    def truncate(self, span: Span, keep: int, reason: str) -> Span | None:
+        """Drop a span's blocks after its first `keep`, if it is still here, and return them."""
         if span not in span.cohort.spans or keep >= len(span.hashes):
-            return
+            return None
         gone = self._split(span, span.blocks.start + keep) if keep else span
         spans = self._spans[key := (gone.namespace.id, gone.part)]
         for block_hash in gone.hashes:
@@ -202,6 +212,12 @@ class Directory:
         self._account(gone, -1)
         if reason:
             self._count(f"evicted_blocks.ram_{reason}", len(gone.hashes))
+        return gone
+
+    def drop(self, span: Span, start: int, stop: int, reason: str) -> None:
+        """Drop a span's blocks [start, stop), and keep those after them."""
+        self._split(span, stop)
+        self.truncate(span, start - span.blocks.start, reason)
 
     def move(self, span: Span, pieces: Sequence[HostBlocks]) -> None:
         """Let these pieces, which hold copies of a span's bytes, be its memory from now on."""
@@ -212,7 +228,14 @@ class Directory:
             self._note_segment(span, is_here=True)
             span = rest
 
-    def evict(self, nbytes: int, reason: str, tenant: str | None = None, spared_since: int | None = None) -> bool:
+    def evict(
+        self,
+        nbytes: int,
+        reason: str,
+        tenant: str | None = None,
+        spared_since: int | None = None,
+        on_evicted: Callable[[Span], None] | None = None,
+    ) -> bool:
         """Drop this many bytes, of one tenant or of any. False if only kept blocks were left before that.
 
         What was used since `spared_since` goes last, whatever its rank.
@@ -226,7 +249,9 @@ class Directory:
                 self._unqueue(cohort)  # the others are its parents
                 self._pinned[cohort] = None
                 continue
-            self.truncate(span, max(kept, len(span.hashes) + (goal - self.used) // span.blocks.block_bytes), reason)
+            keep = max(kept, len(span.hashes) + (goal - self.used) // span.blocks.block_bytes)
+            if (gone := self.truncate(span, keep, reason)) and on_evicted:
+                on_evicted(gone)
             if not tenant:  # or blocks of high ranks would keep all new ones out
                 self._clock = max(self._clock, cohort.rank)
         return True
@@ -247,6 +272,15 @@ class Directory:
 
     def cohorts(self) -> list[Cohort]:
         return [*self._pinned, *self._order]
+
+    def _stamp(self, chain: Chain, blocks: int, use: Use) -> Use:
+        for index, part in enumerate(chain.namespace.parts):
+            start = use.blocks if part.window is None else max(0, blocks - part.window)
+            for span, _, end in list(self.runs(chain.namespace.id, index, chain.hashes, start, blocks)):
+                self._raise(span, end, use)
+        use.blocks = max(use.blocks, blocks)
+        use.tip = chain.hashes[use.blocks - 1]
+        return use
 
     def _split(self, span: Span, block: int) -> Span:
         """Make the blocks from this one on a span of their own, and return it, if there are any."""

@@ -4,6 +4,7 @@ Staging is whatever of the arena is taken and not in the directory: the empty sl
 way in, and evicted ones that a write, a copy or a caller still holds.
 """
 
+import contextlib
 import logging
 import threading
 import time
@@ -20,6 +21,7 @@ from kvoffload.tiers.live import RamRecord
 from kvoffload.tiers.ram.arena import Arena, Pool
 from kvoffload.tiers.ram.compaction import Compaction
 from kvoffload.tiers.ram.directory import Directory, PendingCopy, Span
+from kvoffload.tiers.ram.in_engines import InEngines
 from kvoffload.tiers.ram.rules import Rules
 from kvoffload.tiers.ram.slots import SlotRun
 from kvoffload.tiers.records import Source
@@ -60,6 +62,7 @@ class RamTier:
         self.capacity = settings().ram_size
         self.staging_size = arena.size - self.capacity
         self._directory = Directory(lambda: self.capacity, self._visible, self._kept, counters.add)
+        self._in_engines = InEngines(self._directory, lambda: self.capacity, self._kept, rules.is_purged)
         self.policy = Policy("ram", settings, lambda: self.capacity)
         self._leases, self._pins, self._leases_version = Leases(), rules.watch.pins, 0
         self._lock = threading.Lock()
@@ -77,6 +80,12 @@ class RamTier:
     def version(self) -> int:
         """Changes whenever the contents do."""
         return self._directory.version
+
+    @contextlib.contextmanager
+    def in_engines(self) -> Iterator[InEngines]:
+        """The books on what engines hold in their own caches, under the tier's lock."""
+        with self._lock:
+            yield self._in_engines
 
     def resize(self, capacity: int, staging_size: int) -> None:
         with self._lock:
@@ -102,20 +111,23 @@ class RamTier:
                     return runs
                 elsewhere = sum(nbytes for other, nbytes in self.arena.free_bytes().items() if other != pool)
                 # Blocks that others still hold count as staging once they are evicted, which ends the loop.
-                if size > self.arena.size or elsewhere >= self.arena.segment_bytes or not self._evict(size, "size"):
+                lacking = max(size - (self.arena.size - self.arena.used()), -(-size // 8))
+                if size > self.arena.size or elsewhere >= self.arena.segment_bytes or not self._evict(lacking, "size"):
                     self.compaction.request(pool)
                     return self.arena.take(pool, count)
             return None
 
     def runs_of(self, chain: Chain, engine: str | None) -> RamRuns:
-        """What is here of each part of a chain, with the blocks that this engine is still copying in."""
-        by_part: list[list[tuple[int, int]]] = [[] for _ in chain.namespace.parts]
+        """What is here of each part of a chain, with what this engine is still copying in or holds in its place."""
+        found = RamRuns([[] for _ in chain.namespace.parts])
         with self._lock:
-            for part, runs in enumerate(by_part):
+            for part, runs in enumerate(found.by_part):
                 for span, start, stop in self._directory.runs(chain.namespace.id, part, chain.hashes, 0, len(chain)):
                     if not (pending := _pending(span)) or pending.engine == engine:
                         runs.append((runs.pop()[0] if runs and runs[-1][1] == start else start, stop))
-        return RamRuns(by_part)
+                if dropped := list(self._in_engines.dropped_runs(chain, part, engine)):
+                    found.add(part, dropped)
+        return found
 
     def reach(self, chain: Chain, part: int, start: int, stop: int) -> int:
         with self._lock:
@@ -172,7 +184,8 @@ class RamTier:
     ) -> None:
         """Keep blocks from `allocate`, as a use of the chain. None may change after `pending`.
 
-        Those that are not new come from another tier, and their load tells the policy of them.
+        Those that are not new come from another tier, and their load tells the policy of them. A late copy is no use,
+        and is ranked as the chain's last use was.
         """
         if not (len(blocks) and self.keeps(chain, part)):
             self.warn_if_too_small(blocks.block_bytes)
@@ -180,12 +193,19 @@ class RamTier:
         self.rules.note(source)
         start, stop = blocks.start, blocks.stop
         directory = self._directory
-        verdict = self.policy.save(chain, part, blocks.start, blocks.stop) if is_new else FETCHED
-        if not is_new:
+        if chain.last_used_at:
+            verdict = self.policy.recall(chain, part, stop)._replace(spared_share=0)
+        elif is_new:
+            verdict = self.policy.save(chain, part, start, stop)
+        else:
+            verdict = FETCHED
             self.policy.reuse.fetch(chain, start, stop, blocks.nbytes)
         is_spared = verdict.spares(stop * self.policy.block_bytes(chain, part), self.capacity)
         with self._lock:
-            use = directory.use(chain, blocks.stop, time.time_ns(), verdict, blocks.start)
+            if chain.last_used_at:
+                use = directory.past_use(chain, stop, min(chain.last_used_at, time.time_ns()), verdict)
+            else:
+                use = directory.use(chain, stop, time.time_ns(), verdict, start)
             if self.rules.is_purged(source):
                 return
             known = list(directory.runs(chain.namespace.id, part, chain.hashes, blocks.start, blocks.stop))
@@ -312,6 +332,8 @@ class RamTier:
         if self._pins is not self.rules.watch.pins or self._leases_version != self._leases.version:
             self._pins, self._leases_version = self.rules.watch.pins, self._leases.version
             self._directory.requeue_kept()
+        if nbytes > 0 and not tenant and self._in_engines.nbytes:
+            return self._in_engines.evict(nbytes, reason, spared_since)
         return self._directory.evict(nbytes, reason, tenant, spared_since)
 
     def _kept(self, span: Span) -> int:

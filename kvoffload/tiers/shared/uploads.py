@@ -109,6 +109,12 @@ class Uploads:
                 self._enqueue(job)
             self._changed.notify_all()
 
+    def has_jobs_from(self, offered_by: float) -> bool:
+        """Whether blocks that were offered by this time are still to be read for an upload that can go on."""
+        with self._changed:
+            jobs = itertools.chain(self._running.values(), self._queued.values())
+            return self._is_up() and any(job.offered_at <= offered_by for job in jobs)
+
     def confirm(self, chain: Chain, part: int, stop: int) -> None:
         """The tier has the cell that ends here, so for a while no save that follows it needs to ask."""
         self._confirmed.put((chain.namespace.id, part, chain.hashes[stop - 1]), True)
