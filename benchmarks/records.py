@@ -1,7 +1,8 @@
 """A store with 5,000 pins, tenants and tombstones beside one with 10 of each: `python -m benchmarks.records`.
 
-Both hold 6,000 prompts. Target: no cost grows by more than half. A process that starts after a purge, and before any
-writer has renewed the snapshots, has to look at each tombstone's file, so that cost is only reported.
+Both hold 6,000 prompts. Target: no cost grows by more than half. Two costs that a process pays once are known to: its
+first eviction passes the packs that are pinned, and it looks at each tombstone's file if it starts after a purge and
+before any writer has renewed the snapshots.
 """
 
 import contextlib
@@ -76,9 +77,9 @@ class Subject:
             store.lookup(self._known)
             return time.perf_counter() - started
 
-    def open_to_save(self) -> float:
+    def open_to_save(self, room: int = 2**26) -> float:
         chain, started = self._prompt(next(self._new)), time.perf_counter()
-        with kv.Store(self._path, **SETTINGS) as store:
+        with kv.Store(self._path, disk_size=self._full + room, **SETTINGS) as store:
             store.save(chain, DATA)
         return time.perf_counter() - started
 
@@ -116,13 +117,13 @@ def _tombstone(number: int) -> Tombstone:
 def main() -> None:
     report = Report()
 
-    def compare(name: str, call: Callable[[Subject], float], calls: int = CALLS, at_most: float | None = 1.5) -> None:
+    def compare(name: str, call: Callable[[Subject], float], calls: int = CALLS) -> None:
         def mean(subject: Subject) -> Callable[[], float]:
             return lambda: 1000 * sum(call(subject) for _ in range(calls)) / calls
 
         times = interleaved({"few": mean(few), "many": mean(many)}, rounds=5)
         report.figure(f"{name}, with {FEW} of each", times["few"], "ms")
-        report.ratio(f"Growth of {name}", ratios(times["many"], times["few"]), at_most=at_most)
+        report.ratio(f"Growth of {name}", ratios(times["many"], times["few"]), at_most=1.5)
 
     with tempfile.TemporaryDirectory() as folder:
         few, many = (Subject(Path(folder, str(count)), count) for count in (FEW, MANY))
@@ -137,9 +138,10 @@ def main() -> None:
         few.stop()
         many.stop()
         compare("opening and a first lookup", Subject.open, 5)
+        compare("opening, a first eviction and closing", lambda it: it.open_to_save(0), 2)
         compare("opening, a first save and closing", Subject.open_to_save, 5)
         compare("the purge command", Subject.purge, 1)
-        compare("opening right after a purge", Subject.open_after_a_purge, 1, None)
+        compare("opening right after a purge", Subject.open_after_a_purge, 1)
     report.finish()
 
 

@@ -149,10 +149,11 @@ def _headers(catalog: Catalog, pack_ids: Iterable[str]) -> Iterator[tuple[str, H
 
 def _pins_of(catalog: Catalog, matches: Sequence[Match], entries: Iterable[Entry]) -> list[Pin]:
     """The pins that name a purged prompt. A purge by origin is of KV and not of prompts, so it leaves them."""
-    purges, is_by_prompt = Purges(of_any_date(matches)), any("origin" not in match for match in matches)
-    roots = {(entry.header.namespace, entry.header.root) for entry in entries} if is_by_prompt else set()
+    if not (by_prompt := [match for match in matches if "origin" not in match]):
+        return []
+    purges, roots = Purges(of_any_date(by_prompt)), {(entry.header.namespace, entry.header.root) for entry in entries}
 
     def is_purged(pin: Pin) -> bool:
-        return (pin.namespace, pin.hashes[:HASH_BYTES]) in roots or purges.last_purge(pin.labels) is not None
+        return (pin.namespace, pin.hashes[:HASH_BYTES]) in roots or purges.may_cover(pin.labels)
 
     return [pin for pin in catalog.records.pins.all().values() if is_purged(pin)]

@@ -19,7 +19,7 @@ import msgspec
 from kvoffload.errors import DamageError
 from kvoffload.keys.file_digests import tick_seconds
 from kvoffload.threads import forks
-from kvoffload.tiers.disk.layout import ASIDE_SUFFIX, Layout, read_small_file
+from kvoffload.tiers.disk.layout import ASIDE_SUFFIX, Layout, open_folder, read_small_file
 from kvoffload.tiers.record_snapshot import Snapshot
 from kvoffload.units import MIB, NS_PER_SECOND
 
@@ -221,8 +221,9 @@ class RecordFolder(ABC, Generic[_Record, _Summary]):
         """Take over whatever has changed in the files of these names, or nothing at all if a read fails."""
         found: dict[str, tuple[_Version, _Record | None]] = {}
         others = {}
-        for name in (it for it in names if ASIDE_SUFFIX not in it):
-            version = _version(f"{self._path}/{name}")
+        with open_folder(self._path) as folder:
+            versions = {name: _version(name, folder) for name in names if ASIDE_SUFFIX not in name}
+        for name, version in versions.items():
             if not name.endswith(".json"):
                 others[name] = bool(version)
             elif version != self._versions.get(name, ()):
@@ -269,9 +270,9 @@ def _file_names(folder: Path) -> list[str]:
         return []
 
 
-def _version(path: str) -> _Version:
+def _version(name: str, folder: int) -> _Version:
     try:
-        status = os.lstat(path)
+        status = os.lstat(name, dir_fd=folder)
     except FileNotFoundError:
         return ()
     return status.st_ino, status.st_size, status.st_mtime_ns

@@ -187,18 +187,23 @@ class PinnedBlocks:
         return self._ends_at is not None and self._ends_at <= time.time_ns()
 
     def depth_of(self, chain: Chain) -> int:
-        pinned = self._hashes.get(chain.namespace.id, ())
-        return bisect.bisect(chain.hashes, False, key=lambda block_hash: block_hash not in pinned)
+        return self.leading(chain.namespace.id, chain.hashes)
 
     def within(self, entry: Entry) -> int:
         """How many leading blocks of the pack are pinned."""
-        pinned = self._hashes.get(entry.header.namespace, ())
-        return next((at for at in range(entry.blocks) if entry.header.hash_at(at) not in pinned), entry.blocks)
+        return self._count_pinned(entry.header.namespace, entry.blocks, entry.header.hash_at)
 
     def leading(self, namespace_id: str, hashes: Sequence[bytes]) -> int:
-        """How many of these blocks are pinned in a row."""
-        pinned = self._hashes.get(namespace_id, ())
-        return next((at for at, block_hash in enumerate(hashes) if block_hash not in pinned), len(hashes))
+        """How many of these consecutive blocks are pinned."""
+        return self._count_pinned(namespace_id, len(hashes), hashes.__getitem__)
+
+    def _count_pinned(self, namespace_id: str, blocks: int, hash_at: Callable[[int], bytes]) -> int:
+        """A pin covers a whole prefix, so the parents of a pinned block are pinned too."""
+        if not (blocks and (pinned := self._hashes.get(namespace_id)) and hash_at(0) in pinned):
+            return 0
+        if hash_at(blocks - 1) in pinned:
+            return blocks
+        return bisect.bisect(range(blocks), False, key=lambda at: hash_at(at) not in pinned)
 
 
 class Purges:

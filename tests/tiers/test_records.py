@@ -97,7 +97,7 @@ def test_a_running_process_agrees_with_a_new_one_after_any_change(layout, monkey
 
 def test_a_change_in_a_large_folder_looks_at_its_own_file_alone(layout, monkeypatch):
     records, looked_at, version = crowded(layout), [], record_folder._version
-    monkeypatch.setattr(record_folder, "_version", lambda path: looked_at.append(path) or version(path))
+    monkeypatch.setattr(record_folder, "_version", lambda name, at: looked_at.append(name) or version(name, at))
     write(layout.tombstones, tombstone("a"))
     write(layout.pins, Pin.of(CHAINS[0]))
     assert verdicts(records)[0] == (3, True) and len(looked_at) == 2
