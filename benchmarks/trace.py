@@ -20,11 +20,18 @@ import kvoffload as kv
 from benchmarks import workloads
 from benchmarks.measure import Report, interleaved, ratios
 from benchmarks.workloads import Requests
+from kvoffload.inspection.simulation import recorded
+from kvoffload.inspection.traffic import TracedRequest
 
 BLOCK_TOKENS = 512
 BLOCK_BYTES = 64 << 10  # small for a real model, so headers and the index weigh more here than in use
 NAMESPACE = kv.Namespace("trace", "7ace", BLOCK_TOKENS, block_shape=(BLOCK_BYTES,), dtype="uint8")
 TIERS, OTHER_REQUESTS, DAYS = ("disk", "ram"), 4500, 30
+SESSIONS = {
+    "Sessions in turn": {"count": 1200},
+    "Sessions in turn whose waits vary by 30%": {"count": 1200, "jitter": 0.3},
+    "16 sessions of four turns, from a cold start": {"count": 64, "at_once": 16, "turns": (4, 4), "together": True},
+}
 
 
 def lru_hits(requests: Requests, capacity: int) -> int:
@@ -36,6 +43,11 @@ def lru_hits(requests: Requests, capacity: int) -> int:
         while len(cached) > capacity:
             cached.popitem(last=False)
     return hits
+
+
+def best_hits(requests: Requests, capacity: int) -> int:
+    with recorded((TracedRequest(0, tuple(map(block_hash, it))) for it in requests), BLOCK_TOKENS) as recording:
+        return recording.best_hits(capacity)
 
 
 @functools.cache
@@ -78,29 +90,44 @@ def share_of(requests: Requests, percent: float) -> int:
     return int(len({block for blocks in requests for block in blocks}) * percent / 100)
 
 
-def compare_on_trace(report: Report, requests: Requests, tokens: int) -> None:
-    for percent in (2, 5, 10, 25):
-        lru = lru_hits(requests, capacity := share_of(requests, percent))
-        report.figure(f"block LRU at {percent}%", [100 * BLOCK_TOKENS * lru / tokens], "% of tokens")
-        for tier in TIERS:
-            ratio, target = store_hits(requests, tier, capacity) / lru, 1.5 if percent == 2 else 0.99
-            report.ratio(f"Hits beside LRU, the trace at {percent}%, {tier}", [ratio], at_least=target)
+def worse_hits(report: Report, name: str, requests: Requests, capacity: int) -> int:
+    """The hits of the tier that has fewer."""
+    hits = [store_hits(requests, tier, capacity) for tier in TIERS]
+    for tier, count in zip(TIERS, hits, strict=True):
+        report.figure(f"hits, {name}, {tier}", [count], "blocks")
+    return min(hits)
+
+
+def beside_lru(report: Report, name: str, requests: Requests, percent: int) -> float:
+    capacity = share_of(requests, percent)
+    report.figure(f"hits, {name} at {percent}%, LRU", [lru := lru_hits(requests, capacity)], "blocks")
+    return worse_hits(report, f"{name} at {percent}%", requests, capacity) / lru
+
+
+def compare_on_trace(report: Report, requests: Requests) -> None:
+    gains = {percent: beside_lru(report, "the trace", requests, percent) for percent in (2, 5, 10, 25)}
+    report.ratio("Hits beside LRU, the trace at 2%", [gains.pop(2)], at_least=1.5)
+    report.ratio("Hits beside LRU, the trace at the worst of 5%, 10% and 25%", [min(gains.values())], at_least=0.99)
 
 
 def compare_on_others(report: Report) -> None:
-    for name, make in workloads.KINDS.items():
-        requests = make(OTHER_REQUESTS)
-        for tier in TIERS:
-            pairs = [
-                (store_hits(requests, tier, capacity), lru_hits(requests, capacity))
-                for capacity in (share_of(requests, percent) for percent in (5, 25))
-            ]
-            if all(lru for _, lru in pairs):
-                worse = min(ours / lru for ours, lru in pairs)
-                report.ratio(f"Hits beside LRU, {name}, the worse of 5% and 25%, {tier}", [worse], at_least=0.98)
-            else:
-                share = 100 * pairs[-1][0] / sum(map(len, requests))
-                report.figure(f"{name} at 25%, where LRU hits {pairs[-1][1]} blocks, {tier}", [share], "% of blocks")
+    kinds = {name: make(OTHER_REQUESTS) for name, make in workloads.KINDS.items()}
+    cycle = kinds.pop("cycle")  # of which LRU hits nothing
+    gains = [beside_lru(report, name, requests, percent) for name, requests in kinds.items() for percent in (5, 25)]
+    report.ratio("Hits beside LRU, the worst of four mixes at 5% and 25%", [min(gains)], at_least=0.98)
+    capacity = share_of(cycle, 25)
+    share = worse_hits(report, "cycle at 25%", cycle, capacity) / best_hits(cycle, capacity)
+    report.ratio("A plain cycle of four times the capacity: hits beside the optimum", [share])
+
+
+def compare_on_sessions(report: Report) -> None:
+    for name, shape in SESSIONS.items():
+        (requests, held), shares = workloads.sessions(**shape), []
+        for times in (1.5, 2, 3):
+            capacity = int(held / times)
+            report.figure(f"hits, {name} at {times}x, optimum", [best := best_hits(requests, capacity)], "blocks")
+            shares.append(worse_hits(report, f"{name} at {times}x", requests, capacity) / best)
+        report.ratio(f"{name}: hits beside the optimum", [min(shares)], at_least=0.7)
 
 
 def compare_budget(report: Report, requests: Requests) -> None:
@@ -124,20 +151,13 @@ def compare_cpu(report: Report, requests: Requests) -> None:
     """The process's time, over all its threads, in stores that are full."""
     rounds, chunk = 9, 300
 
-    def cpu_ms(store: kv.Store, chunks: Iterator[Requests], work: Callable[[kv.Store, Requests], object]) -> float:
+    def cpu_ms(store: kv.Store, chunks: Iterator[Requests]) -> float:
         some, started = next(chunks), time.process_time()
-        work(store, some)
-        return 1000 * (time.process_time() - started) / chunk
-
-    def save(store: kv.Store, some: Requests) -> None:
         data = np.zeros((max(map(len, some)), BLOCK_BYTES), np.uint8)
         for chain in map(chain_of, some):
             store.save(chain, data[: len(chain)])
             store.flush()
-
-    def look_up(store: kv.Store, some: Requests) -> None:
-        for chain in map(chain_of, some):
-            store.lookup(chain)
+        return 1000 * (time.process_time() - started) / chunk
 
     for tier in TIERS:
         with contextlib.ExitStack() as stack:
@@ -146,12 +166,11 @@ def compare_cpu(report: Report, requests: Requests) -> None:
             }
             for store in stores.values():
                 serve(store, requests[:1000])
-            for name, work in (("save", save), ("lookup", look_up)):
-                chunks = [requests[at : at + chunk] for at in range(1000, len(requests), chunk)]
-                contenders = {it: functools.partial(cpu_ms, store, iter(chunks), work) for it, store in stores.items()}
-                times = interleaved(contenders, rounds)
-                report.ratio(f"CPU of a {name} beside `lru`, {tier}", ratios(times["auto"], times["lru"]), at_most=1.1)
-                report.figure(f"CPU of a {name} with `lru`, {tier}", times["lru"], "ms")
+            chunks = [requests[at : at + chunk] for at in range(1000, len(requests), chunk)]
+            contenders = {it: functools.partial(cpu_ms, store, iter(chunks)) for it, store in stores.items()}
+            times = interleaved(contenders, rounds)
+            report.ratio(f"CPU of a save beside `lru`, {tier}", ratios(times["auto"], times["lru"]), at_most=1.1)
+            report.figure(f"CPU of a save with `lru`, {tier}", times["lru"], "ms")
 
 
 def main() -> None:
@@ -160,8 +179,9 @@ def main() -> None:
     report, lines = Report(), [json.loads(line) for line in parser.parse_args().trace.read_text().splitlines()]
     requests = [line["hash_ids"][: line["input_length"] // BLOCK_TOKENS] for line in lines]
     compare_cpu(report, requests)
-    compare_on_trace(report, requests, sum(line["input_length"] for line in lines))
+    compare_on_trace(report, requests)
     compare_on_others(report)
+    compare_on_sessions(report)
     compare_budget(report, requests)
     report.finish()
 

@@ -1,5 +1,6 @@
 """Traffic of several kinds, as requests that are lists of block ids. An id stands for a block and all before it."""
 
+import heapq
 import itertools
 import random
 from collections.abc import Callable, Iterator
@@ -66,3 +67,33 @@ def shifting(count: int, seed: int = 5) -> Requests:
 
 
 KINDS: dict[str, Callable[[int], Requests]] = {it.__name__: it for it in (agents, documents, cycle, bursts, shifting)}
+
+
+def sessions(
+    count: int,
+    at_once: int = 60,
+    turns: tuple[int, int] = (10, 30),
+    jitter: float = 0.0,
+    *,
+    together: bool = False,
+    seed: int = 6,
+) -> tuple[Requests, int]:
+    """Growing sessions that take turns, and the blocks that the open ones hold on average.
+
+    Each waits for a round, give or take `jitter` of one, and a new one takes the place of one that ends. Unless they
+    begin `together`, the first ones are part of the way through their turns.
+    """
+    rng, requests, held = _Maker(seed), [], 0
+    prompts = [rng.fresh(10, 30) for _ in range(at_once)]
+    left = [rng.randint(*turns) if together else rng.randint(1, turns[1]) for _ in prompts]
+    due = [(place / at_once, place) for place in range(at_once)]
+    for _ in range(count):
+        now, place = heapq.heappop(due)
+        requests.append(prompts[place])
+        held, left[place] = held + sum(map(len, prompts)), left[place] - 1
+        if left[place]:
+            prompts[place] = prompts[place] + rng.fresh(1, 2)
+        else:
+            prompts[place], left[place] = rng.fresh(10, 30), rng.randint(*turns)
+        heapq.heappush(due, (now + rng.uniform(1 - jitter, 1 + jitter), place))
+    return requests, held // count

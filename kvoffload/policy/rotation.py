@@ -168,7 +168,7 @@ class Rotation:
         bisect.insort(gaps, gap)
         if len(gaps) > _GAPS:
             gaps.remove(self._gaps.popleft())
-        self._patience = 1.1 * gaps[len(gaps) * 15 // 16] + 1
+        self._patience = min(_MOST_VISITS, 1.1 * gaps[len(gaps) * 15 // 16] + 1)
         self._usual_gap = gaps[(bisect.bisect(gaps, self._patience / 8) + len(gaps)) // 2]  # but for quick returns
         self._common_gap = max(2, min(self._patience / 5, _COMMON_GAP))
         self._spread = 1 - gaps[len(gaps) // 4] / gaps[len(gaps) * 7 // 8]  # 0 in a cycle, and 0.86 at random
@@ -197,7 +197,7 @@ class Rotation:
 
     def _expire(self) -> None:
         """Take overdue sessions off the books. They are the oldest in the tier, so new ones evict them."""
-        waiting, due = self._waiting, self._requests - min(self._patience, _MOST_VISITS)
+        waiting, due = self._waiting, self._requests - self._patience
         while waiting and (visit := next(iter(waiting))).number < due:
             del waiting[visit]
             self._waiting_size -= visit.size(visit.end)
