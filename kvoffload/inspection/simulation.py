@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO, NamedTuple
 
 from kvoffload.inspection.traffic import TracedRequest
-from kvoffload.tiers.simulated import SimulatedTiers
+from kvoffload.tiers.simulated import NodeSizes, SimulatedNode
 from kvoffload.units import NS_PER_SECOND
 
 # A budget may be spent in a burst once. Spreading the traffic over many days shows what holds after that.
@@ -20,6 +20,8 @@ _NEVER = 2**32 - 1
 class SimulatedCounts(NamedTuple):
     hit_blocks: int
     written_blocks: int
+    engine_hits: int = 0  # of the blocks that hit, those in an engine's own cache
+    ram_hits: int = 0  # and those that only RAM could add to them
 
 
 class Recording:
@@ -44,14 +46,13 @@ class Recording:
             self.requests, self.tokens = self.requests + 1, self.tokens + request.tokens
         self.distinct_blocks, self.seconds = len(last_uses), max(0.0, last_time - first_time)
 
-    def replay(self, disk: int, ram: int = 0, eviction: str = "auto", writes: float | None = None) -> SimulatedCounts:
-        """Replay the traffic through tiers that begin empty. `writes` is the budget for all of it."""
-        if disk >= self.distinct_blocks and writes is None:
+    def replay(self, sizes: NodeSizes, eviction: str = "auto", writes: float | None = None) -> SimulatedCounts:
+        """Replay the traffic through a node that begins empty. `writes` is the budget for all of it."""
+        if sizes.total == sizes.disk >= self.distinct_blocks and writes is None:
             return SimulatedCounts(len(self._next_uses) - self.distinct_blocks, self.distinct_blocks)
-        a_day = None if writes is None else writes / (_DAYS + 1)
-        tiers = SimulatedTiers(ram, disk, eviction, a_day, self._block_tokens)
-        hits = sum(tiers.serve(it, _DAYS * _DAY_NS * number // self.requests) for number, it in self._chains())
-        return SimulatedCounts(hits, tiers.written_blocks)
+        node = SimulatedNode(sizes, eviction, None if writes is None else writes / (_DAYS + 1), self._block_tokens)
+        hits = sum(node.serve(it, _DAYS * _DAY_NS * number // self.requests) for number, it in self._chains())
+        return SimulatedCounts(hits, node.written_blocks, node.engine_hits, node.ram_hits)
 
     def best_hits(self, capacity: int) -> int:
         """Return the hits of the optimal policy, which evicts the block that is needed last."""

@@ -116,13 +116,14 @@ class Reuse:
     def recall(self, chain: Chain, blocks: int) -> Verdict:
         """Return the verdict on the last use of a chain's first blocks, and count nothing."""
         with self._lock:
-            return self._recall(chain, blocks)
+            mark = self._mark(chain, len(chain)) or self._last_mark(chain, max(0, blocks * 15 // 16 - 128), blocks)
+            return mark.request.verdict if mark else _UNKNOWN
 
     def fetch(self, chain: Chain, start: int, stop: int, nbytes: int) -> None:
         """Hear of blocks that came from another tier, and so missed in this one."""
         with self._lock:
             self._now += nbytes / max(1, self._capacity())
-            if mark := next(filter(None, (self._mark(chain, end) for end in range(stop, start, -1))), None):
+            if mark := self._last_mark(chain, start, stop):
                 mark.request.visit.missing_from = min(mark.request.visit.missing_from, start)
 
     def learned(self) -> bytes:
@@ -156,6 +157,9 @@ class Reuse:
     def _mark(self, chain: Chain, blocks: int) -> _Mark | None:
         mark = self._marks.get(hash(chain.hashes[blocks - 1]) ^ hash(chain.namespace.id))
         return mark if mark and mark.batch.band < len(AGES) else None
+
+    def _last_mark(self, chain: Chain, start: int, stop: int) -> _Mark | None:
+        return next(filter(None, (self._mark(chain, end) for end in range(stop, start, -1))), None)
 
     def _recall(self, chain: Chain, blocks: int) -> Verdict:
         mark = self._mark(chain, len(chain)) or self._mark(chain, blocks)

@@ -1,9 +1,10 @@
-"""A RAM tier and a disk tier with no blocks behind them, run by the store's own policy, budget and eviction."""
+"""A node's engines, RAM and disk with no blocks behind them, run by the store's own policy, budget and eviction."""
 
 from __future__ import annotations
 
 import itertools
 from types import SimpleNamespace
+from typing import NamedTuple
 
 from kvoffload.keys import Chain, Namespace
 from kvoffload.policy.budget import Wear, blocks_worth_writing
@@ -11,51 +12,96 @@ from kvoffload.policy.policy import Policy
 from kvoffload.policy.verdict import FETCHED, LRU, Verdict
 from kvoffload.settings import Settings
 from kvoffload.tiers.ram.directory import Directory, Span
+from kvoffload.tiers.ram.in_engines import InEngines
 from kvoffload.tiers.records import Source
+from kvoffload.tiers.simulated_engines import Router, Routing, SimulatedEngine
 from kvoffload.transfer.host import HostBlocks
 
 _BLOCK_BYTES = 4096
+_SOURCE = Source("simulation", b"", None, None, None, "simulation", 0)
 
 
-class SimulatedTiers:
-    """Sizes are in blocks. Headers and the index take no room, so that they are exact."""
+class NodeSizes(NamedTuple):
+    """In blocks. Headers and the index take no room, so that they are exact."""
 
-    def __init__(self, ram: int, disk: int, eviction: str, writes_per_day: float | None, block_tokens: int) -> None:
+    disk: int
+    ram: int = 0
+    pool: int = 0  # of each engine
+    engines: int = 1
+    routing: Routing = "prefix"
+
+    @property
+    def total(self) -> int:
+        return self.disk + self.ram + self.pool * self.engines
+
+
+class SimulatedNode:
+    def __init__(self, sizes: NodeSizes, eviction: str, writes_per_day: float | None, block_tokens: int) -> None:
         budget = None if writes_per_day is None else max(1, int(writes_per_day * _BLOCK_BYTES))
         self._settings = settings = Settings(eviction=eviction, disk_writes_per_day=budget)
         self._namespace = Namespace("simulation", "00", block_tokens, (_BLOCK_BYTES,), "uint8")
-        self._ram = _Tier("ram", ram, settings) if ram else None
-        self._disk, self._wear = _Tier("disk", disk, settings), Wear()
-        self.written_blocks = 0
+        self._ram, self._disk = _Tier("ram", sizes.ram, settings), _Tier("disk", sizes.disk, settings)
+        engines = [SimulatedEngine(str(number), sizes.pool) for number in range(sizes.engines)]
+        self._router, self._wear = Router(engines, sizes.routing) if sizes.pool else None, Wear()
+        self.engine_hits = self.ram_hits = self.written_blocks = 0  # the hits are of blocks that no faster place had
 
     def serve(self, hashes: tuple[bytes, ...], now: int) -> int:
         """Return the blocks that hit, and save the rest. Only the write budget goes by `now`."""
         if not (chain := Chain(self._namespace, hashes)).hashes:
             return 0
-        ram, disk, stop = self._ram, self._disk, len(chain)
-        in_ram, on_disk = ram.reach(chain) if ram else 0, disk.reach(chain)
-        hit = max(in_ram, on_disk)
-        if ram:
-            if hit > in_ram:
-                ram.policy.reuse.fetch(chain, in_ram, hit, (hit - in_ram) * _BLOCK_BYTES)
-                ram.store(chain, in_ram, hit, FETCHED)
-            ram.store(chain, hit, stop, ram.judge(chain, hit))
-        verdict, budget = disk.judge(chain, hit), self._settings.disk_writes_per_day
-        if budget is not None:
+        engine = self._router.choose(chain) if self._router else None
+        in_engine = engine.reach(chain) if engine else 0
+        in_ram, on_disk = self._ram.reach(chain, in_engine), self._disk.reach(chain)
+        self.engine_hits, self.ram_hits = self.engine_hits + in_engine, self.ram_hits + in_ram - in_engine
+        evicted = engine.run(chain) if engine else []
+        stored = self._use_ram(chain, on_disk, engine, evicted) if self._ram.capacity else on_disk
+        if self._disk.capacity:
+            self._use_disk(chain, on_disk, stored, now)
+        return max(in_ram, on_disk)
+
+    def _use_ram(
+        self, chain: Chain, on_disk: int, engine: SimulatedEngine | None, evicted: list[tuple[Chain, int, int]]
+    ) -> int:
+        """Return the leading blocks that the node has stored, with those that RAM has left to this engine."""
+        ram, held = self._ram, self._ram.reach(chain)
+        while engine and held < len(chain) and chain.hashes[held] in engine.dropped:
+            held = ram.reach(chain, held + 1)
+        stored = max(held, on_disk)
+        if engine:
+            ram.in_engines.note_lookup(chain, engine.engine)
+        if stored > held:
+            ram.policy.reuse.fetch(chain, held, stored, (stored - held) * _BLOCK_BYTES)
+            ram.store(chain, held, stored, FETCHED)
+        ram.store(chain, stored, len(chain), ram.judge(chain, stored))
+        if engine:
+            ram.in_engines.hold(engine, chain.namespace, 0, 0, chain.hashes)
+            for its, start, stop in evicted:
+                ram.in_engines.release(engine, (its.namespace.id, 0), its.hashes[start:stop])
+                for first, end in engine.take_dropped(its, start, stop):
+                    ram.store(its, first, end, ram.policy.recall(its, 0, end)._replace(spared_share=0))
+        ram.evict()
+        return stored
+
+    def _use_disk(self, chain: Chain, on_disk: int, stored: int, now: int) -> None:
+        verdict, stop = self._disk.judge(chain, stored), len(chain)
+        if (budget := self._settings.disk_writes_per_day) is not None:
             share = self._wear.share(budget, now, (stop - on_disk) * _BLOCK_BYTES)
             stop = max(on_disk, min(stop, blocks_worth_writing(verdict, share)))
             self._wear.add((stop - on_disk) * _BLOCK_BYTES, budget, now)
-        disk.store(chain, on_disk, stop, verdict)
+        if stop:
+            self._disk.store(chain, on_disk, stop, verdict)
+            self._disk.evict()
         self.written_blocks += stop - on_disk
-        return hit
 
 
 class _Tier:
     def __init__(self, name: str, blocks: int, settings: Settings) -> None:
-        self._capacity = capacity = blocks * _BLOCK_BYTES
+        self.capacity = capacity = blocks * _BLOCK_BYTES
         self.policy = Policy(name, lambda: settings, lambda: capacity)
         self._directory = Directory(lambda: capacity, lambda span: (len(span.hashes), ""), lambda _: 0, lambda *_: None)
+        self.in_engines = InEngines(self._directory, lambda: capacity, lambda _: 0, lambda _: False)
         self._times = itertools.count(0, 10**15)  # so far apart that no use goes on with another
+        self._spared_since: int | None = None
 
     def reach(self, chain: Chain, start: int = 0) -> int:
         """Return the first block from `start` on that the tier lacks."""
@@ -67,16 +113,16 @@ class _Tier:
         return self.policy.save(chain, 0, hit, len(chain)) if hit < len(chain) else verdict
 
     def store(self, chain: Chain, start: int, stop: int, verdict: Verdict) -> None:
-        """Use the chain's first `stop` blocks, and add those from `start` on."""
-        if not stop:
-            return
-        directory, now = self._directory, next(self._times)
-        use = directory.use(chain, stop, now, verdict)
+        """Use the chain's first `stop` blocks, and add those from `start` on. `evict` makes room for them."""
+        use = self._directory.use(chain, stop, now := next(self._times), verdict)
+        self._spared_since = now if verdict.spares(stop * _BLOCK_BYTES, self.capacity) else None
         if start < stop:
             blocks = HostBlocks(start, stop, _BLOCK_BYTES, 0, _NoMemory(stop - start))
-            directory.add(Span(chain.namespace, 0, chain.hashes[start:stop], blocks, _SOURCE, None, now, None), use)
-            is_spared = verdict.spares(stop * _BLOCK_BYTES, self._capacity)
-            directory.evict(directory.used - self._capacity, "", None, now if is_spared else None)
+            self._directory.add(Span(chain.namespace, 0, chain.hashes[start:stop], blocks, _SOURCE, None, now, None), use)
+
+    def evict(self) -> None:
+        if (excess := self._directory.used - self.capacity) > 0:
+            self._directory.evict(excess - self.in_engines.evict(excess), "", None, self._spared_since)
 
 
 class _NoMemory:
@@ -89,6 +135,3 @@ class _NoMemory:
 
     def split(self, blocks: int) -> tuple[_NoMemory, _NoMemory]:
         return _NoMemory(blocks), _NoMemory(self.size // _BLOCK_BYTES - blocks)
-
-
-_SOURCE = Source("simulation", b"", None, None, None, "simulation", 0)

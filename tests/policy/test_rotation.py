@@ -9,7 +9,7 @@ from benchmarks import workloads
 from benchmarks.trace import best_hits, block_hash
 from kvoffload.policy.rotation import Rotation
 from kvoffload.tiers.records import Pin
-from kvoffload.tiers.simulated import SimulatedTiers
+from kvoffload.tiers.simulated import NodeSizes, SimulatedNode
 from tests.policy.test_learning import ROOM, TIERS, serve
 from tests.tiers import kit
 from tests.tiers.disk.test_long_prompts import index_reads
@@ -18,7 +18,7 @@ from tests.tiers.kit import TWO_RANKS, chain, check_store, load, open_store, sav
 
 def simulated(requests, capacity):
     """The blocks that each request hits."""
-    tiers = SimulatedTiers(0, capacity, "auto", None, 16)
+    tiers = SimulatedNode(NodeSizes(capacity), "auto", None, 16)
     return [tiers.serve(tuple(map(block_hash, ids)), 0) for ids in requests]
 
 
@@ -137,7 +137,7 @@ def test_pins_leave_less_room_and_are_not_walked_past_again(path, monkeypatch):
 
 def test_the_books_stay_right_and_bounded(monkeypatch):
     monkeypatch.setattr("kvoffload.policy.rotation._MOST_VISITS", 100)
-    tiers = SimulatedTiers(0, 500, "auto", None, 16)
+    tiers = SimulatedNode(NodeSizes(500), "auto", None, 16)
     books, was_on = tiers._disk.policy.reuse._rotation, set()
     for ids in [*workloads.sessions(300, 40, jitter=0.3)[0], *workloads.shifting(450), *([n] for n in range(300))]:
         tiers.serve(tuple(map(block_hash, ids)), 0)
