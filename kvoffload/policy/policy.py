@@ -9,10 +9,10 @@ from kvoffload.settings import Settings
 
 
 class Policy:
-    def __init__(self, tier: str, settings: Callable[[], Settings], capacity: Callable[[], int]) -> None:
-        """`tier` is "ram" or "disk"."""
+    def __init__(self, tier: str, settings: Callable[[], Settings], capacity: Callable[[], int], in_engines: Callable[[], int] = int) -> None:
+        """`tier` is "ram" or "disk". `in_engines` gives the bytes that it may leave to the engines' own caches."""
         self.tier, self._settings = tier, settings
-        self.reuse = Reuse(capacity, self.block_bytes)
+        self.reuse = Reuse(capacity, self.block_bytes, in_engines)
 
     def hit(self, chain: Chain, part: int | None, blocks: int) -> Verdict:
         """Return the verdict on a load of one part's first blocks or, with None, on a use of all parts."""

@@ -75,7 +75,7 @@ class _Mark:
 class Reuse:
     """One tier's counts of reuse, and the verdicts that follow from them. Any thread may call it."""
 
-    def __init__(self, capacity: Callable[[], int], block_bytes: Callable[[Chain, int], int]) -> None:
+    def __init__(self, capacity: Callable[[], int], block_bytes: Callable[[Chain, int], int], in_engines: Callable[[], int]) -> None:
         """`block_bytes` gives what a block takes in the tier, for a process that saves this part of it."""
         self._capacity, self._block_bytes = capacity, block_bytes
         self._lock = threading.Lock()
@@ -86,7 +86,7 @@ class Reuse:
         self._next_ageing = 0.0
         self._outlooks = [Outlook(it, it, 0.0, 0.0) for it in (*[1.0] * _HOT, *HOT_PRIOR_AGES)]
         self._places = [(0.0, 0.25) if kind >= _LENGTHS else (0.25, 0.75) for kind in range(_SHARED)]
-        self._rotation = Rotation()
+        self._rotation = Rotation(lambda: in_engines() / max(1, capacity()))
         self._leads: dict[str, int] = {}
         self._last_hit: tuple[bytes, ...] = ()
         self.plans = self.observations = 0
@@ -254,7 +254,7 @@ class Reuse:
             return verdict._replace(levels=tuple(levels))
         share = LRU.spared_share
         if visit.turn:  # the room that it passes through is lost to kept sessions
-            share = 1 / 4 if self._rotation.has_quick_returns else 1 / 32
+            share = 1 / 4 if self._rotation.returns.has_quick_ones else 1 / 32
         return verdict._replace(levels=(*levels, Level(ALL_BLOCKS, FIRST_TO_GO)), spared_share=share)
 
     def _new_batch(self, kind: int) -> _Batch:

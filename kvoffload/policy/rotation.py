@@ -4,21 +4,17 @@ Any order by age then evicts each session just before it comes back. Sizes are i
 counted in requests, so that neither depends on the traffic's pace or on what hits.
 """
 
-import bisect
 from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from kvoffload.policy.returns import LAST_TURN, LONGEST_GAP, Returns
 from kvoffload.policy.verdict import ALL_BLOCKS
 
-_MOST_VISITS = 16384
-_GAPS = 48  # of the latest returns, which say when a session is overdue
-_COMMON_GAP = 16  # up to which a shared prefix counts as a system prompt, and not as a session
-_LAST_TURN = 63
 _MARGIN_TO_START, _MARGIN_TO_GO_ON = 1.3, 1.05  # by which keeping sessions must beat the tier's hits
 _MOST_EVIDENCE = 16.0  # in returns that would have hit and did not
 _LEAST_ROOM, _MOST_ROOM = 0.25, 4.0
-_PROBE = 0.03
+_PROBE = 0.03  # by which the room grows in a round with no loss
 
 
 @dataclass(eq=False, slots=True)
@@ -29,12 +25,11 @@ class Visit:
     block_size: float
     first: int
     end: int
-    kept_end: int  # of those that are kept
-    recent_end: int  # of those that LRU would hold
-    missing_from: int = ALL_BLOCKS  # the first that another tier had to give
+    kept_end: int  # the blocks from here on are the first to go
+    missing_from: int = ALL_BLOCKS  # the first block that another tier had to give
     common_end: int = 0  # of the prefix that other prompts use all the time, which is always kept
     turn: int = 0
-    gap: int = 0  # the requests since the session's last, or 0 for its first
+    gap: int = 0  # since the session's last request, or 0 for its first
     known_end: int = 0  # where that one ended
     is_counted: bool = False  # as having come back or not
 
@@ -42,35 +37,62 @@ class Visit:
         return (end - self.first) * self.block_size if end > self.first else 0.0
 
 
-class Rotation:
+class _Visits:
+    """Visits, the oldest first, each up to some block, and their size."""
+
     def __init__(self) -> None:
-        self.is_on = False
+        self.ends: OrderedDict[Visit, int] = OrderedDict()
+        self.size = 0.0
+
+    def put(self, visit: Visit, end: int) -> None:
+        self.size += visit.size(end) - visit.size(self.ends.get(visit, 0))
+        if end > visit.first:
+            self.ends[visit] = end
+        else:
+            self.ends.pop(visit, None)
+
+    def give_up(self, visit: Visit, before: int) -> None:
+        """Stop counting a visit's blocks before this one, which is about to become its first."""
+        if end := self.ends.get(visit):
+            self.size -= visit.size(min(before, end))
+            if before >= end:
+                del self.ends[visit]
+
+    def take_older(self, number: float) -> list[Visit]:
+        taken = []
+        while self.ends and (visit := next(iter(self.ends))).number < number:
+            self.size -= visit.size(self.ends.pop(visit))
+            taken.append(visit)
+        return taken
+
+    def trim(self, room: float) -> None:
+        """Evict as LRU would."""
+        while self.ends and self.size > room:
+            visit, end = next(iter(self.ends.items()))
+            self.put(visit, end - int((self.size - room) / visit.block_size) - 1)
+
+
+class Rotation:
+    def __init__(self, in_engines: Callable[[], float]) -> None:
+        """`in_engines` gives the size of the latest requests' blocks that the tier may leave to engines' caches."""
+        self.is_on, self.returns, self._in_engines = False, Returns(), in_engines
         self._requests, self._evidence, self._usual_size = 0, 0.0, 0.0
         self._room = 1.0  # for kept sessions. Pins and hot prefixes make it less, and compression more
-        self._waiting: OrderedDict[Visit, None] = OrderedDict()  # the oldest first
-        self._recent: OrderedDict[Visit, None] = OrderedDict()  # those that LRU would hold
-        self._overdue: deque[Visit] = deque(maxlen=_MOST_VISITS)
-        self._waiting_size = self._recent_size = self._kept_size = 0.0
-        self._gaps: deque[int] = deque()
-        self._sorted_gaps: list[int] = []
-        self._patience = self._usual_gap = float(_MOST_VISITS)
-        self._common_gap, self._spread = float(_COMMON_GAP), 1.0
-        self._came_back, self._counted = [0.0] * (_LAST_TURN + 2), [0.0] * (_LAST_TURN + 2)  # by turn, and then of all
-
-    @property
-    def _chance(self) -> float:
-        """That any request's session comes back."""
-        return (self._came_back[-1] + 1) / (self._counted[-1] + 1)
-
-    @property
-    def has_quick_returns(self) -> bool:
-        """Whether many requests follow their session's last at once, as retries and short tool calls do."""
-        return self._sorted_gaps[len(self._sorted_gaps) // 8] <= 2
+        self._waiting, self._kept, self._in_lru = _Visits(), _Visits(), _Visits()
+        self._overdue: deque[Visit] = deque(maxlen=LONGEST_GAP)
 
     def begin(self, start: int, block_size: float) -> Visit:
-        self._requests += 1
-        self._expire()
-        return Visit(self._requests, block_size, start, start, start, start)
+        """Begin a request. Overdue sessions leave their room: they are the oldest in the tier, so new ones evict them."""
+        self._requests = now = self._requests + 1
+        for visit in self._waiting.take_older(now - self.returns.overdue_gap):
+            self._overdue.append(visit)
+            if not visit.is_counted:
+                self.returns.count(visit.turn, has_come_back=False)
+            visit.kept_end, visit.is_counted = 0, True
+        if self.is_on:  # by the time that this request leaves an engine's cache, the oldest will have come back
+            self._kept.take_older(now - self.returns.overdue_gap * self._demand() / max(self._waiting.size, 1e-9))
+        self._in_lru.take_older(now - LONGEST_GAP)
+        return Visit(now, block_size, start, start, start)
 
     def use(self, visit: Visit, earlier: Iterable[tuple[Visit, int, bool]], served: int, stop: int) -> int:
         """Let a request reach block `stop`, and return how many of its leading blocks are kept.
@@ -81,139 +103,100 @@ class Rotation:
         last, was_whole = None, visit.kept_end >= visit.end
         for before, end, is_shared in earlier:
             if before is not visit and end > before.first:
-                if is_shared and end < before.end and visit.number - before.number <= self._common_gap:
+                if is_shared and end < before.end and visit.number - before.number <= self.returns.common_gap:
                     visit.common_end = end
                 else:
                     self._note_return(visit, last := before, end, served)
-                self._take_over(before, end)
-        if visit.end > visit.first and visit not in self._waiting:  # so long ago that it is off the books
-            return ALL_BLOCKS if not self.is_on else visit.kept_end
-        self._waiting[visit] = self._recent[visit] = None
-        self._waiting_size += visit.size(stop) - visit.size(visit.end)
-        self._recent_size += visit.size(stop) - visit.size(visit.recent_end)
-        kept_end = stop
-        if self.is_on:
-            kept_end = max(visit.kept_end, visit.common_end, self._admitted(visit, last, stop) if was_whole else 0)
-            self._kept_size += visit.size(kept_end) - visit.size(visit.kept_end)
-        visit.end = visit.recent_end = stop
-        visit.kept_end = kept_end
-        self._evict_as_lru()
-        return ALL_BLOCKS if kept_end >= stop else kept_end
+                for visits in (self._waiting, self._kept, self._in_lru):
+                    visits.give_up(before, end)
+                before.first = end
+        if not self.is_on:
+            visit.kept_end = stop
+        elif was_whole:
+            visit.kept_end = max(visit.kept_end, visit.common_end, self._admitted(visit, last, stop))
+            self._kept.put(visit, visit.kept_end)
+        visit.end = stop
+        self._waiting.put(visit, stop)
+        self._in_lru.put(visit, stop)
+        self._in_lru.trim(self._room + self._in_engines())
+        return ALL_BLOCKS if visit.kept_end >= stop else visit.kept_end
+
+    def _demand(self) -> float:
+        """The room that all waiting sessions would take."""
+        return max(self._waiting.size - self._in_engines(), 1e-9)
 
     def _admitted(self, visit: Visit, last: Visit | None, stop: int) -> int:
         """Return how far a request is kept: whole if it fits, or else as far as the others will not grow."""
-        if not self._is_promising(visit):
+        returns, choice = self.returns, max(1.5, self._demand() / self._room)
+        # The more there are to choose from, the more likely a session must be to come back.
+        if returns.chance_after(visit.turn) < returns.chance * (1 - choice**-2) or visit.gap > 1.5 * returns.usual_gap:
             return 0
-        free, growth, wanted = self._room - self._kept_size, stop - visit.known_end, stop
+        free, growth, wanted = self._room - self._kept.size, stop - visit.known_end, stop
         if last and stop <= last.end:  # an engine tells of a hit, or of a first chunk, before the rest
-            free, growth = free + last.size(last.kept_end), last.end - last.known_end if last.turn else 0
+            free += last.size(self._kept.ends.get(last, 0))
+            growth = max(0, last.end - last.known_end) if last.turn else 0
             wanted = last.end + growth
         if (fitting := visit.kept_end + int(free / visit.block_size)) >= wanted:
             return stop
         return min(stop, fitting - int(self._room * max(0, growth) / wanted / visit.block_size))
 
-    def _is_promising(self, visit: Visit) -> bool:
-        """Return whether requests of this turn come back often enough, and its session soon enough."""
-        overall = self._chance
-        chance = (self._came_back[visit.turn] + 2 * overall) / (self._counted[visit.turn] + 2)
-        return (
-            chance >= overall * (1 - 1 / max(1.5, self._waiting_size / self._room) ** 2)
-            and visit.gap <= 1.5 * self._usual_gap
-        )
-
     def _note_return(self, visit: Visit, before: Visit, end: int, served: int) -> None:
-        gap, size = visit.number - before.number, before.size(end)
-        hit_end = min(end, served, before.missing_from)
+        """Hear that a request uses an earlier one's blocks up to `end`."""
+        gap, size, hit_end = visit.number - before.number, before.size(end), min(end, served, before.missing_from)
         if gap > visit.gap:
-            visit.turn, visit.gap, visit.known_end = min(before.turn + 1, _LAST_TURN), gap, before.end
-            self._note_gap(gap)
-            self._count(before, has_come_back=True)
-        hit = before.size(min(end, before.recent_end)) / size
+            visit.turn, visit.gap, visit.known_end = min(before.turn + 1, LAST_TURN), gap, before.end
+            self.returns.count(before.turn, has_come_back=True, was_counted=before.is_counted)
+            before.is_counted = True
+            self.returns.note_gap(gap)
+            self._wait_longer()
+        other_hit_end = min(end, self._in_lru.ends.get(before, 0))
         if self.is_on:
-            kept_end = min(end, before.kept_end)
-            if hit_end + 1 < kept_end:  # an engine computes a prompt's last block in any case
-                self._room = max(_LEAST_ROOM, self._room - before.size(kept_end) + before.size(hit_end))
-            elif self._kept_size + 2 * size > self._room:
-                probe = _PROBE + max(0.0, 1 - self._room) / 4
-                self._room = min(_MOST_ROOM, self._room + probe * before.size(kept_end))
+            self._adjust_room(before, min(end, before.kept_end), hit_end)
         else:
-            hit = max(hit, before.size(hit_end) / size)
+            other_hit_end = max(other_hit_end, hit_end)
         self._usual_size += (size - self._usual_size) / 8 if self._usual_size else size
-        expected = min(1.0, self._room / max(self._waiting_size, 1e-9)) if gap <= self._patience else 0.0
-        self._weigh(min(2.0, size / self._usual_size), expected, hit)
+        expected = min(1.0, self._room / self._demand()) if gap <= self.returns.overdue_gap else 0.0
+        self._weigh(min(2.0, size / self._usual_size), expected, before.size(other_hit_end) / size)
+
+    def _wait_longer(self) -> None:
+        """Take back those that are no longer overdue, since the gaps have grown."""
+        while self._overdue and self._requests - self._overdue[-1].number <= self.returns.overdue_gap:
+            if (visit := self._overdue.pop()).end > visit.first:
+                self._waiting.put(visit, visit.end)
+                self._waiting.ends.move_to_end(visit, last=False)
+
+    def _adjust_room(self, visit: Visit, kept_end: int, hit_end: int) -> None:
+        """Shrink the room by what a kept session has lost, and otherwise try a little more, if it is full."""
+        if hit_end + 1 < kept_end:  # an engine computes a prompt's last block in any case
+            self._room = max(_LEAST_ROOM, self._room - visit.size(kept_end) + visit.size(hit_end))
+        elif self._kept.size + 2 * (size := visit.size(kept_end)) > self._room:
+            self._room = min(_MOST_ROOM, self._room + size * (_PROBE + max(0.0, 1 - self._room) / 4))
 
     def _weigh(self, weight: float, expected: float, hit: float) -> None:
-        """Sum what keeping sessions gains, never below nothing, so that a change in the traffic shows at once."""
-        # The more requests never come back, the more the learned lifetimes can gain over LRU by telling them apart.
-        margin = (_MARGIN_TO_GO_ON if self.is_on else _MARGIN_TO_START) / self._chance
+        """Sum what keeping sessions gains, never below nothing, so that a change in the traffic shows at once.
+
+        `expected` is the share of a return that would hit if sessions were kept, and `hit` the share without that.
+        """
+        returns = self.returns
+        # The more requests never come back, the more the learned lifetimes can gain by telling them apart.
+        margin = (_MARGIN_TO_GO_ON if self.is_on else _MARGIN_TO_START) / returns.chance
         self._evidence = min(_MOST_EVIDENCE, max(0.0, self._evidence + weight * (expected - margin * hit)))
-        if self._spread > 0.6 > self._chance:  # chats, for which they do better in any case
+        if returns.spread > 0.6 > returns.chance:  # chats, for which they do better in any case
             self._evidence = 0.0
-        if self.is_on:
-            if not self._evidence:
-                self.is_on, self._room = False, 1.0
-        elif self._evidence >= self._needed_evidence():
-            self.is_on, self._evidence = True, self._evidence + 1
-            for visit in self._waiting:
-                visit.kept_end = visit.recent_end
-            self._kept_size = sum(it.size(it.kept_end) for it in self._waiting)
+        if self.is_on and not self._evidence:
+            self.is_on, self._room, self._kept = False, 1.0, _Visits()
+        elif not self.is_on and self._evidence >= self._needed_evidence():
+            self._start()
 
     def _needed_evidence(self) -> float:
         """A few misses are enough if all gaps are alike. Sessions that come back at random miss in runs by chance."""
-        return min(_MOST_EVIDENCE, 1 + self._usual_gap / 64 + 24 * self._spread**2)
+        return min(_MOST_EVIDENCE, 1 + self.returns.usual_gap / 64 + 24 * self.returns.spread**2)
 
-    def _note_gap(self, gap: int) -> None:
-        gaps = self._sorted_gaps
-        self._gaps.append(gap)
-        bisect.insort(gaps, gap)
-        if len(gaps) > _GAPS:
-            gaps.remove(self._gaps.popleft())
-        self._patience = min(_MOST_VISITS, 1.1 * gaps[len(gaps) * 15 // 16] + 1)
-        self._usual_gap = gaps[(bisect.bisect(gaps, self._patience / 8) + len(gaps)) // 2]  # but for quick returns
-        self._common_gap = max(2, min(self._patience / 5, _COMMON_GAP))
-        self._spread = 1 - gaps[len(gaps) // 4] / gaps[len(gaps) * 7 // 8]  # 0 in a cycle, and 0.86 at random
-        while self._overdue and self._requests - self._overdue[-1].number <= self._patience:
-            if (visit := self._overdue.pop()) not in self._waiting:
-                self._waiting[visit] = None
-                self._waiting.move_to_end(visit, last=False)
-                self._waiting_size += visit.size(visit.end)
-
-    def _count(self, visit: Visit, *, has_come_back: bool) -> None:
-        for at in (visit.turn, -1):
-            fading = 1.0 if visit.is_counted else 0.99
-            self._counted[at] = fading * self._counted[at] + (not visit.is_counted)
-            self._came_back[at] = min(self._counted[at], fading * self._came_back[at] + has_come_back)
-        visit.is_counted = True
-
-    def _take_over(self, before: Visit, end: int) -> None:
-        if before in self._waiting:
-            self._waiting_size -= before.size(min(end, before.end))
-            self._kept_size -= before.size(min(end, before.kept_end))
-        self._recent_size -= before.size(min(end, before.recent_end))
-        before.first = end
-        if end >= before.end:
-            self._waiting.pop(before, None)
-            self._recent.pop(before, None)
-
-    def _expire(self) -> None:
-        """Take overdue sessions off the books. They are the oldest in the tier, so new ones evict them."""
-        waiting, due = self._waiting, self._requests - self._patience
-        while waiting and (visit := next(iter(waiting))).number < due:
-            del waiting[visit]
-            self._waiting_size -= visit.size(visit.end)
-            self._kept_size -= visit.size(visit.kept_end)
-            visit.kept_end = 0
-            self._overdue.append(visit)
-            if not visit.is_counted:
-                self._count(visit, has_come_back=False)
-
-    def _evict_as_lru(self) -> None:
-        recent, room = self._recent, self._room
-        while recent and (self._recent_size > room or len(recent) > _MOST_VISITS):
-            visit = next(iter(recent))
-            excess = int((self._recent_size - room) / visit.block_size) + 1 if self._recent_size > room else ALL_BLOCKS
-            end = max(0, visit.recent_end - excess)
-            self._recent_size -= visit.size(visit.recent_end) - visit.size(end)
-            visit.recent_end = end
-            if end <= visit.first:
-                del recent[visit]
+    def _start(self) -> None:
+        """Keep the latest sessions, which the tier has."""
+        self.is_on, self._evidence = True, self._evidence + 1
+        for visit, end in self._waiting.ends.items():
+            self._kept.put(visit, end)
+        self._kept.trim(self._room)
+        for visit in self._waiting.ends:
+            visit.kept_end = self._kept.ends.get(visit, 0)

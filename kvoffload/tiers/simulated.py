@@ -97,9 +97,9 @@ class SimulatedNode:
 class _Tier:
     def __init__(self, name: str, blocks: int, settings: Settings) -> None:
         self.capacity = capacity = blocks * _BLOCK_BYTES
-        self.policy = Policy(name, lambda: settings, lambda: capacity)
         self._directory = Directory(lambda: capacity, lambda span: (len(span.hashes), ""), lambda _: 0, lambda *_: None)
         self.in_engines = InEngines(self._directory, lambda: capacity, lambda _: 0, lambda _: False)
+        self.policy = Policy(name, lambda: settings, lambda: capacity, self.in_engines.droppable_bytes)
         self._times = itertools.count(0, 10**15)  # so far apart that no use goes on with another
         self._spared_since: int | None = None
 

@@ -136,15 +136,14 @@ def test_pins_leave_less_room_and_are_not_walked_past_again(path, monkeypatch):
 
 
 def test_the_books_stay_right_and_bounded(monkeypatch):
-    monkeypatch.setattr("kvoffload.policy.rotation._MOST_VISITS", 100)
-    tiers = SimulatedNode(NodeSizes(500), "auto", None, 16)
-    books, was_on = tiers._disk.policy.reuse._rotation, set()
+    for module in ("rotation", "returns"):
+        monkeypatch.setattr(f"kvoffload.policy.{module}.LONGEST_GAP", 100)
+    node = SimulatedNode(NodeSizes(500), "auto", None, 16)
+    rotation, was_on = node._disk.policy.reuse._rotation, set()
     for ids in [*workloads.sessions(300, 40, jitter=0.3)[0], *workloads.shifting(450), *([n] for n in range(300))]:
-        tiers.serve(tuple(map(block_hash, ids)), 0)
-        was_on.add(books.is_on)
-        assert books._waiting_size == pytest.approx(sum(it.size(it.end) for it in books._waiting), abs=1e-6)
-        assert books._recent_size == pytest.approx(sum(it.size(it.recent_end) for it in books._recent), abs=1e-6)
-        if books.is_on:
-            assert books._kept_size == pytest.approx(sum(it.size(it.kept_end) for it in books._waiting), abs=1e-6)
-        assert max(map(len, (books._waiting, books._recent, books._overdue))) <= 101
+        node.serve(tuple(map(block_hash, ids)), 0)
+        was_on.add(rotation.is_on)
+        for visits in (rotation._waiting, rotation._kept, rotation._in_lru):
+            assert visits.size == pytest.approx(sum(it.size(end) for it, end in visits.ends.items()), abs=1e-6)
+            assert len(visits.ends) <= 101
     assert was_on == {False, True}
