@@ -35,7 +35,8 @@ class Returns:
         self.overdue_gap = min(LONGEST_GAP, 1.1 * gaps[count * 15 // 16] + 1)
         self.usual_gap = gaps[(bisect.bisect(gaps, gaps[count * 15 // 16] // 8) + count) // 2]  # but for quick ones
         self.common_gap = max(2, min(self.overdue_gap / 5, _LONGEST_COMMON_GAP))
-        self.spread, self.has_quick_ones = 1 - gaps[count // 4] / gaps[count * 7 // 8], gaps[count // 8] <= 2
+        self.spread = 1 - gaps[count // 4] / gaps[count * 7 // 8] if count > 1 else 1.0
+        self.has_quick_ones = gaps[count // 8] <= 2
 
     def count(self, turn: int, *, has_come_back: bool, was_counted: bool = False) -> None:
         """Count a request whose session has come back or is overdue. One that comes back late `was_counted`."""

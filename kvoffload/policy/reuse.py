@@ -97,21 +97,21 @@ class Reuse:
             if part is not None and not self._is_lead(chain, part):
                 return self._recall(chain, blocks)
             self._last_hit = chain.hashes
-            return self._observe(chain, part or 0, 0, blocks, _Request(turn=1, known=blocks))
+            return self._observe(chain, self._block_size(chain, part or 0), 0, blocks, _Request(turn=1, known=blocks))
 
     def save(self, chain: Chain, part: int, start: int, stop: int, served: int) -> Verdict:
         """Hear of computed blocks. The rest of the chain counts as computed with them, and the tier had `served`."""
         with self._lock:
             if not self._is_lead(chain, part):
                 return self._recall(chain, stop)
-            self._now += (stop - start) * self._block_bytes(chain, part) / max(1, self._capacity())
+            self._now += (stop - start) * (block_size := self._block_size(chain, part))
             follows_hit, self._last_hit = self._last_hit is chain.hashes, ()
             if (start or follows_hit) and (last := self._mark(chain, len(chain))) and last.request.end == len(chain):
                 return last.request.verdict
             before = self._mark(chain, start) if start else None
             if before and before.request.end == start:
-                return self._observe(chain, part, start, served, before.request)
-            return self._observe(chain, part, start if before else 0, served, _Request())
+                return self._observe(chain, block_size, start, served, before.request)
+            return self._observe(chain, block_size, start if before else 0, served, _Request())
 
     def recall(self, chain: Chain, blocks: int) -> Verdict:
         """Return the verdict on the last use of a chain's first blocks, and count nothing."""
@@ -154,6 +154,9 @@ class Reuse:
             lead = self._leads[namespace.id] = next(full, part)
         return lead == part
 
+    def _block_size(self, chain: Chain, part: int) -> float:
+        return self._block_bytes(chain, part) / max(1, self._capacity())
+
     def _mark(self, chain: Chain, blocks: int) -> _Mark | None:
         mark = self._marks.get(hash(chain.hashes[blocks - 1]) ^ hash(chain.namespace.id))
         return mark if mark and mark.batch.band < len(AGES) else None
@@ -165,7 +168,7 @@ class Reuse:
         mark = self._mark(chain, len(chain)) or self._mark(chain, blocks)
         return mark.request.verdict if mark else _UNKNOWN
 
-    def _observe(self, chain: Chain, part: int, start: int, served: int, request: _Request) -> Verdict:
+    def _observe(self, chain: Chain, block_size: float, start: int, served: int, request: _Request) -> Verdict:
         """Count the chain from `start` on as used by this request, which may have begun before."""
         self._age()
         self.observations += 1
@@ -182,12 +185,9 @@ class Reuse:
         if not is_decoding:
             added = (stop - request.known) * chain.namespace.block_tokens
             request.kind = request.turn * _LENGTHS + min((added // _SHORT_TOKENS).bit_length() + 1 >> 1, _LENGTHS - 1)
-        block_size = self._block_bytes(chain, part) / max(1, self._capacity())
         if not request.end:
             request.visit = self._rotation.begin(start, block_size)
-        users = {mark.request: end for end, mark in known.items()}
-        earlier = [(user.visit, end, known[end].branches >= _SHARED_BRANCHES[0]) for user, end in users.items()]
-        kept = self._rotation.use(request.visit, earlier, served, stop)
+        kept = self._rotation.use(request.visit, _last_users(known) if known else (), served, stop)
         spans = self._move_marks(request, keys, known, start, block_size)
         request.end = stop
         if not is_decoding:
@@ -234,7 +234,8 @@ class Reuse:
         shared = spans[1][0] if spans[1:] else 0
         for end, kind in spans[shared == request.end :]:
             outlook = self._outlooks[kind]
-            lifetime = outlook.longer if _lot(chain, end) < outlook.longer_share else outlook.lifetime
+            is_longer = outlook.longer_share and _lot(chain, end) < outlook.longer_share
+            lifetime = outlook.longer if is_longer else outlook.lifetime
             if not levels or lifetime > levels[0].lifetime:
                 levels.insert(0, Level(end if levels else ALL_BLOCKS, lifetime))
         first, share = self._places[request.kind]
@@ -293,6 +294,12 @@ class Reuse:
         for kind in sorted(range(_SHARED), key=lambda kind: -self._outlooks[kind].chance):
             self._places[kind] = (first, share := self._tallies[kind].size / total)
             first += share
+
+
+def _last_users(known: dict[int, _Mark]) -> list[tuple[Visit, int, bool]]:
+    """Return the requests that last used these marks, each with its deepest, and whether prompts share that."""
+    ends = {mark.request: end for end, mark in known.items()}
+    return [(request.visit, end, known[end].branches >= _SHARED_BRANCHES[0]) for request, end in ends.items()]
 
 
 def _shared_class(branches: int) -> int:

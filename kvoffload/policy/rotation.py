@@ -190,7 +190,7 @@ class Rotation:
 
     def _needed_evidence(self) -> float:
         """A few misses are enough if all gaps are alike. Sessions that come back at random miss in runs by chance."""
-        return min(_MOST_EVIDENCE, 1 + self.returns.usual_gap / 64 + 24 * self.returns.spread**2)
+        return min(_MOST_EVIDENCE, 0.5 + self.returns.usual_gap / 128 + 24 * self.returns.spread**2)
 
     def _start(self) -> None:
         """Keep the latest sessions, which the tier has."""

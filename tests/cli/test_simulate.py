@@ -179,6 +179,12 @@ def test_bad_lines_are_reported_by_number_and_the_rest_is_used(simulate):
         (trace([[1]]), ["--capacity", "1GiB"], "--bytes-per-token"),
         (trace([[1]]), ["--bytes-per-token", "1", "--disk-writes-per-day", "1GiB"], "timestamps"),
         (trace([[1]]), ["--capacity", "0%"], "not a share"),
+        (trace([[1]]), ["--engines", "8"], "need --pool-size"),
+        (trace([[1]]), ["--pool-size", "80GiB"], "--bytes-per-token"),
+        (trace([[1]]), ["--pool-size", "80", "--bytes-per-token", "1"], "does not hold one block"),
+        (trace([[1]]), ["--pool-size", "50%", "--ram-size", "1GiB,lots", "--bytes-per-token", "1"], "'lots'"),
+        (trace([[1]]), ["--pool-size", "50%", "--disk-writes-per-day", "10%"], "needs a disk"),
+        (trace([[1, 2]]), ["--ram-size", "50%,100%", "--plot", "/dev/null"], "one curve"),
         (trace([[1]]), ["--plot", "/no/such/plot.svg"], "/no/such"),
     ],
 )
@@ -231,3 +237,55 @@ def test_recorded_requests_of_every_api_count_with_their_tools_times_and_images(
     assert (found["requests"], found["errors"]) == (8, "kvoffload: skipped: 1 server_state\n")
     assert 0.46 < found["capacities"][0]["hit_rate"] < 0.55
     assert simulate(log, *flags)["prompt_tokens"] < found["prompt_tokens"] - 6 * 100  # whose template has no tools
+
+
+def test_ram_adds_to_the_engines_pools(simulate):
+    """Prompts that fill 80% of both together, repeated at random."""
+    prompts, rng = [list(range(8 * n, 8 * n + 8)) for n in range(40)], random.Random(0)
+    text = trace(prompts + rng.choices(prompts, k=200))
+    flags = ("--bytes-per-token", 1, "--pool-size", 100 * 512, "--engines", 2)
+    points = simulate(text, *flags)["capacities"]
+    assert [(it["ram_bytes"] // 512, it["blocks"]) for it in points] == [(ram, 0) for ram in (0, 100, 200, 400, 800)]
+    none, _, one_pool, ample, _ = points
+    assert 0.5 < none["hit_rate"] / ample["hit_rate"] < 0.75 and none["ram_hit_rate"] == 0
+    assert one_pool["hit_tokens"] == ample["hit_tokens"] == 200 * 8 * 512
+    for point in points:
+        assert point["hit_rate"] == pytest.approx(point["engine_hit_rate"] + point["ram_hit_rate"])
+        assert point["hit_rate"] <= point["optimal_hit_rate"]
+    (moving,) = simulate(text, *flags, "--routing", "round-robin", "--ram-size", 200 * 512)["capacities"]
+    assert moving["engine_hit_rate"] < 0.7 * none["engine_hit_rate"] and moving["hit_rate"] < 0.9 * ample["hit_rate"]
+    (with_disk,) = simulate(text, *flags, "--ram-size", 0, "--capacity", "100%")["capacities"]
+    assert (with_disk["hit_rate"], with_disk["engine_hit_rate"]) == (ample["hit_rate"], none["engine_hit_rate"])
+
+
+def test_one_engines_pool_is_an_exact_lru(simulate):
+    requests = conversations(200)
+    (point,) = simulate(trace(requests), "--bytes-per-token", 1, "--pool-size", 512 * 40, "--ram-size", 0)["capacities"]
+    assert point["hit_tokens"] == 512 * lru_hits(requests, 40)
+
+
+def test_a_system_prompt_does_not_draw_all_requests_to_one_engine(simulate):
+    prompts = [[0, 1, 2, 3, 10 + n] for n in range(40)]
+    flags = ("--bytes-per-token", 1, "--pool-size", 512 * 24, "--engines", 4, "--ram-size", 0)
+    (point,) = simulate(trace(prompts * 5), *flags)["capacities"]
+    assert point["hit_tokens"] > 512 * (4 * 196 + 0.7 * 160)
+
+
+def test_the_table_and_the_plot_of_ram_sizes(cli, tmp_path):
+    (tmp_path / "trace").write_text(trace([[1, 2], [3, 4], [1, 2], [1, 2]]))
+    flags = ("--pool-size", "50%", "--ram-size", "0,50%,100%", "--plot", tmp_path / "plot.svg")
+    rows = [line.split()[:6] for line in cli.bare("simulate", tmp_path / "trace", *flags).out.splitlines()[-3:-1]]
+    assert rows == [
+        ["0", "24.8%", "0.0%", "24.8%", "49.7%", "24.8%"],
+        ["1,024", "24.8%", "24.8%", "49.7%", "49.7%", "49.7%"],
+    ]
+    plot = ElementTree.parse(tmp_path / "plot.svg")
+    assert len(plot.findall("{*}circle")) == 2
+    assert "capacity of RAM in tokens" in {text.text for text in plot.findall("{*}text")}
+
+
+def test_sessions_in_turn_gain_from_the_pool_and_ram_together(simulate):
+    """RAM alone could hold a third of them."""
+    text = trace([list(range(10 * n, 10 * n + 10)) for n in range(60)] * 8)
+    (point,) = simulate(text, "--pool-size", "33%", "--ram-size", "33%")["capacities"]
+    assert point["lru_hit_rate"] == 0 and point["hit_rate"] > 0.38 * 7 / 8
