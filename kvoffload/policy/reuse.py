@@ -117,7 +117,7 @@ class Reuse:
         """Return the verdict on the last use of a chain's first blocks, and count nothing."""
         with self._lock:
             mark = self._mark(chain, len(chain)) or self._last_mark(chain, max(0, blocks * 15 // 16 - 128), blocks)
-            return mark.request.verdict if mark else _UNKNOWN
+            return mark.request.verdict if mark else LRU
 
     def fetch(self, chain: Chain, start: int, stop: int, nbytes: int) -> None:
         """Hear of blocks that came from another tier, and so missed in this one."""
