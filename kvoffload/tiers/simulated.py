@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -11,13 +10,14 @@ from kvoffload.policy.budget import Wear, blocks_worth_writing
 from kvoffload.policy.policy import Policy
 from kvoffload.policy.verdict import FETCHED, LRU, Verdict
 from kvoffload.settings import Settings
-from kvoffload.tiers.ram.directory import Directory, Span
+from kvoffload.tiers.ram.directory import Directory, Span, Use
 from kvoffload.tiers.ram.in_engines import InEngines
 from kvoffload.tiers.records import Source
 from kvoffload.tiers.simulated_engines import Router, Routing, SimulatedEngine
 from kvoffload.transfer.host import HostBlocks
 
 _BLOCK_BYTES = 4096
+_NS_BETWEEN_USES = 10**15  # so that no use goes on with another
 _SOURCE = Source("simulation", b"", None, None, None, "simulation", 0)
 
 
@@ -47,7 +47,7 @@ class SimulatedNode:
 
     def serve(self, hashes: tuple[bytes, ...], now: int) -> int:
         """Return the blocks that hit, and save the rest. Only the write budget goes by `now`."""
-        if not (chain := Chain(self._namespace, hashes)).hashes:
+        if not (chain := Chain(self._namespace, hashes, last_used_at=self._ram.now)).hashes:
             return 0
         engine = self._router.choose(chain) if self._router else None
         in_engine = engine.reach(chain) if engine else 0
@@ -78,7 +78,7 @@ class SimulatedNode:
             for its, start, stop in evicted:
                 ram.in_engines.release(engine, (its.namespace.id, 0), its.hashes[start:stop])
                 for first, end in engine.take_dropped(its, start, stop):
-                    ram.store(its, first, end, ram.policy.recall(its, 0, end)._replace(spared_share=0))
+                    ram.take_back(its, first, end)
         ram.evict()
         return stored
 
@@ -100,7 +100,7 @@ class _Tier:
         self._directory = Directory(lambda: capacity, lambda span: (len(span.hashes), ""), lambda _: 0, lambda *_: None)
         self.in_engines = InEngines(self._directory, lambda: capacity, lambda _: 0, lambda _: False)
         self.policy = Policy(name, lambda: settings, lambda: capacity, self.in_engines.droppable_bytes)
-        self._times = itertools.count(0, 10**15)  # so far apart that no use goes on with another
+        self.now = 0
         self._spared_since: int | None = None
 
     def reach(self, chain: Chain, start: int = 0) -> int:
@@ -114,15 +114,22 @@ class _Tier:
 
     def store(self, chain: Chain, start: int, stop: int, verdict: Verdict) -> None:
         """Use the chain's first `stop` blocks, and add those from `start` on. `evict` makes room for them."""
-        use = self._directory.use(chain, stop, now := next(self._times), verdict)
-        self._spared_since = now if verdict.spares(stop * _BLOCK_BYTES, self.capacity) else None
-        if start < stop:
-            blocks = HostBlocks(start, stop, _BLOCK_BYTES, 0, _NoMemory(stop - start))
-            self._directory.add(Span(chain.namespace, 0, chain.hashes[start:stop], blocks, _SOURCE, None, now, None), use)
+        self.now += _NS_BETWEEN_USES
+        self._add(chain, start, stop, self._directory.use(chain, stop, self.now, verdict))
+        self._spared_since = self.now if verdict.spares(stop * _BLOCK_BYTES, self.capacity) else None
+
+    def take_back(self, chain: Chain, start: int, stop: int) -> None:
+        """Add blocks that an engine copies out late."""
+        verdict = self.policy.recall(chain, 0, stop)
+        self._add(chain, start, stop, self._directory.past_use(chain, stop, chain.last_used_at, verdict))
 
     def evict(self) -> None:
-        if (excess := self._directory.used - self.capacity) > 0:
-            self._directory.evict(excess - self.in_engines.evict(excess), "", None, self._spared_since)
+        self.in_engines.evict(self._directory.used - self.capacity, "", self._spared_since)
+
+    def _add(self, chain: Chain, start: int, stop: int, use: Use) -> None:
+        if hashes := chain.hashes[start:stop]:
+            blocks = HostBlocks(start, stop, _BLOCK_BYTES, 0, _NoMemory(len(hashes)))
+            self._directory.add(Span(chain.namespace, 0, hashes, blocks, _SOURCE, None, use.used_at, None), use)
 
 
 class _NoMemory:

@@ -53,6 +53,15 @@ def test_gc_verify_and_the_off_switch(tmp_path):
             kit.wait_for(lambda blocks=blocks: store.lookup(kit.chain((1, 3))) == blocks)
 
 
+@pytest.mark.slow
+def test_how_much_ram_for_eight_gpus(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(*examples("docs/operations.md", "python"), {})
+    (session,) = examples("docs/operations.md", "console")
+    command, printed = session.removeprefix("$ ").split("\n", 1)
+    assert run_shell(command) == printed
+
+
 def as_arguments(flags):
     pairs = (flag.removeprefix("--").split("=", 1) for flag in flags)
     return {name.replace("-", "_"): json.loads(value) for name, value in pairs}

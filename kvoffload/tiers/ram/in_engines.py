@@ -143,13 +143,18 @@ class InEngines:
             self._droppable = list(filter(_HeldRun.is_held, self._droppable))
             self._sweep_at = max(_LEAST_BEFORE_SWEEP, 2 * len(self._droppable))
 
+    def droppable_bytes(self) -> int:
+        """Return the bytes that engines hold, or 0 while it does not pay to drop them. It needs no lock."""
+        pays = self.nbytes >= LEAST_SHARE * self._capacity() and self._moved <= MOST_MOVED * self._sought
+        return self.nbytes if pays else 0
+
     def evict(self, nbytes: int, reason: str, spared_since: int | None) -> bool:
         """As `Directory.evict`, but whole runs that engines hold go first, if that pays."""
         directory, goal = self._directory, self._directory.used - nbytes
         if self.nbytes < LEAST_SHARE * self._capacity():
             return directory.evict(nbytes, reason, None, spared_since)
         self.follow_saves()
-        while self._droppable and directory.used > goal and self._moved <= MOST_MOVED * self._sought:
+        while self._droppable and directory.used > goal and self.droppable_bytes():
             if not (run := self._droppable.pop()).part.holder.is_silent:
                 self._drop(run)
         # The usual order may take held blocks too, and their engines can give those back all the same.

@@ -63,7 +63,7 @@ class RamTier:
         self.staging_size = arena.size - self.capacity
         self._directory = Directory(lambda: self.capacity, self._visible, self._kept, counters.add)
         self._in_engines = InEngines(self._directory, lambda: self.capacity, self._kept, rules.is_purged)
-        self.policy = Policy("ram", settings, lambda: self.capacity)
+        self.policy = Policy("ram", settings, lambda: self.capacity, self._in_engines.droppable_bytes)
         self._leases, self._pins, self._leases_version = Leases(), rules.watch.pins, 0
         self._lock = threading.Lock()
         self.overdraft = 0  # bytes by which staging may go into the tier's own room
