@@ -72,15 +72,18 @@ def round_robin(engines: list[Engine], seed: int) -> tuple[float, int]:
 
 
 def four_engines(report: Report, rounds: int) -> None:
+    """The peer pins its RAM as it starts, and kvoffload as it first fills, so that round is reported apart."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         stack.enter_context(start_service(folder, ENGINES * RAM_BYTES))
         starts = {PEER: lambda: paced_peer(RAM_BYTES), OURS: lambda: paced_engine(Path(folder), settings=RAM_ONLY)}
         nodes = {name: [stack.enter_context(start()) for _ in range(ENGINES)] for name, start in starts.items()}
-        runs = [{name: round_robin(engines, seed) for name, engines in nodes.items()} for seed in range(rounds)]
+        runs = [{name: round_robin(engines, seed) for name, engines in nodes.items()} for seed in range(rounds + 1)]
     (peer_seconds, peer_hits), (seconds, hits) = (zip(*(run[name] for run in runs), strict=True) for name in nodes)
     title = f"Four engines behind round-robin routing, beside four of {PEER}"
     report.ratio(f"{title}: their hit tokens as a share of ours", ratios(peer_hits, hits), at_most=0.5)
-    report.ratio(f"{title}: throughput", ratios(peer_seconds, seconds), at_least=1.5)
+    first, *later = ratios(peer_seconds, seconds)
+    report.ratio(f"{title}: throughput", later, at_least=1.5)
+    report.ratio(f"{title}: throughput while RAM first fills and is pinned", [first])
     prompt_tokens = CONVERSATIONS * sum(itertools.accumulate(TURNS))
     report.figure("four engines, kvoffload: prompt tokens cached", [100 * it / prompt_tokens for it in hits], "%")
 

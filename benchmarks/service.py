@@ -4,6 +4,7 @@ Blocks are small, so that the figures are of the service's bookkeeping and not o
 """
 
 import argparse
+import gc
 import itertools
 import multiprocessing
 import os
@@ -12,6 +13,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,7 +25,8 @@ from kvoffload.transfer.host import FinishedCopy
 from tests.rig.service import NodeService
 
 CLIENTS, PACKS_A_SECOND, PACK_BLOCKS, PROMPT_PACKS = 8, 250, 8, 16  # as eight GPUs prefill prompts of 2,048 tokens
-SECONDS = 6
+WARM_SECONDS, SECONDS, IDLE_SECONDS = 2, 6, 3  # the RAM tier is full once it is warm, and so is a small disk
+PROMPTS = (WARM_SECONDS + SECONDS) * PACKS_A_SECOND // PROMPT_PACKS  # of each client
 NAMESPACE = kv.Namespace("benchmark", "ab", block_tokens=16, block_shape=(4096,), dtype="uint8")
 
 
@@ -31,29 +34,32 @@ def prompt(rng: random.Random) -> kv.Chain:
     return NAMESPACE.chain(np.full(PROMPT_PACKS * PACK_BLOCKS * 16, rng.randrange(2**31)))
 
 
-def prefill(store: Path, number: int, start_at: float, results) -> None:
+def prefill(store: Path, number: int, start_times, results) -> None:
     """Look up and save new prompts at a GPU's pace, and report the share of blocks that found room."""
-    worker, rng = WorkerStore({"store": store}, EngineId(f"client{number}"), 0, 0), random.Random(start_at + number)
+    worker, rng = WorkerStore({"store": store}, EngineId(f"client{number}"), 0, 0), random.Random(number)
     worker.attach(NAMESPACE)
-    saved, count = 0, SECONDS * PACKS_A_SECOND // PROMPT_PACKS
-    for step in range(count):
+    results.put(None)
+    saved, start_at = 0, start_times.get()
+    for step in range(PROMPTS):
         time.sleep(max(0.0, start_at + (step + number / CLIENTS) * PROMPT_PACKS / PACKS_A_SECOND - time.time()))
         worker.expect(chain := prompt(rng))
         saved += worker.gather([SaveRange(chain, 0, 0, len(chain), PACK_BLOCKS)], lambda pieces: FinishedCopy())[0]
         worker.probe(chain)
+    time.sleep(0.1)  # or its flush would hurry the last writes
     worker.flush()
-    results.put(saved / (count * PROMPT_PACKS * PACK_BLOCKS))
+    results.put(saved / (PROMPTS * PROMPT_PACKS * PACK_BLOCKS))
     worker.close()
 
 
-def lookup_p99(scheduler: SchedulerStore, until: float) -> float:
+def lookup_times(scheduler: SchedulerStore, until: float) -> list[float]:
+    """In milliseconds. Each is a miss, so the disk's index is asked too."""
     rng, times = random.Random(until), []
     while time.time() < until:
         chain = prompt(rng)
-        times.append(seconds(lambda chain=chain: scheduler.expect(chain).wait()))
+        times.append(1e3 * seconds(lambda chain=chain: scheduler.expect(chain).wait()))
         scheduler.probe(chain)
         time.sleep(0.005)
-    return 1e3 * float(np.percentile(times, 99))
+    return times
 
 
 def cpu_seconds(pid: int) -> float:
@@ -61,34 +67,57 @@ def cpu_seconds(pid: int) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def eight_clients(report: Report, rounds: int) -> None:
-    context, written, cores, idle, busy = multiprocessing.get_context("fork"), [], [], [], []
-    for _ in range(rounds):
-        with tempfile.TemporaryDirectory() as folder, NodeService(folder, ram_size="128MiB") as service:
-            results, start_at = context.Queue(), time.time() + 3
-            clients = [context.Process(target=prefill, args=(folder, it, start_at, results)) for it in range(CLIENTS)]
-            for client in clients:
-                client.start()
-            scheduler = SchedulerStore({"store": folder}, EngineId("observer"))
-            time.sleep(start_at - 2 - time.time())
-            idle.append(lookup_p99(scheduler, start_at))
-            before = cpu_seconds(service.process.pid)
-            busy.append(lookup_p99(scheduler, start_at + SECONDS))
-            on_disk = service.metric("saved_total", "blocks")
-            cores.append((cpu_seconds(service.process.pid) - before) / SECONDS)
-            assert statistics.mean(results.get() for _ in clients) > 0.99, "saves found no room"
-            written.append(
-                on_disk / (CLIENTS * (SECONDS * PACKS_A_SECOND // PROMPT_PACKS) * PROMPT_PACKS * PACK_BLOCKS)
-            )
-            scheduler.close()
-            for client in clients:
-                client.join()
-    title = f"{CLIENTS} clients at {PACKS_A_SECOND} packs a second each"
-    report.ratio(f"{title}: share on disk when they stop", written, at_least=0.95, unit="")
-    report.ratio(f"{title}: the service's CPU", cores, at_most=1, unit="cores")
+def await_idle(pid: int) -> None:
+    """A service allocates its workers' empty slots in the background."""
+    before = None
+    while before != (before := cpu_seconds(pid)):
+        time.sleep(0.2)
+
+
+class Round(NamedTuple):
+    written: float  # the share of the blocks that is on disk when the clients stop
+    cores: float
+    idle: list[float]  # the lookups' times
+    busy: list[float]
+
+
+def run_clients(**settings: str) -> Round:
+    context = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as folder, NodeService(folder, ram_size="128MiB", **settings) as service:
+        start_times, results, pid = context.Queue(), context.Queue(), service.process.pid
+        clients = [context.Process(target=prefill, args=(folder, it, start_times, results)) for it in range(CLIENTS)]
+        for client in clients:
+            client.start()
+            results.get()
+        scheduler = SchedulerStore({"store": folder}, EngineId("observer"))
+        await_idle(pid)
+        idle, start_at = lookup_times(scheduler, time.time() + IDLE_SECONDS), time.time() + 0.1
+        for _ in clients:
+            start_times.put(start_at)
+        time.sleep(start_at + WARM_SECONDS - time.time())
+        before = cpu_seconds(pid)
+        busy = lookup_times(scheduler, start_at + WARM_SECONDS + SECONDS)
+        cores, on_disk = (cpu_seconds(pid) - before) / SECONDS, service.metric("saved_total", "blocks")
+        assert statistics.mean(results.get() for _ in clients) > 0.99, "saves found no room"
+        scheduler.close()
+        for client in clients:
+            client.join()
+    return Round(on_disk / (CLIENTS * PROMPTS * PROMPT_PACKS * PACK_BLOCKS), cores, idle, busy)
+
+
+def eight_clients(report: Report, rounds: int, disk: str = "a disk with room", **settings: str) -> None:
+    results = [run_clients(**settings) for _ in range(rounds)]
+    idle, busy = ([float(np.percentile(getattr(it, name), 99)) for it in results] for name in ("idle", "busy"))
+    title = f"{CLIENTS} clients at {PACKS_A_SECOND} packs a second each, {disk}"
+    report.ratio(f"{title}: share on disk when they stop", [it.written for it in results], at_least=0.95, unit="")
+    report.ratio(f"{title}: the service's CPU", [it.cores for it in results], at_most=1, unit="cores")
     report.ratio(f"{title}: p99 of a lookup that misses, beside an idle service's", ratios(busy, idle), at_most=3)
-    report.figure("p99 of a lookup, idle", idle, "ms")
-    report.figure("p99 of a lookup, with the clients", busy, "ms")
+    report.figure(f"p99 of a lookup, idle, {disk}", idle, "ms")
+    report.figure(f"p99 of a lookup, with the clients, {disk}", busy, "ms")
+
+
+def full_disk(report: Report, rounds: int) -> None:
+    eight_clients(report, rounds, "a full disk", disk_size="128MiB")
 
 
 def full_tier(report: Report, rounds: int) -> None:
@@ -96,12 +125,14 @@ def full_tier(report: Report, rounds: int) -> None:
     namespace = kv.Namespace("benchmark", "ab", block_tokens=1, block_shape=(256,), dtype="uint8")
     one, pack, tokens = np.zeros((1, 256), np.uint8), np.zeros((PACK_BLOCKS, 256), np.uint8), itertools.count(10**7)
     stores = {slots: kv.Store(disk_size=0, ram_size=slots * 256, staging_size="1MiB") for slots in (5_000, 500_000)}
+    gc.disable()  # which would take a third of the time to fill them
     for slots, store in stores.items():
         chains = [namespace.chain([token]) for token in range(slots)]
         for chain in chains:
             store.save(chain, one)
         for chain in random.Random(1).sample(chains, slots // 5):
             store.touch(chain)
+    gc.enable()
 
     def median_save(store: kv.Store) -> float:
         chains = [namespace.chain([next(tokens)] * PACK_BLOCKS) for _ in range(100)]
@@ -117,7 +148,7 @@ def full_tier(report: Report, rounds: int) -> None:
 
 
 def main() -> None:
-    rows = {"clients": eight_clients, "full-tier": full_tier}
+    rows = {"clients": eight_clients, "full-disk": full_disk, "full-tier": full_tier}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=rows)
     parser.add_argument("--rounds", type=int, default=3)

@@ -10,6 +10,7 @@ from kvoffload.keys import Chain
 from kvoffload.policy.budget import Wear
 from kvoffload.policy.policy import Policy
 from kvoffload.policy.verdict import FIRST_PERCENTILE
+from kvoffload.right_of_way import giving_way
 from kvoffload.service.write_budget import WriteBudget
 from kvoffload.service.write_queue import MAX_QUEUED, Item, WriteQueue
 from kvoffload.threads import ThreadPool
@@ -23,9 +24,11 @@ from kvoffload.tiers.disk.watchdog import DriveAwayError
 from kvoffload.tiers.ram.tier import RamTier
 from kvoffload.tiers.records import dated
 from kvoffload.transfer.host import ScatteredBlocks
+from kvoffload.units import MIB
 
 _SECONDS_BETWEEN_SWEEPS = 5.0
 _LEAST_PACKS_TAKEN = 16
+_LARGE_PACK_BYTES, _SMALL_PACKS_STARTED = MIB, 32
 _STALLED_SECONDS = 2.0
 
 
@@ -136,8 +139,9 @@ class WriteBehind:
             self._sweep_at = time.monotonic() + _SECONDS_BETWEEN_SWEEPS
             disk.catalog.files.abandoned(delete=True)
         wanted, wear = [], self._budget.wear()
+        guesses = disk.guess_missing([save for _, save in saves])
         on_its_way = sum(item.nbytes for item in self._being_written.values() if item.write) if wear else 0
-        for (item, save), first in zip(saves, disk.guess_missing([save for _, save in saves]), strict=True):
+        for (item, save), first in giving_way(zip(saves, guesses, strict=True)):
             if first is None:
                 item.error = SaveDroppedError("purged")
             elif first < save.stop and item.blocks:
@@ -153,11 +157,18 @@ class WriteBehind:
             return
         packs = [NewPack(save.chain, save.part, it.start, it.stop, it.nbytes + PAGE_BYTES) for _, save, it in wanted]
         drives, rights = disk.find_room(packs), disk.catalog.layout.new_file_rights()
-        for (item, save, blocks), drive in zip(wanted, drives, strict=True):
+        built: list[tuple[Item, PackWrite]] = []
+        for (item, save, blocks), drive in giving_way(zip(wanted, drives, strict=True)):
             if drive:
-                item.write = PackWrite(disk, self._workers, save.chain, save.part, blocks, rights, drive)
+                built.append((item, PackWrite(disk, self._workers, save.chain, save.part, blocks, rights, drive)))
             else:
                 item.error = SaveDroppedError("disk_full")
+            # Small packs start together, since waking a thread for each would cost more than building it.
+            if blocks.nbytes >= _LARGE_PACK_BYTES or len(built) == _SMALL_PACKS_STARTED or item is wanted[-1][0]:
+                for its_item, write in built:
+                    write.start()
+                    its_item.write = write
+                built.clear()
 
     def _within_budget(self, item: Item, save: Save, first: int, wear: Wear, more_bytes: int) -> Save | None:
         """The save of those blocks that may be written, if there are any."""
@@ -191,15 +202,12 @@ class WriteBehind:
         if len(self._beyond_failures) > MAX_QUEUED:
             self._beyond_failures.clear()
         waiting = []
-        for item in group:
+        for item in giving_way(group):
             if item.write and isinstance(item.change, Save):
                 try:
                     item.change = item.change._replace(pack=item.write.written())
-                except (
-                    FileNotFoundError,
-                    DriveAwayError,
-                ):  # `_complete` makes the folder again, or takes another drive
-                    pass
+                except (FileNotFoundError, DriveAwayError):
+                    pass  # `_complete` makes the folder again, or takes another drive
                 except Exception as error:
                     item.error = error
             if item.error:
@@ -212,7 +220,7 @@ class WriteBehind:
                 results = self._disk.commit([item.change for item in waiting], self._beyond_failures)
             except Exception as error:
                 results = [Result({}, error=error.with_traceback(None))] * len(waiting)
-            for item, result in zip(waiting, results, strict=False):
+            for item, result in giving_way(zip(waiting, results, strict=False)):
                 self._settle(item, result)
             del waiting[: len(results)]
 
@@ -232,7 +240,7 @@ class WriteBehind:
                 self._heal(Use(change.chain, change.start, 0, change.verdict), change.part, result.missing[change.part])
             elif result.missing or isinstance(failure, FileNotFoundError | DriveAwayError):
                 self._complete(change, item.blocks)
-            elif self._is_full(failure):
+            elif failure and self._is_full(failure):
                 self._retry_in_more_room(change, item.blocks)
             elif failure:
                 return self._fail(change, failure)

@@ -1,5 +1,6 @@
 """Saves and uses on their way to the disk, in order, and when the next group is written or committed."""
 
+import itertools
 import threading
 import time
 from collections import Counter, deque
@@ -49,6 +50,10 @@ class Item:
     def nbytes(self) -> int:
         return self.blocks.nbytes if self.blocks else 0
 
+    def has_ended(self, until: float) -> bool:
+        """Return whether its write has ended, if it has one, after waiting until this time at most."""
+        return not self.write or self.write.batch.wait(max(0, until - time.monotonic()))
+
 
 class _HeldChains:
     """The memory of the chains that items keep alive. The packs of one save share a chain, which counts once."""
@@ -72,7 +77,7 @@ class WriteQueue:
         self.finished = 0
         self.is_closed = False
         self._moved_at = 0.0
-        self._busy_at = 0.0  # when the last item was put
+        self._busy_at = self._taken_at = 0.0  # when the last item was put, and the last group was taken
         self._most_taken_bytes = most_taken_bytes
         self._queued: deque[Item] = deque()
         self._taken: deque[Item] = deque()
@@ -158,8 +163,8 @@ class WriteQueue:
             group: list[Item] = []
             if self.is_closed or self._seconds_until_due() != 0:
                 return group
-            most_bytes = self._most_taken_bytes()
-            self._moved_at = self._moved_at if self._taken else time.monotonic()
+            most_bytes, now = self._most_taken_bytes(), time.monotonic()
+            self._moved_at, self._taken_at = self._moved_at if self._taken else now, now
             while self._queued and len(self._taken) < _MOST_TAKEN:
                 if self._taken_bytes + (size := self._queued[0].nbytes) > most_bytes and self._taken:
                     break
@@ -172,15 +177,15 @@ class WriteQueue:
         """Wait a moment for the writes. Return the leading items that have ended, unless more are worth waiting for."""
         is_overdue = self.is_stalled(LINGER_SECONDS)
         until = time.monotonic() + (LINGER_SECONDS if is_overdue else _POLL_SECONDS)
-        group: list[Item] = []
-        room = self._most_taken_bytes() // 2
+        wanted, room = list[Item](), self._most_taken_bytes() // 2
         for item in self._taken:
-            if item.write and not item.write.batch.wait(0 if group and is_overdue else until - time.monotonic()):
-                return group if is_overdue else []
-            group.append(item)
+            wanted.append(item)
             if (room := room - item.nbytes) <= 0 and self._queued:  # which wait for this room, to keep the disk busy
                 break
-        return group
+        if is_overdue and wanted and wanted[0].has_ended(until):
+            return list(itertools.takewhile(lambda item: item.has_ended(0), wanted))
+        # The last first, so that one wait mostly serves for all.
+        return wanted if all(item.has_ended(until) for item in reversed(wanted)) else []
 
     def finish(self, count: int) -> None:
         with self._has_finished:
@@ -214,4 +219,6 @@ class WriteQueue:
             return None
         if self._is_large_enough() or self._queued[0].ticket <= self._hurried:
             return 0
-        return max(0, min(self._queued[0].queued_at + LINGER_SECONDS, self._busy_at + QUIET_SECONDS) - time.monotonic())
+        # Soon after a group, a pause is more likely the gap between two engines' steps than the end of the traffic.
+        quiet_at = max(self._busy_at + QUIET_SECONDS, self._taken_at + LINGER_SECONDS / 2)
+        return max(0, min(self._queued[0].queued_at + LINGER_SECONDS, quiet_at) - time.monotonic())

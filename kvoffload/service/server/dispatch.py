@@ -1,5 +1,6 @@
 """Acts on clients' messages. It runs on the loop's thread, so nothing here waits for a disk, a network or a client."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from kvoffload.keys import Chain, Namespace
@@ -31,9 +32,9 @@ class Client(NamedTuple):
 
 
 class Dispatcher:
-    def __init__(self, core: Core, clients: list[Client], counts: CountRelay) -> None:
+    def __init__(self, core: Core, clients: list[Client], counts: CountRelay, on_answer: Callable[[], None]) -> None:
         self._core, self._clients, self._counts = core, clients, counts
-        self.lookups = Lookups(core)
+        self.lookups = Lookups(core, on_answer)
         self.unanswered: list[tuple[Session, protocol.Lookup, Chain]] = []
 
     def handle(self, client: Client, message: protocol.FromClient) -> None:

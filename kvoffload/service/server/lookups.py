@@ -1,5 +1,6 @@
 """Answers clients' lookups: from RAM at once, and from the disk and the shared tier when those have answered."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from kvoffload.keys import Chain
@@ -22,14 +23,19 @@ class _SharedQuestion(NamedTuple):
 
 
 class Lookups:
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, core: Core, on_answer: Callable[[], None]) -> None:
+        """`on_answer` is called after each answer from the disk, on the thread that asked it."""
+        self._core, self._on_answer = core, on_answer
         self._shared: list[_SharedQuestion] = []
-        self._blocks_queued = self._blocks_taken = 0  # so far, by the loop and by the thread that asks the disk
+        self._blocks_queued = self._blocks_done = 0  # so far, by the loop and by the thread that asks the disk
 
     @property
     def is_waiting(self) -> bool:
         return bool(self._shared)
+
+    @property
+    def is_asking_disk(self) -> bool:
+        return self._blocks_queued > self._blocks_done
 
     def start(self, session: Session, message: protocol.Lookup, chain: Chain) -> None:
         core, number = self._core, message.number
@@ -64,7 +70,6 @@ class Lookups:
             answer.is_final = answer.found.blocks == len(chain) or not uses_disk
 
         def ask_disk() -> None:
-            self._blocks_taken += len(chain)
             found, in_ram = answer.found, answer.in_ram
             with core.counting_lookup_errors():
                 core.watch.refresh()
@@ -74,11 +79,18 @@ class Lookups:
                 found = core.local.find(chain, message.ranks, in_ram) if uses_disk else found
             session.send(protocol.Answer(number, found, in_ram))
 
+        def ask_and_count() -> None:
+            try:
+                ask_disk()
+            finally:
+                self._blocks_done += len(chain)
+                self._on_answer()
+
         pool = core.probes.pool
-        is_full = pool.backlog() > _MOST_QUEUED or self._blocks_queued - self._blocks_taken > _MOST_QUEUED_BLOCKS
+        is_full = pool.backlog() > _MOST_QUEUED or self._blocks_queued - self._blocks_done > _MOST_QUEUED_BLOCKS
         if not answer.is_final and (is_full or pool.is_stuck(_STUCK_SECONDS)):
             answer.is_final = answer.has_timed_out = True
         if answer.is_final or (answer.in_ram and any(answer.in_ram.by_part)):
             session.send(answer)
-        if not answer.is_final and pool.submit(ask_disk):
+        if not answer.is_final and pool.submit(ask_and_count):
             self._blocks_queued += len(chain)

@@ -11,12 +11,14 @@ from collections.abc import Callable
 
 import msgspec
 
+from kvoffload import right_of_way
 from kvoffload.service import addresses, protocol
 from kvoffload.service.core import Core
 from kvoffload.service.protocol import ProtocolError
 from kvoffload.service.saves import most_for_saves
 from kvoffload.service.server.calls import Calls
 from kvoffload.service.server.dispatch import Client, Dispatcher
+from kvoffload.service.server.garbage import GarbageCollector
 from kvoffload.service.server.holder import WorkerHolder
 from kvoffload.service.server.loads import WorkerLoads
 from kvoffload.service.server.reports import CountRelay, LogRelay
@@ -43,7 +45,8 @@ class Service:
         self._connected: dict[int, Client] = {}  # by descriptor
         self._gone: deque[tuple[float, Client]] = deque()  # with when their leases end
         self._counts = CountRelay(core.counters)
-        self._dispatcher = Dispatcher(core, self.clients, self._counts)
+        self._right_of_way, self._is_in_turn = right_of_way.RightOfWay(self._has_work), False
+        self._dispatcher = Dispatcher(core, self.clients, self._counts, self._right_of_way.offer_back)
         self._tasks: deque[Callable[[], None]] = deque()
         self._poller, self._woken = select.epoll(), os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._poller.register(self._woken, select.EPOLLIN)
@@ -56,6 +59,7 @@ class Service:
         self._address = None if is_standalone else os.fsdecode(listener.getsockname())
         self.listen(listener)
         self._announce()
+        self._garbage = GarbageCollector()
 
     @property
     def is_healthy(self) -> bool:
@@ -81,6 +85,7 @@ class Service:
 
     def run(self) -> None:
         """Serve until `stop`, and then write the hottest of what is only in RAM."""
+        right_of_way.establish(self._right_of_way)
         try:
             while not self._is_stopping:
                 try:
@@ -89,21 +94,17 @@ class Service:
                     self.core.counters.warn("errors.service", f"a turn of the service's loop failed: {error!r}")
                     time.sleep(_EAGER_SECONDS)
         finally:
+            right_of_way.establish(None)
             self._finish()
 
     def _turn(self) -> None:
         dispatcher = self._dispatcher
-        # A lookup waits for one more look at all sockets, so that it sees each save that was sent before it.
-        lookups, dispatcher.unanswered = dispatcher.unanswered, []
         is_eager = dispatcher.lookups.is_waiting or any(client.saves.is_eager for client in self.clients)
         seconds = _EAGER_SECONDS if is_eager else self._beat_at + protocol.HEARTBEAT_SECONDS - time.monotonic()
-        for descriptor, events in self._poller.poll(0 if lookups else max(0, seconds)):
-            if client := self._connected.get(descriptor):
-                self._serve(client, events)
-            elif descriptor == self._woken:
-                os.eventfd_read(self._woken)
-            elif self._listener and descriptor == self._listener.fileno():
-                self._accept(self._listener)
+        self._poll(0 if dispatcher.unanswered else max(0, seconds))
+        if lookups := dispatcher.unanswered:
+            dispatcher.unanswered = []
+            self._poll(0)  # once more, so that these lookups see each save that was sent before them
         for session, message, chain in lookups:
             try:
                 dispatcher.lookups.start(session, message, chain)
@@ -116,6 +117,23 @@ class Service:
         if time.monotonic() >= self._beat_at + protocol.HEARTBEAT_SECONDS:
             self._beat()
         self._watch_backlogs()
+
+    def _poll(self, seconds: float) -> None:
+        if seconds:
+            self._is_in_turn = False
+            self._right_of_way.offer_back()
+        ready, self._is_in_turn = self._poller.poll(seconds), True
+        for descriptor, events in ready:
+            if client := self._connected.get(descriptor):
+                self._serve(client, events)
+            elif descriptor == self._woken:
+                os.eventfd_read(self._woken)
+            elif self._listener and descriptor == self._listener.fileno():
+                self._accept(self._listener)
+
+    def _has_work(self) -> bool:
+        """Any thread may ask. A look at the sockets takes no event from the loop."""
+        return self._is_in_turn or self._dispatcher.lookups.is_asking_disk or bool(self._poller.poll(0, 1))
 
     def _accept(self, listener: socket.socket) -> None:
         try:
@@ -261,6 +279,7 @@ class Service:
                 client.session.send(state)
         if self._has_served or now > self._began_at + _FIRST_CLIENT_SECONDS:
             self._stop_if_unused()
+        self._garbage.collect_if_due()
 
     def _announce(self) -> None:
         if housekeeping := self.core.housekeeping:

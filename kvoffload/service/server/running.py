@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import logging
 import os
 import resource
@@ -48,7 +47,6 @@ def open_service(arguments: Mapping[str, object], listener: socket.socket | None
     if core.catalog and (folder := _identity(core.catalog.layout.root)):
         watch = functools.partial(_follow_folder, service, core.catalog.layout, folder, is_standalone=is_standalone)
         threading.Thread(target=watch, name="kvoffload-folder", daemon=True).start()
-    gc.freeze()
     return service
 
 
@@ -61,13 +59,13 @@ def describe(core: Core) -> str:
 def _allocate(segment: Segment) -> None:
     """Linux charges a page to the cgroup that allocates it, which would otherwise be that of some engine."""
     memory_thread().submit(lambda: os.posix_fallocate(segment.descriptor, 0, segment.size))
+    memory_thread().submit(segment.memory.fault_in)  # or the first checksum of each slot would, page by page
 
 
 def _tune_process() -> None:
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))  # one for each segment
-    sys.setswitchinterval(0.0005)  # the longest that a lookup waits for a thread that is writing
-    gc.set_threshold(20_000, 10, 1000)  # a full collection walks the whole directory, and holds up every engine
+    sys.setswitchinterval(0.0005)  # the longest that a lookup waits for the GIL, each time that it needs it
 
 
 def _follow_folder(service: Service, layout: Layout, folder: tuple[int, int], *, is_standalone: bool) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from kvoffload.format.pack import Pack
 from kvoffload.keys import Chain
 from kvoffload.policy.verdict import LRU, Verdict
+from kvoffload.right_of_way import give_way, giving_way
 from kvoffload.tiers.disk.search import Run, Search
 from kvoffload.tiers.disk.transactions import Change
 from kvoffload.tiers.disk.uses import UseStamp, new_entry, record_use, stamp_use
@@ -73,6 +74,7 @@ class Commit:
         """Apply leading items, up to one whose blocks have yet to be written, since the next may be their children."""
         results: list[Result] = []
         while len(results) < len(items):
+            give_way()
             item = items[len(results)]
             results += (
                 [self._use(item)]
@@ -121,7 +123,7 @@ class Commit:
         if is_orphan:
             return [Result({part: missing}, is_added=True)]
         added = 1
-        for save in saves[1:]:
+        for save in giving_way(saves[1:]):
             if not save.pack or search.run_end(part, save.start) > save.start:
                 break
             self._add(save.pack, stamp, runs)

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from kvoffload.errors import DamageError
 from kvoffload.format.header import PAGE_BYTES, Header, decode_head, head_length, round_up
+from kvoffload.right_of_way import giving_way
 from kvoffload.tiers.disk import locks
 from kvoffload.tiers.disk.drive import Drive, EnrolledDrive
 from kvoffload.tiers.disk.drives import Drives
@@ -148,7 +149,7 @@ class PackFiles:
 
         def publish(some: list[str]) -> dict[str, OSError]:
             failed = {}
-            for pack_id in some:
+            for pack_id in giving_way(some):
                 try:
                     self.publish(pack_id)
                 except OSError as error:

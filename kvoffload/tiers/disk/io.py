@@ -3,6 +3,7 @@
 import array
 import errno
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 from kvoffload import native
@@ -73,7 +74,7 @@ class PackRead:
 
 
 class PackWrite:
-    """Blocks on their way into a drive's `incoming`. `rights` are the layout's `new_file_rights`."""
+    """Blocks on their way into a drive's `incoming`, from `start` on. `rights` are the layout's `new_file_rights`."""
 
     def __init__(
         self,
@@ -101,14 +102,18 @@ class PackWrite:
                 files.close_aside(built[0].header.id, late.result, is_published=False)
 
         self._built = built
-        self.batch: Batch
+        self._start: Callable[[], Batch]
         if compress or disk.keyring or not queue.workers.is_native:
-            self.batch = queue.call(lambda: files.write_aside(build()), blocks.nbytes, discard)
+            self._start = lambda: queue.call(lambda: files.write_aside(build()), blocks.nbytes, discard)
             return
         pack = build()
         path, head = _c_string(files.incoming_name(pack.header.id)), array.array("B", pack.head)
         write = (Kind.WRITE, path.buffer_info()[0], *head.buffer_info(), blocks.address, blocks.nbytes)
-        self.batch = queue.start(_Task((*write, files.direct, *rights), (path, head, blocks)), blocks.nbytes, discard)
+        task = _Task((*write, files.direct, *rights), (path, head, blocks))
+        self._start = lambda: queue.start(task, blocks.nbytes, discard)
+
+    def start(self) -> None:
+        self.batch = self._start()
 
     def written(self) -> Pack:
         """The pack, once the batch has ended. Raises if the write failed: `DriveAwayError` to have it made again."""

@@ -6,6 +6,7 @@ so a crash at any point leaves nothing behind, and recovery does not depend on t
 
 import logging
 import os
+from collections.abc import Container
 from typing import NamedTuple
 
 from kvoffload.errors import DamageError
@@ -48,9 +49,9 @@ class Journal:
         if items:
             self.restart(list(dict.fromkeys(self._items + items)))
 
-    def lengths(self, tables: Tables) -> dict[str, int]:
-        """How long the index says each listed file is."""
-        entries = {item.pack_id: tables.entry(item.key) for item in self._items}
+    def lengths(self, tables: Tables, skipped: Container[str] = ()) -> dict[str, int]:
+        """How long the index says each listed file is, but for the packs with the `skipped` ids."""
+        entries = {item.pack_id: tables.entry(item.key) for item in self._items if item.pack_id not in skipped}
         return {name: entry.file_bytes() if entry and entry.header.id == name else 0 for name, entry in entries.items()}
 
     def trim_files(self, lengths: dict[str, int]) -> None:

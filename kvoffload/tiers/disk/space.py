@@ -5,6 +5,7 @@ import functools
 import time
 from collections.abc import Iterator, Sequence
 
+from kvoffload.right_of_way import giving_way
 from kvoffload.settings import Settings
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.drive import Drive, Space
@@ -101,7 +102,7 @@ def plan_limits(
 def make_cuts(cuts: Sequence[Truncation], change: Change) -> list[Truncation]:
     """Makes the cuts that still apply, and returns them. Blocks used since the plan was made stay."""
     made = []
-    for cut in cuts:
+    for cut in giving_way(cuts):
         if entry := change.tables.holding(cut.entry, cut.keep):
             planned_use = next(stretch.used_at for stretch in cut.entry.stretches if stretch.end > cut.keep)
             if entry.used_after(planned_use) <= cut.keep:

@@ -14,6 +14,7 @@ from kvoffload.format.keyring import Keyring
 from kvoffload.format.pack import Pack, build_pack, valid_blocks
 from kvoffload.keys import Chain, Namespace
 from kvoffload.policy.verdict import LRU, Verdict, ticks
+from kvoffload.right_of_way import giving_way
 from kvoffload.settings import Settings
 from kvoffload.tiers.counters import Counters
 from kvoffload.tiers.disk import space
@@ -82,12 +83,19 @@ class DiskTier:
         visible = self.visibility()
 
         def guess(tables: Tables) -> list[int | None]:
-            return [
-                None
-                if visible.purges.cover(Source.of_chain(save.chain))
-                else Search(tables, save.chain, visible).guess_missing(save.part, save.start, save.stop)
-                for save in saves
-            ]
+            guesses: list[int | None] = []
+            search, gap = None, None  # the last save's, and where it ended if it has blocks to write
+            for chain, part, start, stop, *_ in giving_way(saves):
+                if search and gap == (id(chain), part, start) and search.run_end(part, start) == start:
+                    first: int | None = start
+                elif visible.purges.cover(Source.of_chain(chain)):
+                    first = None
+                else:
+                    first = (search := Search(tables, chain, visible)).guess_missing(part, start, stop)
+                is_chained = chain.namespace.parts[part].window is None
+                gap = (id(chain), part, stop) if is_chained and first is not None and first < stop else None
+                guesses.append(first)
+            return guesses
 
         return self.catalog.read(guess)
 

@@ -32,6 +32,7 @@ class Change:
     def __init__(self, tables: Tables) -> None:
         self.tables = tables
         self.added: list[Entry] = []
+        self.whole: set[str] = set()  # the ids of those that it has neither cut nor replaced since
         self.unpublished: dict[str, OSError] = {}  # added packs whose files could not be moved into place
         self.files_to_trim: list[JournalItem] = []
 
@@ -42,6 +43,7 @@ class Change:
         self.tables.replace(replaced, entry)
         self.trim_after_commit(entry.key, entry.header.id)
         self.added.append(entry)
+        self.whole.add(entry.header.id)
 
     def cut(self, entry: Entry, keep: int, *, has_no_children: bool = False) -> None:
         """Cut a pack to its first `keep` blocks. `entry` must come from this transaction."""
@@ -53,6 +55,7 @@ class Change:
     def trim_after_commit(self, key: bytes, pack_id: str) -> None:
         """Have the pack's file cut or deleted after the commit, to match what the index then holds under `key`."""
         self.files_to_trim.append(JournalItem(key, pack_id))
+        self.whole.discard(pack_id)
 
 
 class IndexedPacks:
@@ -149,8 +152,7 @@ class IndexedPacks:
                 result = edit(change)
                 journal.add(change.files_to_trim)
                 self._publish(change)
-                whole = {entry.header.id: entry.file_bytes() for entry in change.added}
-                lengths = {name: size for name, size in journal.lengths(tables).items() if size != whole.get(name)}
+                lengths = journal.lengths(tables, skipped=change.whole)
         except BaseException:
             with contextlib.suppress(IndexLostError):
                 self._replay(journal)
