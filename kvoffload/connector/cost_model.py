@@ -16,7 +16,7 @@ from kvoffload.tiers.tier import TIERS
 _MARGIN = 0.03  # of the time to the first token, within which a load wins: it leaves the engine free
 _IDLE_STEP_SECONDS = 0.001
 _LEAST_GRACE_SECONDS, _GRACE = 0.012, 0.12
-_GRACE_BEFORE_OVERLAP = 0.02  # a load that is given up then goes on beside the engine, so little is lost
+_GRACE_BEFORE_OVERLAP = 0.04  # a load that is given up then goes on beside the engine, so little is lost
 _LEAST_LOOKUP_SECONDS, _LOOKUP_SHARE = 0.05, 0.25
 _TRIAL_SECONDS = {
     "ram": 5.0,
@@ -39,6 +39,10 @@ class LoadPlan(NamedTuple):
     def tier(self) -> str:
         """The farthest that it reads."""
         return next((tier for tier in reversed(TIERS) if self.nbytes.get(tier)), "ram")
+
+    @property
+    def share_in_ram(self) -> float:
+        return self.nbytes.get("ram", 0) / sum(self.nbytes.values())
 
     def tokens_by_tier(self, tokens: int) -> dict[str, int]:
         """Divide a load's tokens as its bytes are divided."""
@@ -155,6 +159,10 @@ class CostModel:
             if nbytes and self.tiers[tier].is_known
         )
 
+    def lag_seconds(self, tier: str) -> float:
+        """Return by how much a tier's deliveries trail its rate, since it reads whole packs, and several at once."""
+        return self.tiers[tier].seconds_per_byte * self._saturating_bytes / 4
+
     def can_judge(self, way: LoadPlan) -> bool:
         return self.prefill.is_known and self.tiers[way.tier].is_known
 
@@ -203,8 +211,15 @@ class CostModel:
             first,
             slack,
         )
-        head_start = way.nbytes.get("ram", 0) / sum(way.nbytes.values())
-        return Budget(grace, worth * (1 - head_start), keeps_progress, head_start)
+        return Budget(grace, worth * (1 - way.share_in_ram), keeps_progress, way.share_in_ram)
+
+    def hand_over_budget(self, way: LoadPlan, job: object) -> Budget | None:
+        """Return the time allowed to the load of a back that is mostly in RAM. To give it up costs two more steps."""
+        if way.tier == "ram" or not (prefill := self.prefill.estimate()):
+            return None
+        expected = self.loading_seconds(way, job) + self.lag_seconds(way.tier)
+        grace = _LEAST_GRACE_SECONDS + 2 * (expected + prefill.step)
+        return Budget(grace, 0.0, keeps_progress=True, head_start=way.share_in_ram)
 
     def may_await_lookup(self, start: int, stop: int, waited: float, slack: Callable[[], float]) -> bool:
         """Whether a request should wait on for an answer about these tokens, which may well be a miss."""

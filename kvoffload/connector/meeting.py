@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kvoffload.connector.cost_model import CostModel, LoadPlan
 
-_IDLE_RELAY_SECONDS = 0.005  # the empty steps around a load
+_IDLE_RELAY_SECONDS = 0.008  # the empty steps around a load
 _BUSY_RELAY_STEPS = 2
 _LEAST_GAIN = 0.01  # of the time that computing takes
 _LEAST_BACK_TOKENS, _LEAST_BACK_BLOCKS = 64, 2  # which leaves room for a drafter's lookahead and for an audit
@@ -26,6 +26,7 @@ class Race(NamedTuple):
     slack: float = 0.0  # seconds that it would queue for anyway
     is_stepping: bool = False  # for other requests, so that a load starts and ends only with a step
     streams: bool = True  # whether the load may begin before all of it is in RAM
+    reads_in: float = 0.0  # seconds until the tier hears of it
     pace: float = 1.0  # how many times longer the tier takes than the cost model believes
     job: object = None  # its fetch, in the cost model's queues
 
@@ -52,7 +53,8 @@ def best_meeting(model: CostModel, race: Race) -> Meeting:
         way = race.back(block)
         far = LoadPlan(way.stop, {tier: nbytes for tier, nbytes in way.nbytes.items() if tier != "ram"})
         copying = model.tiers["ram"].seconds(sum(way.nbytes.values()))
-        reading = race.pace * model.loading_seconds(far, race.job) if any(far.nbytes.values()) else 0.0
+        reading = model.loading_seconds(far, race.job) + model.lag_seconds(far.tier)
+        reading = race.reads_in + race.pace * reading if any(far.nbytes.values()) else 0.0
         front = starts_in + computing(race.position * size, block * size) if block > race.position else race.busy
         return max(race.slack, front + relay + copying), reading + (relay / 2 if race.streams else relay + copying)
 
@@ -62,5 +64,6 @@ def best_meeting(model: CostModel, race: Race) -> Meeting:
     last = computing(race.stop * size, race.prompt_tokens)
     meetings = [Meeting(it, max(sides(it)) + last) for it in (blocks.start, full_steps, even - 1, even) if it in blocks]
     alone = Meeting(race.stop, starts_in + computing(race.position * size, race.prompt_tokens))
-    best = min(meetings, key=lambda it: it.seconds, default=alone)
+    # To load at once leaves the engine free, so it wins a near tie.
+    best = min(meetings, key=lambda it: it.seconds - prefill.step / 2 * (it.block == race.position), default=alone)
     return best if best.seconds < alone.seconds - _LEAST_GAIN * (alone.seconds - starts_in) else alone

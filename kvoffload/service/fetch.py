@@ -8,7 +8,6 @@ import enum
 import functools
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -96,7 +95,7 @@ class Fetcher:
         hit_in_ram: Callable[[Chain], int | None],
     ) -> None:
         self._ram, self._loads, self._counters, self._refusal, self._in_ram = ram, loads, counters, refusal, hit_in_ram
-        self._trial_packs, self._slice_packs = trial_packs(depth), max(_LEAST_SLICE_PACKS, 2 * depth)
+        self._packs_at_once, self._slice_packs = trial_packs(depth), max(_LEAST_SLICE_PACKS, 2 * depth)
         self._queues: dict[Caller | None, list[Prefetch]] = {}
         self._lock = threading.Lock()
         self._unused = UnusedBlocks(ram, counters)
@@ -127,16 +126,14 @@ class Fetcher:
         return True
 
     def _serve(self, caller: Caller | None) -> None:
-        slices: deque[Load] = deque()  # under way
         while queue := self._unended(caller):
-            slices = deque(load for load in slices if load.poll() is None)
+            slices = [it for prefetch in queue for it in prefetch._reading.items()]
             first = min((it for it in queue if not it._needs_no_slice), key=_priority, default=None)
-            # The next slice waits until this one delivers, so the tier neither idles nor reads them out of order.
-            has_room = not slices or (len(slices) == 1 and slices[0]._handed_over)
+            has_room = not slices or (len(slices) == 1 and self._has_queued_all(*slices[0]))
             if first and has_room and not self._must_yield(first, caller):
-                slices += filter(None, [self._start_slice(first, caller)])
+                self._start_slice(first, caller)
             elif slices:
-                slices[0].wait(_PAUSE_SECONDS)
+                slices[0][0].wait(_PAUSE_SECONDS)
             elif first:
                 time.sleep(_PAUSE_SECONDS)
 
@@ -159,17 +156,22 @@ class Fetcher:
                 del self._queues[caller]
             return queue.copy()
 
+    def _has_queued_all(self, load: Load, request: LoadRange) -> bool:
+        """Whether the next slice may begin: the tier then neither idles nor reads the two out of order."""
+        window = 2 * self._packs_at_once * longest_pack(request.chain.namespace.parts[request.part])
+        return 0 < load._handed_over >= request.stop - request.start - window
+
     def _must_yield(self, prefetch: Prefetch, caller: Caller | None) -> bool:
         waiting = self._loads.callers_that_read()
         return caller in waiting if _priority(prefetch) == Priority.BACKWARD else bool(waiting)
 
-    def _start_slice(self, prefetch: Prefetch, caller: Caller | None) -> Load | None:
+    def _start_slice(self, prefetch: Prefetch, caller: Caller | None) -> None:
         fetch = prefetch._fetch
         with self._counting_errors(prefetch):
             prefetch._unread = prefetch._unread or self._slices(prefetch)
             if (request := next(prefetch._unread, None)) is None:
                 prefetch._needs_no_slice = True
-                return None
+                return
             coming = (_nbytes(it, load._handed_over) for load, it in prefetch._reading.items())
             self._unused.make_room(_nbytes(request) + sum(coming))
             on_arrival = functools.partial(self._note_arrival, fetch, request)
@@ -178,8 +180,6 @@ class Fetcher:
             prefetch._reading[load] = request
             if prefetch._needs_no_slice:  # it was cancelled meanwhile
                 load.abort()
-            return load
-        return None
 
     @contextlib.contextmanager
     def _counting_errors(self, prefetch: Prefetch) -> Iterator[None]:
@@ -207,7 +207,7 @@ class Fetcher:
         full = [part for part, spec in specs.items() if not spec.window]
         if fetch.priority == Priority.TRIAL:
             part, start, _ = (full[0], start, stop) if full else windows[0]
-            return [(part, start, min(stop, start + self._trial_packs * longest_pack(specs[part])))]
+            return [(part, start, min(stop, start + self._packs_at_once * longest_pack(specs[part])))]
         room = self._unused.most_bytes - sum(specs[part].block_bytes * (stop - first) for part, first, _ in windows)
         if room < 0:
             return []

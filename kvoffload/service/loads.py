@@ -24,6 +24,7 @@ _READING_LOADS_AT_ONCE = 16  # for all engines of a node, and the ranks that wai
 _MAX_QUEUED = 65536
 _MAX_SAMPLES = 64
 _WAIT_SECONDS = 0.01
+_READER_SECONDS = 0.002  # between looks at what another load has brought into RAM
 _TELLING_SECONDS = 0.1
 
 _Gaps = list[tuple[int, int]]
@@ -229,7 +230,7 @@ class Loads:
                 if (reader := self._reader_of(request, gaps)) is None:
                     load._unless_ended(lambda: self._readers.update({load: request}))
             if reader:
-                reader.wait(_WAIT_SECONDS)
+                reader.wait(_READER_SECONDS)
             parts = [request._replace(start=start, stop=stop) for start, stop in gaps]
             gaps = [gap for it in parts for gap in self._from_ram(load, it, may_wait=True) or ()]
             if not (gaps and load._wants(gaps[0][0])):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 import time
 from collections.abc import Callable
 
@@ -16,6 +17,8 @@ from kvoffload_vllm.scheduler.queue import EngineQueue
 from kvoffload_vllm.scheduler.request_state import Overlap, RequestState
 
 _PRIOR_SECONDS = 0.015  # of watching a tier, that count as much as what was known of it before
+_SURPRISE = 2.0  # a pace that differs by this factor lets the tier's next sample replace its earlier ones
+_ORDER_SECONDS = 0.005  # until a prefetch that is ordered now begins
 
 
 class Choosing:
@@ -53,11 +56,15 @@ class Choosing:
         """Plan anew for a request that has been given its front up to this block, by how the tier has done so far."""
         hit, speed = overlap.hit, self._model.tiers[overlap.tier]
         fetched = max(0, self._store.fetched_bytes(hit.chain.namespace) - overlap.fetched_bytes)
-        prior, lowest = _PRIOR_SECONDS + speed.latency, overlap.lowest
+        prior = _PRIOR_SECONDS + speed.latency + self._model.lag_seconds(overlap.tier)
         pace = (time.monotonic() - overlap.began_at + prior) / (fetched * speed.seconds_per_byte + prior)
-        if not self._prefetching.is_at_work(state):  # whatever RAM lacks now is not coming
+        is_at_work = self._prefetching.is_at_work(state)
+        if pace < 1 / _SURPRISE or (pace > _SURPRISE and is_at_work):
+            speed.doubt()
+        if not is_at_work:  # whatever RAM lacks now is not coming
             pace = math.inf
-        race = self._race(state, hit, position, lowest, self._queue.slack(state), self._engine.running_requests > 1)
+        is_busy = self._engine.running_requests > 1
+        race = self._race(state, hit, position, overlap.lowest, self._queue.slack(state), is_busy)
         meeting = best_meeting(self._model, race._replace(pace=pace))
         return self._engine.next_cut(state.request, meeting.block * race.block_tokens, race.block_tokens)
 
@@ -78,7 +85,8 @@ class Choosing:
             found.chain.namespace.block_tokens,
             max(found.local, store.hit_in_ram(found.chain, found.local)),
         )
-        if position >= len(found.chain) or not model.prefill.is_known:
+        prefill = model.prefill.estimate() if model.prefill.is_known else None
+        if not prefill or prefill.seconds(position * size, len(found.chain) * size) <= prefill.step:
             return False
         is_stepping, head = self._queue.is_stepping(), None
         if position > found.local:
@@ -90,16 +98,25 @@ class Choosing:
                 if not model.can_judge(way):
                     return False
                 race = self._race(state, hit, position, self._prefetching.lowest(state, hit), slack(), is_stepping)
-                race = race._replace(busy=race.busy + (model.loading_seconds(head) if head else 0.0))
+                race = race._replace(
+                    busy=race.busy + (model.loading_seconds(head) if head else 0.0),
+                    reads_in=0.0 if state.prefetched else _ORDER_SECONDS,
+                )
                 meetings.append((best_meeting(model, race), hit))
         if not meetings:
             return False
         meeting, hit = min(meetings, key=lambda it: it[0].seconds)
         meets_at = self._engine.next_cut(state.request, meeting.block * size, size)
-        if not position * size < meets_at < len(hit.chain) * size:
+        first_step = position + model.batch_tokens // size
+        if meets_at >= len(hit.chain) * size:
+            # A tier that has been too slow is measured again beside the first step, in time for the second.
+            if not (first_step < len(hit.chain) and model.take_trial(hit.way(store, len(hit.chain)).tier)):
+                return False
+            meets_at = sys.maxsize
+        elif meets_at <= position * size:
             return False
         # The tier may be faster than was thought, so it is to read all that the first step does not compute.
-        lowest = max(self._prefetching.lowest(state, hit), min(meeting.block, position + model.batch_tokens // size))
+        lowest = max(self._prefetching.lowest(state, hit), min(meeting.block, first_step))
         self._prefetching.start(state, hit.chain, lowest, hit.on_node)
         back = hit._replace(local=lowest).way(store, len(hit.chain))
         back = back if back.tier != "ram" else hit.way(store, len(hit.chain))

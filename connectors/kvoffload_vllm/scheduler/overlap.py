@@ -8,7 +8,7 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from kvoffload.client.engine import SchedulerStore
-from kvoffload.connector.choosing import Hit, load_budget
+from kvoffload.connector.choosing import Hit
 from kvoffload.connector.cost_model import CostModel
 from kvoffload.connector.request import Phase
 from kvoffload_vllm.scheduler.auditing import Auditing
@@ -105,13 +105,13 @@ class Overlapping:
             overlap.waits_since = overlap.waits_since or time.monotonic()
         cut = self._engine.next_cut(request, position, size)
         meets_at = self._loading.choosing.meeting_token(state, overlap, cut // size)
+        # With nothing else to do, an engine loses little by planning the last chunk on the latest news.
+        is_last = min(meets_at, stop * size) - position < self._model.batch_tokens
+        if request.num_in_flight_tokens and is_last and self._engine.running_requests == 1:
+            return position
         if meets_at >= stop * size:
             return sys.maxsize
-        if request.num_in_flight_tokens:
-            # With nothing else to do, an engine loses little by planning the last chunk on the latest news.
-            is_last = meets_at - position < self._model.batch_tokens
-            return position if is_last and self._engine.running_requests == 1 else meets_at
-        if meets_at > position:
+        if meets_at > position or request.num_in_flight_tokens:
             return meets_at
         if not self._engine.has_room(request, stop * size):
             return sys.maxsize
@@ -126,7 +126,7 @@ class Overlapping:
         if way.tier != "ram" and not self._engine.keeps_front:
             return
         attempt = Attempt(front.began_at, back.local, len(back.chain), back.on_node, hit=back.chain, way=way)
-        attempt.budget = load_budget(self._model, back, way, 0.0, self._loading.ram_bytes, state, can_overlap=True)
+        attempt.budget = self._model.hand_over_budget(way, state)
         attempt.waits_since = overlap.waits_since if self._engine.running_requests == 1 else 0.0
         attempt.detour_seconds = self._detour_seconds(overlap)
         self._auditing.note_lookup(state)

@@ -52,6 +52,8 @@ class EngineQueue:
                 prefills.append((request.num_computed_tokens, count))
                 self._prefilling_tokens += max(0, request.num_tokens - request.num_computed_tokens)
         self.steps.begin(prefills if scheduled else None)
+        if not scheduled:  # a new fit takes most of a millisecond, which no lookup should wait for
+            self._model.prefill.estimate()
 
     def is_stepping(self) -> bool:
         while self._may_run and next(iter(self._may_run.values())).status != RequestStatus.RUNNING:
