@@ -16,7 +16,7 @@ from kvoffload.tiers.tier import TIERS
 _MARGIN = 0.03  # of the time to the first token, within which a load wins: it leaves the engine free
 _IDLE_STEP_SECONDS = 0.001
 _LEAST_GRACE_SECONDS, _GRACE = 0.012, 0.12
-_GRACE_BEFORE_OVERLAP = 0.04  # a load that is given up then goes on beside the engine, so little is lost
+_GRACE_BEFORE_OVERLAP = 0.03  # a load that is given up then goes on beside the engine, so little is lost
 _LEAST_LOOKUP_SECONDS, _LOOKUP_SHARE = 0.05, 0.25
 _TRIAL_SECONDS = {
     "ram": 5.0,
@@ -106,6 +106,8 @@ class CostModel:
         self._loads, self._prefetches = ({tier: _TierQueue() for tier in TIERS} for _ in range(2))
         self._numbers = itertools.count()
         self._served_since = dict.fromkeys(TIERS, 0.0)
+        self._loads_end_at = dict.fromkeys(TIERS, 0.0)
+        self._loads_seconds = dict.fromkeys(TIERS, 0.0)  # that all loads so far were expected to take
         self._next_trial = dict.fromkeys(TIERS, 0.0)
         self._prefill_trials = 0
 
@@ -130,6 +132,10 @@ class CostModel:
                 self._served_since[tier] = self._clock()
             if size:
                 (self._prefetches if is_prefetch else self._loads)[tier].add(name, job.number, size)
+            if not is_prefetch:
+                seconds = size * self.tiers[tier].seconds_per_byte
+                self._loads_end_at[tier] = max(self._loads_end_at[tier], self._clock()) + seconds
+                self._loads_seconds[tier] += seconds
 
     def resize_prefetch(self, name: object, nbytes: Mapping[str, int]) -> None:
         """Note what a prefetch has left to read. It keeps its turn."""
@@ -144,6 +150,14 @@ class CostModel:
             self._served_since[tier] = self._clock()
             self._loads[tier].remove(name)
             self._prefetches[tier].remove(name)
+            left = self._loads[tier].nbytes * self.tiers[tier].seconds_per_byte
+            early = max(0.0, self._loads_end_at[tier] - self._clock() - left)
+            self._loads_end_at[tier] -= early
+            self._loads_seconds[tier] -= early
+
+    def seconds_on_loads(self, tier: str) -> float:
+        """Estimate how long a tier has worked on this engine's loads, in all. Its prefetches wait meanwhile."""
+        return self._loads_seconds[tier] - max(0.0, self._loads_end_at[tier] - self._clock())
 
     def computing_seconds(self, start: int, stop: int) -> float | None:
         """The best estimate that there is for these tokens of a prompt, however rough."""
@@ -159,9 +173,9 @@ class CostModel:
             if nbytes and self.tiers[tier].is_known
         )
 
-    def lag_seconds(self, tier: str) -> float:
-        """Return by how much a tier's deliveries trail its rate, since it reads whole packs, and several at once."""
-        return self.tiers[tier].seconds_per_byte * self._saturating_bytes / 4
+    def lag_seconds(self, tier: str, nbytes: int) -> float:
+        """Return by how much deliveries trail a tier's rate, as it reads several packs at once, of these bytes."""
+        return self.tiers[tier].seconds_per_byte * min(nbytes, self._saturating_bytes / 4)
 
     def can_judge(self, way: LoadPlan) -> bool:
         return self.prefill.is_known and self.tiers[way.tier].is_known
@@ -205,6 +219,8 @@ class CostModel:
         # Reads that run side by side end together, so the first show late.
         first_bytes = min(way.nbytes[way.tier], max(self._saturating_bytes, way.nbytes[way.tier] // 8))
         first = 1.25 * self.loading_seconds(LoadPlan(way.stop, {way.tier: first_bytes}), job)
+        if can_overlap and slack:  # a busy engine's loads share the tier, and its steps are needed for other prompts
+            slack += self.loading_seconds(way, job)
         grace = max(
             _LEAST_GRACE_SECONDS,
             (_GRACE_BEFORE_OVERLAP if can_overlap else _GRACE) * (worth + prefill.step),
@@ -217,7 +233,7 @@ class CostModel:
         """Return the time allowed to the load of a back that is mostly in RAM. To give it up costs two more steps."""
         if way.tier == "ram" or not (prefill := self.prefill.estimate()):
             return None
-        expected = self.loading_seconds(way, job) + self.lag_seconds(way.tier)
+        expected = self.loading_seconds(way, job) + self.lag_seconds(way.tier, way.nbytes[way.tier])
         grace = _LEAST_GRACE_SECONDS + 2 * (expected + prefill.step)
         return Budget(grace, 0.0, keeps_progress=True, head_start=way.share_in_ram)
 
@@ -255,16 +271,13 @@ class CostModel:
 
     def _queued_seconds(self, tier: str, own: object) -> float:
         """Return the wait for all other loads, and for the prefetches that began before the job `own`."""
-        loads, prefetches = self._loads[tier], self._prefetches[tier]
-        nbytes = loads.nbytes - loads.jobs.get(own, (0, 0))[1]
-        began = self._jobs[own].number if own in self._jobs else math.inf
-        first = [*itertools.islice((job for name, job in loads.jobs.items() if name != own), 1)]
-        first += [job for job in itertools.islice(prefetches.jobs.values(), 1) if job[0] < began]
-        if not first:
-            return 0.0
-        if began == math.inf:
-            nbytes += prefetches.nbytes
-        else:
-            nbytes += sum(size for _, size in itertools.takewhile(lambda job: job[0] < began, prefetches.jobs.values()))
-        each = self.tiers[tier].seconds_per_byte
-        return nbytes * each - min(self._clock() - self._served_since[tier], min(first)[1] * each)
+        loads, prefetches, each = self._loads[tier], self._prefetches[tier], self.tiers[tier].seconds_per_byte
+        now, began = self._clock(), self._jobs[own].number if own in self._jobs else math.inf
+        # In long steps the end of a load is reported late, so loads count as served at the tier's rate.
+        waiting = max(0.0, self._loads_end_at[tier] - now - loads.jobs.get(own, (0, 0))[1] * each)
+        if not (first := [job for job in itertools.islice(prefetches.jobs.values(), 1) if job[0] < began]):
+            return waiting
+        earlier = itertools.takewhile(lambda job: job[0] < began, prefetches.jobs.values())
+        nbytes = prefetches.nbytes if began == math.inf else sum(size for _, size in earlier)
+        served = max(0.0, now - max(self._served_since[tier], self._loads_end_at[tier]))
+        return waiting + nbytes * each - min(served, first[0][1] * each)

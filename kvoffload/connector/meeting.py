@@ -53,7 +53,7 @@ def best_meeting(model: CostModel, race: Race) -> Meeting:
         way = race.back(block)
         far = LoadPlan(way.stop, {tier: nbytes for tier, nbytes in way.nbytes.items() if tier != "ram"})
         copying = model.tiers["ram"].seconds(sum(way.nbytes.values()))
-        reading = model.loading_seconds(far, race.job) + model.lag_seconds(far.tier)
+        reading = model.loading_seconds(far, race.job) + model.lag_seconds(far.tier, sum(far.nbytes.values()) // 8)
         reading = race.reads_in + race.pace * reading if any(far.nbytes.values()) else 0.0
         front = starts_in + computing(race.position * size, block * size) if block > race.position else race.busy
         return max(race.slack, front + relay + copying), reading + (relay / 2 if race.streams else relay + copying)

@@ -127,7 +127,7 @@ class TierSpeed:
         self.samples = 0
         self._saturating_bytes = saturating_bytes
         self._recent: deque[tuple[int, float]] = deque(maxlen=SAMPLES_TO_JUDGE)  # bytes, and seconds a byte
-        self._is_doubted = False
+        self.is_doubted = False
 
     @property
     def is_known(self) -> bool:
@@ -139,19 +139,19 @@ class TierSpeed:
 
     def doubt(self) -> None:
         """Let the next sample replace those before it."""
-        self._is_doubted = True
+        self.is_doubted = True
 
     def add(self, nbytes: int, seconds: float) -> None:
         self.samples += 1
         beyond_rate = seconds - nbytes * self.seconds_per_byte
         if nbytes and nbytes * _FAR_SMALLER < self._largest() and beyond_rate >= 0:
-            self.latency = beyond_rate if self._is_doubted else min(beyond_rate, (self.latency + beyond_rate) / 2)
+            self.latency = beyond_rate if self.is_doubted else min(beyond_rate, (self.latency + beyond_rate) / 2)
         else:
-            if self._is_doubted or nbytes > _FAR_SMALLER * self._largest():
+            if self.is_doubted or nbytes > _FAR_SMALLER * self._largest():
                 self._recent.clear()
             self.latency = min(self.latency, seconds / 2)
             self._recent.append((nbytes or self._saturating_bytes, (seconds - self.latency) / max(1, nbytes)))
-        self._is_doubted = False
+        self.is_doubted = False
 
     def seconds(self, nbytes: int) -> float:
         """Small loads are mostly latency, so they do not condemn a far larger one."""

@@ -24,7 +24,7 @@ _READING_LOADS_AT_ONCE = 16  # for all engines of a node, and the ranks that wai
 _MAX_QUEUED = 65536
 _MAX_SAMPLES = 64
 _WAIT_SECONDS = 0.01
-_READER_SECONDS = 0.002  # between looks at what another load has brought into RAM
+_READER_SECONDS = 0.004  # between looks at what another load has brought into RAM
 _TELLING_SECONDS = 0.1
 
 _Gaps = list[tuple[int, int]]
@@ -177,9 +177,7 @@ class Loads:
         elif gaps and self._reads and self._reads.workers.is_stuck(self._settings().load_timeout):
             load._stop_at(gaps[0][0], "timeout")  # no reader would come for it before its deadline
         elif gaps:
-            if not (is_fetch := load in self._fetches):
-                load._unless_ended(lambda: self._reading.add(load))
-            pool = self._fetch_pool if is_fetch else self._disk_pool
+            pool = self._fetch_pool if load in self._fetches else self._disk_pool
             self._run(pool, load, gaps[0][0], lambda: self._fill(load, request, gaps))
         return gaps is not None
 
@@ -204,7 +202,9 @@ class Loads:
         if self._ram.capacity and not (gaps := self._take_from_other_readers(load, request, gaps)):
             return
         began, runs, tier = time.monotonic(), [], "disk"
-        is_backward = bool((fetch := self._fetches.get(load)) and fetch.is_backward)
+        if not (fetch := self._fetches.get(load)):  # only now, so that a fetch goes on which this load waits for
+            load._unless_ended(lambda: self._reading.add(load))
+        is_backward = bool(fetch and fetch.is_backward)
         found = self._disk.search(chain, lambda disk: [disk.runs(part, *gap) for gap in gaps]) if self._disk else None
         for place, (start, stop) in enumerate(gaps):
             runs += found[place] if found else []

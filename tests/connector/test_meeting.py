@@ -37,7 +37,7 @@ def test_the_first_token_takes_about_the_engines_share_of_both_speeds(speed):
     alone = 2 * STEP + 16000 * TOKEN
     meeting = best_meeting(model_with(speed), race())
     assert meeting.block == pytest.approx(1000 / (1 + speed), abs=100)
-    assert alone / (1 + speed) < meeting.seconds < min(alone, alone / (1 + speed) + 2 * STEP)
+    assert alone / (1 + speed) < meeting.seconds < min(alone, alone / (1 + speed) + 2.5 * STEP)
 
 
 def test_a_short_prompt_is_computed_or_loaded_whole_since_a_further_step_would_cost_more():

@@ -95,7 +95,7 @@ def test_a_load_takes_over_from_a_prefetch_and_nothing_is_read_twice(cold, monke
     wait_for(lambda: hang.entered)
     with ThreadPoolExecutor() as pool:
         loaded = pool.submit(load, store, prompt)
-        wait_for(lambda: store._runtime.loads.callers_that_read())
+        wait_for(lambda: len(store._runtime.loads._under_way) == 2)
         hang.wake()
         assert loaded.result() == prefetch.wait() == 100
     assert count(store, "bytes.read") == 100 * BLOCK_BYTES
@@ -177,7 +177,7 @@ def test_a_load_of_blocks_that_a_backward_fetch_is_reading_reads_none_twice(cold
     wait_for(lambda: hang.entered)
     with ThreadPoolExecutor() as pool:
         loaded = pool.submit(load, store, prompt)
-        wait_for(lambda: store._runtime.loads.callers_that_read())
+        wait_for(lambda: len(store._runtime.loads._under_way) == 2)
         hang.wake()
         assert loaded.result() == prefetch.wait() == 100
     assert count(store, "bytes.read") == 100 * BLOCK_BYTES

@@ -16,9 +16,9 @@ from kvoffload_vllm.scheduler.prefetching import Prefetching
 from kvoffload_vllm.scheduler.queue import EngineQueue
 from kvoffload_vllm.scheduler.request_state import Overlap, RequestState
 
-_PRIOR_SECONDS = 0.015  # of watching a tier, that count as much as what was known of it before
+_PRIOR_SECONDS = 0.005  # of watching a tier, that count as much as what was known of it before
 _SURPRISE = 2.0  # a pace that differs by this factor lets the tier's next sample replace its earlier ones
-_ORDER_SECONDS = 0.005  # until a prefetch that is ordered now begins
+_ORDER_SECONDS = 0.008  # until a prefetch that is ordered now begins
 
 
 class Choosing:
@@ -56,8 +56,10 @@ class Choosing:
         """Plan anew for a request that has been given its front up to this block, by how the tier has done so far."""
         hit, speed = overlap.hit, self._model.tiers[overlap.tier]
         fetched = max(0, self._store.fetched_bytes(hit.chain.namespace) - overlap.fetched_bytes)
-        prior = _PRIOR_SECONDS + speed.latency + self._model.lag_seconds(overlap.tier)
-        pace = (time.monotonic() - overlap.began_at + prior) / (fetched * speed.seconds_per_byte + prior)
+        lag = _ORDER_SECONDS + speed.latency + self._model.lag_seconds(overlap.tier, overlap.way.nbytes[overlap.tier])
+        on_loads = self._model.seconds_on_loads(overlap.tier) - overlap.seconds_on_loads
+        spent = max(0.0, time.monotonic() - overlap.began_at - on_loads - lag)
+        pace = (spent + lag + _PRIOR_SECONDS) / (fetched * speed.seconds_per_byte + lag + _PRIOR_SECONDS)
         is_at_work = self._prefetching.is_at_work(state)
         if pace < 1 / _SURPRISE or (pace > _SURPRISE and is_at_work):
             speed.doubt()
@@ -122,7 +124,15 @@ class Choosing:
         back = back if back.tier != "ram" else hit.way(store, len(hit.chain))
         fetched, waited = store.fetched_bytes(hit.chain.namespace), time.monotonic() - state.asked_at
         attempt.way = head
-        attempt.overlap = Overlap(hit, back, lowest, meets_at, fetched, 0.0 if is_stepping or head else waited)
+        attempt.overlap = Overlap(
+            hit,
+            back,
+            lowest,
+            meets_at,
+            fetched,
+            model.seconds_on_loads(back.tier),
+            0.0 if is_stepping or head else waited,
+        )
         return True
 
     def _race(self, state: RequestState, hit: Hit, position: int, lowest: int, slack: float, is_busy: bool) -> Race:

@@ -105,9 +105,10 @@ class Overlapping:
             overlap.waits_since = overlap.waits_since or time.monotonic()
         cut = self._engine.next_cut(request, position, size)
         meets_at = self._loading.choosing.meeting_token(state, overlap, cut // size)
-        # With nothing else to do, an engine loses little by planning the last chunk on the latest news.
+        # While a tier's speed is in doubt, an engine with nothing else to do plans the last chunk on the latest news.
         is_last = min(meets_at, stop * size) - position < self._model.batch_tokens
-        if request.num_in_flight_tokens and is_last and self._engine.running_requests == 1:
+        awaits_news = is_last and self._model.tiers[overlap.tier].is_doubted and self._engine.running_requests == 1
+        if request.num_in_flight_tokens and awaits_news:
             return position
         if meets_at >= stop * size:
             return sys.maxsize

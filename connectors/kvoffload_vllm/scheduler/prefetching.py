@@ -118,6 +118,8 @@ class Prefetching:
         if way.tier == "ram":
             self.stop(state)
         self._end_job(state)
+        if state.prefetched:
+            self._hold(state.prefetched, 0)
 
     def stop(self, state: RequestState) -> None:
         """The request needs no more reads."""

@@ -26,6 +26,7 @@ class Overlap:
     lowest: int  # the first block that is read
     meets_at: int  # the token up to which the request may be computed for now
     fetched_bytes: int  # the engine's count when it began, by which the tier's pace is told
+    seconds_on_loads: float  # the same of the tier's time for loads
     lookup_seconds: float  # that an idle engine waited for the lookup
     began_at: float = field(default_factory=time.monotonic)
     waits_since: float = 0.0  # with no step under way

@@ -75,14 +75,14 @@ def new_counts(llm):
     return counts(llm) - scheduler_of(llm).connector.store.counters.before
 
 
-def believe_in_a_tier_as_fast_as_prefill(llm):
+def believe_in_a_tier_as_fast_as_prefill(llm, seconds=10.0):
     model = side_of(llm)._model
     model.prefill, model.tiers = PrefillSpeed(), {tier: TierSpeed(HIT * 2048) for tier in model.tiers}
     for _ in range(6):
-        model.prefill.add(0, 0, 0.01)
-        model.prefill.add(HIT, HIT**2 / 2, 10.0)
+        model.prefill.add(0, 0, seconds / 1000)
+        model.prefill.add(HIT, HIT**2 / 2, seconds)
         for tier in ("disk", "shared"):
-            model.tiers[tier].add(HIT * 2048, 10.0)
+            model.tiers[tier].add(HIT * 2048, seconds)
     model.prefill.add = model.add_sample = model.note_late = lambda *measured: None
     model.take_trial = lambda tier: False
 
@@ -292,7 +292,11 @@ def test_a_tier_that_hangs_is_overtaken(engine, right):
     def run(llm):
         hold_up(llm, "os.preadv")
         meet_at(llm, None)
-        add(llm, "a", TOKENS[0])
+        believe_in_a_tier_as_fast_as_prefill(llm, 0.1)
+        request = add(llm, "a", TOKENS[0])
+        step_until(llm, lambda: request.num_computed_tokens)
+        assert side_of(llm)._requests[request.request_id].attempt.overlap
+        time.sleep(1)
         answers = finish(llm)
         let_go(llm)
         return answers
