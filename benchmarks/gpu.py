@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 import kvoffload as kv
-from benchmarks.disk import read_raw
+from benchmarks.disk import reading_raw
 from benchmarks.measure import Report, interleaved, ratios, seconds, seconds_beside_a_busy_thread
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.host import HostBlocks, aligned_bytes
@@ -97,7 +97,7 @@ def copies(report: Report, bench: Bench, repeats: int) -> None:
     compare("load from the RAM tier", bench.load, pinned, lambda: device.copy_(host), TARGET)
     bench.check_and_clear()
     packs = list((bench.stores["disk"].path / "packs").iterdir())
-    raw = functools.partial(read_raw, packs, torch.from_numpy(aligned_bytes(host.nbytes)).view(bench.host.shape), 6)
+    raw = reading_raw(packs, list(aligned_bytes(host.nbytes).reshape(bench.host.shape)), 6)
     compare("load from disk", lambda: bench.load("disk"), "raw direct reads into host memory", raw, None)
     bench.check_and_clear()
 

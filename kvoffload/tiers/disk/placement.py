@@ -56,18 +56,26 @@ class Placement:
             known = (
                 self._by_last_block.pop((namespace, pack.part, hashes[pack.start - 1]), None) if pack.start else None
             )
-            drive = next_in_turn(credits := known or self._of_new_prompts, drives, weights, pack.nbytes)
-            self._by_last_block[namespace, pack.part, hashes[pack.stop - 1]] = known or credits.copy()
+            if known:
+                drive = next_in_turn(known, drives, weights, pack.nbytes, slow_ones_wait=True)
+            else:
+                drive = next_in_turn(self._of_new_prompts, drives, weights, pack.nbytes)
+                known = {tag: it if weights.get(tag) == 1 else min(0, it) for tag, it in self._of_new_prompts.items()}
+            self._by_last_block[namespace, pack.part, hashes[pack.stop - 1]] = known
             if len(self._by_last_block) > _PROMPTS_REMEMBERED:
                 self._by_last_block.popitem(last=False)
         return drive
 
 
-def next_in_turn(credits: _Credits, drives: Sequence[Drive], weights: Mapping[str, float], nbytes: int) -> Drive:
-    """Credit each drive with its share of these bytes, and return the one that is owed most, which pays for all."""
+def next_in_turn(credits: _Credits, drives: Sequence[Drive], weights: Mapping[str, float], nbytes: int, *, slow_ones_wait: bool = False) -> Drive:
+    """Credit each drive with its share of these bytes, and return the one that is owed most, which pays for all.
+
+    With `slow_ones_wait`, a slow drive gets a pack only once it is owed a whole one, or the prompt would wait for it.
+    """
     per_weight = nbytes / sum(weights[drive.tag] for drive in drives)
     for drive in drives:
         credits[drive.tag] = credits.get(drive.tag, 0.0) + weights[drive.tag] * per_weight
-    chosen = max(drives, key=lambda drive: credits[drive.tag])
+    ready = [it for it in drives if not slow_ones_wait or weights[it.tag] == 1 or credits[it.tag] >= nbytes]
+    chosen = max(ready or drives, key=lambda drive: credits[drive.tag])
     credits[chosen.tag] -= nbytes
     return chosen

@@ -157,7 +157,11 @@ def test_a_slow_drive_gets_packs_in_proportion_to_its_speed(tmp_path):
         placement.read_rates[drive.tag].add(100 * MIB, now := time.monotonic(), now + seconds)
     prompt, weights = chain((1, 310)), placement.weights(drives)
     tags = [placement.choose(NewPack(prompt, 0, at, at + 1, MIB), drives, weights).tag for at in range(310)]
-    assert [tags.count(tag) for tag in "abcd"] == [100, 100, 100, 10]
+    assert [tags.count(tag) for tag in "abcd"] == pytest.approx([100, 100, 100, 10], abs=1)
+    # It is never the last to end, and yet it gets short prompts, by which it is measured again.
+    assert all(tags[:count].count("d") <= count / 31 for count in range(310))
+    firsts = [placement.choose(NewPack(chain((it, 1)), 0, 0, 1, MIB), drives, weights).tag for it in range(2, 64)]
+    assert firsts.count("d") == 2
 
 
 @pytest.mark.parametrize(("of_store", "folders", "files"), [(0o700, 0o700, 0o600), (0o2770, 0o2770, 0o660)])
