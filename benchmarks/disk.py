@@ -91,7 +91,9 @@ class Ours:
 
     def _entries(self, prompt: int) -> list:
         root = self._chain(prompt).hashes[0]
-        return sorted((it for it in self._core.catalog.entries() if it.header.root == root), key=lambda it: it.header.depth)
+        return sorted(
+            (it for it in self._core.catalog.entries() if it.header.root == root), key=lambda it: it.header.depth
+        )
 
 
 def reading_raw(packs: list[Path], slots: list[np.ndarray], threads: int) -> Callable[[], object]:

@@ -22,7 +22,9 @@ NAMES = (
     "paced",
     "node",
     "service",
+    "tight_ram",
     "worth",
+    "drives",
     *WITH_PEERS,
     "sglang_ttft",
     "audit_gap",
@@ -83,7 +85,7 @@ def main() -> None:
     parser.add_argument("--trace", type=Path, help="a trace in Mooncake's format, for the last two")
     parser.add_argument("--publish", action="store_true", help="run nothing, and copy the last results into docs/")
     options = parser.parse_args()
-    known = {name: ["--peers"] if name in ("disk", "ttft") else [] for name in NAMES}
+    known = {name: ["--peers"] if name == "ttft" else [] for name in NAMES}
     if options.trace:
         known["trace"] = known["checkpoints"] = [str(options.trace)]
     if unknown := [name for name in options.names if name not in known]:

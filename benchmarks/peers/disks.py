@@ -46,5 +46,7 @@ class VllmFiles:
         paths, size, addresses = self._paths(prompt), slots[0].nbytes, [slot.ctypes.data for slot in slots]
         base = min(addresses)
         view = memoryview((ctypes.c_char * (max(addresses) + size - base)).from_address(base))
-        calls = [([paths[i] for i in share], view, [addresses[i] - base for i in share], size) for share in self._shares]
+        calls = [
+            ([paths[i] for i in share], view, [addresses[i] - base for i in share], size) for share in self._shares
+        ]
         return lambda: list(self._pool.map(lambda arguments: routine(*arguments), calls))

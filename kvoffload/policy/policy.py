@@ -9,7 +9,13 @@ from kvoffload.settings import Settings
 
 
 class Policy:
-    def __init__(self, tier: str, settings: Callable[[], Settings], capacity: Callable[[], int], in_engines: Callable[[], int] = int) -> None:
+    def __init__(
+        self,
+        tier: str,
+        settings: Callable[[], Settings],
+        capacity: Callable[[], int],
+        in_engines: Callable[[], int] = int,
+    ) -> None:
         """`tier` is "ram" or "disk". `in_engines` gives the bytes that it may leave to the engines' own caches."""
         self.tier, self._settings = tier, settings
         self.reuse = Reuse(capacity, self.block_bytes, in_engines)

@@ -75,7 +75,9 @@ class _Mark:
 class Reuse:
     """One tier's counts of reuse, and the verdicts that follow from them. Any thread may call it."""
 
-    def __init__(self, capacity: Callable[[], int], block_bytes: Callable[[Chain, int], int], in_engines: Callable[[], int]) -> None:
+    def __init__(
+        self, capacity: Callable[[], int], block_bytes: Callable[[Chain, int], int], in_engines: Callable[[], int]
+    ) -> None:
         """`block_bytes` gives what a block takes in the tier, for a process that saves this part of it."""
         self._capacity, self._block_bytes = capacity, block_bytes
         self._lock = threading.Lock()

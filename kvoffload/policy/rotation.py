@@ -82,7 +82,7 @@ class Rotation:
         self._overdue: deque[Visit] = deque(maxlen=LONGEST_GAP)
 
     def begin(self, start: int, block_size: float) -> Visit:
-        """Begin a request. Overdue sessions leave their room: they are the oldest in the tier, so new ones evict them."""
+        """Begin a request. Overdue sessions leave their room: as the oldest in the tier, they are evicted first."""
         self._requests = now = self._requests + 1
         for visit in self._waiting.take_older(now - self.returns.overdue_gap):
             self._overdue.append(visit)

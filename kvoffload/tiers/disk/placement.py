@@ -67,7 +67,14 @@ class Placement:
         return drive
 
 
-def next_in_turn(credits: _Credits, drives: Sequence[Drive], weights: Mapping[str, float], nbytes: int, *, slow_ones_wait: bool = False) -> Drive:
+def next_in_turn(
+    credits: _Credits,
+    drives: Sequence[Drive],
+    weights: Mapping[str, float],
+    nbytes: int,
+    *,
+    slow_ones_wait: bool = False,
+) -> Drive:
     """Credit each drive with its share of these bytes, and return the one that is owed most, which pays for all.
 
     With `slow_ones_wait`, a slow drive gets a pack only once it is owed a whole one, or the prompt would wait for it.
