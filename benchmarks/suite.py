@@ -16,7 +16,7 @@ from benchmarks.measure import digits_for, spread, verdict
 ROOT = Path(__file__).parents[1]
 RESULTS, DOCS = ROOT / "benchmark-results", ROOT / "docs"
 PAGE, PUBLISHED_ROWS = "benchmarks.md", DOCS / "benchmarks.jsonl"
-WITH_PEERS = ("disk", "ttft", "serving", "worth_real")
+WITH_PEERS = ("disk", "ttft", "serving")
 WITH_TRACE = ("trace", "checkpoints")
 NAMES = (
     "paced",
@@ -24,6 +24,7 @@ NAMES = (
     "service",
     "tight_ram",
     "worth",
+    "worth_real",
     "drives",
     *WITH_PEERS,
     "sglang_ttft",
