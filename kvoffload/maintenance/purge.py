@@ -16,7 +16,7 @@ from kvoffload.keys.hashing import HASH_BYTES
 from kvoffload.maintenance.counting import count_blocks
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.files import is_damage
-from kvoffload.tiers.disk.returning import catch_up_drives
+from kvoffload.tiers.disk.returning import catch_up_drives, unindexed_drives
 from kvoffload.tiers.disk.transactions import Change
 from kvoffload.tiers.disk.watchdog import DriveAwayError
 from kvoffload.tiers.entry import Entry
@@ -62,7 +62,7 @@ def plan_purge(catalog: Catalog, matches: Sequence[Match]) -> PurgePlan:
             unindexed.discard(entry.header.id)
             yield entry
 
-    covered, descendants = find_purged(entries, tombstones, selects)
+    covered, descendants = find_purged(entries, tombstones, selects, lacks_some=bool(unindexed_drives(catalog)))
     purge.entries = covered + descendants
     # A file whose header is unreadable, or was never finished, could be anyone's and is of use to no one.
     purge.strays = [name for name, header in _headers(catalog, unindexed) if not header or selects(header)]

@@ -79,6 +79,7 @@ def _rewrite(disk: DiskTier, entry: Entry, drive: Drive) -> _Rewritten:
 
 def _swap(catalog: Catalog, rewritten: Sequence[_Rewritten], change: Change) -> list[tuple[Entry, int | None]]:
     purges, swapped = catalog.records.tombstones.summary(), list[tuple[Entry, int | None]]()
+    change.must_publish = True
     for old, header, payload_offset, _ in rewritten:
         if (current := change.tables.holding(old, 0)) is None:
             continue

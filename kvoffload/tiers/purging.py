@@ -10,7 +10,7 @@ from kvoffload.format.header import Header
 from kvoffload.tiers.disk import space
 from kvoffload.tiers.disk.catalog import Catalog
 from kvoffload.tiers.disk.eviction import Truncation
-from kvoffload.tiers.disk.returning import note_away_drives
+from kvoffload.tiers.disk.returning import note_away_drives, unindexed_drives
 from kvoffload.tiers.disk.tables import Tables
 from kvoffload.tiers.entry import Entry
 from kvoffload.tiers.records import PurgeField, Purges, Tombstone
@@ -34,21 +34,38 @@ def of_any_date(matches: Sequence[Match]) -> list[Tombstone]:
 
 
 def find_purged(
-    entries: Callable[[], Iterable[Entry]], tombstones: Iterable[Tombstone], cover: Callable[[Header], bool]
+    entries: Callable[[], Iterable[Entry]],
+    tombstones: Iterable[Tombstone],
+    cover: Callable[[Header], bool],
+    *,
+    lacks_some: bool = False,
 ) -> PurgedPacks:
-    """Find the packs that a purge takes. `entries` is called again if a tombstone by origin covers any."""
-    by_origin = Purges(tombstone for tombstone in tombstones if "origin" in tombstone.match)
+    """Find the packs that a purge takes. `entries` is called again if a tombstone by origin covers any.
+
+    If it `lacks_some`, as those of a drive that is away, any parent that is missing may be of that origin.
+    """
+    by_origin = Purges(of_origins := [tombstone for tombstone in tombstones if "origin" in tombstone.match])
     covered = [entry for entry in entries() if cover(entry.header)]
-    if not (heads := [entry for entry in covered if by_origin.cover(entry.header)]):
+    heads = [entry for entry in covered if by_origin.cover(entry.header)]
+    orphans = _orphans(entries, by_origin.of_any_origin.cover) if lacks_some and of_origins else []
+    if not (heads or orphans):
         return PurgedPacks(covered, [])
-    taken, roots = {entry.header.id for entry in covered}, {entry.header.root for entry in heads}
+    taken, roots = {entry.header.id for entry in covered}, {entry.header.root for entry in heads + orphans}
     kin = [entry for entry in entries() if entry.header.root in roots]
-    tainted, descendants = blocks_of(heads), []
+    tainted, descendants = blocks_of(heads) | {(it.header.namespace, it.header.parent) for it in orphans}, []
     for entry in reversed(deepest_first(kin)):
         if (entry.header.namespace, entry.header.parent) in tainted:
             descendants += [] if entry.header.id in taken else [entry]
             tainted |= blocks_of([entry])
     return PurgedPacks(covered, descendants)
+
+
+def _orphans(entries: Callable[[], Iterable[Entry]], is_wanted: Callable[[Header], bool]) -> list[Entry]:
+    children = [entry for entry in entries() if entry.header.parent and is_wanted(entry.header)]
+    missing = {(entry.header.namespace, entry.header.parent) for entry in children}
+    for entry in entries():
+        missing -= blocks_of([entry])
+    return [entry for entry in children if (entry.header.namespace, entry.header.parent) in missing]
 
 
 def blocks_of(entries: Iterable[Entry]) -> set[tuple[str, bytes | None]]:
@@ -86,7 +103,7 @@ def delete_purged(
     Returns the packs that went for being built on that.
     """
     catalog.await_changes()  # a commit that began before the tombstones has ended, and later ones see them
-    covered, descendants = find_purged(catalog.entries, tombstones, cover)
+    covered, descendants = find_purged(catalog.entries, tombstones, cover, lacks_some=bool(unindexed_drives(catalog)))
     take_back(covered)
     delete_entries(catalog, covered + descendants)
     catalog.change(lambda change: None)  # which tries again whatever resisted before

@@ -118,8 +118,8 @@ def _mend(layout: Layout, drives: Drives, drive: EnrolledDrive) -> None:
     if drive.state == "failing":  # parts of its folder may have been deleted
         drive.watchdog.call(functools.partial(_furnish, layout, drive, drives.store_id()))
         drive.watchdog.call(drive.look)
-    elif drive.is_present and record.path != str(drive.path):
-        inner_path = drive.call(lambda: mount_of(drive.path).inner_path)
+    elif record.path != str(drive.path):  # also of one that is away, or its mount point would pass for a new drive
+        inner_path = drive.call(lambda: mount_of(drive.path).inner_path) if drive.is_present else record.inner_path
         drives.records[drive.tag] = record = DriveRecord(str(drive.path), str(inner_path), record.enrolled_at)
         layout.replace_file(drives.record_path(drive.tag), msgspec.json.encode(record))
 

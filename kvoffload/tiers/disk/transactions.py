@@ -34,6 +34,7 @@ class Change:
         self.added: list[Entry] = []
         self.whole: set[str] = set()  # the ids of those that it has neither cut nor replaced since
         self.unpublished: dict[str, OSError] = {}  # added packs whose files could not be moved into place
+        self.must_publish = False  # or the whole change fails, since its packs replace others
         self.files_to_trim: list[JournalItem] = []
 
     def add(self, entry: Entry) -> None:
@@ -163,6 +164,8 @@ class IndexedPacks:
 
     def _publish(self, change: Change) -> None:
         change.unpublished = self.files.publish_all(entry.header.id for entry in change.added)
+        if change.must_publish and change.unpublished:
+            raise next(iter(change.unpublished.values()))
         for entry in change.added if change.unpublished else ():
             if entry.header.id in change.unpublished and (current := change.tables.holding(entry, 0)):
                 change.cut(current, 0)

@@ -1,6 +1,7 @@
 """The setting `drives` as people type it, and the commands on a store that has drives."""
 
 import dataclasses
+import errno
 import os
 import re
 from pathlib import Path
@@ -16,6 +17,7 @@ from tests.rig.service import NodeService
 from tests.service.node import Worker
 from tests.tiers import kit
 from tests.tiers.drives.support import LONG, packs_on, save_in_packs
+from tests.tiers.drives.test_faults import fail_with, intercept
 from tests.tiers.kit import chain, check_store, entries, load, open_store, wait_for
 
 SALTED = chain((2, 32), cache_salt="departed")
@@ -163,18 +165,19 @@ def test_a_purge_holds_for_a_drive_that_was_away(path, filled, cli, index_is_los
     check_store(path)
 
 
+@pytest.mark.parametrize("away", [0, 1], ids=["the origin's", "the descendant's"])
 @pytest.mark.parametrize("index_is_lost", ["before", "after"])
-def test_what_was_computed_on_a_purged_origin_does_not_return_with_its_drive(path, bays, cli, index_is_lost):
+def test_what_was_computed_on_a_purged_origin_does_not_return_with_a_drive(path, bays, cli, index_is_lost, away):
     prompt = chain((1, 4))
     with open_store(path, drives=bays.paths[:2]) as store:
         assert kit.save(store, dataclasses.replace(chain((1, 2)), origin="import"))
         assert kit.save(store, prompt, start=2) and bays.counts() == [1, 1, 0, 0]
-    bays.unmount(1)
+    bays.unmount(away)
     if index_is_lost == "before":
         (path / "index/data.mdb").unlink()
     cli("purge", "--origin", "import", "--yes", code=1)
     (path / "index/data.mdb").unlink()
-    bays.mount(1)
+    bays.mount(away)
     with open_store(path) as store:
         assert kit.save(store, chain((1, 2))) and store.lookup(prompt) == 2
     assert len(entries(path)) == 1
@@ -194,6 +197,17 @@ def test_a_removed_drive_serves_until_gc_has_moved_its_packs(path, filled, cli):
     with open_store(path) as store:
         assert load(store, LONG) == 32 and len(list((path / "packs").iterdir())) == 34
     check_store(path)
+
+
+def test_packs_stay_on_a_removed_drive_if_their_new_one_refuses_them(path, filled, cli, monkeypatch):
+    cli("config", listing(*filled.paths[:3]))
+    with monkeypatch.context() as patch:
+        intercept(patch, filled[0], "rename", fail_with(errno.EACCES))
+        cli("gc", code=1)
+    with open_store(path) as store:
+        assert load(store, LONG) == load(store, SALTED) == 32
+    cli("gc")
+    assert (sum(filled.counts()), filled.counts()[3]) == (32, 0)
 
 
 def test_gc_forgets_a_removed_drive_that_is_away_and_doctor_names_its_folder_if_it_returns(path, filled, cli):

@@ -111,6 +111,9 @@ def test_drives_that_are_mounted_in_each_others_places_are_found(path, filled):
     with open_store(path) as store:
         await_state(store, filled[0], "ok")
         await_state(store, filled[1], "missing")
+    with open_store(path) as store:
+        assert save_in_packs(store, OTHER) and not list(filled[1].iterdir())
+        assert store._runtime.catalog.drives.removed() == []
         filled.unmounted(0).rename(filled[1])
         wait_for(lambda: store.lookup(LONG) == 32)
         assert load(store, LONG) == 32 and store._runtime.catalog.drives.removed() == []
@@ -155,6 +158,7 @@ def test_loads_go_on_without_a_drive_whose_reads_hang(path, filled, monkeypatch,
 def test_a_write_that_one_drive_refuses_goes_to_another(path, filled, monkeypatch, code):
     with open_store(path) as store:
         intercept(monkeypatch, filled[0], "pwritev", fail_with(code))
+        monkeypatch.setattr("kvoffload.service.write_queue.QUIET_SECONDS", 60)  # so that its packs are one group
         assert save_in_packs(store, OTHER)
         assert (load(store, OTHER), load(store, LONG), filled.counts()[0]) == (30, 32, 4)
     check_store(path)
