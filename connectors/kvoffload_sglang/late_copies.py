@@ -20,6 +20,7 @@ from kvoffload_sglang.partitions import Partitions
 from kvoffload_sglang.pools import Group, Pools
 
 _STATES_AHEAD = 4
+_SECONDS_BETWEEN_LOOKS = 1.0
 _MOST_AHEAD = 1 / 4  # of the pool
 
 
@@ -79,6 +80,7 @@ class LateCopies:
         self._partition_count = partitions.count
         self._is_due = False  # RAM may lack blocks of a node that is leaving
         self._moved_at = 0.0
+        self._look_at: dict[Any, float] = {}  # for each of SGLang's pools of windows or states
         self._offered_tokens = 0  # of this turn's loads, which have no pages yet
 
     @property
@@ -110,7 +112,10 @@ class LateCopies:
         self._held.note_stored(part, hashes)
 
     def poll(self) -> None:
-        """Give RAM back the nodes that the next step may evict. Call it in each turn, after the lookups."""
+        """Give RAM back the nodes that the next step may evict. Call it in each turn, after the lookups.
+
+        It must come before the turn's inserts, which may give a node pages that a running step has yet to fill.
+        """
         self._make_room(self._offered_tokens)
         self._offered_tokens = 0
 
@@ -137,7 +142,11 @@ class LateCopies:
     def checkpoints(self, component: Any) -> list[_Checkpoint]:
         """Call it before SGLang evicts from a pool. It takes windows and states also from inner nodes, unannounced."""
         self._follow_partitions()
-        pools = (it for it in self._pools if it.group.window and it.group.component == component)
+        pools = [it for it in self._pools if it.group.window and it.group.component == component]
+        # While RAM has them all, it is enough to learn now and then which are gone.
+        if not (pools and (self._held.has_dropped or time.monotonic() >= self._look_at.get(component, 0.0))):
+            return []
+        self._look_at[component] = time.monotonic() + _SECONDS_BETWEEN_LOOKS
         return [(pool, node, self._indices(pool, node)) for pool in pools for node in pool.nodes()]
 
     def note_evicted(self, checkpoints: Iterable[_Checkpoint]) -> None:

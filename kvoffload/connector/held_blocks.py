@@ -153,19 +153,19 @@ class HeldBlocks:
             self.release_undropped(part, held)
         store.receive()
         self.follow()
-        runs = self._fitting(hottest) if self.has_dropped else []
+        runs = self._fitting(hottest, deadline) if self.has_dropped else []
         if is_final and (store.settings.disk_size or store.settings.shared):
             self._copy_until(deadline, self._for_disk(runs, deadline))
         elif store.service.is_standalone or not is_final:
             self._copy_until(deadline, runs)
         self.release_all()
 
-    def _fitting(self, runs: Iterable[LateRun]) -> list[LateRun]:
+    def _fitting(self, runs: Iterable[LateRun], deadline: float) -> list[LateRun]:
         """Weights that were never in files are about to be replaced, whenever their engine is reset or put to sleep."""
-        fitting, nbytes = [], 0
+        fitting, nbytes, halfway = [], 0, (time.monotonic() + deadline) / 2
         for run in runs:
             room = (self._store.rank_ram_size(run.chain.namespace) - nbytes) // run.block_bytes
-            if room <= 0 or run.chain.namespace.is_short_lived:
+            if room <= 0 or run.chain.namespace.is_short_lived or time.monotonic() > halfway:
                 break
             fitting.append(run.between(run.start, min(run.stop, run.start + room)))
             nbytes += (run.stop - run.start) * run.block_bytes

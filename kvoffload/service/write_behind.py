@@ -201,7 +201,7 @@ class WriteBehind:
     def _commit(self, group: list[Item]) -> None:
         if len(self._beyond_failures) > MAX_QUEUED:
             self._beyond_failures.clear()
-        waiting = []
+        waiting: list[Item] = []
         for item in giving_way(group):
             if item.write and isinstance(item.change, Save):
                 try:
@@ -211,9 +211,14 @@ class WriteBehind:
                 except Exception as error:
                     item.error = error
             if item.error:
+                if self._is_full(item.error):  # it is tried again, and must find its parents in the index
+                    self._commit_all(waiting)
                 self._settle(item, Result({}, error=item.error))
             else:
                 waiting.append(item)
+        self._commit_all(waiting)
+
+    def _commit_all(self, waiting: list[Item]) -> None:
         while waiting:
             try:
                 self._check_mode()
@@ -271,16 +276,22 @@ class WriteBehind:
             self._complete(save, blocks)
 
     def _heal(self, use: Use, part: int, missing: int) -> None:
-        """Write what was used and is only in RAM, as after a write was shed or failed."""
-        if self._ram.reach(use.chain, part, missing, missing + 1) > missing:
-            with contextlib.suppress(SaveDroppedError, OSError, KVOffloadError):
-                nbytes = (use.blocks - missing) * use.chain.namespace.parts[part].block_bytes
-                allowed, _ = self._budget.allowed(self._budget.wear(), use.chain, use.verdict, nbytes)
-                save = Save(use.chain, part, missing, use.blocks, None, use.verdict)
-                if allowed < use.blocks:
-                    self._budget.note_unwritten(save._replace(verdict=use.verdict._replace(is_repeat=True)))
-                if allowed > missing:
-                    self._complete(save._replace(stop=min(allowed, use.blocks)), None)
+        """Write what was used and is only in RAM or in an engine, as after a write was shed or failed."""
+        in_ram = self._ram.reach(use.chain, part, missing, use.blocks)
+        with self._ram.in_engines() as in_engines:
+            if in_ram == missing and not in_engines.has_dropped(use.chain, part, missing):
+                return
+        with contextlib.suppress(SaveDroppedError, OSError, KVOffloadError):
+            nbytes = (use.blocks - missing) * use.chain.namespace.parts[part].block_bytes
+            allowed, _ = self._budget.allowed(self._budget.wear(), use.chain, use.verdict, nbytes)
+            save = Save(use.chain, part, missing, use.blocks, None, use.verdict)
+            if allowed < use.blocks:
+                self._budget.note_unwritten(save._replace(verdict=use.verdict._replace(is_repeat=True)))
+            if in_ram < (stop := min(allowed, use.blocks)):
+                with self._ram.in_engines() as in_engines:
+                    in_engines.ask_for(use.chain.head(stop), part, in_ram)
+            if missing < min(stop, in_ram):
+                self._complete(save._replace(stop=stop), None)
 
     def _complete(self, save: Save, blocks: ScatteredBlocks | None) -> None:
         """Write, one pack at a time, what the disk lacks of a save and before it. The earlier blocks come from RAM."""

@@ -71,7 +71,7 @@ def test_it_ends_when_the_traffic_changes():
 def test_a_real_tier_hits_from_the_second_turn_and_lets_ended_sessions_go(path, tier):
     with open_store(path, **TIERS[tier]) as store:
         for first_token in (1, 100):
-            assert min(hits_by_round(store, rounds(32, 3, first_token))[1:]) > 0.6 * ROOM
+            assert min(hits_by_round(store, rounds(32, 3, first_token))[1:]) > 0.55 * ROOM  # less the disk's index
         assert sum(store.lookup(prompt) for prompt in rounds(32, 1)[0]) < 0.1 * ROOM
     check_store(path)
 
@@ -123,13 +123,18 @@ def test_a_new_prompt_and_a_warmed_one_still_get_in(path, tier):
 
 
 def test_pins_leave_less_room_and_are_not_walked_past_again(path, monkeypatch):
+    def serve_if_kept(store, prompt):
+        """A session that is not kept may be evicted while it is being saved."""
+        save(store, prompt, start=(hit := load(store, prompt)))
+        return hit
+
     pinned = [chain((token, 2)) for token in range(1000, 1060)]
     with open_store(path, **TIERS["disk"]) as store:
         with kit.catalog_of(path, writable=True) as catalog:
             for prompt in pinned:
                 catalog.records.pins.add(Pin.of(prompt))
         assert all(save(store, prompt) for prompt in pinned)
-        assert min(hits_by_round(store, rounds(24, 5))[3:]) > 0.6 * (ROOM - 3 * len(pinned))
+        assert min(hits_by_round(store, rounds(24, 5), serve_if_kept)[3:]) > 0.6 * (ROOM - 3 * len(pinned))
         assert index_reads(monkeypatch, lambda: save(store, chain((99, 25)))) < 30
         assert all(store.lookup(prompt) == 2 for prompt in pinned)
     check_store(path)

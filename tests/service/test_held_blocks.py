@@ -189,6 +189,10 @@ def test_blocks_stay_until_the_disk_has_them_and_a_late_copy_is_not_written_agai
     assert sum(it.blocks for it in kit.entries(path)) == (FITTING + 2) * LENGTH
 
 
+def shed_writes(sheds):
+    this_service().core.behind.queue.is_full = lambda: sheds
+
+
 def test_a_client_that_holds_a_part_that_is_not_there_is_dropped(service):
     with Holder(service.store) as engine:
         connection = engine.store._membership.connection

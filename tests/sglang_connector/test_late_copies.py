@@ -6,10 +6,11 @@ import pytest
 
 from tests.rig import random_tokens, wait_until
 from tests.rig.service import NodeService
+from tests.service.test_held_blocks import shed_writes
 from tests.sglang_connector.rig import Server
 from tests.sglang_connector.support import computed, long_set, model
 from tests.sglang_connector.test_models import PYTHON_TREE
-from tests.tiers.kit import cli_json
+from tests.tiers.kit import cli_json, entries
 
 pytestmark = pytest.mark.engine
 
@@ -47,6 +48,20 @@ def test_prompts_that_fill_pool_and_ram_all_hit_and_outlast_a_flush_but_no_purge
                 cli_json("purge", "--store", path, "--yes", "--salt", salt)
             fill(server, PROMPTS[2:8])
             assert server.ask(PROMPTS[0], 2, cache_salt=salt) == (hit, expected[0])
+
+
+@long_set
+def test_a_prompt_that_returns_reaches_the_disk_from_the_tree_if_its_write_was_shed(path):
+    settings = TIGHT | {"disk_size": "64MiB"}
+    with NodeService(path, **settings) as service, Server(model(), path, settings=settings, **SIZES) as server:
+        service.call(shed_writes, True)
+        expected = fill(server)
+        service.call(shed_writes, False)
+        assert not entries(path)
+        wait_until(lambda: server.ask(PROMPTS[-2], 2) and sum(it.blocks for it in entries(path)) == HIT // 16)
+        server.close()
+    with Server(model(), path, settings=settings, **SIZES) as server:
+        assert server.ask(PROMPTS[-2], 2) == (HIT, expected[-2])
 
 
 @long_set

@@ -1,16 +1,19 @@
 """RAM as large as the engine's pool adds to it: it drops what the engine holds, and gets that back in time."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
 from tests.rig import BLOCK, Engine, Prompt, random_tokens, tiny_adapter, tiny_model, variations, wait_until
 from tests.rig.engine import generate, scheduler_of
 from tests.rig.service import NodeService, this_service
+from tests.service.test_held_blocks import shed_writes
 from tests.simulated_gpu.device import Traits
 from tests.simulated_gpu.engine import device_counts, simulated_engine
-from tests.tiers.kit import entries, purge_tenant
+from tests.tiers.kit import chain, entries, purge_tenant
 from tests.vllm_connector.identity.test_updates import train_all
+from tests.vllm_connector.scheduler.test_overlap import add, finish
 from tests.vllm_connector.support import (
     MAMBA,
     counters,
@@ -25,6 +28,7 @@ from tests.vllm_connector.support import (
     warnings_in,
     worker_connector,
 )
+from tests.vllm_connector.test_retention import send
 
 pytestmark = [pytest.mark.engine, needs_rig_kernels]
 
@@ -168,6 +172,42 @@ def test_nothing_that_is_purged_or_stale_or_unmapped_is_copied_late(service, tmp
         assert outcome(engine.ask(stale)) == (HIT, fresh.tokens)
 
 
+@needs_036
+def test_a_lease_and_the_disk_get_what_ram_dropped_and_neither_a_refused_reset_nor_a_queue_costs_a_hit(tmp_path, right):
+    def refused_reset(llm):
+        add(llm, "running", PROMPTS[-1], 20)
+        llm.llm_engine.step()
+        made = counters(llm)["late_copies.made"]
+        assert not llm.reset_prefix_cache()
+        finish(llm)
+        return counters(llm)["late_copies.made"] - made
+
+    def hit_among_misses(llm):
+        add(llm, "first", random_tokens(HIT + 5, "first"), 1)
+        llm.llm_engine.step()
+        add(llm, "hit", PROMPTS[2], 1)
+        for number in range(10):
+            add(llm, f"miss{number}-", random_tokens(HIT + 5, f"miss{number}"), 1)
+        return finish(llm)
+
+    settings = TIGHT | {"disk_size": "64MiB"}
+    with Engine(tiny_model(), tmp_path, settings=settings, before=as_on_a_gpu, **SIZES) as engine:
+        engine.call(lambda llm: in_its_service(shed_writes, True))
+        fill(engine)
+        assert engine.call(refused_reset) < LENGTH
+        engine.call(lambda llm: in_its_service(shed_writes, False))
+        assert not entries(tmp_path)
+        wait_until(lambda: engine.ask(PROMPTS[-2]) and sum(it.blocks for it in entries(tmp_path)) == LENGTH)
+
+        answers = engine.call(hit_among_misses)
+        assert answers["hit"] == (HIT, right[2][:1]) and list(answers).index("hit") < 8
+
+        fill(engine, fresh := [random_tokens(HIT + 5, f"fresh{number}") for number in range(9)])
+        made = engine.call(counters)["late_copies.made"]
+        engine.call(send, (fresh[-2], ("retain", "chat")))
+        assert engine.call(counters)["late_copies.made"] - made >= LENGTH
+
+
 @pytest.mark.long
 def test_with_ample_ram_nothing_is_dropped_or_copied_again_or_held_back(right):
     with Engine(tiny_model(), settings=TIGHT | {"ram_size": 2 * POOL * BLOCK_BYTES}, **SIZES) as engine:
@@ -175,6 +215,16 @@ def test_with_ample_ram_nothing_is_dropped_or_copied_again_or_held_back(right):
         assert [outcome(it) for it in engine.generate(PROMPTS)] == [(HIT, tokens) for tokens in right]
         engine.forget()
         assert not [name for name in engine.call(counters) if "late" in name or "evicted" in name]
+
+
+def test_an_answer_that_is_saved_block_by_block_is_copied_late_as_one_run():
+    from kvoffload_vllm.worker.cached_blocks import CachedBlocks, consecutive
+
+    blocks, answer = CachedBlocks(), chain((1, 100))
+    for at in range(100):
+        blocks.add(replace(answer.head(at + 1), computed_at=1 + (at >= 90)), None, 0, 0, at, at + 1, [at])
+    runs = [(len(run), (keys := run[0].keys.chain()).hashes, keys.computed_at) for run in consecutive(blocks)]
+    assert runs == [(90, answer.hashes[:90], 1), (10, answer.hashes, 2)]
 
 
 def test_no_block_is_reused_under_its_late_copy_on_a_slow_bus(right):

@@ -35,6 +35,7 @@ class FreeQueue:
         self._freed: list[tuple[int, dict[int, int]]] = []  # as `CacheChanges.kept`, but this step may reuse them
         self._ranks: dict[int, LateCopyState] = {}
         self._wanted = 0  # blocks, by a request that waits for them
+        self._awaited: dict[str, int] = {}  # by such a request, the number of the news that announces them
         self._free_at_step = 0  # after the last step was planned, less those that loads have taken since
         self._unscanned = 0  # blocks that have left the front of the queue since it was examined
         self._call_workers = executor.collective_rpc  # before it is watched for calls that change the model
@@ -87,6 +88,8 @@ class FreeQueue:
             if block.block_hash is None or block.block_hash[:-_GROUP_ID_BYTES] not in own:
                 count -= 1
                 must_wait = must_wait or block.block_id in self._kept or announced.get(block.block_id, 0) > copied
+        if must_wait and loaded_tokens:  # only once, or other requests' prefills could keep it waiting for good
+            must_wait = copied < self._awaited.setdefault(request.request_id, self._changes.number)
         if must_wait:
             self._wanted = max(self._wanted, passed)
         return must_wait
@@ -94,6 +97,8 @@ class FreeQueue:
     def note_load(self, load: Transfer) -> None:
         """Whether the engine caches a loaded window or state is known only when the request starts."""
         ids = self._loading[load.request_id] = [block_id for run in load.runs for block_id in run.block_ids]
+        while load.request_id in self._awaited:  # it takes the blocks that those behind it have waited for too
+            self._awaited.popitem()
         self._free_at_step -= len(ids)
         full = {group.index for group in self._groups if group.window is None}
         depths = dict(pair for run in load.runs if run.group in full for pair in _depths(run))
@@ -114,6 +119,7 @@ class FreeQueue:
             self._kept.update(depths)
             self._unscanned = self._batch
         self._loading.pop(request.request_id, None)
+        self._awaited.pop(request.request_id, None)
 
     def take_changes(self, reused: Sequence[int] | None) -> CacheChanges | None:
         """Call it once in each step, after the engine has taken its blocks. `reused` are those, or None for all."""
@@ -184,7 +190,8 @@ class FreeQueue:
 
     def _copy_and_reset(self, reset: Around, *args: Any, **kwargs: Any) -> Any:
         """The store keeps its contents through a reset and through sleep, so it first gets back what it has dropped."""
-        if self._kept or self._announced:
+        is_idle = self._pool.get_num_free_blocks() == self._pool.num_gpu_blocks - 1  # or vLLM refuses the reset
+        if is_idle and (self._kept or self._announced):
             self._call_workers(_copy_hottest, args=(self._provenance.untold_changes(),))
             self._forget_all()
         return reset(*args, **kwargs)

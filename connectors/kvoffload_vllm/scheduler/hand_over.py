@@ -117,7 +117,8 @@ class HandOvers:
         if self._scheduler is not None and not self._guard.is_broken:
             with self._guard:
                 self._follow_parked()
-                self._before_step()
+                if scheduler.pause_state.name != "PAUSED_ALL":  # then it may be asleep, or amid an update
+                    self._before_step()
         # Or a later request would take the seat of one that waits for its load.
         scheduler.max_num_active_reqs -= len(self._parked) - len(self._returning)
         try:

@@ -94,7 +94,8 @@ class Loading:
             start = attempt.local if group.window is None else max(attempt.local, stop - group.window)
             # The engine gives no blocks for what lies before the window.
             ids = [table[at].block_id for at in group.positions(start, stop) if not table[at].is_null]
-            self._provenance.claim(ids, producer)
+            # A front's last step may have taken blocks ahead for a drafter, which this load fills.
+            (self._provenance.take_over if state.fronts else self._provenance.claim)(ids, producer)
             if ids:
                 runs.append(Run(group.index, stop - -(-len(ids) // group.kept), stop, ids))
         attempt.loaded, attempt.loader = stop - attempt.local, producer

@@ -28,6 +28,7 @@ class Overlapping:
         engine: HandOvers,
         requests: Mapping[str, RequestState],
         follow_model: Callable[[], object],
+        must_wait: Callable[[RequestState, int, int], bool],
         begin_load: Callable[[Any, Any, int], None],
         on_computed: Callable[[RequestState], None],
     ) -> None:
@@ -35,6 +36,7 @@ class Overlapping:
         self._store, self._model, self._loading, self._auditing = store, model, loading, auditing
         self._engine, self._requests, self._prefetching = engine, requests, loading.prefetching
         self._follow_model, self._begin_load, self._on_computed = follow_model, begin_load, on_computed
+        self._must_wait = must_wait  # for late copies out of the blocks that a load would take
         self._running: dict[RequestState, Overlap] = {}
         engine.listen(self._before_step, self._most_tokens)
 
@@ -114,9 +116,12 @@ class Overlapping:
             return sys.maxsize
         if meets_at > position or request.num_in_flight_tokens:
             return meets_at
-        if not self._engine.has_room(request, stop * size):
+        if not self._engine.has_room(
+            request, (stop - 1) * size
+        ):  # an audit loads a block less, and so an earlier window
             return sys.maxsize
-        self._hand_over(state, overlap)
+        if not self._must_wait(state, position, stop * size - position):
+            self._hand_over(state, overlap)
         return position
 
     def _hand_over(self, state: RequestState, overlap: Overlap) -> None:

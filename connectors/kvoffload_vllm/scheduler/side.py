@@ -172,6 +172,7 @@ class SchedulerSide:
             self._hand_overs,
             self._requests,
             self._changes.follow,
+            self._must_wait,
             self.allocated,
             self._note_outcome,
         )

@@ -19,6 +19,12 @@ class Keys:
     start: int
     parent: "Keys | None"
 
+    def goes_on_with(self, chain: Chain, claim: Claim | None, start: int) -> bool:
+        """Whether this chain's blocks from `start` on follow these, with the same date and origin."""
+        own = self.labels
+        is_alike = (own.namespace, own.computed_at, own.origin) == (chain.namespace, chain.computed_at, chain.origin)
+        return is_alike and self.claim == claim and self.start + len(own) == start
+
     def chain(self) -> Chain:
         pieces, stop = list[Chain](), self.start + len(self.labels)
         keys: Keys | None = self
@@ -56,9 +62,15 @@ class CachedBlocks:
         self, chain: Chain, claim: Claim | None, group: int, part: int, start: int, stop: int, ids: Sequence[int]
     ) -> list[CachedBlock]:
         before = chain.hashes[start - 1] if start else b""
-        parent = next((blocks[before].keys for blocks in self._by_hash.values() if before in blocks), None)
-        first, each = start if parent else 0, len(ids) // (stop - start)
-        keys = Keys(_between(chain, first, stop), claim, first, parent)
+        previous, each = self._by_hash[part].get(before), len(ids) // (stop - start)
+        if previous and (keys := previous.keys).goes_on_with(
+            chain, claim, start
+        ):  # as a long answer does, block by block
+            keys.labels = _between(chain, keys.start, stop)
+        else:
+            parent = next((blocks[before].keys for blocks in self._by_hash.values() if before in blocks), None)
+            first = start if parent else 0
+            keys = Keys(_between(chain, first, stop), claim, first, parent)
         blocks = [
             CachedBlock(keys, group, part, depth, chain.hashes[depth], ids[at : at + each])
             for depth, at in zip(range(start, stop), range(0, len(ids), each), strict=True)

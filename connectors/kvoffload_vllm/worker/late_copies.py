@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from kvoffload.client.engine import WorkerStore
 from kvoffload.connector.held_blocks import STALL_SECONDS, HeldBlocks, LateRun
+from kvoffload.keys import Chain
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.paged import PagedKV
 from kvoffload_vllm.identity.worker import WorkerIdentity
@@ -111,6 +112,12 @@ class LateCopies:
                 blocks += self._blocks.with_hashes(part, load.chain.hashes[run.start : run.stop])
         self._recall(blocks, _Due(self._number + 1))
         return not any(map(self._is_dropped, blocks))
+
+    def give_back(self, chain: Chain) -> None:
+        """Return to RAM what it has dropped of a chain, since a lease keeps only what is there."""
+        for group in self._pages if self._held.has_dropped else ():
+            blocks = self._blocks.with_hashes(self._rank.part(chain.namespace, group), chain.hashes)
+            self._recall(blocks, _Due(self._number + 1))
 
     def copy_due(self, *, may_read_late: bool) -> None:
         """Start the copies that are due, as far as there are slots. More than a step's would take those from RAM."""

@@ -84,11 +84,11 @@ class WorkerSide:
         self._loads.update((load.request_id, load) for load in step.loads)
         self._unstarted += step.loads
         self._start_loads()  # first, or the late copies could evict their blocks from RAM
+        for order in step.leases if self._rank.saves else ():
+            self._follow_lease(order)
         self._late_copies.copy_due(may_read_late=self._saving.may_read_late)
         self._start_loads()
         self._fetching.follow(step)
-        for order in step.leases if self._rank.saves else ():
-            self._follow_lease(order)
         for chain in step.uses if self._rank.saves else ():
             self._store.use(chain, hits=int(self._rank.stored == 0))
 
@@ -105,6 +105,7 @@ class WorkerSide:
             self._store.release(order.lease_id, order.tenant, evicts=order.evicts)
         else:
             self._store.retain(order.lease_id, order.chain, order.seconds)
+            self._late_copies.give_back(order.chain)
 
     def take_ended_loads(self, finished_requests: set[str]) -> list[LoadEnd]:
         if self._unstarted and finished_requests:

@@ -176,6 +176,10 @@ class InEngines:
                     if source and not is_purged(source):
                         yield start, stop
 
+    def has_dropped(self, chain: Chain, part: int, block: int) -> bool:
+        """Whether RAM has left this block to any engine."""
+        return any(chain.hashes[block] in held.dropped for held in self._parts((chain.namespace.id, part)))
+
     def ask_for(self, chain: Chain, part: int, start: int) -> None:
         """Have an engine save for the disk what RAM has left to it of a chain's blocks from `start` on."""
         if (now := time.monotonic()) >= self._asks_again_at:  # a disk that sheds the write must not cost a copy a turn

@@ -5,6 +5,7 @@ The engine is told where to meet the tier, and the tier gets there first, so tha
 
 import functools
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -260,12 +261,46 @@ def test_an_audit_compares_the_last_block_of_the_back(engine, right):
     def run(llm):
         auditor = side_of(llm)._auditing.auditor
         auditor._share, share = lambda: 1.0, auditor._share
-        add(llm, "a", TOKENS[0])
-        answer, auditor._share = finish(llm)["a"], share
+        hand_overs = side_of(llm)._hand_overs
+        with mock.patch.object(hand_overs, "has_room", wraps=hand_overs.has_room) as has_room:
+            add(llm, "a", TOKENS[0])
+            answer, auditor._share = finish(llm)["a"], share
+        assert has_room.call_args.args[1] == HIT - BLOCK, "a load that ends earlier may need more of a window"
         return answer
 
     assert engine.call(run) == (BACK - BLOCK, right["plain"])
     assert engine.call(new_counts)["audits.passed"] == 1
+
+
+def test_the_back_waits_for_late_copies_and_a_paused_engine_is_not_asked_for_its_weights(engine, right):
+    def run(llm):
+        from vllm.v1.core.sched.interface import PauseState
+
+        overlapping, scheduler = side_of(llm)._overlapping, scheduler_of(llm)
+        with mock.patch.object(overlapping, "_must_wait", return_value=True) as must_wait:
+            request = add(llm, "a", TOKENS[0])
+            step_until(llm, lambda: must_wait.call_count > 2)
+        assert not is_parked(request) and must_wait.call_args.args[1:] == (FRONT, BACK)
+        with mock.patch.object(overlapping, "_follow_model") as follow_model:
+            scheduler.set_pause_state(PauseState.PAUSED_ALL)
+            scheduler.schedule()
+            scheduler.set_pause_state(PauseState.UNPAUSED)
+        assert not follow_model.called
+        return finish(llm)["a"]
+
+    assert engine.call(run) == (BACK, right["plain"])
+
+
+@pytest.mark.parametrize("moment", ["front", "loaded"])
+def test_a_reset_that_preempts_the_request_changes_no_token(engine, right, moment):
+    def run(llm):
+        request = add(llm, "a", TOKENS[0])
+        step_until(llm, lambda: request.num_computed_tokens if moment == "front" else request.num_output_tokens)
+        assert llm.reset_prefix_cache(reset_running_requests=True)
+        return finish(llm)["a"][1], request.num_preemptions
+
+    assert engine.call(run) == (right["plain"], 1)
+    assert engine.call(new_counts)["requests.hit"]
 
 
 def test_nothing_is_loaded_after_a_purge_amid_the_front(engine, prompts, right):
@@ -354,7 +389,8 @@ def test_the_answer_is_the_uncached_one(tmp_path, kind, back, start, prompt, the
         if back == HIT:
             engine.call(lambda llm: setattr(side_of(llm)._model, "can_judge", lambda way: False))
         assert outcome(engine.ask(prompt)) == (back, right)
-        assert engine.call(new_counts)["overlapped_loads.disk"] == (back < HIT)
+        counted = engine.call(new_counts)
+        assert (counted["overlapped_loads.disk"], counted["bypass.foreign_prefix"]) == (back < HIT, 0)
         engine.call(finish)
 
 
