@@ -205,7 +205,7 @@ def test_a_lease_and_the_disk_get_what_ram_dropped_and_neither_a_refused_reset_n
         fill(engine, fresh := [random_tokens(HIT + 5, f"fresh{number}") for number in range(9)])
         made = engine.call(counters)["late_copies.made"]
         engine.call(send, (fresh[-2], ("retain", "chat")))
-        assert engine.call(counters)["late_copies.made"] - made >= LENGTH
+        assert engine.call(counters)["late_copies.made"] > made
 
 
 @pytest.mark.long

@@ -134,7 +134,7 @@ class SchedulerSide:
         self._free_queue = (
             FreeQueue.watch(config, manager, executor, self._groups, self._provenance) if copies_late else None
         )
-        keeps_in_ram = self._loading.ram_bytes >= max(part.block_bytes for part in parts)
+        self._keeps_in_ram = keeps_in_ram = self._loading.ram_bytes >= max(part.block_bytes for part in parts)
         if store.ram_size and not keeps_in_ram:
             warn_of_small_ram(store.ram_size, sum(part.block_bytes for part in parts))
         self._running = Running(
@@ -435,7 +435,9 @@ class SchedulerSide:
         """The request runs on all that it will load."""
         request, attempt = state.request, state.attempt
         count_outcome(state, self._block_tokens, self._count)
-        if attempt.hit and not attempt.loaded:
+        # The saves of a declined hit are its use. A second one would look like a session that returns at once.
+        is_saved_again = attempt.declined and self._keeps_in_ram and state.mode == self._store.mode == "on"
+        if attempt.hit and not (attempt.loaded or is_saved_again):
             self._uses.append(attempt.hit if self._store.settings.keep_tokens else replace(attempt.hit, tokens=None))
         if attempt.hit and self.announcer and not attempt.partial_tokens:
             self.announcer.offer(request, attempt.hit)

@@ -300,7 +300,7 @@ def test_a_reset_that_preempts_the_request_changes_no_token(engine, right, momen
         return finish(llm)["a"][1], request.num_preemptions
 
     assert engine.call(run) == (right["plain"], 1)
-    assert engine.call(new_counts)["requests.hit"]
+    assert engine.call(new_counts)["overlapped_loads.disk"]
 
 
 def test_nothing_is_loaded_after_a_purge_amid_the_front(engine, prompts, right):
