@@ -14,7 +14,7 @@ from kvoffload.tiers.rates import Sample
 from kvoffload.tiers.tier import TIERS
 
 _MARGIN = 0.03  # of the time to the first token, within which a load wins: it leaves the engine free
-_IDLE_STEP_SECONDS = 0.001
+_IDLE_STEP_SECONDS = {"ram": 0.001, "disk": 0.006, "shared": 0.006}  # the empty steps and messages around a load
 _LEAST_GRACE_SECONDS, _GRACE = 0.012, 0.12
 _GRACE_BEFORE_OVERLAP = 0.03  # a load that is given up then goes on beside the engine, so little is lost
 _LEAST_LOOKUP_SECONDS, _LOOKUP_SHARE = 0.05, 0.25
@@ -192,7 +192,10 @@ class CostModel:
             return ways[-1]
         worths = [self.computing_seconds(start, way.stop) or 0.0 for way in ways]
         waits = [self.loading_seconds(way, job) for way in ways]
-        waits = [max(it + prefill.step / 2, prefill.step) if is_stepping else it + _IDLE_STEP_SECONDS for it in waits]
+        waits = [
+            max(wait + prefill.step / 2, prefill.step) if is_stepping else wait + _IDLE_STEP_SECONDS[way.tier]
+            for way, wait in zip(ways, waits, strict=True)
+        ]
         margin = _MARGIN * (worths[-1] + prefill.step)
         for find_slack in (float, slack):  # finding it takes time, and most loads win without it
             free = find_slack()
