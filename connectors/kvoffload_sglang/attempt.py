@@ -3,13 +3,15 @@
 import weakref
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvoffload.client.loads import RemotePrefetch
 from kvoffload.connector.choosing import Choice, Hit
 from kvoffload.connector.request import TrackedRequest
 from kvoffload.keys import Chain
-from kvoffload_sglang.identity.requests import Keys
+
+if TYPE_CHECKING:
+    from kvoffload_sglang.identity.requests import Keys
 
 _ATTRIBUTE = "kvoffload_attempt"
 
@@ -26,7 +28,7 @@ class Attempt(TrackedRequest):
     salt: str | None  # SGLang's own, without the suffix of a partition
     tokens: int
     generation: int  # of the weights, when it was keyed
-    keys: Keys | None = None  # None if the request is bypassed
+    keys: "Keys | None" = None  # None if the request is bypassed
     chain: Chain | None = None  # of its tokens when it came
     loadable: int = 0  # blocks, since at least the last token is computed
     start: int = 0  # the tokens of the engine's own hit when it came

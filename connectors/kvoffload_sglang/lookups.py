@@ -6,7 +6,9 @@ and the next ones are brought into RAM meanwhile.
 
 import functools
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
+from typing import TYPE_CHECKING
 
 from kvoffload.client.engine import WorkerStore
 from kvoffload.connector.choosing import Choice, Hit, choose_load, may_await_lookup, trial_start
@@ -15,8 +17,10 @@ from kvoffload.connector.request import Phase
 from kvoffload.connector.stats import StatsTap
 from kvoffload.service.unused import RAM_SHARE
 from kvoffload_sglang.attempt import Attempt
-from kvoffload_sglang.auditing import Auditing
-from kvoffload_sglang.late_copies import LateCopies
+
+if TYPE_CHECKING:
+    from kvoffload_sglang.auditing import Auditing
+    from kvoffload_sglang.late_copies import LateCopies
 
 _STANDSTILL_SECONDS = 0.25
 POOL_SHARE = 0.25  # of the engine's tokens, that requests which have not started may hold for their loads
@@ -25,13 +29,30 @@ FIRST_ANSWER_SECONDS = 0.002
 _ABOUT_TO_LOAD = (Phase.OFFERED, Phase.LOADING)
 
 
+class _Queued:
+    """The requests that one pass over the queue has left behind."""
+
+    def __init__(self, model: CostModel) -> None:
+        self._model, self._seconds = model, 0.0
+        self.uncounted: list[Attempt] = []
+
+    def slack(self) -> float:
+        """Estimate the seconds that the next request queues anyway, behind those that only wait for their turn."""
+        while self.uncounted:
+            if (other := self.uncounted.pop()).phase in (Phase.QUEUED, Phase.LOADED, Phase.NO_LOAD):
+                has_loaded = other.phase is Phase.LOADED
+                start = other.stop * other.chain.namespace.block_tokens if other.chain and has_loaded else 0
+                self._seconds += self._model.computing_seconds(max(start, other.start), other.tokens) or 0.0
+        return self._seconds
+
+
 class Lookups:
     def __init__(
         self,
         store: WorkerStore,
         model: CostModel,
-        auditing: Auditing,
-        late_copies: LateCopies,
+        auditing: "Auditing",
+        late_copies: "LateCopies",
         tap: StatsTap,
         parts: list[int],
         pool_tokens: int,
@@ -93,18 +114,6 @@ class Lookups:
         for attempt in self._queue.values():
             self._answer(attempt, 0)
 
-    def slack(self, attempt: Attempt) -> float:
-        """Estimate the seconds that a request queues anyway, behind earlier ones that only wait for their turn."""
-        work = 0.0
-        for other in self._queue.values():
-            if other is attempt:
-                break
-            if other.phase in (Phase.QUEUED, Phase.LOADED, Phase.NO_LOAD):
-                has_loaded = other.phase is Phase.LOADED
-                start = other.stop * other.chain.namespace.block_tokens if other.chain and has_loaded else 0
-                work += self._model.computing_seconds(max(start, other.start), other.tokens) or 0.0
-        return work
-
     def _probe(self, attempt: Attempt) -> bool:
         """Ask the store how much of the attempt's chain it has. Return whether it has answered."""
         chain = attempt.wanted
@@ -122,11 +131,12 @@ class Lookups:
         # SGLang locks the engine's own hit of a request that waits, which may be what an earlier one lacks to start.
         may_wait = self._parts and time.monotonic() < self._moved_at + _STANDSTILL_SECONDS
         loads: dict[bytes, Attempt] = {}  # by the last block of their hits
+        ahead = _Queued(self._model)
         for attempt in list(self._queue.values()):
             if attempt.is_gone:  # however it went, it must not hold up the others
                 self.remove(attempt.handle)
                 continue
-            if (hit := attempt.hit or self._hit_of(attempt)) and attempt.is_awaited:
+            if (hit := attempt.hit or self._hit_of(attempt, ahead.slack)) and attempt.is_awaited:
                 leader = loads.get(hit.chain.hashes[-1])
                 if leader and leader.phase is Phase.LOADED and leader.stop == len(hit.chain):
                     attempt.is_hit = True  # SGLang matches each request again as it starts
@@ -138,26 +148,27 @@ class Lookups:
                     prefetched, pinned = self._prefetch(attempt, hit, prefetched), pinned + attempt.start
                     tokens = int(self._most_tokens) + 1  # so that no later one overtakes it
                 else:
-                    self._choose(attempt, hit)
+                    self._choose(attempt, hit, ahead.slack)
             if hit and attempt.phase in (*_ABOUT_TO_LOAD, Phase.LOADED):
                 tokens += attempt.stop * hit.chain.namespace.block_tokens - attempt.start
                 self._moved_at = time.monotonic() if attempt.phase in _ABOUT_TO_LOAD else self._moved_at
                 loads.setdefault(hit.chain.hashes[-1], attempt)
             self._has_unanswered |= attempt.is_awaited
+            ahead.uncounted.append(attempt)
 
     def _lacks_room(self, attempt: Attempt, loaded: int, pinned: int) -> bool:
         """Return whether a load must wait, as earlier ones hold `loaded` tokens and waiting hits lock `pinned`."""
         is_over = loaded and loaded + attempt.tokens - attempt.start > self._most_tokens
         return bool(is_over) and pinned + attempt.start <= self._most_tokens
 
-    def _hit_of(self, attempt: Attempt) -> Hit | None:
+    def _hit_of(self, attempt: Attempt, slack: Callable[[], float]) -> Hit | None:
         """Return the attempt's hit beyond the engine's own, or None while there is none. A miss is answered here."""
         if attempt.chain is None or not attempt.is_awaited:
             return None
         size, stored = attempt.chain.namespace.block_tokens, attempt.stored
         if stored is None:
             tokens, waited = range(attempt.start, attempt.loadable * size), time.monotonic() - attempt.arrived_at
-            if may_await_lookup(self._store, self._model, tokens, waited, functools.partial(self.slack, attempt)):
+            if may_await_lookup(self._store, self._model, tokens, waited, slack):
                 return None
             stored = attempt.on_node or self._store.hit_in_ram(attempt.wanted)
             attempt.miss_reason = None if stored * size > attempt.start else "miss.slow_lookup"
@@ -180,9 +191,8 @@ class Lookups:
                 attempt.prefetch = self._store.start_prefetch(chain, self._parts, hit.local)
         return nbytes
 
-    def _choose(self, attempt: Attempt, hit: Hit) -> None:
+    def _choose(self, attempt: Attempt, hit: Hit, slack: Callable[[], float]) -> None:
         if attempt.choice is None:
-            slack = functools.cache(functools.partial(self.slack, attempt))
             attempt.choice = (
                 choose_load(
                     self._store,

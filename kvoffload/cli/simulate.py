@@ -30,7 +30,7 @@ _MOST_PROBLEMS_SHOWN = 20
 _BAR_CELLS = 40
 
 
-class _Routing(enum.Enum):
+class _Routing(enum.StrEnum):
     PREFIX = "prefix"
     ROUND_ROBIN = "round-robin"
 

@@ -328,7 +328,7 @@ class WorkerStore(LookupStore):
         wanted: Sequence[SaveRange],
         fill: Fill,
         is_valid: Callable[[], bool] | None = None,
-        spared: Collection[object] = (),
+        spared: Collection[object] | None = (),
     ) -> list[int]:
         """Save runs with one copy, as `Saves.gather` describes. Return how far there was room for each."""
         if self.mode != "on":

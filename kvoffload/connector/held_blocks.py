@@ -122,12 +122,13 @@ class HeldBlocks:
                 crossed[notice.part] |= set(notice.hashes) - self._held[notice.part]
         return crossed, wanted
 
-    def copy(self, runs: Iterable[LateRun], *, may_read_late: bool = False) -> bool:
+    def copy(self, runs: Iterable[LateRun], *, may_read_late: bool = False, may_shed: bool = True) -> bool:
         """Copy the dropped ones of these blocks out, as far as there are slots, and release those.
 
-        Return whether any were. `may_read_late` is as in `Copier.gather`.
+        Return whether any were. `may_read_late` is as in `Copier.gather`. `may_shed` gives up queued writes for slots.
         """
         store, by_part, made = self._store, defaultdict[int, list[LateRun]](list), 0
+        spared = () if may_shed else None
         for run in runs:
             by_part[run.part] += self._dropped_pieces(run)
         for part, pieces in by_part.items():
@@ -135,7 +136,9 @@ class HeldBlocks:
                 self.release(part, [block_hash for piece in pieces for block_hash in piece.hashes])
             elif pieces:
                 sources = [(run_to_save(store, it.chain, part, it.start, it.stop, self), it.page_ids) for it in pieces]
-                ends = save_pages(store, self._copier, pieces[0].pages, sources, None, (), may_read_late=may_read_late)
+                ends = save_pages(
+                    store, self._copier, pieces[0].pages, sources, None, spared, may_read_late=may_read_late
+                )
                 copied = [block for it, end in zip(pieces, ends, strict=True) for block in it.hashes[: end - it.start]]
                 self.note_stored(part, copied)
                 store.counters.add("bytes.copied_late", len(copied) * pieces[0].block_bytes)
@@ -188,7 +191,7 @@ class HeldBlocks:
             for start in range(run.start, run.stop, step):
                 piece = run.between(start, min(start + step, run.stop))
                 while self._dropped_pieces(piece) and time.monotonic() < deadline:
-                    if not self.copy([piece]):
+                    if not self.copy([piece], may_shed=False):
                         time.sleep(_RETRY_SECONDS)
 
     def _dropped_pieces(self, run: LateRun) -> list[LateRun]:

@@ -24,14 +24,14 @@ def save_pages(
     pages: PagedKV,
     runs: Sequence[tuple[SaveRange, Sequence[int]]],
     is_valid: Callable[[], bool] | None,
-    spared: Collection[object],
+    spared: Collection[object] | None,
     *,
     may_read_late: bool = False,
 ) -> list[int]:
     """Copy each run out of the engine blocks that come with it. Return the block up to which each found room.
 
-    The queued writes of the requests in `spared` are not shed to make that room. `may_read_late` is as in
-    `Copier.gather`.
+    The queued writes of the requests in `spared` are not shed to make that room, and with None no write is.
+    `may_read_late` is as in `Copier.gather`.
     """
 
     def fill(pieces: list[list[HostBlocks]]) -> Copy:
@@ -42,4 +42,4 @@ def save_pages(
                 ids += block_ids[(own[0].start - run.start) * each : (own[-1].stop - run.start) * each]
         return copier.gather(pages, ids, [piece for own in pieces for piece in own], may_read_late=may_read_late)
 
-    return store.gather([run for run, _ in runs], fill, is_valid, {_WARMUP, *spared})
+    return store.gather([run for run, _ in runs], fill, is_valid, None if spared is None else {_WARMUP, *spared})

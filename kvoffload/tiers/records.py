@@ -1,5 +1,6 @@
 """What cannot be derived from the packs, as one small JSON file each: namespaces, pins and purge tombstones."""
 
+import array
 import bisect
 import contextlib
 import copy
@@ -17,7 +18,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
-import numpy as np
 from blake3 import blake3
 
 from kvoffload.errors import InputError
@@ -127,7 +127,7 @@ class _SortedHashes:
 
     @staticmethod
     def table_of(hashes: bytes) -> bytes:
-        return np.sort(np.frombuffer(hashes, np.uint64)[:: HASH_BYTES // 8]).tobytes()
+        return array.array("Q", sorted(memoryview(hashes).cast("Q")[:: HASH_BYTES // 8])).tobytes()
 
     def __contains__(self, block_hash: Any) -> bool:
         at = bisect.bisect_left(self._starts, start := int.from_bytes(block_hash[:8], sys.byteorder))

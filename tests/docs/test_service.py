@@ -27,7 +27,7 @@ def as_settings(command):
 @pytest.mark.slow
 def test_the_pages_service_answers_its_requests_with_the_gauges_that_it_lists(tmp_path):
     places = {"/var/cache/kv": tmp_path / "kv", "200GiB": "2MiB", "9410": 0}
-    with NodeService(**as_settings(examples(PAGE, "sh", places)[0])) as service:
+    with NodeService(**as_settings(examples(PAGE, "sh", places)[0]), drives=str(tmp_path / "drive")) as service:
         printed = run_shell(examples(PAGE, "sh", {"http://localhost:9410": service.url})[1], no_proxy="*")
     listed = re.findall(r"^\| `(kvoffload_service_\w+)`", (ROOT / PAGE).read_text(), re.M)
     assert printed.startswith("ok\n") and listed == re.findall(r"# TYPE (\w+) gauge", printed)

@@ -245,7 +245,7 @@ def test_no_block_is_reused_under_its_late_copy_on_a_slow_bus(right):
             answers = engine.generate([PROMPTS[number] for number in order], 2)
             assert [it.tokens for it in answers] == [right[number][:2] for number in order]
             assert sum(it.cached for it in answers) >= 4 * HIT
-        assert engine.call(counters)["late_copies.made"] > POOL
+        assert engine.call(counters)["late_copies.made"] > 2 * LENGTH
         assert engine.call(device_counts)["compute_waited"], "the copies were not in the way"
 
 

@@ -56,6 +56,7 @@ def test_hits_damage_and_bypasses_reach_the_metrics_and_the_log_line(server):
         file.seek(pack.stat().st_size // 2)
         file.write(bytes(4096))
     assert server.ask(TOKENS).tokens == uncached()
+    wait_until(lambda: server.ask([1], 1) and value(server, "errors_total", kind="damaged_packs"))
     assert value(server, "misses_total", reason="damaged") == value(server, "errors_total", kind="damaged_packs") == 1
     assert not [sample for sample in scrape(server) if sample.name == "vllm:kvoffload_other_total"]
 
