@@ -5,6 +5,7 @@ and the next ones are brought into RAM meanwhile.
 """
 
 import functools
+import itertools
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -113,6 +114,11 @@ class Lookups:
         """Answer every open lookup with a miss."""
         for attempt in self._queue.values():
             self._answer(attempt, 0)
+
+    def slack(self, attempt: Attempt) -> float:
+        ahead = _Queued(self._model)
+        ahead.uncounted += itertools.takewhile(lambda other: other is not attempt, self._queue.values())
+        return ahead.slack()
 
     def _probe(self, attempt: Attempt) -> bool:
         """Ask the store how much of the attempt's chain it has. Return whether it has answered."""
