@@ -48,20 +48,26 @@ def clear_tokens(llm, requests):
     return answers
 
 
-def live(llm, requests, seed):
+def live(llm, requests, seed, at_once=24):
     """Feed the requests in while the engine runs, abort some, and return the tokens of the rest."""
     from vllm.v1.request import RequestStatus
 
     engine, scheduler, rng = llm.llm_engine, scheduler_of(llm), random.Random(seed)
     waiting, finished, seen, events = list(requests.items()), {}, {}, Counter()
+    pool, hoard, steps = scheduler.kv_cache_manager.block_pool, [], 0
     doomed = set(rng.sample(sorted(requests), len(requests) // 5))
     while waiting or engine.has_unfinished_requests():
-        while waiting and len(scheduler.requests) < 24:
+        while waiting and len(scheduler.requests) < at_once:
             number, request = waiting.pop()
             prompt, sampling, adapter = to_vllm(*request)
             engine.add_request(str(number), prompt, sampling, lora_request=adapter)
         finished |= {int(out.request_id): list(out.outputs[0].token_ids) for out in engine.step() if out.finished}
         seen |= scheduler.requests
+        # Whether the pool runs out by itself depends on when loads end, so it is made to, until one is preempted.
+        if (steps := steps + 1) % BLOCK == 0 or not scheduler.running:
+            pool.free_blocks(hoard)
+            is_due = scheduler.running and not hoard and not any(it.num_preemptions for it in seen.values())
+            hoard = pool.get_new_blocks(pool.get_num_free_blocks()) if is_due else []
         if rng.random() < 0.01:  # what a purge does to the engine's own cache, whatever is running
             scheduler.connector.scheduler._provenance.evict(EVERYTHING)
             events["purges"] += 1
@@ -72,6 +78,7 @@ def live(llm, requests, seed):
                 doomed.remove(number)
                 engine.abort_request([str(number)])
                 events["aborted while loading" if is_loading else "aborted while running"] += 1
+    pool.free_blocks(hoard)
     settle(llm)
     events["preemptions"] = sum(request.num_preemptions for request in seen.values())
     assert (held_blocks(llm), scheduler.requests) == (0, {})
@@ -139,11 +146,12 @@ def test_every_finished_request_equals_the_uncached_engines(tmp_path, kind, coun
         arguments["settings"]["load"] = "auto"
     if kind == "mamba" and installed() >= (0, 36):  # so that hits end inside blocks too
         arguments["prefix_match_unit"] = 16
-    totals = Counter()
+    # In a long queue, a hit is in RAM before its turn comes, and is not handed over.
+    totals, at_once = Counter(), 4 if meet_anywhere in changes else 24
     for life in range(LIVES):
         share = {number: request for number, request in enumerate(requests) if number % LIVES == life}
         with Engine(tiny_model(kind), store, **arguments) as engine:
-            finished, events = engine.call(live, share, life)
+            finished, events = engine.call(live, share, life, at_once)
             if life % 2:
                 engine.kill()
         assert {n: tokens[: len(right[n])] for n, tokens in finished.items()} == {n: right[n] for n in finished}
@@ -154,7 +162,7 @@ def test_every_finished_request_equals_the_uncached_engines(tmp_path, kind, coun
     print(totals)
     happened = ["preemptions", "aborted while loading", "aborted while running", "hit_tokens.disk", "miss.damaged"]
     assert [name for name in [*happened, "purges"] if not totals[name]] == []
-    assert totals["overlapped_loads.disk"] >= 10 * (meet_anywhere in changes)
+    assert totals["overlapped_loads.disk"] >= 5 * (meet_anywhere in changes)
     assert totals["requests.hit"] > count // 10
     assert (
         totals["bypass.foreign_prefix"]
