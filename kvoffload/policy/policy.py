@@ -35,6 +35,10 @@ class Policy:
         """Return the verdict on a chain's last use, for blocks that are copied again without being used."""
         return self._applied(self.reuse.recall(chain, stop)) if self._learns() else LRU
 
+    def is_tight(self) -> bool:
+        """Whether more room may bring more hits. LRU cannot tell, and assumes so."""
+        return not self._learns() or self.reuse.is_tight()
+
     def block_bytes(self, chain: Chain, part: int) -> int:
         """What a block takes in the tier. Checkpoints are too few to count, unless it has nothing else."""
         parts = chain.namespace.parts

@@ -121,6 +121,11 @@ class Rotation:
         self._in_lru.trim(self._room + self._in_engines())
         return ALL_BLOCKS if visit.kept_end >= stop else visit.kept_end
 
+    @property
+    def waiting_size(self) -> float:
+        """The size of the sessions that are not overdue. Until one has come back, none is."""
+        return self._waiting.size
+
     def _demand(self) -> float:
         """The room that all waiting sessions would take."""
         return max(self._waiting.size - self._in_engines(), 1e-9)

@@ -98,8 +98,10 @@ class _Tier:
     def __init__(self, name: str, blocks: int, settings: Settings) -> None:
         self.capacity = capacity = blocks * _BLOCK_BYTES
         self._directory = Directory(lambda: capacity, lambda span: (len(span.hashes), ""), lambda _: 0, lambda *_: None)
-        self.in_engines = InEngines(self._directory, lambda: capacity, lambda _: 0, lambda _: False)
-        self.policy = Policy(name, lambda: settings, lambda: capacity, self.in_engines.droppable_bytes)
+        self.policy = Policy(name, lambda: settings, lambda: capacity, lambda: self.in_engines.droppable_bytes())
+        self.in_engines: InEngines = InEngines(
+            self._directory, lambda: capacity, lambda _: 0, lambda _: False, self.policy.is_tight
+        )
         self.now = 0
         self._spared_since: int | None = None
 

@@ -55,6 +55,18 @@ def test_most_sessions_hit_whole_or_not_at_all():
     assert len(shares) > 180 and shares.count(1) > 0.85 * len(shares)
 
 
+@pytest.mark.parametrize(("at_once", "drops"), [(16, False), (44, True)])
+def test_full_ram_leaves_blocks_to_the_engine_only_if_the_open_sessions_need_the_room(at_once, drops):
+    node, dropped = SimulatedNode(NodeSizes(0, ram=1200, pool=400), "auto", None, 16), 0
+    for wave in range(8):
+        for turn in range(4):
+            prompts = [chain((1 + wave * at_once + session, 28 + turn)) for session in range(at_once)]
+            hits = [node.serve(prompt.hashes, 0) for prompt in prompts]
+            assert hits == [27 + turn if turn else 0] * at_once
+            dropped += len(node._router.choose(prompts[-1]).dropped)
+    assert node._ram._directory.used > 1100 and bool(dropped) == drops
+
+
 def test_other_traffic_is_left_to_the_learned_lifetimes(monkeypatch):
     kinds = [workloads.KINDS[name](500) for name in ("agents", "documents", "bursts")]
     hits = [simulated(requests, 400) for requests in kinds]

@@ -1,4 +1,4 @@
-"""The blocks that live engines hold in their own caches. A full RAM tier drops those before any others.
+"""The blocks that live engines hold in their own caches. A RAM tier that is short of room drops those first.
 
 An engine hears which of its blocks were dropped, and copies them out again before it reuses their pages. The RAM tier's
 lock covers all calls.
@@ -17,6 +17,7 @@ from kvoffload.tiers.ram.directory import Directory, PendingCopy, Span
 from kvoffload.tiers.records import Source
 
 LEAST_SHARE = 1 / 8  # of the tier's size that engines must hold. Less room is not worth a second copy of everything.
+SURE_SHARE = 1 / 2  # from which the room is worth it whatever the traffic has been
 MOST_MOVED = 1 / 8  # of the blocks that engines look for, that only other engines may hold
 _FADING = 0.98  # for each lookup
 _SAMPLES = 16  # of a lookup's blocks
@@ -88,9 +89,11 @@ class InEngines:
         capacity: Callable[[], int],
         kept: Callable[[Span], int],
         is_purged: Callable[[Source], bool],
+        is_tight: Callable[[], bool],
     ) -> None:
         """`kept` gives a span's leading blocks that a pin or a lease keeps in RAM."""
         self._directory, self._capacity, self._kept, self._is_purged = directory, capacity, kept, is_purged
+        self._is_tight = is_tight
         self.nbytes = 0  # that engines hold
         self._workers: dict[Holder, _Worker] = {}
         self._droppable: list[_HeldRun] = []  # the newest, which its engine keeps the longest, is last and goes first
@@ -145,7 +148,8 @@ class InEngines:
 
     def droppable_bytes(self) -> int:
         """Return the bytes that engines hold, or 0 while it does not pay to drop them. It needs no lock."""
-        pays = self.nbytes >= LEAST_SHARE * self._capacity() and self._moved <= MOST_MOVED * self._sought
+        least = LEAST_SHARE if self._is_tight() else SURE_SHARE
+        pays = self.nbytes >= least * self._capacity() and self._moved <= MOST_MOVED * self._sought
         return self.nbytes if pays else 0
 
     def evict(self, nbytes: int, reason: str, spared_since: int | None) -> bool:

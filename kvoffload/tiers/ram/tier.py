@@ -62,8 +62,10 @@ class RamTier:
         self.capacity = settings().ram_size
         self.staging_size = arena.size - self.capacity
         self._directory = Directory(lambda: self.capacity, self._visible, self._kept, counters.add)
-        self._in_engines = InEngines(self._directory, lambda: self.capacity, self._kept, rules.is_purged)
-        self.policy = Policy("ram", settings, lambda: self.capacity, self._in_engines.droppable_bytes)
+        self.policy = Policy("ram", settings, lambda: self.capacity, lambda: self._in_engines.droppable_bytes())
+        self._in_engines: InEngines = InEngines(
+            self._directory, lambda: self.capacity, self._kept, rules.is_purged, self.policy.is_tight
+        )
         self._leases, self._pins, self._leases_version = Leases(), rules.watch.pins, 0
         self._lock = threading.Lock()
         self.overdraft = 0  # bytes by which staging may go into the tier's own room
