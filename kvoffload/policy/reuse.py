@@ -30,7 +30,6 @@ _CLASSES = _SHARED + len(_SHARED_BRANCHES)
 _MOST_MARKS = 65536
 _USES_PER_PLAN = 128
 _HALF_LIFE_USES, _HALF_LIFE_AGE = 4096, 16.0  # counts fade by whichever is slower
-_TIGHT_SHARE = 2 / 3
 _UNKNOWN = Verdict((Level(ALL_BLOCKS, AGES[0]),))  # which the lead part's use will raise
 
 
@@ -130,8 +129,7 @@ class Reuse:
                 mark.request.visit.missing_from = min(mark.request.visit.missing_from, start)
 
     def is_tight(self) -> bool:
-        """Whether what may yet come back nearly fills the tier. A full one may hold little but ended sessions."""
-        return self._rotation.waiting_size > _TIGHT_SHARE
+        return self._rotation.is_tight()
 
     def learned(self) -> bytes:
         with self._lock:

@@ -15,6 +15,8 @@ _MARGIN_TO_START, _MARGIN_TO_GO_ON = 1.3, 1.05  # by which keeping sessions must
 _MOST_EVIDENCE = 16.0  # in returns that would have hit and did not
 _LEAST_ROOM, _MOST_ROOM = 0.25, 4.0
 _PROBE = 0.03  # by which the room grows in a round with no loss
+_TIGHT_SHARE = 2 / 3
+_MOST_WITHOUT_RETURNS = 1.5  # saved with no session coming back, after which the traffic is taken to have no reuse
 
 
 @dataclass(eq=False, slots=True)
@@ -121,10 +123,10 @@ class Rotation:
         self._in_lru.trim(self._room + self._in_engines())
         return ALL_BLOCKS if visit.kept_end >= stop else visit.kept_end
 
-    @property
-    def waiting_size(self) -> float:
-        """The size of the sessions that are not overdue. Until one has come back, none is."""
-        return self._waiting.size
+    def is_tight(self) -> bool:
+        """Whether the sessions that may come back nearly fill the tier. A full one may hold little but ended ones."""
+        has_returns = self.returns.overdue_gap < LONGEST_GAP
+        return self._waiting.size > _TIGHT_SHARE and (has_returns or self._waiting.size < _MOST_WITHOUT_RETURNS)
 
     def _demand(self) -> float:
         """The room that all waiting sessions would take."""

@@ -67,6 +67,17 @@ def test_full_ram_leaves_blocks_to_the_engine_only_if_the_open_sessions_need_the
     assert node._ram._directory.used > 1100 and bool(dropped) == drops
 
 
+def test_large_ram_stops_leaving_blocks_to_the_engine_until_a_prompt_comes_back():
+    node = SimulatedNode(NodeSizes(0, ram=1200, pool=400), "auto", None, 16)
+
+    def drops_after(tokens):
+        for token in tokens:
+            node.serve(chain((token, 30)).hashes, 0)
+        return bool(node._ram.in_engines.droppable_bytes())
+
+    assert [drops_after(it) for it in (range(1, 50), range(50, 100), [52])] == [True, False, True]
+
+
 def test_other_traffic_is_left_to_the_learned_lifetimes(monkeypatch):
     kinds = [workloads.KINDS[name](500) for name in ("agents", "documents", "bursts")]
     hits = [simulated(requests, 400) for requests in kinds]
