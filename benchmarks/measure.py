@@ -1,5 +1,6 @@
 """Timing side by side: contenders take turns within one run, and results are medians with their spread."""
 
+import contextlib
 import json
 import os
 import statistics
@@ -55,9 +56,9 @@ def drop_from_page_cache(folder: Path, *, with_index: bool = False) -> None:
     os.sync()
     for parent, _, names in os.walk(folder):
         for name in (it for it in names if with_index or not it.endswith(".mdb")):
-            descriptor = os.open(os.path.join(parent, name), os.O_RDONLY)
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-            os.close(descriptor)
+            # An open store renames files of its own meanwhile.
+            with contextlib.suppress(FileNotFoundError), Path(parent, name).open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def seconds_beside_a_busy_thread(work: Callable[[], object]) -> float:
