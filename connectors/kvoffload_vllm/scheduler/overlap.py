@@ -116,9 +116,8 @@ class Overlapping:
             return sys.maxsize
         if meets_at > position or request.num_in_flight_tokens:
             return meets_at
-        if not self._engine.has_room(
-            request, (stop - 1) * size
-        ):  # an audit loads a block less, and so an earlier window
+        # An audit loads a block less, and so an earlier window.
+        if not self._engine.has_room(request, (stop - 1) * size):
             return sys.maxsize
         if not self._must_wait(state, position, stop * size - position):
             self._hand_over(state, overlap)

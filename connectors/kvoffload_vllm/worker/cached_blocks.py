@@ -63,9 +63,8 @@ class CachedBlocks:
     ) -> list[CachedBlock]:
         before = chain.hashes[start - 1] if start else b""
         previous, each = self._by_hash[part].get(before), len(ids) // (stop - start)
-        if previous and (keys := previous.keys).goes_on_with(
-            chain, claim, start
-        ):  # as a long answer does, block by block
+        # A long answer goes on block by block.
+        if previous and (keys := previous.keys).goes_on_with(chain, claim, start):
             keys.labels = _between(chain, keys.start, stop)
         else:
             parent = next((blocks[before].keys for blocks in self._by_hash.values() if before in blocks), None)
