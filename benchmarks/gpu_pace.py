@@ -13,6 +13,7 @@ from typing import Any
 
 from tests.rig import Engine
 from tests.rig.forks import scratch
+from tests.rig.once import once
 from tests.rig.service import SETUP
 from tests.simulated_gpu.device import Traits
 from tests.simulated_gpu.engine import SECONDS_PER_TOKEN, peer_config, simulated_engine
@@ -60,7 +61,7 @@ def paced_peer(ram_size: int = RAM_BYTES, extra: dict | None = None, **arguments
     return paced_engine(kv_transfer_config=peer_config(ram_size, **extra or {}), **arguments)
 
 
-@functools.cache
+@once
 def _model() -> Path:
     (folder := scratch() / "paced-llama").mkdir()
     (folder / "config.json").write_text(json.dumps(_MODEL))

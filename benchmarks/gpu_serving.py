@@ -28,7 +28,7 @@ from benchmarks.traffic import (
     compare_without_reuse,
     forget,
 )
-from tests.rig import ON_GPU, Engine, run_forked, tiny_model
+from tests.rig import ON_GPU, Engine, tiny_model
 from tests.rig.engine import scheduler_of
 from tests.simulated_gpu.engine import PEER, peer_config, simulated_engine
 from tests.vllm_connector.fast_path import fallback_of
@@ -142,7 +142,6 @@ def main() -> None:
     sized = shrunk if arguments.rehearse else lambda traffic: traffic
     with contextlib.ExitStack() as stack:
         wanted = starts(Path(stack.enter_context(tempfile.TemporaryDirectory())), arguments.rehearse)
-        run_forked(int)  # starts the server that all engines are forked from
         with ThreadPoolExecutor() as pool:
             starting = {name: pool.submit(start) for name, start in wanted.items()}
         for started in starting.values():  # so that those which did start are stopped if another did not

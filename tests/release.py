@@ -1,6 +1,5 @@
 """The releases themselves, for tests of an upgrade. They come from the repository's history."""
 
-import functools
 import io
 import os
 import subprocess
@@ -12,6 +11,7 @@ import pytest
 
 from tests.rig.environment import ROOT
 from tests.rig.forks import scratch
+from tests.rig.once import once
 
 FIRST = "a5c7182"  # writes format 1
 LATEST = "135d414"  # writes format 1, or format 2 with a key
@@ -19,7 +19,7 @@ RELEASES = (FIRST, LATEST)  # both have the store's modules under `kvoffload.sto
 _PACKAGES = ("kvoffload", "connectors", "migrations")
 
 
-@functools.cache
+@once
 def release_paths(release=FIRST):
     """What to put first on `sys.path`."""
     done = subprocess.run(["git", "archive", release, *_PACKAGES], cwd=ROOT, capture_output=True)

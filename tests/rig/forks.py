@@ -18,6 +18,7 @@ from pathlib import Path
 import cloudpickle
 
 from tests.rig.environment import ON_GPU, engine_environment, require_companions
+from tests.rig.once import once
 
 DEADLINE_SECONDS = 500
 PRELOADED = (
@@ -85,7 +86,7 @@ def run_forked(function, *args, **kwargs):
         fork.kill()
 
 
-@functools.cache
+@once
 def scratch():
     """A folder that lasts as long as this process."""
     folder = tempfile.TemporaryDirectory(prefix="kvoffload-rig-", ignore_cleanup_errors=True)
@@ -93,7 +94,7 @@ def scratch():
     return Path(folder.name)
 
 
-@functools.cache
+@once
 def _server(companions):
     ours, theirs = socket.socketpair()
     with theirs:

@@ -1,12 +1,12 @@
 """Tiny models and adapters with random weights, large enough that wrong KV changes their tokens at once."""
 
-import functools
 import json
 import random
 import re
 from pathlib import Path
 
 from tests.rig.forks import run_forked, scratch
+from tests.rig.once import once
 
 VOCABULARY = 320
 IMAGE_TOKEN = 259  # after the 256 bytes, <s>, </s> and <pad>
@@ -37,7 +37,7 @@ def random_tokens(count, seed=0):
     return random.Random(seed).choices(range(94), k=count)
 
 
-@functools.cache
+@once
 def tiny_model(kind="llama", seed=0):
     """The folder of a model, shared by the whole run: copy it before changing it.
 

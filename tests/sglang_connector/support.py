@@ -7,6 +7,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.rig import random_tokens, tiny_model, wait_until
 from tests.rig.forks import scratch
+from tests.rig.once import once
 from tests.sglang_connector.rig import BLOCK, Server
 from tests.tiers.kit import entries
 
@@ -18,7 +19,7 @@ LORA = {"enable_lora": True, "lora_backend": "torch_native", "max_lora_rank": 8}
 long_set = pytest.mark.long
 
 
-@functools.cache
+@once
 def model(kind="llama", seed=0):
     """One of the rig's tiny models, with what SGLang expects of its config."""
     if kind not in ("mla", "mamba", "gemma3"):

@@ -20,6 +20,7 @@ from kvoffload.transfer import driver, pinning
 from kvoffload.transfer.copier import Copier
 from kvoffload.transfer.paged import PagedKV
 from tests.rig.forks import scratch
+from tests.rig.once import once
 
 INDEX = 1  # of the device, as in driver.c
 KERNEL_RATE = 1e12  # bytes a second, of a gather or a scatter
@@ -40,7 +41,7 @@ class Traits(NamedTuple):
     can_use_host_pointer: bool = True  # not on WSL2
 
 
-@functools.cache
+@once
 def built_driver():
     """Compile the stand-in against the `cuda.h` in NVIDIA's runtime wheel, and return the library's path."""
     header = next(it for it in importlib.metadata.files("nvidia-cuda-runtime") if it.name == "cuda.h")

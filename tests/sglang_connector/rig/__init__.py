@@ -5,7 +5,6 @@ It runs in an environment of its own, which `scripts/install-sglang` makes. $RIG
 
 import atexit
 import contextlib
-import functools
 import json
 import os
 import signal
@@ -21,6 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.rig.environment import ON_GPU, ROOT
 from tests.rig.forks import scratch
+from tests.rig.once import once
 from tests.rig.server import free_port, wait_until
 
 HERE = Path(__file__).parent
@@ -216,7 +216,7 @@ class Server:
         self.kill()
 
 
-@functools.cache
+@once
 def _forks():
     with open(scratch() / "sglang-imports.log", "w") as log:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
