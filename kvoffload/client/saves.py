@@ -148,7 +148,7 @@ class Saves:
                 runs.append(protocol.SavedRun(place, part, first, slots := held.take(count), hash(owner)))
                 firsts = itertools.accumulate((it.stop - it.start for it in slots), initial=first)
                 pieces[place] += map(self._segments.blocks_in, slots, firsts)
-                self._segments.fault_in(pieces[place][-1].owner)
+                pieces[place][-1].owner.expect_copies()
         return runs, pieces, reached
 
     def _land(self, number: int, copy: Copy, is_valid: Callable[[], bool] | None, memory: object) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from kvoffload.client.connection import Connection
 from kvoffload.service import protocol
-from kvoffload.tiers.ram.mapping import Mapping, memory_thread
+from kvoffload.tiers.ram.mapping import Mapping, is_allocated, memory_thread
 from kvoffload.tiers.ram.slots import SlotRun
 from kvoffload.transfer.host import HostBlocks
 from kvoffload.transfer.pinning import pinner
@@ -24,12 +24,16 @@ class MappedSegment:
         self._descriptor, self.close_descriptor = descriptor, weakref.finalize(self, os.close, descriptor)
         self.memory = Mapping(message.slots * message.pool.block_bytes, descriptor)
         self.is_ready = threading.Event()
-        self.is_faulted_in = False
+        self._is_to_be_pinned = bool(pinner())
+
+    def expect_copies(self) -> None:
+        if not self._is_to_be_pinned:  # which faults it in too
+            self.memory.fault_in_soon()
 
     def await_allocation(self) -> None:
         """Give `kvoffload serve` time to allocate the pages, or pinning would charge them to this engine's cgroup."""
         deadline = time.monotonic() + _ALLOCATION_SECONDS
-        while os.fstat(self._descriptor).st_blocks * 512 < self.memory.size and time.monotonic() < deadline:
+        while not is_allocated(self._descriptor) and time.monotonic() < deadline:
             time.sleep(0.002)
 
 
@@ -40,6 +44,7 @@ class Segments:
         self._unpinned: OrderedDict[int, MappedSegment] = OrderedDict()  # the next to be pinned first
         self._is_awaited = threading.Event()  # a load is waiting for a segment, so there is no pause
         connection.on(protocol.NewSegment, self._map)
+        connection.on(protocol.ExpectCopies, lambda message: self._mapped[message.segment].expect_copies())
         connection.on(protocol.DropSegment, self._drop)
         connection.on_end(self._drop_all)
 
@@ -65,21 +70,14 @@ class Segments:
             self._is_awaited.set()
         return segment.is_ready.wait(seconds)
 
-    def fault_in(self, segment: MappedSegment) -> None:
-        if not segment.is_faulted_in:
-            segment.is_faulted_in = True
-            memory_thread().submit(segment.memory.fault_in)
-
     def _map(self, message: protocol.NewSegment) -> None:
         segment = self._mapped[message.number] = MappedSegment(message, self._connection.channel.descriptors.popleft())
         if pinner():
-            self._unpinned[message.number], segment.is_faulted_in = segment, True
+            self._unpinned[message.number] = segment
             memory_thread().submit(self._pin_next)
         else:
             segment.close_descriptor()
             segment.is_ready.set()
-            if message.has_blocks:
-                self.fault_in(segment)
 
     def _pin_next(self) -> None:
         with self._connection.lock:

@@ -359,7 +359,12 @@ class NewSegment(_Message):
     number: int
     pool: Pool
     slots: int
-    has_blocks: bool
+
+
+class ExpectCopies(_Message):
+    """A segment has blocks, or the next reads go there."""
+
+    segment: int
 
 
 class DropSegment(_Message):
@@ -485,4 +490,4 @@ FromClient = (
 )
 FromService = (
     State | Counted | Logged | NewSegment | DropSegment | EmptySlots | TooManySlots | Answer | InRam | Delivery
-) | (Fetched | LoadEnded | PrefetchEnded | Measured | Reply | Dropped | Wanted)
+) | (ExpectCopies | Fetched | LoadEnded | PrefetchEnded | Measured | Reply | Dropped | Wanted)

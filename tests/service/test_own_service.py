@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -102,3 +103,18 @@ def test_a_store_that_cannot_be_opened_raises_in_the_engine(path):
     (path / "thesis.tex").touch()
     with pytest.raises(kv.InputError, match="not a kvoffload store"):
         Worker(path)
+
+
+def test_a_first_read_finds_its_memory_allocated_and_no_other_is(path):
+    def allocated_bytes():
+        files = Path(f"/proc/{worker.service_pid}/fd").iterdir()
+        return sum(it.stat().st_blocks * 512 for it in files if "memfd:kvoffload" in str(it.resolve()))
+
+    with kit.open_store(path) as store:
+        kit.save(store, PROMPT)
+    with Worker(path, ram="64MiB") as worker:
+        spare = 2 << 20  # half of staging
+        wait_for(lambda: allocated_bytes() >= spare)
+        worker.store.flush()
+        assert (before := allocated_bytes()) < 2 * spare
+        assert (worker.load(PROMPT), worker.tiers, allocated_bytes()) == (40, {"disk": 40}, before)

@@ -26,8 +26,11 @@ class Client(NamedTuple):
     holder: WorkerHolder
 
     def update_segments(self, core: Core) -> None:
+        spare = self.loads.keep_memory_spare()
         self.session.update_segments(
-            core.ram.arena, core.ram.has_blocks_in, lambda number: not self.saves.holds_slots_of(number)
+            core.ram.arena,
+            lambda number: number in spare or core.ram.has_blocks_in(number),
+            lambda number: not self.saves.holds_slots_of(number),
         )
 
 

@@ -10,9 +10,11 @@ from kvoffload.service.core import Core
 from kvoffload.service.fetch import Fetch, Prefetch, Priority
 from kvoffload.service.loads import LoadRange, NoTarget
 from kvoffload.service.protocol import ProtocolError
+from kvoffload.service.saves import KEPT_FOR_LOADS
 from kvoffload.service.server.session import Session
 from kvoffload.tiers.load_handle import Load
-from kvoffload.tiers.ram.arena import Extent
+from kvoffload.tiers.ram.arena import Extent, slots_by_pool
+from kvoffload.tiers.ram.mapping import is_allocated
 from kvoffload.tiers.ram.slots import SlotRun
 from kvoffload.transfer.host import HostBlocks
 
@@ -124,6 +126,19 @@ class WorkerLoads:
     def cancel_all(self) -> None:
         for number in [*self._loads, *self._prefetches]:
             self.cancel(protocol.Cancel(number))
+
+    def keep_memory_spare(self) -> set[int]:
+        """Return the segments that the next reads will fill. New memory is slower to come by than a disk's bytes."""
+        core, namespace, hello = self.core, self.session.namespace, self.session.hello
+        if not (namespace and ((core.disk and hello.uses_disk) or core.shared)):
+            return set()
+        nbytes = min(KEPT_FOR_LOADS, core.ram.staging_size - core.saves.most_staging)
+        wanted = slots_by_pool(namespace, hello.rank, nbytes)
+        spare = [segment for pool, count in wanted.items() for segment in core.ram.arena.keep_free(pool, count)]
+        for segment in spare:
+            if is_allocated(segment.descriptor):  # left to the worker, so that the pages lie near its GPU
+                segment.memory.fault_in_soon()
+        return {segment.number for segment in spare}
 
     def may_lease(self) -> bool:
         """Whether the worker holds less than its share, which is all that it can keep from others if it stops."""

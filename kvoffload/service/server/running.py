@@ -59,7 +59,7 @@ def describe(core: Core) -> str:
 def _allocate(segment: Segment) -> None:
     """Linux charges a page to the cgroup that allocates it, which would otherwise be that of some engine."""
     memory_thread().submit(lambda: os.posix_fallocate(segment.descriptor, 0, segment.size))
-    memory_thread().submit(segment.memory.fault_in)  # or the first checksum of each slot would, page by page
+    segment.memory.fault_in_soon()  # or the first checksum of each slot would, page by page
 
 
 def _tune_process() -> None:

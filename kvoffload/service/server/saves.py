@@ -1,7 +1,6 @@
 """One worker's saves: the empty slots that it holds ahead of its steps, and the blocks that it has put into them."""
 
 import time
-from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from kvoffload.service import protocol
 from kvoffload.service.core import Core
 from kvoffload.service.protocol import ProtocolError
 from kvoffload.service.server.session import Session
-from kvoffload.tiers.ram.arena import Pool
+from kvoffload.tiers.ram.arena import Pool, slots_by_pool
 from kvoffload.tiers.ram.directory import PendingCopy
 from kvoffload.tiers.ram.slots import SlotRun, SlotSet
 from kvoffload.tiers.records import Source
@@ -167,15 +166,11 @@ class WorkerSaves:
             self._core.ram.arena.give_back(held.take(held.count))
 
     def _plan(self) -> None:
-        """Divide the share among the pools, so that they last for equally many tokens."""
         session = self._session
         namespace, share = self._planned_for = session.namespace, self.share
         before = self._wanted
         if namespace and share:
-            parts = (at for at, part in enumerate(namespace.parts) if part.rank == session.hello.rank)
-            pools = Counter(Pool.of(namespace, part) for part in parts)
-            all_bytes = sum(pool.block_bytes * count for pool, count in pools.items())
-            self._wanted = {pool: max(1, share * count // all_bytes) for pool, count in pools.items()}
+            self._wanted = slots_by_pool(namespace, session.hello.rank, share)
         for pool, wanted in self._wanted.items():
             if wanted < before.get(pool, 0):
                 session.send(protocol.TooManySlots(pool, wanted))

@@ -31,7 +31,7 @@ class Session:
         self.namespace: Namespace | None = None  # the one that it is attached to
         self.heard_at = time.monotonic()
         self._described: OrderedDict[str, Namespace] = OrderedDict()
-        self._segments: set[int] = set()
+        self._segments: dict[int, bool] = {}  # with whether it was told to expect copies
         self._sharing = threading.Lock()  # so that no message names a segment before the one that brings it
 
     @property
@@ -79,25 +79,28 @@ class Session:
         """Send a message that names slots, after those of their segments that the client has not got yet."""
         with self._sharing:
             for segment in segments:
-                self._share(segment, has_blocks=isinstance(message, protocol.Delivery))
+                self._share(segment, is_in_use=isinstance(message, protocol.Delivery))
             self.send(message)
 
-    def update_segments(self, arena: Arena, has_blocks: Callable[[int], bool], may_drop: Callable[[int], bool]) -> None:
+    def update_segments(self, arena: Arena, is_in_use: Callable[[int], bool], may_drop: Callable[[int], bool]) -> None:
         """Give a worker all segments of its namespace and rank, to pin before a hit needs them. Take back the rest."""
         own = (self.namespace and self.namespace.id, self.hello.rank)
         wanted = {it.number: it for it in list(arena.segments.values()) if it.pool[:2] == own}
         with self._sharing:
-            for number in filter(may_drop, self._segments - wanted.keys()):
-                self._segments.remove(number)
+            for number in filter(may_drop, self._segments.keys() - wanted.keys()):
+                del self._segments[number]
                 self.send(protocol.DropSegment(number))
-            for number in sorted(wanted.keys() - self._segments, reverse=True):
-                self._share(wanted[number], has_blocks=has_blocks(number))
+            for number in sorted((it for it in wanted if not self._segments.get(it)), reverse=True):
+                self._share(wanted[number], is_in_use=is_in_use(number))
 
     def send_samples(self) -> None:
         if samples := self.caller.take_samples():
             self.send(protocol.Measured(samples))
 
-    def _share(self, segment: Segment, *, has_blocks: bool) -> None:
+    def _share(self, segment: Segment, *, is_in_use: bool) -> None:
         if segment.number not in self._segments:
-            self._segments.add(segment.number)
-            self.send(protocol.NewSegment(segment.number, segment.pool, segment.slots, has_blocks), segment)
+            self._segments[segment.number] = False
+            self.send(protocol.NewSegment(segment.number, segment.pool, segment.slots), segment)
+        if is_in_use and not self._segments[segment.number]:
+            self._segments[segment.number] = True
+            self.send(protocol.ExpectCopies(segment.number))

@@ -38,6 +38,13 @@ class Pool(NamedTuple):
         return cls(namespace.id, namespace.parts[part].rank, namespace.parts[part].block_bytes)
 
 
+def slots_by_pool(namespace: Namespace, rank: int | None, nbytes: int) -> dict[Pool, int]:
+    """Divide bytes among a rank's pools, so that they last for equally many tokens."""
+    pools = collections.Counter(Pool.of(namespace, at) for at, part in enumerate(namespace.parts) if part.rank == rank)
+    all_bytes = sum(pool.block_bytes * count for pool, count in pools.items())
+    return {pool: max(1, nbytes * count // all_bytes) for pool, count in pools.items()}
+
+
 class Segment:
     def __init__(self, number: int, pool: Pool, slots: int, *, is_shared: bool) -> None:
         """One that `is_shared` has a `descriptor`, through which other processes map it."""
@@ -118,6 +125,14 @@ class Arena:
             self._used += count * pool.block_bytes
             return runs
 
+    def keep_free(self, pool: Pool, count: int) -> list[Segment]:
+        """Grow until this many slots are free, within what no pool has mapped. Return the segments next in turn."""
+        with self._lock:
+            self._collect()
+            while self._free[pool].count < count and self._add_segment(pool):
+                pass
+            return [self.segments[number] for number in self._free[pool].next_segments(count)]
+
     def give_back(self, runs: Iterable[SlotRun]) -> None:
         self._returned.extend(runs)
 
@@ -152,9 +167,14 @@ class Arena:
             self._release_empty(down_to, None)
 
     def _grow(self, pool: Pool) -> bool:
-        slots = min(max(1, self.segment_bytes // pool.block_bytes), _MOST_SLOTS)
-        self._release_empty(self.size - slots * pool.block_bytes, pool)
-        if (slots := min(slots, (self.size - self.mapped) // pool.block_bytes)) <= 0:
+        self._release_empty(self.size - self._slots_per_segment(pool) * pool.block_bytes, pool)
+        return self._add_segment(pool)
+
+    def _slots_per_segment(self, pool: Pool) -> int:
+        return min(max(1, self.segment_bytes // pool.block_bytes), _MOST_SLOTS)
+
+    def _add_segment(self, pool: Pool) -> bool:
+        if (slots := min(self._slots_per_segment(pool), (self.size - self.mapped) // pool.block_bytes)) <= 0:
             return False
         segment = Segment(next(self._numbers), pool, slots, is_shared=self._is_shared)
         self.segments[segment.number] = self._empty[segment.number] = segment

@@ -12,7 +12,7 @@ from kvoffload.threads import ThreadPool, forks
 from kvoffload.transfer.host import HostBlocks
 from kvoffload.transfer.pinning import Pinner
 
-_MADV_POPULATE_WRITE = 23  # Linux 5.14
+_MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23  # Linux 5.14
 
 # Python's own mmap would keep a descriptor open for each segment, and a large tier has thousands.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -34,6 +34,12 @@ def create_shared_memory(size: int) -> int:
     return descriptor
 
 
+def is_allocated(descriptor: int) -> bool:
+    """Whether Linux has given shared memory all its pages."""
+    status = os.fstat(descriptor)
+    return status.st_blocks * 512 >= status.st_size
+
+
 @functools.cache
 def memory_thread() -> ThreadPool:
     """The process's thread for pinning, unpinning and faulting in, which each take milliseconds for a segment."""
@@ -44,7 +50,9 @@ class Mapping:
     def __init__(self, size: int, descriptor: int = -1) -> None:
         """Map the memory behind `descriptor`, or new private memory."""
         flags = mmap.MAP_SHARED if descriptor >= 0 else mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-        self.size = size
+        # Reading shared memory maps it for writing too, and sixteen pages at a time.
+        self.size, self._populate = size, _MADV_POPULATE_READ if descriptor >= 0 else _MADV_POPULATE_WRITE
+        self._is_faulted_in = False
         self.address: int = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
         if self.address == -1:
             raise OSError(ctypes.get_errno(), f"cannot map {size} bytes: {os.strerror(ctypes.get_errno())}")
@@ -56,7 +64,13 @@ class Mapping:
 
     def fault_in(self) -> None:
         """Fault in all pages with one call, which is several times quicker than a copy that meets them one by one."""
-        _libc.madvise(self.address, self.size, _MADV_POPULATE_WRITE)
+        _libc.madvise(self.address, self.size, self._populate)
+
+    def fault_in_soon(self) -> None:
+        """Have the memory thread do `fault_in`, unless it was asked to before."""
+        if not self._is_faulted_in:
+            self._is_faulted_in = True
+            memory_thread().submit(self.fault_in)
 
     def pin(self, pinner: Pinner) -> None:
         self._unpins.append(pinner(HostBlocks(0, 1, self.size, self.address, None).rows(writable=True)[0]))

@@ -1,6 +1,7 @@
 """A set of slots, which hands out neighbouring ones where it has them."""
 
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 _SEGMENTS_SEARCHED = 32  # for a run that is long enough, so that taking does not cost more in a large tier
@@ -24,6 +25,14 @@ class SlotSet:
 
     def has_segment(self, segment: int) -> bool:
         return segment in self._flags
+
+    def next_segments(self, count: int) -> Iterator[int]:
+        """The segments from which about the next `count` slots will be taken."""
+        for segment, flags in itertools.islice(self._flags.items(), _SEGMENTS_SEARCHED):
+            if count <= 0:
+                return
+            count -= flags.count(_PRESENT)
+            yield segment
 
     def add(self, run: SlotRun) -> None:
         flags = self._flags.setdefault(run.segment, bytearray())

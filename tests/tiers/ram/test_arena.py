@@ -77,6 +77,15 @@ def test_a_new_namespace_gets_memory_by_moving_blocks_and_not_by_evicting_hot_on
         assert store._runtime.ram.arena.mapped <= 6 << 20
 
 
+def test_spare_slots_take_no_memory_from_another_pool_and_give_way_to_it():
+    arena, (first, second) = Arena(3 << 20, 1 << 20), POOLS
+    arena.give_back(arena.take(second, 500))
+    others = set(arena.segments.values())
+    assert sum(it.slots for it in arena.keep_free(first, 100)) == 128
+    assert arena.keep_free(first, 10**6) and others < set(arena.segments.values()) and arena.mapped <= arena.size
+    assert arena.used() == 0 and arena.take(second, 1300)
+
+
 def test_a_smaller_size_gives_memory_back():
     with open_store(None, disk_size=0, ram_size="8MiB", staging_size="1MiB", eviction="lru") as store:
         short = scatter_free_slots(store, 1024)
