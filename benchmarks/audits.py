@@ -15,8 +15,7 @@ from benchmarks.traffic import conversations, serve
 from tests.rig import BLOCK, Engine, tiny_model, variations
 from tests.vllm_connector.support import counters, settle
 
-FP8 = {"kv_cache_dtype": "fp8", "before": variations.fp8_on_any_cpu}
-ENGINES = (("llama", {}), ("llama", FP8), ("gemma3", {}), ("moe", {}))
+ENGINES = (("llama", {}), ("llama", variations.FP8), ("gemma3", {}), ("moe", {}))
 PROMPTS = 100
 EVERY_HIT_TARGET = 0.67  # half as much time again, of which a hundredth is 0.5%
 

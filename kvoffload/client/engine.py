@@ -328,14 +328,16 @@ class WorkerStore(LookupStore):
         wanted: Sequence[SaveRange],
         fill: Fill,
         is_valid: Callable[[], bool] | None = None,
-        spared: Collection[object] | None = (),
+        spared: Collection[object] = (),
+        *,
+        may_shed: bool = True,
     ) -> list[int]:
         """Save runs with one copy, as `Saves.gather` describes. Return how far there was room for each."""
         if self.mode != "on":
             self.counters.add("dropped_saves.mode")
         elif wanted and self.is_up:
             saves, namespace = self._parts.saves, wanted[-1].chain.namespace
-            reached = saves.gather(wanted, fill, is_valid, spared, self.ram_size, self.settings.keep_tokens)
+            reached = saves.gather(wanted, fill, is_valid, spared, self.ram_size, self.settings.keep_tokens, may_shed)
             if saves.namespace_id != namespace.id:
                 self._attached = None
             self.attach(namespace)

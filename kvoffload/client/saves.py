@@ -42,14 +42,15 @@ class Saves:
         wanted: Sequence[SaveRange],
         fill: Fill,
         is_valid: Callable[[], bool] | None,
-        spared: Collection[object] | None,
+        spared: Collection[object],
         ram_size: int,
         keep_tokens: bool,
+        may_shed: bool,
     ) -> list[int]:
         """Save with one copy. Return how far there were slots for each run.
 
-        `is_valid` is asked on another thread once the blocks have landed, and may still refuse them all. No write of a
-        `spared` owner is shed to make room, so that a long prompt's end does not cost its beginning. None spares all.
+        `is_valid` is asked on another thread once the blocks have landed, and may still refuse them all. `may_shed`
+        gives up queued writes for room, but no `spared` owner's, so that a prompt's end does not cost its beginning.
         """
         connection, sizes = self._connection, [run.chain.namespace.parts[run.part].block_bytes for run in wanted]
         with connection.lock:
@@ -74,8 +75,8 @@ class Saves:
             runs,
             has_landed,
             wanted_bytes=sum((run.stop - run.start) * size for run, size in zip(wanted, sizes, strict=True)),
-            may_shed=spared is not None and any(at * size < ram_size for at, size in zip(reached, sizes, strict=True)),
-            spared=[hash(owner) for owner in spared or ()],
+            may_shed=may_shed and any(at * size < ram_size for at, size in zip(reached, sizes, strict=True)),
+            spared=[hash(owner) for owner in spared],
         )
         connection.send(message)
         if has_landed or copy is None:

@@ -128,7 +128,6 @@ class HeldBlocks:
         Return whether any were. `may_read_late` is as in `Copier.gather`. `may_shed` gives up queued writes for slots.
         """
         store, by_part, made = self._store, defaultdict[int, list[LateRun]](list), 0
-        spared = () if may_shed else None
         for run in runs:
             by_part[run.part] += self._dropped_pieces(run)
         for part, pieces in by_part.items():
@@ -137,7 +136,7 @@ class HeldBlocks:
             elif pieces:
                 sources = [(run_to_save(store, it.chain, part, it.start, it.stop, self), it.page_ids) for it in pieces]
                 ends = save_pages(
-                    store, self._copier, pieces[0].pages, sources, None, spared, may_read_late=may_read_late
+                    store, self._copier, pieces[0].pages, sources, None, may_shed=may_shed, may_read_late=may_read_late
                 )
                 copied = [block for it, end in zip(pieces, ends, strict=True) for block in it.hashes[: end - it.start]]
                 self.note_stored(part, copied)

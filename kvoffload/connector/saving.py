@@ -24,13 +24,14 @@ def save_pages(
     pages: PagedKV,
     runs: Sequence[tuple[SaveRange, Sequence[int]]],
     is_valid: Callable[[], bool] | None,
-    spared: Collection[object] | None,
+    spared: Collection[object] = (),
     *,
+    may_shed: bool = True,
     may_read_late: bool = False,
 ) -> list[int]:
     """Copy each run out of the engine blocks that come with it. Return the block up to which each found room.
 
-    The queued writes of the requests in `spared` are not shed to make that room, and with None no write is.
+    `may_shed` gives up queued writes to make that room, but not those of the requests in `spared`.
     `may_read_late` is as in `Copier.gather`.
     """
 
@@ -42,4 +43,4 @@ def save_pages(
                 ids += block_ids[(own[0].start - run.start) * each : (own[-1].stop - run.start) * each]
         return copier.gather(pages, ids, [piece for own in pieces for piece in own], may_read_late=may_read_late)
 
-    return store.gather([run for run, _ in runs], fill, is_valid, None if spared is None else {_WARMUP, *spared})
+    return store.gather([run for run, _ in runs], fill, is_valid, {_WARMUP, *spared}, may_shed=may_shed)

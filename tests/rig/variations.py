@@ -46,6 +46,9 @@ def fp8_on_any_cpu():
     cpu_attn._get_attn_isa = lambda *args, **kwargs: "vec"
 
 
+FP8 = {"kv_cache_dtype": "fp8", "before": fp8_on_any_cpu}
+
+
 def _overrule_platform(change):
     from vllm.platforms.cpu import CpuPlatform
 

@@ -143,7 +143,7 @@ def test_every_hundredth_hit_is_audited_by_default_and_stats_show_it(warm_store)
         ("llama", {"pipeline_parallel_size": 2, "before": variations.receive_between_stages}),
         pytest.param(
             "llama",
-            {"kv_cache_dtype": "fp8", "dtype": "bfloat16", "before": variations.fp8_on_any_cpu},
+            variations.FP8 | {"dtype": "bfloat16"},
             marks=needs_rig_kernels,
         ),
     ],

@@ -26,8 +26,7 @@ from tests.vllm_connector.support import (
 
 pytestmark = pytest.mark.engine
 
-FP8 = {"kv_cache_dtype": "fp8", "before": variations.fp8_on_any_cpu}
-MIXED_PRECISION = FP8 | {"dtype": "bfloat16", "kv_cache_dtype_skip_layers": ["sliding_window"]}
+MIXED_PRECISION = variations.FP8 | {"dtype": "bfloat16", "kv_cache_dtype_skip_layers": ["sliding_window"]}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 
 
@@ -64,7 +63,7 @@ def restart(model, store, prompt, **arguments):
         case("no prefix caching", "llama", {"enable_prefix_caching": False}),
         case("TP=2", "llama", {"tensor_parallel_size": 2}),
         case("PP=2", "gemma3", {"pipeline_parallel_size": 2, "before": variations.receive_between_stages}),
-        case("fp8", "llama", FP8, needs_rig_kernels),
+        case("fp8", "llama", variations.FP8, needs_rig_kernels),
         case("groups with different block sizes", "gemma3", MIXED_PRECISION, needs_rig_kernels),
         case("small kernel blocks", "llama", layout("LBNHC", kernel_block=16), needs_rig_kernels),
         *(case(name, "llama", layout(name), needs_rig_kernels) for name in ("LHBNC", "BLHNC", "BHLNC")),
