@@ -19,7 +19,7 @@ from kvoffload.tiers.records import Source, dated
 from kvoffload.transfer.host import Bytes, ScatteredBlocks
 
 STALL_SECONDS = 30.0  # a caller that chose to wait gives up when nothing has finished for this long
-KEPT_FOR_LOADS = 8 * PACK_BYTES
+_KEPT_FOR_LOADS = 8 * PACK_BYTES
 
 
 class SaveRange(NamedTuple):
@@ -39,7 +39,11 @@ def blocks_per_save(part: Part, tier_size: int, staging_size: int) -> int:
 
 
 def most_for_saves(staging_size: int) -> int:
-    return staging_size - min(max(KEPT_FOR_LOADS, staging_size // 8), staging_size // 2)
+    return staging_size - min(max(_KEPT_FOR_LOADS, staging_size // 8), staging_size // 2)
+
+
+def spare_for_loads(staging_size: int) -> int:
+    return min(_KEPT_FOR_LOADS, staging_size - most_for_saves(staging_size))
 
 
 class Drops:

@@ -10,7 +10,7 @@ from kvoffload.service.core import Core
 from kvoffload.service.fetch import Fetch, Prefetch, Priority
 from kvoffload.service.loads import LoadRange, NoTarget
 from kvoffload.service.protocol import ProtocolError
-from kvoffload.service.saves import KEPT_FOR_LOADS
+from kvoffload.service.saves import spare_for_loads
 from kvoffload.service.server.session import Session
 from kvoffload.tiers.load_handle import Load
 from kvoffload.tiers.ram.arena import Extent, slots_by_pool
@@ -132,8 +132,7 @@ class WorkerLoads:
         core, namespace, hello = self.core, self.session.namespace, self.session.hello
         if not (namespace and ((core.disk and hello.uses_disk) or core.shared)):
             return set()
-        nbytes = min(KEPT_FOR_LOADS, core.ram.staging_size - core.saves.most_staging)
-        wanted = slots_by_pool(namespace, hello.rank, nbytes)
+        wanted = slots_by_pool(namespace, hello.rank, spare_for_loads(core.ram.staging_size))
         spare = [segment for pool, count in wanted.items() for segment in core.ram.arena.keep_free(pool, count)]
         for segment in spare:
             if is_allocated(segment.descriptor):  # left to the worker, so that the pages lie near its GPU
