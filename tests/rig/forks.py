@@ -27,7 +27,10 @@ PRELOADED = (
     "vllm.entrypoints.cli.serve",
     "vllm.v1.worker.gpu_worker" if ON_GPU else "vllm.v1.worker.cpu_worker",
     "vllm.model_executor.models.llama",
+    "vllm.model_executor.models.transformers",
     "transformers.models.llama.modeling_llama",
+    "compressed_tensors",
+    "kvoffload_vllm.connector",
 )
 
 
@@ -117,11 +120,13 @@ def _set_environment(variables):
 def _serve(descriptor):
     import gc
 
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()
     for module in PRELOADED:
         importlib.import_module(module)
+    get_checkpoint_conversion_mapping("llama")  # whose first call compiles a thousand patterns
     gc.freeze()
     gc.unfreeze = lambda: None  # or each shutdown spends a second walking the imported modules
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
