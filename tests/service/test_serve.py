@@ -1,5 +1,6 @@
 """`kvoffload serve`: one RAM tier for a node, which outlives its engines, and which they outlive."""
 
+import errno
 import json
 import os
 import random
@@ -9,12 +10,14 @@ import stat
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
 
 from kvoffload.client.connection import Connection
 from kvoffload.service import addresses, proofs, protocol
+from kvoffload.tiers.ram import arena
 from tests.rig.service import NodeService, this_service
 from tests.service.node import HeldCopy, Worker
 from tests.tiers import kit
@@ -250,6 +253,26 @@ def test_the_service_and_not_its_engines_allocates_the_memory(service, path):
         wait_for(lambda: (sizes := service.call(allocated_and_mapped))[0] == sizes[1] > 0)
 
 
+def test_ram_and_the_off_switch_work_when_it_can_map_no_more_memory(path):
+    def refuse_new_memory():
+        def refuse(size):
+            raise OSError(errno.EMFILE, "Too many open files")
+
+        arena.create_shared_memory = refuse
+        pools = this_service().core.ram.arena
+        for segment in [it for it in pools.segments.values() if not it.taken]:
+            pools.retire(segment)
+
+    with NodeService(path, ram_size="16MiB", staging_size="4MiB", min_free=0) as service, Worker(path) as worker:
+        worker.save(PROMPT)
+        assert worker.store.flush()
+        service.call(refuse_new_memory)
+        with Worker(path) as joining:
+            assert (joining.load(PROMPT), joining.tiers) == (40, {"ram": 40})
+        kit.cli_json("config", "--store", path, "mode=off")
+        wait_for(lambda: worker.store.mode == "off")
+
+
 def test_a_reply_that_cannot_be_encoded_fails_its_call_alone(path):
     with kit.open_store(path) as store:
         kit.save(store, chain((1, 2), ns=kit.namespace(traits={"seed": 2**70})))
@@ -268,7 +291,6 @@ def test_an_engine_without_a_disk_writes_nothing_to_the_services(path):
 
 def test_ranks_that_want_the_same_blocks_read_them_once(path):
     def slow_down_reads():
-        import time
 
         from tests.tiers.faults import route_through_os
 

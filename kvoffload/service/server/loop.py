@@ -254,10 +254,7 @@ class Service:
         borrowed = max(0, sum(it.saves.held_bytes for it in clients) - most_staging)
         ram.overdraft = min(ram.capacity, borrowed + sum(it.loads.leased_bytes for it in clients))
         for client in self.clients:
-            try:
-                client.saves.refill(most_staging)
-            except OSError as error:
-                self.core.counters.warn("errors.service", f"no memory could be mapped: {error}")
+            client.saves.refill(most_staging)
 
     def _beat(self) -> None:
         now = self._beat_at = time.monotonic()

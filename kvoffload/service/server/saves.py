@@ -145,9 +145,12 @@ class WorkerSaves:
             # Small refills would cost a message for each save, and leave no neighbouring slots.
             least = 1 if self._lacked_slots else min(PACK_BYTES, max(1, wanted * pool.block_bytes // 8))
             if (wanted - held.count) * pool.block_bytes >= least:
-                for run in self._more_slots(pool, wanted, held.count, most_staging):
-                    held.add(run)
-                    granted.append(run)
+                try:
+                    for run in self._more_slots(pool, wanted, held.count, most_staging):
+                        held.add(run)
+                        granted.append(run)
+                except OSError as error:
+                    self._core.counters.warn("errors.service", f"no memory could be mapped: {error}")
                 self._is_short |= held.count < wanted
         if granted and session.namespace:
             segments = {self._core.ram.arena.segments[run.segment] for run in granted}

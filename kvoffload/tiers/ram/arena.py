@@ -6,6 +6,7 @@ gone, so a late read or a slow copy can never write into bytes that have been gi
 """
 
 import collections
+import contextlib
 import itertools
 import os
 import threading
@@ -129,8 +130,9 @@ class Arena:
         """Grow until this many slots are free, within what no pool has mapped. Return the segments next in turn."""
         with self._lock:
             self._collect()
-            while self._free[pool].count < count and self._add_segment(pool):
-                pass
+            with contextlib.suppress(OSError):  # whoever needs the slots will report that
+                while self._free[pool].count < count and self._add_segment(pool):
+                    pass
             return [self.segments[number] for number in self._free[pool].next_segments(count)]
 
     def give_back(self, runs: Iterable[SlotRun]) -> None:
