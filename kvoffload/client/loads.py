@@ -103,8 +103,10 @@ class Loads:
 
     def _start_late(self, load: Load, pieces: Sequence[HostBlocks], message: protocol.Delivery) -> None:
         try:
-            if self._await_pinning(load, pieces):
-                self._start_copy(load, pieces, message.tier, may_wait=True)
+            for piece in pieces:  # the load may end before some of them, and still wants the others
+                while load._wants(piece.start) and not self._segments.await_ready(piece.owner, _PAUSE_SECONDS):
+                    pass
+            self._start_copy(load, pieces, message.tier, may_wait=True)
         finally:
             self._awaiting.submit(functools.partial(self._finish, load, message))
 
@@ -114,13 +116,6 @@ class Loads:
         finally:
             self._connection.send(protocol.Release(message.lease))
             self._connection.let_go()
-
-    def _await_pinning(self, load: Load, pieces: Sequence[HostBlocks]) -> bool:
-        for piece in pieces:
-            while not self._segments.await_ready(piece.owner, _PAUSE_SECONDS):
-                if not load._wants(piece.start):
-                    return False
-        return True
 
     def _start_copy(self, load: Load, pieces: Sequence[HostBlocks], tier: str, *, may_wait: bool) -> bool:
         try:

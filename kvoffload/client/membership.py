@@ -102,6 +102,7 @@ class Membership(Generic[_Parts]):
             if not reason and self._keyring and not connection.exchange_proofs(self._keyring, _GREETING_SECONDS):
                 reason = "one of the two could not prove that it holds the key, or they see other uids"
             if not reason:
+                self._refused = None
                 self._warn_of_other_drives()
                 return connection
             connection.channel.close()

@@ -19,22 +19,30 @@ _ALLOCATION_SECONDS = 2.0
 
 
 class MappedSegment:
-    def __init__(self, message: protocol.NewSegment, descriptor: int) -> None:
+    def __init__(self, message: protocol.NewSegment, descriptor: int, *, service_allocates: bool) -> None:
         self.number, self.pool = message.number, message.pool
-        self._descriptor, self.close_descriptor = descriptor, weakref.finalize(self, os.close, descriptor)
+        self._descriptor, self._close_descriptor = descriptor, weakref.finalize(self, os.close, descriptor)
         self.memory = Mapping(message.slots * message.pool.block_bytes, descriptor)
         self.is_ready = threading.Event()
-        self._is_to_be_pinned = bool(pinner())
+        self._needs_faulting_in = not pinner()  # which pinning does too
+        if not service_allocates or is_allocated(descriptor):
+            self._close_descriptor()  # a large tier has more segments than an engine may have open files
 
     def expect_copies(self) -> None:
-        if not self._is_to_be_pinned:  # which faults it in too
-            self.memory.fault_in_soon()
+        if self._needs_faulting_in:
+            self._needs_faulting_in = False
+            memory_thread().submit(self._fault_in)
 
     def await_allocation(self) -> None:
-        """Give `kvoffload serve` time to allocate the pages, or pinning would charge them to this engine's cgroup."""
+        """Give `kvoffload serve` time to allocate the pages, or touching them would charge this engine's cgroup."""
         deadline = time.monotonic() + _ALLOCATION_SECONDS
-        while not is_allocated(self._descriptor) and time.monotonic() < deadline:
+        while self._close_descriptor.alive and not is_allocated(self._descriptor) and time.monotonic() < deadline:
             time.sleep(0.002)
+        self._close_descriptor()
+
+    def _fault_in(self) -> None:
+        self.await_allocation()
+        self.memory.fault_in()
 
 
 class Segments:
@@ -71,21 +79,20 @@ class Segments:
         return segment.is_ready.wait(seconds)
 
     def _map(self, message: protocol.NewSegment) -> None:
-        segment = self._mapped[message.number] = MappedSegment(message, self._connection.channel.descriptors.popleft())
+        connection = self._connection
+        descriptor, is_standalone = connection.channel.descriptors.popleft(), connection.greeting.is_standalone
+        segment = self._mapped[message.number] = MappedSegment(message, descriptor, service_allocates=is_standalone)
         if pinner():
             self._unpinned[message.number] = segment
             memory_thread().submit(self._pin_next)
         else:
-            segment.close_descriptor()
             segment.is_ready.set()
 
     def _pin_next(self) -> None:
         with self._connection.lock:
             segment = self._unpinned.popitem(last=False)[1] if self._unpinned else None
         if segment:
-            if self._connection.greeting.is_standalone:
-                segment.await_allocation()
-            segment.close_descriptor()
+            segment.await_allocation()
             began = time.monotonic()
             try:
                 if pin := pinner():

@@ -23,7 +23,6 @@ LOADS_AT_ONCE = 6
 _READING_LOADS_AT_ONCE = 16  # for all engines of a node, and the ranks that wait for another's reads
 _MAX_QUEUED = 65536
 _MAX_SAMPLES = 64
-_WAIT_SECONDS = 0.01
 _READER_SECONDS = 0.004  # between looks at what another load has brought into RAM
 _TELLING_SECONDS = 0.1
 
@@ -172,7 +171,12 @@ class Loads:
 
     def _through_tiers(self, load: Load, request: LoadRange, *, may_wait: bool) -> bool:
         """Start a load through the tiers. Return False if that would wait, and may not."""
-        if (gaps := self._from_ram(load, request, may_wait=may_wait)) and not (self._disk or self.extend):
+        held, caller = self._find(request), self._callers.get(load)
+        own_copies = [it.pending for it in held if it.pending and caller and it.pending.engine == caller.engine]
+        if own_copies:  # no thread waits for them, or a hung engine could take all of those
+            own_copies[-1].when_ended(lambda: self._guarded(load, request.start, lambda: self._begin(load, request)))
+            return True
+        if (gaps := self._from_ram(load, request, held, may_wait=may_wait)) and not (self._disk or self.extend):
             load._stop_at(gaps[0][0], "absent")
         elif gaps and self._reads and self._reads.workers.is_stuck(self._settings().load_timeout):
             load._stop_at(gaps[0][0], "timeout")  # no reader would come for it before its deadline
@@ -181,16 +185,11 @@ class Loads:
             self._run(pool, load, gaps[0][0], lambda: self._fill(load, request, gaps))
         return gaps is not None
 
-    def _from_ram(self, load: Load, request: LoadRange, *, may_wait: bool) -> _Gaps | None:
-        """Return what RAM lacks, or None if this would wait, and may not."""
-        held = self._ram.find(request.chain, request.part, request.start, request.stop)
-        caller = self._callers.get(load)
-        own_copies = [it.pending for it in held if it.pending and caller and it.pending.engine == caller.engine]
-        if own_copies and not may_wait:
-            return None
-        for copy in own_copies:
-            while not copy.ended.wait(_WAIT_SECONDS) and load._wants(request.start):
-                pass
+    def _find(self, request: LoadRange) -> list[Held]:
+        return self._ram.find(request.chain, request.part, request.start, request.stop)
+
+    def _from_ram(self, load: Load, request: LoadRange, held: Sequence[Held], *, may_wait: bool) -> _Gaps | None:
+        """Deliver what RAM holds, and return what it lacks, or None if this would wait, and may not."""
         pieces = [it.blocks for it in held if _has_landed(it)]
         if not load._deliver(pieces, "ram", may_wait=may_wait):
             return None
@@ -232,7 +231,7 @@ class Loads:
             if reader:
                 reader.wait(_READER_SECONDS)
             parts = [request._replace(start=start, stop=stop) for start, stop in gaps]
-            gaps = [gap for it in parts for gap in self._from_ram(load, it, may_wait=True) or ()]
+            gaps = [gap for it in parts for gap in self._from_ram(load, it, self._find(it), may_wait=True) or ()]
             if not (gaps and load._wants(gaps[0][0])):
                 return []
             if reader is None:

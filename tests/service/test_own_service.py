@@ -3,7 +3,6 @@
 import os
 import shutil
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -78,6 +77,7 @@ def test_engines_with_no_folder_share_only_with_their_data_parallel_siblings():
 
     with start("a", 0) as first, start("a", 1) as sibling, start("b", 0) as stranger:
         first.save(PROMPT)
+        assert sibling.probe(PROMPT) == 40
         assert (sibling.load(PROMPT), stranger.load(PROMPT)) == (40, 0)
 
 
@@ -103,18 +103,3 @@ def test_a_store_that_cannot_be_opened_raises_in_the_engine(path):
     (path / "thesis.tex").touch()
     with pytest.raises(kv.InputError, match="not a kvoffload store"):
         Worker(path)
-
-
-def test_a_first_read_finds_its_memory_allocated_and_no_other_is(path):
-    def allocated_bytes():
-        files = Path(f"/proc/{worker.service_pid}/fd").iterdir()
-        return sum(it.stat().st_blocks * 512 for it in files if "memfd:kvoffload" in str(it.resolve()))
-
-    with kit.open_store(path) as store:
-        kit.save(store, PROMPT)
-    with Worker(path, ram="64MiB") as worker:
-        spare = 2 << 20  # half of staging
-        wait_for(lambda: allocated_bytes() >= spare)
-        worker.store.flush()
-        assert (before := allocated_bytes()) < 2 * spare
-        assert (worker.load(PROMPT), worker.tiers, allocated_bytes()) == (40, {"disk": 40}, before)

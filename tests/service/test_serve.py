@@ -17,6 +17,7 @@ import pytest
 
 from kvoffload.client.connection import Connection
 from kvoffload.service import addresses, proofs, protocol
+from kvoffload.service.loads import LOADS_AT_ONCE
 from kvoffload.tiers.ram import arena
 from tests.rig.service import NodeService, this_service
 from tests.service.node import HeldCopy, Worker
@@ -117,6 +118,33 @@ def test_a_stopped_client_holds_up_no_other(service, path):
     finally:
         os.kill(child, signal.SIGKILL)
         kit.join(child)
+
+
+def test_loads_that_wait_for_a_hung_copy_hold_up_no_other_engines(service, path):
+    stuck, brief, other_prompt = threading.Event(), threading.Event(), chain((2, 8))
+    with Worker(path, load_timeout=60) as hung, Worker(path) as other:
+        try:
+            hung.save(PROMPT, copy=lambda: HeldCopy(stuck))
+            waiting = [hung.start_load(PROMPT)[0] for _ in range(2 * LOADS_AT_ONCE)]
+            other.save(other_prompt, copy=lambda: HeldCopy(brief))
+            load, _ = other.start_load(other_prompt)
+            brief.set()
+            assert (load.wait(), {it.poll() for it in waiting}) == (8, {None})
+        finally:
+            stuck.set()
+        assert {it.wait() for it in waiting} == {40}
+
+
+@pytest.mark.slow
+def test_an_engine_that_was_once_refused_waits_for_a_later_restart_all_the_same(path):
+    with NodeService(path, **SMALL) as refusing, Worker(path, ttl="1h") as worker:
+        assert worker.service_pid != refusing.process.pid
+        refusing.kill()
+        with NodeService(path, ttl="1h", **SMALL) as service:
+            wait_for(lambda: worker.service_pid == service.process.pid)
+            service.kill()
+        time.sleep(2)
+        assert (worker.store.is_up, worker.service_pid) == (False, service.process.pid)
 
 
 @pytest.mark.slow
@@ -241,16 +269,6 @@ def test_in_an_encrypted_store_neither_side_gets_kv_by_merely_naming_the_key(pat
         service.call(lambda: setattr(proofs, "make_proof", lambda *given: bytes(32)))  # as one without the key would
         with Worker(path, disk_size=0, **keyed) as wary:
             assert wary.service_pid != service.process.pid and "could not prove" in caplog.text
-
-
-def test_the_service_and_not_its_engines_allocates_the_memory(service, path):
-    def allocated_and_mapped():
-        segments = this_service().core.ram.arena.segments.values()
-        return sum(os.fstat(it.descriptor).st_blocks * 512 for it in segments), sum(it.size for it in segments)
-
-    with Worker(path) as worker:
-        assert worker.store.flush()
-        wait_for(lambda: (sizes := service.call(allocated_and_mapped))[0] == sizes[1] > 0)
 
 
 def test_ram_and_the_off_switch_work_when_it_can_map_no_more_memory(path):

@@ -11,7 +11,7 @@ import itertools
 import operator
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -34,10 +34,26 @@ class PendingCopy:
         self.engine, self.began_at = engine, time.monotonic()
         self.ended = threading.Event()
         self.has_failed = False
+        self._waiting: deque[Callable[[], None]] = deque()
 
     def end(self, *, has_failed: bool) -> None:
         self.has_failed = has_failed
         self.ended.set()
+        self._call_waiting()
+
+    def when_ended(self, call: Callable[[], None]) -> None:
+        """Have it called once, by whoever ends the copy, or now. It must not wait."""
+        self._waiting.append(call)
+        if self.ended.is_set():
+            self._call_waiting()
+
+    def _call_waiting(self) -> None:
+        while True:
+            try:
+                call = self._waiting.popleft()
+            except IndexError:
+                return
+            call()
 
 
 @dataclass(eq=False, slots=True)
