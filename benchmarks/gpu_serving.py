@@ -104,10 +104,10 @@ def first_tokens(report: Report, engines: dict[str, Engine], tokens: int, rounds
         report.figure(f"first token of {tokens:,} {name}", [took * 1e3 for took in seconds], "ms")
 
 
-def choose_loads(llm: Any) -> None:
+def set_load(llm: Any, choice: str) -> None:
     """Each tier's first token is timed with `load=always`, and traffic with the default."""
     membership = scheduler_of(llm).connector.store._membership
-    membership._layers["argument"]["load"] = "auto"
+    membership._layers["argument"]["load"] = choice
     membership._follow(membership.state)
 
 
@@ -154,10 +154,12 @@ def main() -> None:
         for tokens in lengths:
             first_tokens(report, engines, tokens, arguments.rounds)
         first_token(report, engines, 1, lengths, states=["busy"])
-        engines[OURS].call(choose_loads)
+        engines[OURS].call(set_load, "auto")
         arrivals(report, engines, 1, shrink=16 if arguments.rehearse else 1)
         targets = {PLAIN: GPU_NO_REUSE_TARGET, PEER: 1}
         compare_without_reuse(report, engines, sized(NO_REUSE), min(3, arguments.rounds), targets)
+        if arguments.rehearse:  # whose hits are too short to be worth a step
+            engines[OURS].call(set_load, "always")
         for title, traffic in (("Agents", AGENTS), ("Chats", CHATS)):
             compare_conversations(report, title, engines, sized(traffic), arguments.conversation_rounds, {PEER: 1})
     report.finish(counts_targets=not arguments.rehearse)

@@ -107,6 +107,7 @@ def test_what_an_engine_holds_goes_first_and_is_a_hit_for_that_engine_alone(serv
 def test_ram_evicts_in_its_usual_order_where_dropping_would_not_pay(service, why):
     with Holder(service.store) as saver, Holder(service.store) as engine:
         saver.save(OLDEST)
+        saver.notices()
         engine.save(HELD)
         engine.held.hold(NS, 0, 0, HELD.hashes[: LENGTH - (why == "too little")])
         if why == "released":

@@ -62,3 +62,9 @@ def is_on(drive, place):
     """Whether a descriptor or a name, as a system call gets it, lies on this drive."""
     name = os.readlink(f"/proc/self/fd/{place}") if isinstance(place, int) else str(place)
     return name.startswith(f"{drive}/")
+
+
+def write_in_one_group(monkeypatch):
+    """However slowly a prompt is saved, its packs wait for the flush."""
+    for name in ("QUIET_SECONDS", "LINGER_SECONDS"):
+        monkeypatch.setattr(f"kvoffload.service.write_queue.{name}", 60)

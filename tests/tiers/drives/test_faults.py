@@ -14,7 +14,7 @@ from kvoffload.tiers.disk import mounts
 from kvoffload.tiers.records import Tombstone
 from tests.tiers import kit
 from tests.tiers.disk.test_neighbours import in_namespaces
-from tests.tiers.drives.support import LONG, await_state, is_on, packs_on, save_in_packs
+from tests.tiers.drives.support import LONG, await_state, is_on, packs_on, save_in_packs, write_in_one_group
 from tests.tiers.faults import before_each_change, route_through_os
 from tests.tiers.kit import chain, check_store, load, open_store, wait_for
 
@@ -123,7 +123,7 @@ def test_drives_that_are_mounted_in_each_others_places_are_found(path, filled):
 @pytest.mark.usefixtures("routines")
 def test_saves_go_on_without_a_drive_that_hangs_and_it_is_tidy_afterwards(path, filled, monkeypatch, call):
     awake = threading.Event()
-    monkeypatch.setattr("kvoffload.tiers.disk.watchdog.HUNG_SECONDS", 0.5)
+    monkeypatch.setattr("kvoffload.tiers.disk.watchdog.HUNG_SECONDS", 1.5)
     with open_store(path, disk_size="1MiB") as store:
         intercept(monkeypatch, filled[1], call, lambda: awake.wait(60))
         try:
@@ -141,7 +141,7 @@ def test_saves_go_on_without_a_drive_that_hangs_and_it_is_tidy_afterwards(path, 
 @pytest.mark.parametrize("load_timeout", [30, 0.2])
 def test_loads_go_on_without_a_drive_whose_reads_hang(path, filled, monkeypatch, load_timeout):
     awake, gap = threading.Event(), filled.first_block_on(3, path)
-    monkeypatch.setattr("kvoffload.tiers.disk.watchdog.HUNG_SECONDS", 0.5)
+    monkeypatch.setattr("kvoffload.tiers.disk.watchdog.HUNG_SECONDS", 1.5)
     with open_store(path, load_timeout=load_timeout) as store:
         intercept(monkeypatch, filled[3], "preadv", lambda: awake.wait(60))
         try:
@@ -158,7 +158,7 @@ def test_loads_go_on_without_a_drive_whose_reads_hang(path, filled, monkeypatch,
 def test_a_write_that_one_drive_refuses_goes_to_another(path, filled, monkeypatch, code):
     with open_store(path) as store:
         intercept(monkeypatch, filled[0], "pwritev", fail_with(code))
-        monkeypatch.setattr("kvoffload.service.write_queue.QUIET_SECONDS", 60)  # so that its packs are one group
+        write_in_one_group(monkeypatch)
         assert save_in_packs(store, OTHER)
         assert (load(store, OTHER), load(store, LONG), filled.counts()[0]) == (30, 32, 4)
     check_store(path)

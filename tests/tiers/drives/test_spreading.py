@@ -11,7 +11,7 @@ from kvoffload.tiers.disk.drive import Drive
 from kvoffload.tiers.disk.placement import NewPack, Placement
 from kvoffload.units import MIB
 from tests.tiers import kit
-from tests.tiers.drives.support import LONG, PACK_BLOCKS, is_on, packs_on, save_in_packs
+from tests.tiers.drives.support import LONG, PACK_BLOCKS, is_on, packs_on, save_in_packs, write_in_one_group
 from tests.tiers.faults import route_through_os
 from tests.tiers.kit import allocated, chain, check_store, entries, load, open_store, wait_for
 
@@ -112,6 +112,7 @@ def test_disk_size_is_for_all_drives_together_and_eviction_strands_nothing(path,
 
 def test_a_small_drive_is_passed_over_and_all_evict_in_one_order_once_all_are_full(path, bays, monkeypatch):
     give_sizes(monkeypatch, dict(zip(bays.paths, (count * PACK_BYTES for count in (2, 16, 16, 16)), strict=True)))
+    write_in_one_group(monkeypatch)
     with open_store(path, drives=bays.paths) as store:
         for token in range(3):
             assert save_in_packs(store, chain((token, 32)))

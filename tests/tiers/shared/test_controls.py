@@ -135,14 +135,15 @@ def test_a_damaged_control_is_at_its_strictest_and_bad_ones_are_refused(folder, 
     assert folder.node().mode == "off"
 
 
-def test_nothing_is_served_from_the_tier_past_the_ttl_and_a_new_save_replaces_it(fleet):
-    fleet.seed(chain((1, 4)), ttl="1h")
-    assert load(fleet.node(ttl="1h"), chain((1, 4))) == 4
-    time.sleep(0.3)
+def test_nothing_is_served_from_the_tier_past_the_ttl_and_a_new_save_replaces_it(fleet, monkeypatch):
+    with monkeypatch.context() as two_hours_ago:
+        two_hours_ago.setattr(time, "time_ns", lambda now=time.time_ns: now() - 7200 * 10**9)
+        fleet.seed(chain((1, 4)), ttl="3h")
+    assert load(fleet.node(ttl="3h"), chain((1, 4))) == 4
     (before,) = fleet.headers()
-    node = fleet.node(ttl="300ms")
+    node = fleet.node(ttl="1h")
     assert (node.lookup(chain((1, 4))), load(node, chain((1, 4)))) == (0, 0)
-    node = fleet.node(ttl=(time.time_ns() - before.created_at) / 1e9, disk_size=0, ram_size="8MiB")
+    node = fleet.node(ttl="1h", disk_size=0, ram_size="8MiB")
     assert save(node, chain((1, 4))) and fleet.headers()[0].id != before.id
 
 
