@@ -110,8 +110,9 @@ def test_a_load_that_ends_at_a_gap_gets_its_front_while_its_back_is_not_pinned(p
     with NodeService(path, disk_size=0, **SIZES):
         with Worker(path) as first:
             first.save(PROMPT.head(10))
-            first.save(chain((2, 64)))
-            assert first.try_save(PROMPT, start=20) == 40
+            first.save(chain((2, 192)))
+            wait_for(lambda: first.try_save(PROMPT, start=20) == 40)
+            first.save(chain((3, 192)))  # so that the pinning of neither begins before the load
             assert first.store.flush()
         with slow_pinning() as may_pin, Worker(path, saves=False) as worker:
             load, out = worker.start_load(PROMPT)

@@ -126,6 +126,7 @@ def test_loads_that_wait_for_a_hung_copy_hold_up_no_other_engines(service, path)
         try:
             hung.save(PROMPT, copy=lambda: HeldCopy(stuck))
             waiting = [hung.start_load(PROMPT)[0] for _ in range(2 * LOADS_AT_ONCE)]
+            assert hung.probe(PROMPT) == 40  # which the service reads after those loads
             other.save(other_prompt, copy=lambda: HeldCopy(brief))
             load, _ = other.start_load(other_prompt)
             brief.set()
