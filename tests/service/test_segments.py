@@ -108,12 +108,11 @@ def test_a_worker_keeps_no_file_open_for_the_segments_that_it_has_yet_to_pin(pat
 
 def test_a_load_that_ends_at_a_gap_gets_its_front_while_its_back_is_not_pinned(path):
     with NodeService(path, disk_size=0, **SIZES):
-        with Worker(path) as first:
+        with Worker(path) as first, Worker(path) as second:  # which hold slots of different segments
             first.save(PROMPT.head(10))
-            first.save(chain((2, 192)))
-            wait_for(lambda: first.try_save(PROMPT, start=20) == 40)
-            first.save(chain((3, 192)))  # so that the pinning of neither begins before the load
-            assert first.store.flush()
+            wait_for(lambda: second.try_save(PROMPT, start=20) == 40)
+            second.save(chain((3, 192)))  # so that the pinning of neither begins before the load
+            assert first.store.flush() and second.store.flush()
         with slow_pinning() as may_pin, Worker(path, saves=False) as worker:
             load, out = worker.start_load(PROMPT)
             wait_for(lambda: load.shortfall)
