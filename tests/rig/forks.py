@@ -30,7 +30,7 @@ PRELOADED = (
     "vllm.model_executor.models.transformers",
     "transformers.models.llama.modeling_llama",
     "compressed_tensors",
-    "kvoffload_vllm.connector",
+    "kvoffload.client.engine",  # but not the connector, whose import is under test
 )
 
 
