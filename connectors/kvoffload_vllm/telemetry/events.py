@@ -162,9 +162,11 @@ class Announcer:
 
     def _announce(self, request: Any, chain: Chain) -> tuple[int, int]:
         """Return the most blocks of the chain that a medium has, and the most that are news."""
-        found = [(medium, chain.hashes[: medium.lookup(chain)]) for medium in self._media]
-        news = [self._announce_in(medium, request, hashes) for medium, hashes in found]
-        return max(len(hashes) for _, hashes in found), max(news)
+        found = [medium.lookup(chain) for medium in self._media]
+        # The save may have landed after a medium was asked, and an offer ends once any has all of it.
+        counts = [it.lookup(chain) if n < max(found) else n for it, n in zip(self._media, found, strict=True)]
+        news = [self._announce_in(it, request, chain.hashes[:n]) for it, n in zip(self._media, counts, strict=True)]
+        return max(found), max(news)
 
     def _announce_in(self, medium: _Medium, request: Any, hashes: tuple[bytes, ...]) -> int:
         """Return how many of these blocks are news."""

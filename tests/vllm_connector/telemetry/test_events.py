@@ -167,7 +167,7 @@ def test_a_hybrid_model_announces_its_full_attention_group(router, tmp_path):
 
 
 @contextlib.contextmanager
-def announcing():
+def announcing(lookups=None):
     """An announcer whose stored blocks hold two of the engine's, over a set that stands for the index."""
     from vllm import SamplingParams
     from vllm.utils.hashing import sha256_cbor
@@ -185,7 +185,9 @@ def announcing():
         take_events=list,
     )
     namespace, index, events = Namespace("tiny", "ab", 4, (8,), "uint8"), set(), []
-    announcer = Announcer(manager, namespace, {"STORAGE": lambda chain: sum(h in index for h in chain.hashes)})
+    announcer = Announcer(
+        manager, namespace, lookups or {"STORAGE": lambda chain: sum(h in index for h in chain.hashes)}
+    )
 
     def offer(tokens, stored=True, **fields):
         hasher, chain = get_request_block_hasher(2, sha256_cbor), namespace.chain(tokens)
@@ -313,3 +315,16 @@ def test_the_inventory_keeps_to_its_rate(tmp_path):
         engine.call(settle)
         listed = engine.call(tokens_listed_each_second)
     assert sum(listed) == 24 * BLOCK and max(listed) <= 12 * BLOCK
+
+
+@pytest.mark.slow
+def test_a_save_that_lands_between_two_lookups_is_announced_in_both_media():
+    asked = []
+
+    def lookup(chain):
+        asked.append(chain)
+        return len(chain) if len(asked) > 1 else 0
+
+    with announcing({"CPU": lookup, "STORAGE": lookup}) as (offer, next_event, _):
+        offer(list(range(8)))
+        assert [next_event().medium, next_event().medium] == ["CPU", "STORAGE"]
