@@ -104,8 +104,8 @@ class Loads:
     def _start_late(self, load: Load, pieces: Sequence[HostBlocks], message: protocol.Delivery) -> None:
         try:
             for piece in pieces:  # the load may end before some of them, and still wants the others
-                while load._wants(piece.start) and not self._segments.await_ready(piece.owner, _PAUSE_SECONDS):
-                    pass
+                while not piece.owner.is_ready.is_set() and load._wants(piece.start):
+                    self._segments.await_ready(piece.owner, _PAUSE_SECONDS)
             self._start_copy(load, pieces, message.tier, may_wait=True)
         finally:
             self._awaiting.submit(functools.partial(self._finish, load, message))

@@ -73,10 +73,10 @@ class Segments:
                 self._unpinned.move_to_end(segment.number, last=False)
         return not unready
 
-    def await_ready(self, segment: MappedSegment, seconds: float) -> bool:
+    def await_ready(self, segment: MappedSegment, seconds: float) -> None:
         if not segment.is_ready.is_set():
             self._is_awaited.set()
-        return segment.is_ready.wait(seconds)
+        segment.is_ready.wait(seconds)
 
     def _map(self, message: protocol.NewSegment) -> None:
         connection = self._connection
